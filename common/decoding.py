@@ -1,0 +1,95 @@
+"""From a sample's bytes to pixels of a bucket's shape: prep's work on the host."""
+
+import io
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from common import video
+from common.cli import UserError, one_line
+from common.pictures import WHITE, Unusable, decode_picture, open_picture
+from common.samples import CAPTION_FIELDS, MemberFile, Sample, Skip, suffix
+from common.temporal import split_temporal_dimension
+from common.tensors import resize_and_crop
+
+MAX_PICTURE_BYTES = 256 << 20
+
+
+class Item(NamedTuple):
+    key: str
+    caption: str
+    pixels: Tensor  # uint8 (T, H, W, 3), the layout that decoders give
+
+
+def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
+    """(height, width) of about size * size pixels, in multiples of `align`, from square to `max_aspect`."""
+    shapes = {(size, size)}
+    for short in range(size - align, 0, -align):
+        long = round(size * size / short / align) * align
+        if long / short > max_aspect:
+            break
+        shapes |= {(short, long), (long, short)}
+    return sorted(shapes)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    shapes: Sequence[tuple[int, int]]
+    min_size: int = 1
+    exact: bool = False
+    background: tuple[int, int, int] = WHITE
+    frames: int = 1
+    fps: float | None = None
+    pad_clips: bool = False
+    fields: tuple[str, ...] = CAPTION_FIELDS
+
+    def __call__(self, sample: Sample) -> Iterator[Item | Skip]:
+        """A picture, or each clip of a video, or why not."""
+        name = sample.media.name
+        try:
+            caption = sample.caption(self.fields)
+            if suffix(name) in video.SUFFIXES:
+                yield from self._clips(sample, caption)
+                return
+            if sample.media.size > MAX_PICTURE_BYTES:
+                raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
+            image, size = open_picture(io.BytesIO(sample.media.read()))
+            pixels = decode_picture(image, self.bucket(*size), self.exact, self.background).permute(1, 2, 0)[None]
+            del image  # the generator outlives the work, and would keep the full-size picture
+            yield Item(sample.key, caption, pixels)
+        except Unusable as error:
+            yield Skip(name, error.reason, error.detail)
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:  # decoders raise all kinds of things on damaged files
+            if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
+                raise  # the disk's fault, not the file's: don't record the sample as lost
+            yield Skip(name, "corrupt", one_line(error))
+
+    def bucket(self, height: int, width: int) -> tuple[int, int]:
+        if min(height, width) < self.min_size:
+            raise Unusable("too small", f"{width}x{height}; see --min-size")
+        return min(self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
+
+    def _clips(self, sample: Sample, caption: str) -> Iterator[Item | Skip]:
+        if self.frames == 1:
+            raise Unusable("video without --frames")
+        frames = video.read_frames(io.BufferedReader(MemberFile(sample.media)), self.fps)
+        if (first := next(frames, None)) is None:
+            raise Unusable("corrupt", "no frames")
+        shape = self.bucket(first.height, first.width)
+        small = (resize_and_crop(frame, shape) for frame in itertools.chain([first], frames))
+        for index in itertools.count():
+            if not (run := list(itertools.islice(small, self.frames))):
+                return
+            key = f"{sample.key}#{index}"
+            if len(run) < self.frames and not self.pad_clips:
+                yield Skip(key, "short clip", f"the last {len(run)} frames; see --pad-clips")
+                return
+            windows, _ = split_temporal_dimension(torch.stack(run, dim=1)[None], self.frames)
+            yield Item(key, caption, windows[0].permute(1, 2, 3, 0))

@@ -1,0 +1,93 @@
+"""Files written whole or not at all, and text read as people save it."""
+
+import codecs
+import contextlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from common.cli import UserError
+
+MAX_TEXT_BYTES = 1 << 30
+
+
+def sync(path: Path) -> None:
+    """Pushes a file, or the files of a folder, to the disk."""
+    for file in path.iterdir() if path.is_dir() else [path]:
+        with open(file, "rb") as handle:
+            os.fsync(handle.fileno())
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a place to write a file or a flat folder, which becomes `path` if the block succeeds."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    scratch.mkdir(parents=True)
+    try:
+        draft = scratch / path.name
+        yield draft
+        sync(draft)
+        if draft.is_dir() and path.is_dir():
+            path.rename(scratch / "replaced")
+        draft.replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def sweep(path: Path) -> None:
+    """Removes the drafts of `path` that a killed process left. Only the owner of `path` may call it."""
+    for scratch in path.parent.glob(f".{path.name}.*.tmp"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(value, indent=1) + "\n")
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32 by the byte-order mark; otherwise UTF-8, then cp1252. Lines end in \\n."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        text = data.decode("utf-32")
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252")
+    if "\0" in text:
+        raise ValueError("it holds NUL bytes, so it is binary or UTF-16 without a byte-order mark")
+    return re.sub("\r+\n|\r", "\n", text).replace("\ufeff", "")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    with open(path, "rb") as file:
+        # The size refuses a large file unread; the bounded read covers pipes, which have no size.
+        data = None if os.fstat(file.fileno()).st_size > limit else file.read(limit + 1)
+    if data is None or len(data) > limit:
+        raise UserError(f"{path} is over the limit of {limit >> 20} MiB: split it")
+    try:
+        return decode_text(data)
+    except ValueError as error:
+        raise UserError(f"cannot read {path} as text ({error}): save it as UTF-8") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return value
+
+
+def check_version(record: dict[str, Any], newest: int, path: object) -> None:
+    if record.get("format_version", 1) > newest:
+        raise UserError(f"{path} has format version {record['format_version']}: upgrade diffusion-stages to read it")

@@ -1,0 +1,64 @@
+"""Rectified flow: x = (1 - sigma) * picture + sigma * noise, its loss, and Euler sampling."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from common.sparse import batch_tensor_to_sparse, patch_grid
+from common.tensors import average_with_scatter_add
+
+CLEAN_SIGMA_FLOOR = 0.2
+
+
+@dataclass(frozen=True)
+class FlowScheduler:
+    prediction: str = "velocity"
+    patch_size: tuple[int, ...] = (1, 2, 2)
+    shift: float | None = None  # None: by resolution
+
+    def shifted(self, sigma: Tensor, extent: Sequence[int]) -> Tensor:
+        """More tokens survive more noise, so above 256 of them sigma moves towards 1 (arXiv 2403.03206)."""
+        s = self.shift or max(1.0, math.sqrt(math.prod(patch_grid(extent, self.patch_size)) / 256))
+        return s * sigma / (1 + (s - 1) * sigma)
+
+    def sigmas(self, steps: int, extent: Sequence[int]) -> Tensor:
+        """(steps + 1,), from 1 to 0."""
+        return self.shifted(torch.linspace(1, 0, steps + 1), extent)
+
+    def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
+        """Each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1)."""
+        if self.prediction == "clean":  # the floor keeps nearly clean samples from drowning the rest
+            error = (output.float() - clean) / sigma.clamp(min=CLEAN_SIGMA_FLOOR)
+        else:
+            error = output.float() - (noise - clean)
+        tokens = batch_tensor_to_sparse(error.square(), self.patch_size)
+        return average_with_scatter_add(tokens.feats.mean(1), tokens.coords[:, 0], len(error))
+
+    @torch.no_grad()
+    def sample(
+        self,
+        model: Callable[..., Tensor],
+        noise: Tensor,
+        text: Sequence[Tensor],
+        negative: Sequence[Tensor],
+        steps: int,
+        guidance: float,
+        on_step: Callable[[], object] = lambda: None,
+    ) -> Tensor:
+        """Noise (B, C, T, H, W) -> latents. `text` and `negative` are what follows the timestep in a model call."""
+        guided = guidance > 1
+        text = [torch.cat(pair) for pair in zip(negative, text)] if guided else text
+        x, sigmas = noise, self.sigmas(steps, noise.shape[2:]).tolist()
+        for sigma, following in zip(sigmas, sigmas[1:]):  # noqa: RUF007
+            both = torch.cat([x, x]) if guided else x
+            output = model(both, both.new_full((len(both),), 1000 * sigma), *text).float()
+            if guided:
+                without, with_text = output.chunk(2)
+                output = without.lerp(with_text, guidance)
+            velocity = (x - output) / sigma if self.prediction == "clean" else output
+            x = x + (following - sigma) * velocity
+            on_step()
+        return x

@@ -1,0 +1,146 @@
+"""Picture files to 8-bit sRGB and back."""
+
+import functools
+import io
+import json
+import math
+import textwrap
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageCms, ImageDraw, ImageFont, ImageOps, PngImagePlugin
+from torch import Tensor
+
+from common.files import atomic
+from common.tensors import resize_and_crop
+
+SUFFIXES = {"jpg", "jpeg", "jfif", "png", "webp", "avif", "bmp", "gif", "tif", "tiff"}
+FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF"]
+MAX_PIXELS = 150_000_000
+WHITE = (255, 255, 255)
+
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
+
+
+class Unusable(ValueError):
+    """A sample that can't be used. `reason` is the heading that it is counted under."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+        self.reason, self.detail = reason, detail
+
+
+def open_picture(file: Path | IO[bytes]) -> tuple[Image.Image, tuple[int, int]]:
+    """Reads the header only. Returns the picture and its upright (height, width)."""
+    try:
+        image = Image.open(file, formats=FORMATS)
+    except Image.DecompressionBombError as error:
+        raise Unusable("too many pixels", f"the limit is {MAX_PIXELS:,}") from error
+    except Image.UnidentifiedImageError as error:
+        raise Unusable("corrupt", f"not one of {', '.join(FORMATS)}") from error
+    if image.width * image.height > MAX_PIXELS:
+        raise Unusable("too many pixels", f"{image.width}x{image.height}; the limit is {MAX_PIXELS:,}")
+    # Pillow already reports a TIFF's size upright.
+    sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return image, image.size if sideways else (image.height, image.width)
+
+
+@functools.lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if mode == "RGB" and ImageCms.getProfileDescription(source).startswith("sRGB"):
+            return None
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ImageCms.PyCMSError):
+        return None  # a broken or mismatched profile: show the pixels as they are, as viewers do
+
+
+def _flatten(image: Image.Image, background: tuple[int, int, int]) -> Image.Image:
+    """Any mode -> opaque sRGB."""
+    profile, alpha = image.info.get("icc_profile"), None
+    if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
+        values = np.asarray(image, dtype=np.float32)
+        if "transparency" in image.info:
+            alpha = Image.fromarray(values != image.info["transparency"])
+        scale = 255 if image.mode == "F" else 1 / 257
+        image = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
+    elif image.has_transparency_data:
+        grey = image.mode in ("L", "LA")
+        image = image.convert("RGBA")
+        image, alpha = image.convert("L" if grey else "RGB"), image.getchannel("A")
+    elif image.mode not in ("RGB", "L", "CMYK"):
+        image = image.convert("RGB")
+    if profile and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, background), alpha)
+
+
+def decode_picture(
+    image: Image.Image, target: tuple[int, int], exact: bool = True, background: tuple[int, int, int] = WHITE
+) -> Tensor:
+    """An opened picture -> uint8 (3, *target): upright, sRGB, centre-cropped.
+
+    Unless `exact`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size where that still covers the target.
+    """
+    stored, factor = image.size, 1
+    sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    if not exact and (draft := image.draft(None, target if sideways else target[::-1])):
+        factor = round(stored[0] / draft[1][2])
+    ImageOps.exif_transpose(image, in_place=True)
+    height, width = stored if sideways else stored[::-1]
+    return resize_and_crop(_flatten(image, background), target, reduced_from=(height, width, factor) if factor > 1 else None)
+
+
+def to_float(pixels: Tensor) -> Tensor:
+    """uint8 -> fp32 in [-1, 1]."""
+    return pixels.float() / 127.5 - 1
+
+
+def to_uint8(pixels: Tensor) -> Tensor:
+    """[-1, 1] -> uint8, which passes unchanged."""
+    if pixels.dtype == torch.uint8:
+        return pixels
+    return ((pixels.detach().float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+def to_pil(pixels: Tensor) -> Image.Image:
+    """(1 or 3, H, W), uint8 or in [-1, 1] -> RGB."""
+    return Image.fromarray(to_uint8(pixels).expand(3, -1, -1).permute(1, 2, 0).contiguous().cpu().numpy())
+
+
+def psnr(a: Tensor, b: Tensor) -> float:
+    """In dB, between pictures in [-1, 1]; 100 for equal ones."""
+    return 10 * math.log10(4 / max(float((a.float() - b.float()).square().mean()), 4e-10))
+
+
+def save_png(path: Path, image: Image.Image, notes: Mapping[str, Any] | None = None) -> None:
+    """`notes` become text chunks: strings as they are, other values as JSON."""
+    info = PngImagePlugin.PngInfo()
+    for key, value in (notes or {}).items():
+        info.add_text(key, value if isinstance(value, str) else json.dumps(value))
+    with atomic(path) as draft:
+        image.save(draft, "PNG", pnginfo=info, compress_level=1)  # higher levels take seconds at 4K
+
+
+def contact_sheet(images: Sequence[Image.Image], labels: Sequence[str] = (), columns: int = 0) -> Image.Image:
+    """A grid with a label under each picture. Small pictures are enlarged, without smoothing, to fit one."""
+    columns = columns or math.ceil(math.sqrt(len(images)))
+    width, height = max(i.width for i in images), max(i.height for i in images)
+    zoom = math.ceil(96 / width) if labels else 1
+    cell_w, cell_h = width * zoom + 4, height * zoom + (32 if labels else 4)
+    sheet = Image.new("RGB", (columns * cell_w, math.ceil(len(images) / columns) * cell_h), WHITE)
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(11)
+    for i, image in enumerate(images):
+        x, y = i % columns * cell_w + 2, i // columns * cell_h + 2
+        sheet.paste(image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST), (x, y))
+        if labels:
+            lines = textwrap.wrap(labels[i], cell_w // 6, max_lines=2, placeholder="...")
+            draw.text((x + width * zoom / 2, y + height * zoom + 1), "\n".join(lines), "black", font, "ma", 1, "center")
+    return sheet

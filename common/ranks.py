@@ -1,0 +1,62 @@
+"""Joining the process group: the same code with no launcher, under torchrun and on several nodes."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from common.cli import UserError
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """This rank's device, made current."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError("--device cuda, but PyTorch sees no GPU: check the driver, or use --device cpu")
+    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if ranks > gpus:
+        raise UserError(f"{ranks} ranks on a node with {gpus} GPUs: lower --nproc-per-node, or use --device cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextlib.contextmanager
+def launch(device_name: str = "auto", timeout: timedelta = timedelta(minutes=30)) -> Iterator[World]:
+    """Joins torchrun's group, or makes a group of one. A group that exists already is used and left open."""
+    device = pick_device(device_name)
+    ours = not dist.is_initialized()
+    if ours:
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ:
+            dist.init_process_group(backend, timeout=timeout)
+        else:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    world = World(dist.get_rank(), dist.get_world_size(), device)
+    try:
+        yield world
+        barrier()
+    except BaseException:
+        ours = ours and world.size == 1  # after a failure the peers may never reach the shutdown
+        raise
+    finally:
+        if ours:
+            dist.destroy_process_group()
+
+
+def barrier() -> None:
+    """Waits for all ranks over gloo, which notices a dead peer at once."""
+    if dist.is_initialized():
+        dist.all_reduce(torch.zeros(1))

@@ -1,0 +1,281 @@
+"""Pairing each picture or video with its caption, in a folder or a tar."""
+
+import collections
+import csv
+import io
+import json
+import os
+import posixpath
+import re
+import tarfile
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from common import pictures, video
+from common.cli import UserError
+from common.files import MAX_TEXT_BYTES, decode_text
+from common.pictures import Unusable
+
+MAX_CAPTION_CHARS = 16_384
+MAX_SIDECAR_BYTES = 1 << 20
+CAPTION_SUFFIXES = ("txt", "caption", "json")
+CAPTION_FIELDS = ("caption", "text", "txt", "prompt")
+NAME_FIELDS = ("file_name", "filename", "file", "image", "video", "path")
+TABLES = ("metadata.jsonl", "metadata.csv")
+
+
+class Skip(NamedTuple):
+    name: str
+    reason: str
+    detail: str = ""
+
+
+class Member(NamedTuple):
+    """A file of a folder or of a plain tar: `size` bytes at `offset` of `path`."""
+
+    name: str
+    path: str
+    offset: int
+    size: int
+    modified: int = 0
+
+    def read(self) -> bytes:
+        with open(self.path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), self.size, self.offset)
+
+
+class MemberFile(io.RawIOBase):
+    """A member as a seekable file, for videos, which may be too large to hold in memory."""
+
+    def __init__(self, member: Member) -> None:
+        self._member, self._position = member, 0
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(min(len(buffer), self._member.size - self._position), 0)
+        data = self._member._replace(offset=self._member.offset + self._position, size=size).read()
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._member.size)[whence]
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+def suffix(name: str) -> str:
+    return posixpath.splitext(name)[1][1:].lower()
+
+
+def _plain(name: str) -> str:
+    # macOS stores accents decomposed, and Windows writes backslashes.
+    return unicodedata.normalize("NFC", posixpath.normpath(name.strip().replace("\\", "/")))
+
+
+def _field(record: Any, fields: tuple[str, ...]) -> str | None:
+    """The first of `fields` that holds text, whatever its letter case. Of a list, the first entry."""
+    if not isinstance(record, dict):
+        return None
+    values = {re.sub(r"[\s-]+", "_", str(key).strip().lower()): value for key, value in record.items()}
+    for field in fields:
+        value = values.get(re.sub(r"[\s-]+", "_", field.lower()))
+        value = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, str | int | float) and str(value).strip():
+            return str(value)
+    return None
+
+
+@dataclass(slots=True)
+class Sample:
+    key: str
+    media: Member
+    sidecars: tuple[Member, ...]
+    listed_caption: str | None  # from a metadata table
+
+    def caption(self, fields: tuple[str, ...]) -> str:
+        text = self.listed_caption or ""
+        for sidecar in self.sidecars:
+            if text.strip():
+                break
+            if sidecar.size > MAX_SIDECAR_BYTES:
+                raise Unusable("too many bytes", f"{sidecar.name} is over {MAX_SIDECAR_BYTES:,}")
+            try:
+                text = decode_text(sidecar.read())
+                if suffix(sidecar.name) == "json":
+                    text = _field(json.loads(text), fields) or ""
+            except ValueError as error:
+                raise Unusable("unreadable caption", f"{sidecar.name}: {error}") from error
+        text = " ".join(text.encode(errors="replace").decode().split())  # JSON can spell half a surrogate pair
+        if not text:
+            raise Unusable("no caption")
+        if len(text) > MAX_CAPTION_CHARS:
+            raise Unusable("caption too long", f"over {MAX_CAPTION_CHARS:,} characters")
+        return text
+
+
+def _table_rows(table: Member) -> Iterator[tuple[int, Any]]:
+    """(line number, record); the record is None where a line is broken."""
+    text = decode_text(table.read())
+    if suffix(table.name) == "jsonl":
+        for number, line in enumerate(text.split("\n"), start=1):
+            try:
+                yield from [(number, json.loads(line))] if line.strip() else ()
+            except ValueError:
+                yield number, None
+        return
+    # The header is the first line with a file-name column; spreadsheets put titles or "sep=;" above it.
+    lines = io.StringIO(text)
+    for above, line in zip(range(1, 50), lines):
+        for delimiter in ",;\t|":
+            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if len(header) > 1 and _field(dict.fromkeys(header, "x"), NAME_FIELDS):
+                reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+                for row in reader:
+                    if any(cell.strip() for cell in row[len(header) :]):
+                        yield above + reader.line_num, None  # an unquoted delimiter would cut the caption short
+                    elif any(cell.strip() for cell in row):
+                        yield above + reader.line_num, dict(zip(header, row))
+                return
+    raise ValueError(f"no header with one of the columns {', '.join(NAME_FIELDS)} and a caption column")
+
+
+def _read_table(table: Member, fields: tuple[str, ...], skips: list[Skip]) -> dict[str, str]:
+    captions: dict[str, str] = {}
+    try:
+        if table.size > MAX_TEXT_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        for number, record in _table_rows(table):
+            where, name = f"{table.name}:{number}", _field(record, NAME_FIELDS)
+            if name is None:
+                skips.append(Skip(where, "bad metadata line", "broken syntax, too many cells or no file name"))
+            elif caption := _field(record, fields):
+                name = _plain(posixpath.join(posixpath.dirname(table.name), name.strip()))
+                if captions.setdefault(name, caption) != caption:
+                    skips.append(Skip(where, "bad metadata line", f"a second caption for {name}"))
+        if not captions:
+            raise ValueError(f"no row has a file name and one of {', '.join(fields)}; see --caption-field")
+    except (ValueError, csv.Error) as error:
+        raise UserError(f"cannot use {table.name} in {table.path.removesuffix(table.name)}: {error}") from error
+    return captions
+
+
+def pair(members: list[Member], fields: tuple[str, ...]) -> tuple[list[Sample], list[Skip]]:
+    """Samples in the order of their media. Every member that is part of none is in the skips."""
+    skips: list[Skip] = []
+    listed: dict[str, str] = {}
+    media: list[Member] = []
+    sidecars: dict[str, list[Member]] = collections.defaultdict(list)
+    for member in members:
+        member = member._replace(name=_plain(member.name))
+        base, kind = posixpath.basename(member.name), suffix(member.name)
+        if base.startswith("._") or base in (".DS_Store", "Thumbs.db") or "__MACOSX/" in member.name:
+            continue
+        if base.lower() in TABLES:
+            listed |= _read_table(member, fields, skips)
+        elif kind in CAPTION_SUFFIXES:
+            sidecars[f"{posixpath.splitext(member.name)[0]}.{kind}".lower()].append(member)
+        elif kind in pictures.SUFFIXES or kind in video.SUFFIXES or not kind:  # no extension: the content decides
+            media.append(member)
+        else:
+            skips.append(Skip(member.name, "unknown file type"))
+
+    folded = {name.lower(): name for name in listed}
+    samples, used, seen = [], set[Member | str](), collections.Counter[str]()
+    for member in media:
+        stem = posixpath.splitext(member.name)[0]
+        repeat = seen[member.name]  # concatenated tars repeat names: the n-th picture goes with the n-th caption
+        seen[member.name] += 1
+        found = []
+        for start in (member.name, stem):
+            for kind in CAPTION_SUFFIXES:
+                near = sidecars.get(f"{start}.{kind}".lower(), [])
+                near = [m for m in near if m.name.startswith(start)] or near  # the same letter case wins
+                found += near[repeat : repeat + 1]
+        row = member.name if member.name in listed else folded.get(member.name.lower(), "")
+        used.update(found, [row])
+        samples.append(Sample(stem, member, tuple(found), listed.get(row)))
+    keys = collections.Counter[str]()
+    for sample in samples:
+        keys[sample.key] += 1
+        sample.key += f"~{keys[sample.key]}" if keys[sample.key] > 1 else ""
+    skips += [Skip(m.name, "no picture") for near in sidecars.values() for m in near if m not in used]
+    return samples, skips + [Skip(name, "no picture", "listed in the metadata") for name in listed if name not in used]
+
+
+def list_folder(root: Path, ignore: Path) -> tuple[list[Member], list[Skip]]:
+    """The files under `root` by name, following links, without hidden folders and `ignore`."""
+    members, skips = [], []
+
+    def walk(folder: Path, above: frozenset[Path]) -> None:
+        if (real := folder.resolve()) in above:
+            return
+        for path in sorted(folder.iterdir()):
+            name = path.relative_to(root).as_posix()
+            try:
+                if not path.is_dir():
+                    stat = path.stat()
+                    members.append(Member(name, str(path), 0, stat.st_size, stat.st_mtime_ns))
+                elif not path.name.startswith("."):
+                    walk(path, above | {real})
+            except OSError as error:
+                skips.append(Skip(name, "broken link" if path.is_symlink() else "unreadable", error.strerror or ""))
+
+    walk(root, frozenset([ignore.resolve()]) - {root.resolve()})
+    return members, skips
+
+
+def list_tar(path: Path, name: str) -> tuple[list[Member], list[Skip]]:
+    """The files of a plain tar, or of several joined end to end, with links resolved inside it."""
+    size, skips = path.stat().st_size, []
+    entries: list[Member | tarfile.TarInfo] = []
+    latest: dict[str, Member | tarfile.TarInfo] = {}
+    with open(path, "rb") as file:
+        start, closed = 0, False
+        while start < size:
+            # tarfile ends quietly at a bad header or a cut, so what follows each archive is checked here.
+            file.seek(start)
+            block = file.read(512)
+            if closed := not any(block):
+                closed, start = len(block) == 512, start + 512
+                continue
+            end = start
+            try:
+                file.seek(start)
+                with tarfile.open(fileobj=file, mode="r:") as archive:
+                    for info in archive:
+                        end = archive.offset  # type: ignore[attr-defined]
+                        entry: Member | tarfile.TarInfo = info
+                        if info.isfile() and not info.issparse() and info.offset_data + info.size <= size:
+                            entry = Member(info.name, str(path), info.offset_data, info.size)
+                        elif info.islnk():
+                            entry = latest.get(_plain(info.linkname), info)
+                            entry = entry._replace(name=info.name) if isinstance(entry, Member) else info
+                        if not info.isdir():
+                            entries.append(entry)
+                            latest[_plain(info.name)] = entry
+            except tarfile.TarError:
+                pass
+            if end == start:
+                break
+            start = end
+    if not closed:
+        skips.append(Skip(name, "cut-off tar", f"nothing can be read after byte {min(start, size):,}"))
+    members = []
+    for entry in entries:
+        target: Member | tarfile.TarInfo | None = entry
+        for _ in range(8):
+            if isinstance(target, tarfile.TarInfo) and target.issym():
+                target = latest.get(_plain(posixpath.join(posixpath.dirname(target.name), target.linkname)))
+        if isinstance(target, Member):
+            members.append(target._replace(name=entry.name))
+        elif isinstance(entry, tarfile.TarInfo):
+            skips.append(Skip(entry.name, "broken link" if entry.issym() or entry.islnk() else "corrupt"))
+    return members, skips

@@ -1,0 +1,105 @@
+"""Group means, resizing and cropping."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+
+def average_with_scatter_add(features: Tensor, batch_mapping: Tensor, num_groups: int | None = None) -> Tensor:
+    """The mean of each group's rows: (N, ...) and (N,) group numbers -> (num_groups, ...).
+
+    An empty group gives zeros. Sums are taken in fp32 or wider, and the result has the dtype of `features`.
+    Without `num_groups` the largest group number is read from the device.
+    """
+    if batch_mapping.shape != features.shape[:1]:
+        raise ValueError(f"batch_mapping {tuple(batch_mapping.shape)} must name a group for {len(features)} rows")
+    if num_groups is None:
+        num_groups = int(batch_mapping.max()) + 1 if len(batch_mapping) else 0
+    wide, groups = features.to(torch.promote_types(features.dtype, torch.float32)), batch_mapping.long()
+    # index_put, unlike index_add, adds in a fixed order on a GPU, so a run repeats bit for bit.
+    sums = wide.new_zeros(num_groups, *wide.shape[1:]).index_put((groups,), wide, accumulate=True)
+    counts = groups.new_zeros(num_groups).index_add(0, groups, torch.ones_like(groups))
+    return (sums / counts.clamp(min=1).view(-1, *[1] * (wide.ndim - 1))).to(features.dtype)
+
+
+def random_crop_positions(count: int, generator: torch.Generator | None = None) -> Tensor:
+    """(count, 2) positions for `resize_and_crop`. Pass the same ones to crop paired pictures alike."""
+    return torch.rand(count, 2, generator=generator)
+
+
+def _bicubic(length: int, start: float, span: float, size: int) -> Tensor:
+    """(size, length) weights that resample [start, start + span), with Pillow's antialiased bicubic filter."""
+    centres = start + (torch.arange(size, dtype=torch.float64) + 0.5) * span / size
+    d = (torch.arange(length) + 0.5 - centres[:, None]).abs() / max(span / size, 1)
+    weights = torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, -0.5 * (d - 1) * (d - 2) ** 2 * (d < 2))
+    return weights / weights.sum(1, keepdim=True)
+
+
+def resize_and_crop(
+    imgs: Tensor | Image.Image,
+    target_length: int | tuple[int, int],
+    crop: str | Tensor | Sequence[float] | Sequence[Sequence[float]] = "center",
+    generator: torch.Generator | None = None,
+    reduced_from: tuple[int, int, int] | None = None,
+) -> Tensor:
+    """Scales pictures to cover the target and crops them to it, in one antialiased resampling.
+
+    imgs: (C, H, W), (B, C, H, W) or (B, C, T, H, W), whose rank and dtype the result keeps; or a Pillow picture,
+        which gives uint8 (C, H, W).
+    target_length: a side, or (height, width).
+    crop: "center", "random", or positions (2,) or (B, 2): where the window lies in the spare height and
+        width, from 0 (top, left) to 1 (bottom, right). The frames of a clip share one window.
+    reduced_from: (height, width, factor) if `imgs` is a picture of that size decoded at 1 / factor, as JPEG
+        allows. The window then lands where it would on the full picture.
+    """
+    height, width = (target_length, target_length) if isinstance(target_length, int) else target_length
+    if isinstance(imgs, Tensor) and imgs.ndim not in (3, 4, 5):
+        raise ValueError(f"expected (C, H, W), (B, C, H, W) or (B, C, T, H, W), got {tuple(imgs.shape)}")
+    rows, columns = imgs.shape[-2:] if isinstance(imgs, Tensor) else imgs.size[::-1]
+    if min(height, width, rows, columns) < 1:
+        raise ValueError(f"cannot resize {rows}x{columns} to {height}x{width}")
+    batch = len(imgs) if isinstance(imgs, Tensor) and imgs.ndim > 3 else 1
+    if isinstance(crop, str):
+        if crop not in ("center", "random"):
+            raise ValueError(f"crop must be 'center', 'random' or positions, not {crop!r}")
+        crop = (0.5, 0.5) if crop == "center" else random_crop_positions(batch, generator)
+    positions = np.asarray(crop.cpu() if isinstance(crop, Tensor) else crop, dtype=float)
+    if positions.shape not in ((2,), (1, 2), (batch, 2)) or not ((positions >= 0) & (positions <= 1)).all():
+        raise ValueError(f"positions must be (2,) or ({batch}, 2), between 0 and 1, got {positions.tolist()}")
+
+    full_rows, full_columns, factor = reduced_from or (rows, columns, 1)
+    scale = min(full_rows / height, full_columns / width)
+    spare = np.maximum([full_rows - height * scale, full_columns - width * scale], 0)
+    corners = (np.floor(positions.reshape(-1, 2) * spare + 1e-6) / factor).tolist()  # whole source pixels
+    span_h, span_w = height * scale / factor, width * scale / factor
+
+    if isinstance(imgs, Image.Image):
+        top, left = corners[0]
+        box = (left, top, min(left + span_w, columns), min(top + span_h, rows))
+        pixels = np.array(imgs.resize((width, height), Image.Resampling.BICUBIC, box))
+        return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+    wide = imgs.to(torch.promote_types(imgs.dtype, torch.float32))
+    lead = (len(corners), *[1] * (imgs.ndim - 3))
+    down = torch.stack([_bicubic(rows, top, span_h, height) for top, _ in corners]).view(*lead, height, rows)
+    across = torch.stack([_bicubic(columns, left, span_w, width) for _, left in corners]).view(*lead, width, columns)
+    out = down.to(wide) @ wide @ across.to(wide).mT
+    if not imgs.is_floating_point():
+        out = out.round().clamp(torch.iinfo(imgs.dtype).min, torch.iinfo(imgs.dtype).max)
+    return out.to(imgs.dtype)
+
+
+def crop_tensors_to_match(
+    reconstructions: Tensor, references: Tensor, clamp: tuple[float, float] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Crops two tensors of one rank to their common shape, keeping the start of every axis.
+
+    `clamp=(-1, 1)` also limits both to the pixel range. Leave it out for latents, which have no such range.
+    """
+    if reconstructions.ndim != references.ndim:
+        raise ValueError(f"ranks differ: {tuple(reconstructions.shape)} and {tuple(references.shape)}")
+    common = tuple(slice(min(a, b)) for a, b in zip(reconstructions.shape, references.shape))
+    a, b = reconstructions[common], references[common]
+    return (a, b) if clamp is None else (a.clamp(*clamp), b.clamp(*clamp))

@@ -1,0 +1,263 @@
+"""Encodes captioned pictures or videos into latent shards for train_dit.py.
+
+    python prep_latents.py --src photos/ --out latents
+    python prep_latents.py --src 'data/part-{000..099}.tar' --size 512 --buckets --out latents
+    torchrun --nproc-per-node 8 prep_latents.py --out latents        # CC12M from the hub, on 8 GPUs
+    python prep_latents.py --start 0 --end 50 --out latents          # one job of an array
+
+Run the same command again to finish an interrupted job. docs/prep.md has the details.
+"""
+
+import argparse
+import collections
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import ImageColor
+from torch import Tensor
+
+from common import cli, ranks
+from common.cache import Cache, Report
+from common.cli import UserError, log
+from common.decoding import Decoder, Item, make_buckets
+from common.encoders import DEFAULT_CLIP, DEFAULT_T5, Teacher, Tokenizer
+from common.pictures import psnr, to_float
+from common.prefetch import parallel_chain, prefetch
+from common.sample_logger import SampleLogger
+from common.samples import CAPTION_FIELDS, Skip
+from common.shards import ShardWriter
+from common.sources import DEFAULT_SOURCE, Source, find_sources
+from common.sparse import patch_grid
+from common.vae import DEFAULT_VAE, VAE
+
+
+def colour(text: str) -> list[int]:
+    return list(ImageColor.getrgb(text)[:3])
+
+
+def make_parser() -> cli.Parser:
+    parser = cli.Parser(__doc__, out="latents")
+    add = parser.add_argument_group("sources").add_argument
+    add("--src", nargs="+", default=[DEFAULT_SOURCE], metavar="PATH", help="folders, tars, patterns, hf://datasets/...")
+    add("--start", type=cli.count, default=0, help="first source shard; it also numbers the output")
+    add("--end", type=cli.count, help="stop before this source shard")
+    add("--shard-size", type=cli.positive, default=4096, help="files of a folder that make one source shard")
+    add("--caption-field", metavar="NAME", help=f"JSON field or CSV column, if none of {', '.join(CAPTION_FIELDS)}")
+    add("--tmp", type=Path, metavar="DIR", help="for downloads and unpacked tars; inside --out by default")
+    add = parser.add_argument_group("pictures and clips").add_argument
+    add("--size", type=cli.number(int, 1, 8192), default=256, help="side of the square crop")
+    add("--buckets", action="store_true", help="keep aspect ratios, in shapes of about size x size pixels")
+    add("--min-size", type=cli.positive, help="skip pictures with a shorter side; a quarter of --size by default")
+    add("--background", type=colour, default="white", help="what shows through transparency")
+    add("--exact-decode", action="store_true", help="decode JPEGs at full size, at under half the speed")
+    add("--frames", type=cli.number(int, 1, 1024), default=1, help="frames in a clip; above 1 takes videos too")
+    add("--fps", type=cli.number(float, 0.01, 1000), help="resample videos to this rate")
+    add("--pad-clips", action="store_true", help="keep a video's last, short clip, filled by reflection")
+    add = parser.add_argument_group("models").add_argument
+    add("--vae", default=DEFAULT_VAE, metavar="NAME|DIR|pixels", help="pixels stores RGB")
+    add("--t5", default=DEFAULT_T5, metavar="NAME|DIR", help="a T5, or a decoder model such as Qwen")
+    add("--clip", default=DEFAULT_CLIP, metavar="NAME|DIR|none", help="for pooled conditioning")
+    add("--dino", nargs="?", const="facebook/dinov2-small", metavar="NAME|DIR", help="store features for --repa")
+    add("--t5-len", type=cli.number(int, 2, 8192), default=32, help="tokens kept of a caption")
+    add("--clip-len", type=cli.number(int, 2, 77), default=40, help="CLIP tokens kept of a caption")
+    add = parser.add_argument_group("speed").add_argument
+    add("--batch", type=cli.positive, default=128, help="frames encoded together; lower it if memory runs out")
+    add("--prefetch", type=cli.count, default=2, help="source shards fetched ahead")
+    add("--workers", type=cli.positive, help="decoding threads; this rank's share of the cores by default")
+    return parser
+
+
+@dataclass
+class Batch:
+    index: int  # of the source shard
+    report: Report
+    keys: Sequence[str] = ()
+    captions: Sequence[str] = ()
+    pixels: Tensor | None = None  # uint8 (B, T, H, W, 3); None closes the shard
+
+
+def read_batches(
+    args: argparse.Namespace, sources: dict[int, Source], decoder: Decoder, device: torch.device
+) -> Iterator[Batch]:
+    """Fetches and decodes. A batch has one shape and one source, so its result never depends on other work."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # this runs in a thread of its own, which would pin memory through GPU 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = args.workers or min(32, max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    job = hashlib.sha256(os.fsencode(Path(args.out).resolve())).hexdigest()[:8]
+
+    def scratch(index: int) -> Path:  # a name of our own, since the folder is deleted
+        return Path(args.tmp or args.out) / f".prep-{job}-{index:04d}"
+
+    def stack(index: int, report: Report, items: list[Item]) -> Batch:
+        keys, captions, pixels = zip(*items)
+        out = torch.empty(len(items), *pixels[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        np.stack([p.numpy() for p in pixels], out=out.numpy())
+        return Batch(index, report, keys, captions, out)
+
+    listings = ((i, source.open(scratch(i), decoder.fields)) for i, source in sources.items())
+    for index, (samples, skips) in prefetch(listings, args.prefetch):
+        report = Report(sources[index].name, sources[index].fingerprint, skipped=list(skips))
+        waiting: dict[torch.Size, list[Item]] = collections.defaultdict(list)
+        for item in parallel_chain(decoder, samples, workers):
+            if isinstance(item, Skip):
+                report.skipped.append(item)
+                continue
+            shape = item.pixels.shape
+            waiting[shape].append(item)
+            if (len(waiting[shape]) + 1) * shape[0] > args.batch:
+                yield stack(index, report, waiting.pop(shape))
+        shutil.rmtree(scratch(index), ignore_errors=True)
+        for items in waiting.values():
+            yield stack(index, report, items)
+        yield Batch(index, report)
+
+
+class Encoder:
+    """The models, and a batch's way through them: `start` queues the GPU's work and `finish` collects it."""
+
+    def __init__(self, args: argparse.Namespace, device: torch.device) -> None:
+        dtype = cli.pick_dtype(args.dtype, device, half=torch.float16)
+        self.device, self.vae = device, VAE.load(args.vae, device, dtype)
+        self.vae.latent_shape(args.frames, args.size, args.size)
+        self.t5 = Tokenizer(args.t5, args.t5_len)
+        self.clip = None if args.clip == "none" else Tokenizer(args.clip, args.clip_len)
+        self.teacher = Teacher(args.dino, device, dtype) if args.dino else None
+        self.grouped = args.buckets or args.frames > 1
+
+    def upload(self, pixels: Tensor) -> Tensor:
+        return to_float(pixels.to(self.device, non_blocking=True).permute(0, 4, 1, 2, 3))  # (B, 3, T, H, W)
+
+    def start(self, pixels: Tensor) -> tuple[dict[str, Tensor], torch.cuda.Event | None]:
+        pixels = self.upload(pixels)
+        arrays = {"latents": self.vae.encode(pixels)}
+        if self.teacher:
+            grid = patch_grid(arrays["latents"].shape[3:], self.vae.patch)[1:]
+            arrays["dino"] = self.teacher(pixels[:, :, :: self.vae.temporal], grid)
+        arrays = {name: array.half().contiguous().to("cpu", non_blocking=True) for name, array in arrays.items()}
+        return arrays, torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+
+    def finish(self, batch: Batch, arrays: dict[str, Tensor], copied: torch.cuda.Event | None, writer: ShardWriter) -> None:
+        assert batch.pixels is not None
+        if copied:
+            copied.synchronize()
+
+        def finite() -> np.ndarray:
+            return np.all([np.isfinite(a.numpy()).reshape(len(a), -1).all(1) for a in arrays.values()], axis=0)
+
+        for i in np.flatnonzero(~finite()):
+            arrays["latents"][i] = self.vae.encode_in_fp32(self.upload(batch.pixels[i, None]))[0]
+        good = finite()
+        batch.report.skipped += [Skip(batch.keys[i], "non-finite latents") for i in np.flatnonzero(~good)]
+        if not good.any():
+            return
+        keys, captions = ([text for text, ok in zip(texts, good) if ok] for texts in (batch.keys, batch.captions))
+        tokens = self.t5(captions)
+        rows: dict[str, Any] = {name: array.numpy()[good] for name, array in arrays.items()}
+        rows |= {"t5_ids": tokens.ids.astype(np.int32), "t5_mask": tokens.mask.astype(np.int8)}
+        rows |= {"clip_ids": self.clip(captions).ids} if self.clip else {}
+        frames, height, width = batch.pixels.shape[1:4]
+        if frames == 1:
+            rows["latents"] = rows["latents"][:, :, 0]
+        writer.append(f"{frames}x{height}x{width}" if self.grouped else "", rows | {"keys": keys, "captions": captions})
+        batch.report.samples += len(keys)
+        batch.report.truncated += tokens.truncated
+        batch.report.unknown += tokens.unknown
+
+    def preview(self, batch: Batch, out: Path) -> None:
+        """Originals beside their reconstructions, so that a wrong VAE shows at once."""
+        assert batch.pixels is not None
+        originals = self.upload(batch.pixels[: 8 if batch.pixels.shape[1] == 1 else 1])
+        try:
+            decoded = torch.cat([self.vae.decode(self.vae.encode(x[None]).half()) for x in originals]).clamp(-1, 1)
+        except UserError as error:
+            return cli.warn(f"no preview: {error}")
+        labels = [f"{psnr(a, b):.1f} dB: {caption}" for a, b, caption in zip(originals, decoded, batch.captions)]
+        path = SampleLogger(out).log("preview", decoded, originals, batch.index, labels)
+        log(f"reconstructions have {psnr(originals, decoded):.1f} dB PSNR: see {path}")
+
+
+def encode_all(batches: Iterator[Batch], encoder: Encoder, cache: Cache, shards: int) -> None:
+    """Stays one batch behind the GPU, so that tokenising and writing happen while it works."""
+    writers: dict[int, ShardWriter] = {}
+    queued: collections.deque[tuple[Batch, Any]] = collections.deque()
+    previewed, samples = not cli.is_main(), 0
+
+    def collect() -> None:
+        nonlocal samples
+        batch, started = queued.popleft()
+        if batch.index not in writers:
+            writers[batch.index] = cache.begin(batch.index)
+        if started:
+            encoder.finish(batch, started[0], started[1], writers[batch.index])
+        else:
+            cache.finish(batch.index, writers.pop(batch.index), batch.report)
+        samples += len(batch.keys)
+        bar.set_postfix(samples=samples, refresh=False)
+        bar.update(0 if started else 1)
+
+    with cli.progress(total=shards, unit="shard", miniters=0) as bar:
+        for batch in batches:
+            if batch.pixels is not None and not previewed:
+                encoder.preview(batch, cache.out)
+                previewed = True
+            queued.append((batch, None if batch.pixels is None else encoder.start(batch.pixels)))
+            # The end of a shard is collected at once: the next batch may be a whole download away.
+            while len(queued) > (batch.pixels is not None):
+                collect()
+
+
+def describe(args: argparse.Namespace, vae: VAE) -> dict[str, Any]:
+    """All that decides the arrays. Later stages read the models' names from here."""
+    names = ("size", "buckets", "min_size", "background", "exact_decode", "frames", "fps", "pad_clips")
+    settings = {name: getattr(args, name) for name in (*names, "caption_field", "t5_len", "clip_len")}
+    settings |= {name: cli.model_name(getattr(args, name)) for name in ("vae", "t5", "clip", "dino")}
+    return settings | {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> None:
+    args = make_parser().parse_args(argv)
+    args.min_size = args.min_size or max(args.size // 4, 1)
+    fields = (args.caption_field,) if args.caption_field else CAPTION_FIELDS
+    if args.frames > 1:
+        cli.require("av")
+    sources = find_sources(args.src, Path(args.out), args.shard_size, fields)
+    wanted = range(len(sources))[args.start : args.end]
+    if not wanted:
+        raise UserError(f"--start and --end select none of the {len(sources)} source shards, which count from 0")
+    gigabytes = sum(sources[i].size for i in wanted) / 1e9
+    log(f"{len(wanted)} of {len(sources)} source shards, {gigabytes:,.2f} GB, from {' '.join(args.src[:3])}")
+
+    with ranks.launch(args.device, timeout=timedelta(days=7)) as world:  # ranks may finish hours apart
+        encoder = Encoder(args, world.device)
+        align = encoder.vae.spatial * encoder.vae.patch
+        if args.buckets and args.size % align:
+            raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {args.size}")
+        shapes = make_buckets(args.size, align) if args.buckets else [(args.size, args.size)]
+        decoder = Decoder(
+            shapes, args.min_size, args.exact_decode, tuple(args.background), args.frames, args.fps, args.pad_clips, fields
+        )
+        cache = Cache(Path(args.out), describe(args, encoder.vae))
+        pending = cache.pending(sources, wanted)
+        ranks.barrier()  # every rank must see the same folder before any writes to it
+        if len(pending) < len(wanted):
+            log(f"{len(wanted) - len(pending)} are done already")
+        mine = {index: sources[index] for index in pending[world.rank :: world.size]}
+        batches = read_batches(args, mine, decoder, world.device)
+        encode_all(prefetch(batches, 2), encoder, cache, len(mine))
+        ranks.barrier()
+        if world.rank == 0:
+            cache.summarise(wanted, len(sources))
+
+
+if __name__ == "__main__":
+    main()

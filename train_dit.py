@@ -1,0 +1,389 @@
+"""Trains a diffusion transformer on the shards of prep_latents.py, with rectified flow and FSDP2.
+
+    python train_dit.py --data latents --model B --out run
+    torchrun --nproc-per-node 8 train_dit.py --data latents --model XL --batch 1024 --micro-batch 64 --out run
+    torchrun --nproc-per-node 8 train_dit.py --data more --init run/model --out tuned
+    python train_dit.py --model 16B --dry-run --world-size 64 --activation-checkpointing
+
+Run the same command again to resume. SIGTERM or SIGUSR1 saves and exits. docs/train.md has the details.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from common import cli, fsdp, ranks
+from common.checkpoints import Checkpoints
+from common.cli import UserError, log, warn
+from common.dataset import Dataset, Order, split_batch
+from common.dit import PRESETS, DiT, DiTConfig
+from common.dit_files import Weights, config_fields, make_config, save_dit
+from common.encoders import TextEncoder, text_width
+from common.flow import FlowScheduler
+from common.graphs import prepare_compiler
+from common.metrics import MetricsFile, memory_plan, peak_flops, peak_memory_gib
+from common.objective import Batch, Objective, Recipe, repa_head
+from common.optim import Optimizer
+from common.prefetch import prefetch
+from common.prompts import draw_noise, make_generators
+from common.sample_logger import TRACKERS, SampleLogger
+from common.sparse import patch_grid
+from common.vae import VAE
+
+MAX_BAD_STEPS = 10
+
+
+def make_parser() -> cli.Parser:
+    parser = cli.Parser(__doc__, out="run")
+    switch, amount = argparse.BooleanOptionalAction, cli.number(float, 0)
+    add = parser.add_argument_group("data and model").add_argument
+    add("--data", type=Path, metavar="DIR", help="latent shards")
+    add("--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init")
+    add("--init", metavar="PATH", help="start from these weights: a folder, a file or a hub name")
+    add("--pooled-clip", action="store_true", help="also condition on CLIP's pooled caption")
+    for name in ("vae", "t5", "clip"):
+        add(f"--{name}", metavar="NAME|DIR", help="for shards that don't name theirs, or if it has moved")
+    add = parser.add_argument_group("recipe").add_argument
+    add("--steps", type=cli.positive, default=100_000, help="raise it later to train on")
+    add("--batch", type=cli.positive, default=256, help="samples a step, over all ranks")
+    add("--seed", type=cli.seed, default=0, help="decides the weights, data order, noise and dropout")
+    add("--optimizer", choices=["muon", "adamw"], default="muon", help="muon leaves the embeddings to AdamW")
+    add("--lr", type=amount, help="by default 0.5 / width with Muon, half that with AdamW, a tenth with --init")
+    add("--warmup-steps", type=cli.count, help="by default 5%% of --steps, at most 1000")
+    add("--decay", type=cli.fraction, default=0.3, help="last share of the steps, over which the rate falls to 0")
+    add("--weight-decay", type=amount, default=0.01, help="on matrices")
+    add("--grad-clip", type=amount, default=1.0, help="largest gradient norm; 0 for no limit")
+    add("--ema", type=cli.fraction, default=0.9999, help="decay of the average that is saved and sampled")
+    add("--timesteps", choices=["logit-normal", "uniform"], default="logit-normal", help="how sigma is drawn")
+    add("--shift", type=cli.number(float, 0.01), help="sigma shift; by default sqrt(tokens / 256), at least 1")
+    add("--caption-dropout", type=cli.fraction, default=0.1, help="needed for guidance")
+    add("--repa", type=amount, default=0.0, metavar="WEIGHT", help="align with the shards' DINOv2 features; try 0.5")
+    add("--token-drop", type=cli.number(float, 0, 0.95), default=0.0, help="share that skips the middle blocks")
+    add = parser.add_argument_group("memory and speed").add_argument
+    add("--micro-batch", type=cli.positive, help="samples a rank takes at once; lower it if memory runs out")
+    add("--activation-checkpointing", action="store_true", help="recompute each block in the backward pass")
+    add("--hsdp-shard-dim", type=cli.positive, help="shard over this many ranks, such as a node, and replicate")
+    add("--reshard-after-forward", action=switch, help="saves memory, costs traffic; on above 2B parameters")
+    add("--cpu-offload", action="store_true", help="keep weights and optimizer in host memory")
+    add("--pin-memory", action=switch, default=True, help="for batches and offloaded weights; on by default")
+    add("--compile", action=switch, help="torch.compile each block; on by default on a GPU")
+    add("--deterministic", action="store_true", help="repeat bit for bit on a GPU too, at some cost in speed")
+    add("--dry-run", action="store_true", help="print the size, memory and batch plan; needs no GPU")
+    add("--world-size", type=cli.positive, default=1, help="ranks that --dry-run plans for")
+    add = parser.add_argument_group("checkpoints and reports").add_argument
+    add("--save-every", type=cli.positive, default=1000, help="steps between checkpoints")
+    add("--keep", type=cli.positive, default=3, help="checkpoints kept")
+    add("--val-samples", type=cli.count, help="held out; by default 1%% of a set of 1000 or more, at most 1024")
+    add("--val-every", type=cli.positive, default=1000, help="steps between validations")
+    add("--preview-every", type=cli.count, default=1000, help="steps between sample sheets; 0 for none")
+    add("--tracker", action="append", choices=TRACKERS, default=[], help="also report there")
+    return parser
+
+
+def data_settings(args: argparse.Namespace, dataset: Dataset) -> dict[str, Any]:
+    """What the shards say about their making, with the flags on top. The saved model records it for sampling."""
+    settings = dataset.settings | {k: cli.model_name(v) for k in ("vae", "t5", "clip") if (v := getattr(args, k))}
+    if args.vae:
+        vae = VAE.load(args.vae)
+        if vae.channels != settings["channels"]:
+            raise UserError(f"--vae {args.vae} has {vae.channels} channels and the shards have {settings['channels']}")
+        settings |= {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
+    if args.pooled_clip and not settings["clip_len"]:
+        raise UserError("--pooled-clip needs clip_ids: make the shards again without --clip none")
+    if args.repa and not settings["dino_dim"]:
+        raise UserError("--repa needs teacher features: make the shards again with --dino")
+    t, h, w = max(dataset.buckets, key=lambda extent: len(dataset.buckets[extent]))
+    shape = [1 + (t - 1) * settings["temporal"], h * settings["spatial"], w * settings["spatial"]]
+    return settings | {"shape": shape, "shift": args.shift}
+
+
+def choose_config(args: argparse.Namespace, settings: dict[str, Any], init: Weights | None) -> DiTConfig:
+    needed = {"out_channels": settings["channels"], "text_dim": text_width(settings["t5"])}
+    needed |= {"pooled_dim": text_width(settings["clip"])} if args.pooled_clip else {}
+    if init:
+        config = init.config(args.model)
+    else:
+        # A large patch of raw pixels has more noise values than the model has width, so it predicts the picture.
+        fields = {"in_channels": settings["channels"], "patch_size": (1, settings["patch"], settings["patch"])}
+        fields["prediction"] = "clean" if settings["vae"] == "pixels" else "velocity"
+        config = make_config(fields | needed | config_fields(args.model or "B"))
+    for name, value in needed.items():
+        if getattr(config, name) != value:
+            raise UserError(f"the model has {name} {getattr(config, name)} and the data needs {value}: match them")
+    if config.pooled_dim and not settings["clip_len"]:
+        raise UserError("the model takes pooled CLIP features: make the shards again without --clip none")
+    if args.token_drop and not config.route:
+        raise UserError("--token-drop needs a model with at least 3 layers")
+    return config
+
+
+def settle_defaults(args: argparse.Namespace, config: DiTConfig, samples: int, world_size: int) -> None:
+    """Fills in the flags whose defaults depend on the model and the data."""
+    share = -(-min(args.batch, samples) // world_size)
+    args.micro_batch = min(args.micro_batch or share, share)
+    defaults = {
+        "lr": 0.5 / config.hidden_size / (1 if args.optimizer == "muon" else 2) / (10 if args.init else 1),
+        "warmup_steps": min(args.steps // 20, 1000),
+        "val_samples": min(samples // 100, 1024) if samples >= 1000 else 0,
+        "reshard_after_forward": 24 * config.num_layers * config.hidden_size**2 > 2e9,
+    }
+    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
+
+
+def dry_run(args: argparse.Namespace) -> None:
+    if args.data:
+        dataset = Dataset(args.data)
+        config = choose_config(args, data_settings(args, dataset), Weights(args.init) if args.init else None)
+        buckets, text = {extent: len(ids) for extent, ids in dataset.buckets.items()}, dataset.settings["t5_len"]
+    else:
+        config, buckets, text = make_config(config_fields(args.model or "B")), {(1, 32, 32): 1_000_000}, 32
+        log("no --data: assuming a million 256 px pictures, the published channels and text width, 32 text tokens")
+    settle_defaults(args, config, sum(buckets.values()), args.world_size)
+    shards = fsdp.shard_count(args.world_size, args.hsdp_shard_dim)
+    with torch.device("meta"):
+        log(f"{sum(p.numel() for p in DiT(config).parameters()):,} parameters: {config}")
+    rounds = -(-min(args.batch, sum(buckets.values())) // (args.world_size * args.micro_batch))
+    log(f"{args.world_size} ranks: {args.world_size // shards} replicas of {shards} shards")
+    log(f"batch {args.batch}: {rounds} micro-batches of {args.micro_batch} on each rank")
+    tokens = {extent: math.prod(patch_grid(extent, config.patch_size)) for extent in buckets}
+    for extent, count in buckets.items():
+        log(f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {-(-count // args.batch):,} steps an epoch")
+    plan = memory_plan(
+        config,
+        shards=shards,
+        tokens=args.micro_batch * (max(tokens.values()) + text),
+        dtype=cli.DTYPES.get(args.dtype, torch.bfloat16),
+        muon=args.optimizer == "muon",
+        recompute=args.activation_checkpointing,
+        reshard=args.reshard_after_forward,
+    )
+    log(f"estimated memory on each rank, without the text encoder: {sum(plan.values()):.1f} GiB")
+    for i, (kind, gib) in enumerate(plan.items()):
+        log(f"  {gib:7.1f} GiB {kind}{' (in host memory)' if args.cpu_offload and i == 0 else ''}")
+
+
+def build_model(
+    args: argparse.Namespace, config: DiTConfig, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype
+) -> nn.ModuleDict:
+    """Sharded and empty. The order matters: activation checkpointing, then compile, then FSDP."""
+    with torch.device("meta"):
+        dit = DiT(config)
+        model = nn.ModuleDict({"dit": dit} | ({"repa": repa_head(config, teacher_dim)} if args.repa else {}))
+    if args.compile:
+        prepare_compiler()
+    for block in dit.double_blocks:
+        block.recompute = args.activation_checkpointing
+        if args.compile:
+            block.compile(fullgraph=True)
+    for part in model.values():
+        blocks = dit.double_blocks if part is dit else []
+        fsdp.shard(part, blocks, mesh, dtype, args.reshard_after_forward, args.cpu_offload, args.pin_memory)
+    return model.to_empty(device="cpu" if args.cpu_offload else mesh.device_type)
+
+
+def learning_rate(args: argparse.Namespace, step: int) -> float:
+    """Warm-up, a plateau, then linear decay: raising --steps before the decay changes nothing behind it."""
+    return args.lr * min(1, step / max(args.warmup_steps, 1), (args.steps - step + 1) / max(args.decay * args.steps, 1))
+
+
+@contextlib.contextmanager
+def stop_signals() -> Iterator[list[int]]:
+    caught: list[int] = []
+    before = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGUSR1)}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@dataclasses.dataclass
+class Run:
+    """The parts of a training run, and what it does with them."""
+
+    args: argparse.Namespace
+    world: ranks.World
+    config: DiTConfig
+    model: nn.ModuleDict
+    optimizer: Optimizer
+    objective: Objective
+    order: Order
+    recipe: Recipe
+
+    def load(self, ids: np.ndarray, step: int, recipe: Recipe) -> list[Batch]:
+        parts = split_batch(ids, self.world.rank, self.world.size, self.args.micro_batch, pad=self.args.compile)
+        batches = [self.objective.draw(samples, weights, step, recipe) for samples, weights in parts]
+        if not self.args.pin_memory or self.world.device.type != "cuda":
+            return batches
+        with torch.cuda.device(self.world.device):  # this is the loader's thread, whose own device is GPU 0
+            return [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
+
+    def step(self, step: int, batches: list[Batch], stop: bool) -> tuple[dict[str, float], bool]:
+        """One update. Returns its metrics, and whether any rank was told to stop."""
+        args, totals = self.args, torch.zeros(4, device=self.world.device)
+        for batch in batches:
+            losses = self.objective.losses(self.model, batch)
+            ((losses[0] + args.repa * losses[1]) * self.world.size).backward()  # FSDP averages over the ranks
+            totals[:2] += losses.detach()
+        totals[2] += self.optimizer.collect_gradients()
+        totals[3] += stop
+        dist.all_reduce(totals)
+        loss, alignment, squared_norm, stopping = totals.tolist()  # the step's only read from the device
+        norm, lr = math.sqrt(squared_norm), learning_rate(args, step)
+        if math.isfinite(loss + norm):
+            self.optimizer.step(lr, args.grad_clip / norm if norm > args.grad_clip > 0 else 1, args.ema)
+        else:
+            self.optimizer.skip()
+            warn(f"step {step} is skipped: its loss or gradient is not finite")
+        metrics = {"step": step, "loss": loss, "lr": lr, "grad_norm": norm}
+        return metrics | ({"repa_loss": alignment} if args.repa else {}), bool(stopping)
+
+    def validate(self) -> float:
+        """The EMA's loss on the held-out samples, with the same noise every time and for every recipe."""
+        total = torch.zeros(1, device=self.world.device)
+        with self.optimizer.averaged():
+            for ids in self.order.validation:
+                for batch in self.load(ids, 0, Recipe(timesteps="uniform")):
+                    total += self.objective.losses(self.model, batch)[0] * len(ids)
+        dist.all_reduce(total)
+        return total.item() / self.args.val_samples
+
+    def preview(self, step: int, vae: VAE | None, logger: SampleLogger) -> None:
+        """Training pictures beside the EMA's samples for their captions. Every rank runs the sharded model."""
+        bucket = max(self.order.buckets, key=len)
+        ids = bucket[:: -(-len(bucket) // min(4, self.args.micro_batch))]
+        batch, empty = (
+            {k: t.to(self.world.device) for k, t in self.objective.draw(ids, ids, 0, Recipe(caption_dropout=p)).items()}
+            for p in (0, 1)
+        )
+        noise = draw_noise(batch["noise"].shape[1:], make_generators(range(len(ids)))).to(self.world.device)
+        with self.optimizer.averaged():
+            text, negative = self.objective.text(batch), self.objective.text(empty)
+            guidance = 2 if self.args.caption_dropout else 1
+            latents = self.objective.flow.sample(self.model["dit"], noise, text, negative, 20, guidance)
+        try:
+            if vae:
+                logger.log("preview", vae.decode(latents), vae.decode(batch["latents"]), step)
+        except UserError as error:
+            warn(f"no preview: {error}")
+
+    def speed(self, batches: list[Batch], samples: int, seconds: float) -> dict[str, float]:
+        values = {"samples_per_second": samples / seconds, "memory_gib": peak_memory_gib(self.world.device)}
+        if peak := peak_flops(self.world.device):
+            tokens = math.prod(patch_grid(batches[0]["latents"].shape[2:], self.config.patch_size))
+            flops = 3 * self.config.flops(tokens, self.objective.text_length, self.recipe.kept(tokens))
+            values["mfu"] = flops * samples / seconds / (peak * self.world.size)
+        return values
+
+
+def train(run: Run, checkpoints: Checkpoints, start: int, vae_name: str) -> bool:
+    """Steps from `start`. Returns False if a signal stopped it early."""
+    args, out, vae = run.args, Path(run.args.out), None
+    try:
+        if args.preview_every and cli.is_main():
+            vae = VAE.load(vae_name, run.world.device, cli.pick_dtype(args.dtype, run.world.device))
+    except UserError as error:
+        warn(f"training without previews: {error}")
+    metrics_file = MetricsFile(out / "metrics.jsonl", start)
+    steps = range(start + 1, args.steps + 1)
+    loader = prefetch(((len(ids := run.order[s - 1]), run.load(ids, s, run.recipe)) for s in steps), ahead=2)
+    with (
+        contextlib.closing(SampleLogger(out / "previews", trackers=args.tracker)) as logger,
+        stop_signals() as signals,
+        cli.progress(steps, initial=start, total=args.steps, unit="step") as bar,
+    ):
+        bad = 0
+        for step in bar:
+            began = time.perf_counter()
+            samples, batches = next(loader)
+            waited = time.perf_counter() - began
+            metrics, stopping = run.step(step, batches, stop=bool(signals))
+            seconds = time.perf_counter() - began
+            metrics |= run.speed(batches, samples, seconds) | {"seconds": seconds, "data_seconds": waited}
+            last = step == args.steps
+            if args.val_samples and (last or step % args.val_every == 0):
+                metrics["val_loss"] = run.validate()
+            if args.preview_every and (last or step % args.preview_every == 0):
+                run.preview(step, vae, logger)
+            metrics_file.write(metrics)
+            logger.scalars(metrics, step)
+            bar.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
+
+            bad = 0 if math.isfinite(metrics["loss"] + metrics["grad_norm"]) else bad + 1
+            if bad == MAX_BAD_STEPS or (last and not run.optimizer.updates):
+                checkpoints.wait()
+                raise UserError(f"the loss was not finite for {bad} steps in a row: check the shards, or lower --lr")
+            if last or stopping or step % args.save_every == 0:
+                checkpoints.save(step, run.optimizer.state_dict(), {"updates": run.optimizer.updates})
+            checkpoints.wait(block=last or stopping)
+            if stopping and not last:
+                log(f"stopped by a signal and saved step {step}: run the same command to resume")
+                return False
+    return True
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> None:
+    args = make_parser().parse_args(argv)
+    if args.dry_run:
+        return dry_run(args)
+    if not args.data:
+        raise UserError("--data is required: the folder that prep_latents.py wrote")
+    if args.dtype == "fp16":
+        raise UserError("gradients underflow in fp16: train with --dtype bf16 or fp32")
+    out, dataset = Path(args.out), Dataset(args.data)
+    settings, init = data_settings(args, dataset), Weights(args.init) if args.init else None
+    config = choose_config(args, settings, init)
+
+    with ranks.launch(args.device) as world:
+        settle_defaults(args, config, len(dataset), world.size)
+        args.compile = world.device.type == "cuda" if args.compile is None else args.compile
+        if args.deterministic:
+            torch.use_deterministic_algorithms(True)
+        order = Order(dataset, args.batch, args.seed, args.val_samples)
+        dtype, mesh = cli.pick_dtype(args.dtype, world.device), fsdp.make_mesh(world, args.hsdp_shard_dim)
+        model = build_model(args, config, settings["dino_dim"], mesh, dtype)
+        for part in model.values():
+            if init and isinstance(part, DiT):
+                init.load_into(part)
+            else:
+                fsdp.fill(part, fsdp.random_weights(args.seed, world.device))
+        optimizer = Optimizer(model, mesh, args.optimizer == "muon", dtype, args.weight_decay)
+
+        identity = dataclasses.asdict(config) | {"data": dataset.fingerprint, "repa": bool(args.repa)}
+        identity |= {name: getattr(args, name) for name in ("seed", "batch", "optimizer", "val_samples", "shift")}
+        checkpoints = Checkpoints(out / "checkpoints", mesh, json.loads(json.dumps(identity)), args.keep)
+        start = 0
+        if record := checkpoints.restore(optimizer.state_dict()):
+            start, optimizer.updates = record["step"], record["updates"]
+            log(f"resuming after step {start}")
+        elif (out / "model").exists():
+            raise UserError(f"{out / 'model'} exists and has no checkpoint to resume from: use another --out")
+        parameters = sum(p.numel() for p in model["dit"].parameters())
+        log(f"{parameters:,} parameters, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
+
+        clip = settings["clip"] if config.pooled_dim else None
+        encoder = TextEncoder(settings["t5"], settings["t5_len"], clip, settings["clip_len"], world.device, dtype)
+        objective = Objective(dataset, encoder, FlowScheduler(config.prediction, config.patch_size, args.shift))
+        recipe = Recipe(args.seed, args.timesteps, args.caption_dropout, args.token_drop, args.repa)
+        if train(Run(args, world, config, model, optimizer, objective, order, recipe), checkpoints, start, settings["vae"]):
+            averaged = {k.removeprefix("ema.dit."): t for k, t in optimizer.state.items() if k.startswith("ema.dit.")}
+            save_dit(out / "model", config, averaged, settings)
+            log(f"the model is in {out / 'model'}")
+
+
+if __name__ == "__main__":
+    main()
