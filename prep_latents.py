@@ -46,11 +46,19 @@ def colour(text: str) -> list[int]:
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="latents")
     add = parser.add_argument_group("sources").add_argument
-    add("--src", nargs="+", default=[DEFAULT_SOURCE], metavar="PATH", help="folders, tars, patterns, hf://datasets/...")
+    add(
+        "--src",
+        nargs="+",
+        default=[DEFAULT_SOURCE],
+        metavar="PATH",
+        help="folders, tars, patterns, hf://datasets/...",
+    )
     add("--start", type=cli.count, default=0, help="first source shard; it also numbers the output")
     add("--end", type=cli.count, help="stop before this source shard")
     add("--shard-size", type=cli.positive, default=4096, help="files of a folder that make one source shard")
-    add("--caption-field", metavar="NAME", help=f"JSON field or CSV column, if none of {', '.join(CAPTION_FIELDS)}")
+    add(
+        "--caption-field", metavar="NAME", help=f"JSON field or CSV column, if none of {', '.join(CAPTION_FIELDS)}"
+    )
     add("--tmp", type=Path, metavar="DIR", help="for downloads and unpacked tars; inside --out by default")
     add = parser.add_argument_group("pictures and clips").add_argument
     add("--size", type=cli.number(int, 1, 8192), default=256, help="side of the square crop")
@@ -145,7 +153,9 @@ class Encoder:
         arrays = {name: array.half().contiguous().to("cpu", non_blocking=True) for name, array in arrays.items()}
         return arrays, torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
 
-    def finish(self, batch: Batch, arrays: dict[str, Tensor], copied: torch.cuda.Event | None, writer: ShardWriter) -> None:
+    def finish(
+        self, batch: Batch, arrays: dict[str, Tensor], copied: torch.cuda.Event | None, writer: ShardWriter
+    ) -> None:
         assert batch.pixels is not None
         if copied:
             copied.synchronize()
@@ -167,7 +177,9 @@ class Encoder:
         frames, height, width = batch.pixels.shape[1:4]
         if frames == 1:
             rows["latents"] = rows["latents"][:, :, 0]
-        writer.append(f"{frames}x{height}x{width}" if self.grouped else "", rows | {"keys": keys, "captions": captions})
+        writer.append(
+            f"{frames}x{height}x{width}" if self.grouped else "", rows | {"keys": keys, "captions": captions}
+        )
         batch.report.samples += len(keys)
         batch.report.truncated += tokens.truncated
         batch.report.unknown += tokens.unknown
@@ -244,7 +256,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {args.size}")
         shapes = make_buckets(args.size, align) if args.buckets else [(args.size, args.size)]
         decoder = Decoder(
-            shapes, args.min_size, args.exact_decode, tuple(args.background), args.frames, args.fps, args.pad_clips, fields
+            shapes,
+            args.min_size,
+            args.exact_decode,
+            tuple(args.background),
+            args.frames,
+            args.fps,
+            args.pad_clips,
+            fields,
         )
         cache = Cache(Path(args.out), describe(args, encoder.vae))
         pending = cache.pending(sources, wanted)

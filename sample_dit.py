@@ -22,10 +22,9 @@ from common.cli import UserError, log, warn
 from common.dit import DiT
 from common.dit_files import Weights
 from common.dit_pipeline import DiTPipeline, load_pipeline
-from common.engines import load_engine
+from common.engines import Engine, engine_dtype, load_engine
 from common.graphs import Graphed, default_capture, prepare_compiler
 from common.pictures import contact_sheet, save_png, to_pil
-from common.records import hash_files
 from common.video import save_mp4
 
 SHEET_PICTURES = 64
@@ -40,7 +39,9 @@ def make_parser() -> cli.Parser:
         add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
     add("--t5-len", type=cli.number(int, 2, 8192), help="tokens kept of a prompt; as in training by default")
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; as in training by default")
-    add("--shard", action="store_true", help="spread the weights over the ranks, for a model too large for one GPU")
+    add(
+        "--shard", action="store_true", help="spread the weights over the ranks, for a model too large for one GPU"
+    )
     add = parser.add_argument_group("clips").add_argument
     add("--frames", type=cli.number(int, 1, 1024), help="above 1 makes MP4s; as in training by default")
     add("--fps", type=cli.number(float, 0.01, 1000), help="playback rate; as in training, or 16")
@@ -53,8 +54,11 @@ def load(args: argparse.Namespace, world: ranks.World) -> DiTPipeline:
     if args.engine:
         if args.shard or args.compile:
             raise UserError("--engine runs the model as it was built: leave out --shard and --compile")
-        source = hash_files(Weights(args.model).identity_files)
-        engine = load_engine(args.engine, "dit", args.runtime, world.device, source, args.dtype, ["--dit", args.model])
+        weights, flags = Weights(args.model), cli.as_flags({"dit": args.model, "config": args.config})
+        engine_dtype(args.engine, "dit", args.runtime, args.dtype, flags)
+        engine = load_engine(
+            args.engine, "dit", args.runtime, world.device, weights.digest(weights.config(args.config)), flags
+        )
 
     def shard(model: DiT) -> None:
         fsdp.shard(model, model.double_blocks, fsdp.make_mesh(world), dtype)
@@ -102,20 +106,30 @@ def main(argv: Sequence[str] | None = None) -> None:
     texts, out = prompts.read_prompts(args), prompts.claim_output(args)
     with ranks.launch(args.device) as world:
         pipeline = load(args, world)
-        shape = [given or own for given, own in zip((args.frames, args.height, args.width), pipeline.settings["shape"])]
+        shape = [
+            given or own for given, own in zip((args.frames, args.height, args.width), pipeline.settings["shape"])
+        ]
         if shape[0] > 1:
             cli.require("av")
         check_prompts(pipeline, list({*texts, args.negative_prompt or ""}))
+        mine = range(world.rank, len(texts), world.size)
+        if isinstance(pipeline.dit, Engine):
+            tokens = pipeline.text_encoder.tokenizer.length
+            for batch in {min(args.batch, len(mine)), len(mine) % args.batch} - {0}:
+                pipeline.dit.admit(batch=batch, frames=shape[0], height=shape[1], width=shape[2], text_len=tokens)
         # FSDP's gathers and ONNX Runtime's host calls can't be captured.
         graphs = not (args.no_cuda_graph or args.shard or (args.engine and args.runtime == "onnx"))
         pipeline.dit = graphed = Graphed(pipeline.dit, default_capture(world.device, graphs))
         draw = functools.partial(
-            pipeline, shape=shape, steps=args.steps, guidance=args.guidance, negative_prompt=args.negative_prompt or ""
+            pipeline,
+            shape=shape,
+            steps=args.steps,
+            guidance=args.guidance,
+            negative_prompt=args.negative_prompt or "",
         )
         notes = {name: getattr(args, name) for name in ("model", "negative_prompt", "steps", "guidance", "shift")}
         ranks.barrier()  # every rank has seen --out empty
 
-        mine = range(world.rank, len(texts), world.size)
         starts = range(0, -(-len(texts) // world.size), args.batch)
         with contextlib.closing(graphed), cli.progress(total=len(starts) * args.steps, unit="step") as bar:
             for start in starts:

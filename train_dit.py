@@ -13,6 +13,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,9 @@ def make_parser() -> cli.Parser:
     switch, amount = argparse.BooleanOptionalAction, cli.number(float, 0)
     add = parser.add_argument_group("data and model").add_argument
     add("--data", type=Path, metavar="DIR", help="latent shards")
-    add("--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init")
+    add(
+        "--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init"
+    )
     add("--init", metavar="PATH", help="start from these weights: a folder, a file or a hub name")
     add("--pooled-clip", action="store_true", help="also condition on CLIP's pooled caption")
     for name in ("vae", "t5", "clip"):
@@ -70,7 +73,13 @@ def make_parser() -> cli.Parser:
     add("--timesteps", choices=["logit-normal", "uniform"], default="logit-normal", help="how sigma is drawn")
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; by default sqrt(tokens / 256), at least 1")
     add("--caption-dropout", type=cli.fraction, default=0.1, help="needed for guidance")
-    add("--repa", type=amount, default=0.0, metavar="WEIGHT", help="align with the shards' DINOv2 features; try 0.5")
+    add(
+        "--repa",
+        type=amount,
+        default=0.0,
+        metavar="WEIGHT",
+        help="align with the shards' DINOv2 features; try 0.5",
+    )
     add("--token-drop", type=cli.number(float, 0, 0.95), default=0.0, help="share that skips the middle blocks")
     add = parser.add_argument_group("memory and speed").add_argument
     add("--micro-batch", type=cli.positive, help="samples a rank takes at once; lower it if memory runs out")
@@ -99,7 +108,9 @@ def data_settings(args: argparse.Namespace, dataset: Dataset) -> dict[str, Any]:
     if args.vae:
         vae = VAE.load(args.vae)
         if vae.channels != settings["channels"]:
-            raise UserError(f"--vae {args.vae} has {vae.channels} channels and the shards have {settings['channels']}")
+            raise UserError(
+                f"--vae {args.vae} has {vae.channels} channels and the shards have {settings['channels']}"
+            )
         settings |= {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
     if args.pooled_clip and not settings["clip_len"]:
         raise UserError("--pooled-clip needs clip_ids: make the shards again without --clip none")
@@ -160,7 +171,9 @@ def dry_run(args: argparse.Namespace) -> None:
     log(f"batch {args.batch}: {rounds} micro-batches of {args.micro_batch} on each rank")
     tokens = {extent: math.prod(patch_grid(extent, config.patch_size)) for extent in buckets}
     for extent, count in buckets.items():
-        log(f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {-(-count // args.batch):,} steps an epoch")
+        log(
+            f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {-(-count // args.batch):,} steps an epoch"
+        )
     plan = memory_plan(
         config,
         shards=shards,
@@ -196,13 +209,17 @@ def build_model(
 
 def learning_rate(args: argparse.Namespace, step: int) -> float:
     """Warm-up, a plateau, then linear decay: raising --steps before the decay changes nothing behind it."""
-    return args.lr * min(1, step / max(args.warmup_steps, 1), (args.steps - step + 1) / max(args.decay * args.steps, 1))
+    return args.lr * min(
+        1, step / max(args.warmup_steps, 1), (args.steps - step + 1) / max(args.decay * args.steps, 1)
+    )
 
 
 @contextlib.contextmanager
 def stop_signals() -> Iterator[list[int]]:
     caught: list[int] = []
-    before = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGUSR1)}
+    before = {
+        s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGUSR1)
+    }
     try:
         yield caught
     finally:
@@ -216,6 +233,7 @@ class Run:
 
     args: argparse.Namespace
     world: ranks.World
+    settings: dict[str, Any]
     config: DiTConfig
     model: nn.ModuleDict
     optimizer: Optimizer
@@ -230,6 +248,10 @@ class Run:
             return batches
         with torch.cuda.device(self.world.device):  # this is the loader's thread, whose own device is GPU 0
             return [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
+
+    def loader(self, steps: range) -> Iterator[tuple[int, list[Batch]]]:
+        """Each step's global sample count and this rank's micro-batches, made ahead by a thread."""
+        return prefetch(((len(ids := self.order[s - 1]), self.load(ids, s, self.recipe)) for s in steps), ahead=2)
 
     def step(self, step: int, batches: list[Batch], stop: bool) -> tuple[dict[str, float], bool]:
         """One update. Returns its metrics, and whether any rank was told to stop."""
@@ -266,7 +288,10 @@ class Run:
         bucket = max(self.order.buckets, key=len)
         ids = bucket[:: -(-len(bucket) // min(4, self.args.micro_batch))]
         batch, empty = (
-            {k: t.to(self.world.device) for k, t in self.objective.draw(ids, ids, 0, Recipe(caption_dropout=p)).items()}
+            {
+                k: t.to(self.world.device)
+                for k, t in self.objective.draw(ids, ids, 0, Recipe(caption_dropout=p)).items()
+            }
             for p in (0, 1)
         )
         noise = draw_noise(batch["noise"].shape[1:], make_generators(range(len(ids)))).to(self.world.device)
@@ -289,17 +314,60 @@ class Run:
         return values
 
 
-def train(run: Run, checkpoints: Checkpoints, start: int, vae_name: str) -> bool:
+def make_run(args: argparse.Namespace, world: ranks.World) -> Run:
+    """A run at step 0."""
+    dataset = Dataset(args.data)
+    settings, init = data_settings(args, dataset), Weights(args.init) if args.init else None
+    config = choose_config(args, settings, init)
+    settle_defaults(args, config, len(dataset), world.size)
+    args.compile = world.device.type == "cuda" if args.compile is None else args.compile
+    order = Order(dataset, args.batch, args.seed, args.val_samples)
+    dtype, mesh = cli.pick_dtype(args.dtype, world.device), fsdp.make_mesh(world, args.hsdp_shard_dim)
+
+    clip = settings["clip"] if config.pooled_dim else None
+    encoder = TextEncoder(settings["t5"], settings["t5_len"], clip, settings["clip_len"], world.device, dtype)
+    objective = Objective(dataset, encoder, FlowScheduler(config.prediction, config.patch_size, args.shift))
+    model = build_model(args, config, settings["dino_dim"], mesh, dtype)
+    for part in model.values():
+        if init and isinstance(part, DiT):
+            init.load_into(part)
+        else:
+            fsdp.fill(part, fsdp.random_weights(args.seed, world.device))
+    parameters = sum(p.numel() for p in model["dit"].parameters())
+    log(f"{parameters:,} parameters, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
+    optimizer = Optimizer(model, mesh, args.optimizer == "muon", dtype, args.weight_decay)
+    recipe = Recipe(args.seed, args.timesteps, args.caption_dropout, args.token_drop, args.repa)
+    return Run(args, world, settings, config, model, optimizer, objective, order, recipe)
+
+
+def resume(run: Run) -> tuple[Checkpoints, int]:
+    """The run's checkpoints, and the step that the newest one restored."""
+    args, out = run.args, Path(run.args.out)
+    identity = dataclasses.asdict(run.config) | {
+        "data": run.objective.dataset.fingerprint,
+        "repa": bool(args.repa),
+    }
+    identity |= {name: getattr(args, name) for name in ("seed", "batch", "optimizer", "val_samples", "shift")}
+    checkpoints = Checkpoints(out / "checkpoints", run.optimizer.mesh, json.loads(json.dumps(identity)), args.keep)
+    if record := checkpoints.restore(run.optimizer.state_dict()):
+        run.optimizer.updates = record["updates"]
+        log(f"resuming after step {record['step']}")
+    elif (out / "model").exists():
+        raise UserError(f"{out / 'model'} exists and has no checkpoint to resume from: use another --out")
+    return checkpoints, record["step"] if record else 0
+
+
+def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
     """Steps from `start`. Returns False if a signal stopped it early."""
     args, out, vae = run.args, Path(run.args.out), None
     try:
         if args.preview_every and cli.is_main():
-            vae = VAE.load(vae_name, run.world.device, cli.pick_dtype(args.dtype, run.world.device))
+            vae = VAE.load(run.settings["vae"], run.world.device, cli.pick_dtype(args.dtype, run.world.device))
     except UserError as error:
         warn(f"training without previews: {error}")
     metrics_file = MetricsFile(out / "metrics.jsonl", start)
     steps = range(start + 1, args.steps + 1)
-    loader = prefetch(((len(ids := run.order[s - 1]), run.load(ids, s, run.recipe)) for s in steps), ahead=2)
+    loader = run.loader(steps)
     with (
         contextlib.closing(SampleLogger(out / "previews", trackers=args.tracker)) as logger,
         stop_signals() as signals,
@@ -325,7 +393,9 @@ def train(run: Run, checkpoints: Checkpoints, start: int, vae_name: str) -> bool
             bad = 0 if math.isfinite(metrics["loss"] + metrics["grad_norm"]) else bad + 1
             if bad == MAX_BAD_STEPS or (last and not run.optimizer.updates):
                 checkpoints.wait()
-                raise UserError(f"the loss was not finite for {bad} steps in a row: check the shards, or lower --lr")
+                raise UserError(
+                    f"the loss was not finite for {bad} steps in a row: check the shards, or lower --lr"
+                )
             if last or stopping or step % args.save_every == 0:
                 checkpoints.save(step, run.optimizer.state_dict(), {"updates": run.optimizer.updates})
             checkpoints.wait(block=last or stopping)
@@ -344,45 +414,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("--data is required: the folder that prep_latents.py wrote")
     if args.dtype == "fp16":
         raise UserError("gradients underflow in fp16: train with --dtype bf16 or fp32")
-    out, dataset = Path(args.out), Dataset(args.data)
-    settings, init = data_settings(args, dataset), Weights(args.init) if args.init else None
-    config = choose_config(args, settings, init)
-
+    if args.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     with ranks.launch(args.device) as world:
-        settle_defaults(args, config, len(dataset), world.size)
-        args.compile = world.device.type == "cuda" if args.compile is None else args.compile
-        if args.deterministic:
-            torch.use_deterministic_algorithms(True)
-        order = Order(dataset, args.batch, args.seed, args.val_samples)
-        dtype, mesh = cli.pick_dtype(args.dtype, world.device), fsdp.make_mesh(world, args.hsdp_shard_dim)
-        model = build_model(args, config, settings["dino_dim"], mesh, dtype)
-        for part in model.values():
-            if init and isinstance(part, DiT):
-                init.load_into(part)
-            else:
-                fsdp.fill(part, fsdp.random_weights(args.seed, world.device))
-        optimizer = Optimizer(model, mesh, args.optimizer == "muon", dtype, args.weight_decay)
-
-        identity = dataclasses.asdict(config) | {"data": dataset.fingerprint, "repa": bool(args.repa)}
-        identity |= {name: getattr(args, name) for name in ("seed", "batch", "optimizer", "val_samples", "shift")}
-        checkpoints = Checkpoints(out / "checkpoints", mesh, json.loads(json.dumps(identity)), args.keep)
-        start = 0
-        if record := checkpoints.restore(optimizer.state_dict()):
-            start, optimizer.updates = record["step"], record["updates"]
-            log(f"resuming after step {start}")
-        elif (out / "model").exists():
-            raise UserError(f"{out / 'model'} exists and has no checkpoint to resume from: use another --out")
-        parameters = sum(p.numel() for p in model["dit"].parameters())
-        log(f"{parameters:,} parameters, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
-
-        clip = settings["clip"] if config.pooled_dim else None
-        encoder = TextEncoder(settings["t5"], settings["t5_len"], clip, settings["clip_len"], world.device, dtype)
-        objective = Objective(dataset, encoder, FlowScheduler(config.prediction, config.patch_size, args.shift))
-        recipe = Recipe(args.seed, args.timesteps, args.caption_dropout, args.token_drop, args.repa)
-        if train(Run(args, world, config, model, optimizer, objective, order, recipe), checkpoints, start, settings["vae"]):
-            averaged = {k.removeprefix("ema.dit."): t for k, t in optimizer.state.items() if k.startswith("ema.dit.")}
-            save_dit(out / "model", config, averaged, settings)
-            log(f"the model is in {out / 'model'}")
+        run = make_run(args, world)
+        if train(run, *resume(run)):
+            save_dit(folder := Path(args.out) / "model", run.config, run.optimizer.average("dit."), run.settings)
+            log(f"the model is in {folder}")
 
 
 if __name__ == "__main__":

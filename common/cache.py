@@ -44,7 +44,9 @@ class Cache:
 
     def _check_settings(self, found: dict[str, Any]) -> None:
         if changed := differences(found, self.settings):
-            raise UserError(f"{self.out} was made with other settings ({changed}): restore them, or use another --out")
+            raise UserError(
+                f"{self.out} was made with other settings ({changed}): restore them, or use another --out"
+            )
 
     def pending(self, sources: Sequence[Source], wanted: range) -> list[int]:
         """Which of `wanted` are missing or out of date. Refuses a folder that holds other work."""
@@ -52,11 +54,15 @@ class Cache:
         for path in sorted(self.out.glob("shard_*.npz")):
             meta = Shard(path).meta
             if not meta:
-                raise UserError(f"{path} does not record its settings, so it can't be continued: use another --out")
+                raise UserError(
+                    f"{path} does not record its settings, so it can't be continued: use another --out"
+                )
             self._check_settings(meta["settings"])
             index = meta["index"]
             if index >= len(sources):
-                raise UserError(f"{path} came from {meta['source']}, which is not in --src: delete it, or use another --out")
+                raise UserError(
+                    f"{path} came from {meta['source']}, which is not in --src: delete it, or use another --out"
+                )
             if meta["fingerprint"] == sources[index].fingerprint:
                 finished.add(index)
             elif meta["source"] != sources[index].name:
@@ -96,7 +102,12 @@ class Cache:
             self._claim()
         write_json(self._report_path(index), asdict(report))
         if report.samples:
-            meta = {"settings": self.settings, "index": index, "source": report.source, "fingerprint": report.fingerprint}
+            meta = {
+                "settings": self.settings,
+                "index": index,
+                "source": report.source,
+                "fingerprint": report.fingerprint,
+            }
             writer.close(meta)
         else:
             writer.path.unlink(missing_ok=True)
@@ -110,7 +121,10 @@ class Cache:
                 if (report := self._report(index)) is None:
                     continue
                 for skip in report.skipped:
-                    print(json.dumps({"source": report.source, **Skip(*skip)._asdict()}, ensure_ascii=False), file=file)
+                    print(
+                        json.dumps({"source": report.source, **Skip(*skip)._asdict()}, ensure_ascii=False),
+                        file=file,
+                    )
                 if index in wanted:
                     reasons.update(skip[1] for skip in report.skipped)
                     totals.update(samples=report.samples, truncated=report.truncated, unknown=report.unknown)

@@ -38,7 +38,9 @@ class Checkpoints:
     def _checksum(self, state: dict[str, Tensor]) -> tuple[int, bool]:
         """The sum of all bit patterns, which no sharding changes, and whether every value is finite."""
         shards = [local(tensor) for tensor in state.values()]
-        sums = torch.stack([torch.stack([s.view(torch.int32).sum(), (~s.isfinite()).sum()]) for s in shards]).sum(0)
+        sums = torch.stack([torch.stack([s.view(torch.int32).sum(), (~s.isfinite()).sum()]) for s in shards]).sum(
+            0
+        )
         sums = sums.cpu() * (self.mesh.ndim == 1 or self.mesh.get_local_rank("replicate") == 0)
         dist.all_reduce(sums)
         return int(sums[0]), not sums[1]
@@ -48,7 +50,9 @@ class Checkpoints:
         self.wait()
         checksum, finite = self._checksum(state)
         if not finite:
-            raise UserError(f"the weights are not finite at step {step}, so nothing was saved: lower --lr and run again")
+            raise UserError(
+                f"the weights are not finite at step {step}, so nothing was saved: lower --lr and run again"
+            )
         draft = self.folder / ".draft"
         if is_main():
             shutil.rmtree(draft, ignore_errors=True)
@@ -78,7 +82,9 @@ class Checkpoints:
                 writing.result()
             except dcp.CheckpointException as error:
                 cause = one_line(next(iter(error.failures.values()))[0])
-                raise UserError(f"cannot write a checkpoint in {self.folder} ({cause}): fix that and run again") from error
+                raise UserError(
+                    f"cannot write a checkpoint in {self.folder} ({cause}): fix that and run again"
+                ) from error
 
     def restore(self, state: dict[str, Tensor]) -> dict[str, Any] | None:
         """Fills `state` from the newest sound checkpoint and returns its record; None if there are none."""

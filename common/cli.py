@@ -37,7 +37,9 @@ class Parser(argparse.ArgumentParser):
         super().__init__(description=doc, formatter_class=_Help, allow_abbrev=False)
         self.add_argument("--out", default=out, metavar="DIR", help="where the results go")
         self.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"], help="auto prefers a GPU")
-        self.add_argument("--dtype", default="auto", choices=["auto", *DTYPES], help="auto is half precision on a GPU")
+        self.add_argument(
+            "--dtype", default="auto", choices=["auto", *DTYPES], help="auto is half precision on a GPU"
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
@@ -67,6 +69,10 @@ def pick_dtype(name: str, device: torch.device, half: torch.dtype = torch.bfloat
         return torch.float32
     emulated = half == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.float32 if emulated else half
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, value in DTYPES.items() if value == dtype)
 
 
 def is_main() -> bool:
@@ -119,6 +125,14 @@ def model_name(name: str | None) -> str | None:
     if name in (None, "none"):
         return None
     return os.path.abspath(name) if name != "pixels" and os.path.exists(name) else name
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """{"lora": ["a", "b"], "vae": None} -> ["--lora", "a", "--lora", "b"]."""
+    pairs = [
+        (k, v) for k, value in values.items() for v in (value if isinstance(value, list | tuple) else [value])
+    ]
+    return [word for k, v in pairs if v is not None for word in (f"--{k.replace('_', '-')}", str(v))]
 
 
 def require(module: str, package: str | None = None) -> ModuleType:

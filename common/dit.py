@@ -73,7 +73,9 @@ class DiTConfig:
         for i in range(self.num_layers):
             n = kept if kept is not None and i in self.route else tokens
             full = n if i == self.num_layers - 1 else n + text
-            total += 6 * d * d * (n + text) + (2 + 4 * self.mlp_width_ratio) * d * d * full + 4 * d * (n + text) ** 2
+            total += (
+                6 * d * d * (n + text) + (2 + 4 * self.mlp_width_ratio) * d * d * full + 4 * d * (n + text) ** 2
+            )
         return total
 
 
@@ -87,7 +89,11 @@ def _named(**parts: nn.Module | nn.Parameter) -> Any:
 
 def _embedder(inputs: int, width: int, activation: nn.Module) -> nn.Sequential:
     module = nn.Sequential()
-    for name, part in (("linear_1", nn.Linear(inputs, width)), ("act", activation), ("linear_2", nn.Linear(width, width))):
+    for name, part in (
+        ("linear_1", nn.Linear(inputs, width)),
+        ("act", activation),
+        ("linear_2", nn.Linear(width, width)),
+    ):
         module.add_module(name, part)
     return module
 
@@ -145,13 +151,17 @@ class Block(nn.Module):
         up, gelu, down = self._part(stream, "mlp").net
         return x + down(gelu(up.proj(_modulate(x, mod[:, 3], mod[:, 4])))) * mod[:, 5]
 
-    def _run(self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         img_mod, txt_mod = ((self._part(s, "mod").modulate_table + vec).unsqueeze(2) for s in ("img", "txt"))
         pairs = zip(self._qkv("img", img, img_mod, rope), self._qkv("txt", txt, txt_mod, None))
         q, k, v = (torch.cat(pair, dim=1).transpose(1, 2) for pair in pairs)  # (B, heads, N + L, d)
         attended = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
         on_img, on_txt = attended.split([img.shape[1], txt.shape[1]], dim=1)
-        return self._update("img", img, on_img, img_mod), txt if self.last else self._update("txt", txt, on_txt, txt_mod)
+        return self._update("img", img, on_img, img_mod), txt if self.last else self._update(
+            "txt", txt, on_txt, txt_mod
+        )
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Tensor]:
         """img (B, N, D), txt (B, L, D), vec (B, 6, D), rope, bias (B, 1, 1, N + L) -> img, txt."""
@@ -172,7 +182,9 @@ class DiT(nn.Module):
         )
         if config.pooled_dim:
             self.condition_embedder.pooled_embedder = _embedder(config.pooled_dim, d, nn.SiLU())
-        self.double_blocks = nn.ModuleList(Block(config, i == config.num_layers - 1) for i in range(config.num_layers))
+        self.double_blocks = nn.ModuleList(
+            Block(config, i == config.num_layers - 1) for i in range(config.num_layers)
+        )
         self.proj_out = nn.Linear(d, config.out_channels * math.prod(config.patch_size))
 
     def _rope(self, grid: tuple[int, ...], device: torch.device) -> Tensor:
@@ -192,7 +204,9 @@ class DiT(nn.Module):
         angle = timestep.float()[:, None] * rates
         vec = self.condition_embedder.time_embedder(torch.cat([angle.cos(), angle.sin()], dim=1).to(dtype))
         if (pooled is None) == bool(self.config.pooled_dim):
-            raise ValueError(f"`pooled` must be given exactly when pooled_dim is set; it is {self.config.pooled_dim}")
+            raise ValueError(
+                f"`pooled` must be given exactly when pooled_dim is set; it is {self.config.pooled_dim}"
+            )
         if pooled is not None:
             vec = vec + self.condition_embedder.pooled_embedder(pooled.to(dtype))
         return self.condition_embedder.time_proj(F.silu(vec)).unflatten(1, (6, -1))
@@ -235,7 +249,11 @@ class DiT(nn.Module):
             if keep is not None and i == config.route.start:
                 bypass = patches.replace(img.flatten(0, 1))
                 rows = keep + torch.arange(batch, device=x.device)[:, None] * img.shape[1]
-                img, rope, bias = bypass.select(rows).feats.view(*keep.shape, -1), rope[0, keep], key_bias(keep.shape[1])
+                img, rope, bias = (
+                    bypass.select(rows).feats.view(*keep.shape, -1),
+                    rope[0, keep],
+                    key_bias(keep.shape[1]),
+                )
             if keep is not None and i == config.route.stop:
                 img = bypass.put(rows, img.flatten(0, 1)).feats.view(batch, -1, config.hidden_size)
                 rope, bias = whole_rope, whole_bias

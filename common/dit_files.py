@@ -16,6 +16,7 @@ from common import fsdp, ranks
 from common.cli import UserError, is_main, loading, log
 from common.dit import PRESETS, DiT, DiTConfig
 from common.files import atomic, check_version, read_json, sweep
+from common.records import hash_files
 
 FORMAT_VERSION = 1
 FILE_BYTES = 2 << 30
@@ -74,7 +75,9 @@ class Weights:
     def _download(self) -> Path:
         from huggingface_hub import snapshot_download
 
-        if not re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", self.name) or self.name.endswith((".pt", ".pth", ".safetensors")):
+        if not re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", self.name) or self.name.endswith(
+            (".pt", ".pth", ".safetensors")
+        ):
             raise UserError(f"there is no model at '{self.name}': give train_dit.py's --out, a file or a hub name")
         # A pipeline's repository also holds a VAE and a text encoder, which are not wanted here.
         return Path(snapshot_download(self.name, ignore_patterns=["vae/*", "text_encoder*/*", "*.bin"]))
@@ -83,7 +86,9 @@ class Weights:
     def _list(folder: Path) -> list[Path]:
         if index := next(folder.glob("*.safetensors.index.json"), None):
             return [folder / Path(file).name for file in sorted(set(read_json(index)["weight_map"].values()))]
-        files = sorted(folder.glob("[!.]*.safetensors")) or sorted([*folder.glob("[!.]*.pt"), *folder.glob("[!.]*.pth")])
+        files = sorted(folder.glob("[!.]*.safetensors")) or sorted(
+            [*folder.glob("[!.]*.pt"), *folder.glob("[!.]*.pth")]
+        )
         if not files:
             raise UserError(f"{folder} holds no .safetensors or .pt weights: if it is a run, let training finish")
         return files
@@ -133,6 +138,10 @@ class Weights:
         fields.setdefault("out_channels", fields.get("in_channels", 0))  # it must not follow an inflated input
         return make_config(fields | (config_fields(spec) if spec else {}))
 
+    def digest(self, config: DiTConfig) -> str:
+        """What identifies this model to an engine."""
+        return hash_files(self.files, dataclasses.asdict(config))
+
     def load_into(self, model: DiT) -> None:
         """Strict, except that extra input channels start at zero."""
         wanted = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
@@ -145,7 +154,9 @@ class Weights:
             if found.get(key) != wanted.get(key)
         ]
         if problems:
-            raise UserError(f"'{self.name}' does not fit the model in {len(problems)} tensors: {'; '.join(problems[:6])}")
+            raise UserError(
+                f"'{self.name}' does not fit the model in {len(problems)} tensors: {'; '.join(problems[:6])}"
+            )
 
         def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
             part = self.read(name, rows)

@@ -14,7 +14,13 @@ from common.cli import UserError
 from common.ranks import World
 
 # Modulation and output start at zero, so each block begins as the identity and a new input has no effect.
-ZERO_AT_START = ("bias", "modulate_table", "time_proj.weight", "proj_out.weight", "pooled_embedder.linear_2.weight")
+ZERO_AT_START = (
+    "bias",
+    "modulate_table",
+    "time_proj.weight",
+    "proj_out.weight",
+    "pooled_embedder.linear_2.weight",
+)
 
 
 def shard_count(world_size: int, shard_dim: int | None) -> int:
@@ -28,7 +34,9 @@ def make_mesh(world: World, shard_dim: int | None = None) -> DeviceMesh:
     shards = shard_count(world.size, shard_dim)
     if shards == world.size:
         return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
-    return init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("replicate", "shard"))
+    return init_device_mesh(
+        world.device.type, (world.size // shards, shards), mesh_dim_names=("replicate", "shard")
+    )
 
 
 def shard(
@@ -65,7 +73,9 @@ def local(tensor: Tensor) -> Tensor:
 
 def gather(tensor: Tensor) -> Tensor:
     """The whole tensor. All ranks must call."""
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    return (
+        tensor.detach().to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    )
 
 
 def fill(model: nn.Module, source: Callable[[str, torch.Size, slice], Tensor]) -> None:

@@ -59,7 +59,8 @@ def memory_plan(
     widths = layers + 2 * kept if recompute else (layers + 1) * kept
     sizes = {
         "weights, gradients, optimizer and EMA": 4 * (4 * total + adam) / shards,
-        "gathered weights and gradients": dtype.itemsize * (total - layers * block + (3 if reshard else layers + 1) * block)
+        "gathered weights and gradients": dtype.itemsize
+        * (total - layers * block + (3 if reshard else layers + 1) * block)
         + 4 * block,
         "activations": dtype.itemsize * tokens * config.hidden_size * widths,
     }

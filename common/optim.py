@@ -67,6 +67,10 @@ class Optimizer:
         """Every lasting tensor, sharing its memory."""
         return self.state | {f"model.{name}": p.detach() for name, p in self.parameters.items()}
 
+    def average(self, prefix: str) -> dict[str, Tensor]:
+        """The EMA of the parameters under `prefix`."""
+        return {n.removeprefix(prefix): self.state[f"ema.{n}"] for n in self.parameters if n.startswith(prefix)}
+
     def collect_gradients(self) -> Tensor:
         """Takes the gradients off the model. Returns this rank's part of their squared norm, summed over ranks."""
         self._gradients = {name: local(p.grad) for name, p in self.parameters.items() if p.grad is not None}
@@ -110,7 +114,9 @@ class Optimizer:
                 torch._foreach_lerp_(grads, momenta, MOMENTUM)  # Nesterov
                 updates = self._orthogonalise_shards(grads, shape).to(grads[0].device)
                 # Scaled to AdamW's typical update size (arXiv 2502.16982), so that one learning rate serves both.
-                torch._foreach_add_(self._rows("model", names), updates.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5)
+                torch._foreach_add_(
+                    self._rows("model", names), updates.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5
+                )
 
         names = [name for name in self._adam if gradients[name].numel()]
         weights, grads = self._rows("model", names), [gradients[name] for name in names]

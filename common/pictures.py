@@ -95,7 +95,9 @@ def decode_picture(
         factor = round(stored[0] / draft[1][2])
     ImageOps.exif_transpose(image, in_place=True)
     height, width = stored if sideways else stored[::-1]
-    return resize_and_crop(_flatten(image, background), target, reduced_from=(height, width, factor) if factor > 1 else None)
+    return resize_and_crop(
+        _flatten(image, background), target, reduced_from=(height, width, factor) if factor > 1 else None
+    )
 
 
 def to_float(pixels: Tensor) -> Tensor:
@@ -142,5 +144,7 @@ def contact_sheet(images: Sequence[Image.Image], labels: Sequence[str] = (), col
         sheet.paste(image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST), (x, y))
         if labels:
             lines = textwrap.wrap(labels[i], cell_w // 6, max_lines=2, placeholder="...")
-            draw.text((x + width * zoom / 2, y + height * zoom + 1), "\n".join(lines), "black", font, "ma", 1, "center")
+            draw.text(
+                (x + width * zoom / 2, y + height * zoom + 1), "\n".join(lines), "black", font, "ma", 1, "center"
+            )
     return sheet

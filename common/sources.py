@@ -44,7 +44,9 @@ class Source:
         path = _download(*self.hub, scratch) if self.hub else Path(self.name)
         with open(path, "rb") as file:
             head = file.read(262)
-        opener = next((o for magic, o in OPENERS.items() if head.startswith(magic) and head[257:] != b"ustar"), None)
+        opener = next(
+            (o for magic, o in OPENERS.items() if head.startswith(magic) and head[257:] != b"ustar"), None
+        )
         damage = []
         if opener:  # a sample's members may lie far apart, and only a plain tar can be read out of order
             scratch.mkdir(parents=True, exist_ok=True)
@@ -104,7 +106,9 @@ def _hub_sources(url: str) -> list[Source]:
             raise UserError(f"the dataset {repo} has no tar that matches {pattern}")
         for name in names:
             hub = (repo, name, str(info.sha))
-            sources.append(Source(f"hf://datasets/{repo}/{name}", str(files[name].blob_id), files[name].size or 0, hub=hub))
+            sources.append(
+                Source(f"hf://datasets/{repo}/{name}", str(files[name].blob_id), files[name].size or 0, hub=hub)
+            )
     return sources
 
 

@@ -1,5 +1,7 @@
 """One encode/decode pair for every supported VAE, with latents normalised as its own pipeline does it."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +33,12 @@ def load_autoencoder(name: str, dtype: torch.dtype) -> Any:
             raise UserError(f"the VAE '{name}' is a {kind}: use one of {', '.join(CLASSES)}")
         config.setdefault("force_upcast", kind == "AutoencoderKL")
         model, report = getattr(diffusers, kind).from_pretrained(
-            name, subfolder=folder, torch_dtype=safe_dtype(config, dtype), output_loading_info=True
+            name, subfolder=folder, dtype=safe_dtype(config, dtype), output_loading_info=True
         )
     if report["missing_keys"]:
-        raise UserError(f"the VAE '{name}' lacks weights such as {sorted(report['missing_keys'])[0]}: fetch it again")
+        raise UserError(
+            f"the VAE '{name}' lacks weights such as {sorted(report['missing_keys'])[0]}: fetch it again"
+        )
     return model
 
 
@@ -115,8 +119,20 @@ class VAE:
             raw = pixels.to(self._mean.device) / self._scale + self._mean
             pixels = self._run(decoder or (lambda z: self.model.decode(z)[0]), raw)
         if not pixels.isfinite().all():
-            raise UserError("the picture holds NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
+            raise UserError(
+                "the picture holds NaN or infinity, most often from overflow: try --dtype bf16 or fp32"
+            )
         return pixels
+
+    @contextlib.contextmanager
+    def tiled(self, enabled: bool = True) -> Iterator[None]:
+        """Works in overlapping tiles, which bounds the memory and changes the result slightly."""
+        if enabled:
+            self.model.enable_tiling()
+        try:
+            yield
+        finally:
+            self.model.disable_tiling()
 
     def encode_in_fp32(self, pixels: Tensor) -> Tensor:
         """A second try for pictures that overflowed."""

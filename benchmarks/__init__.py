@@ -1,0 +1,1 @@
+"""Each stage beside its peer. Run one with `python -m benchmarks.NAME`."""

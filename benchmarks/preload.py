@@ -1,0 +1,13 @@
+"""The imports that `local_ranks` pays for once."""
+
+import os
+
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
+
+from diffusers import StableDiffusionXLPipeline  # noqa: F401
+from transformers import AutoModelForTextEncoding, AutoTokenizer, T5EncoderModel  # noqa: F401
+
+import prep_latents  # noqa: F401
+import sample_dit  # noqa: F401
+import sample_sdxl  # noqa: F401
+import train_dit  # noqa: F401

@@ -1,0 +1,150 @@
+"""Prep beside the usual method: the whole tar in memory, 32 threads, full decode, crop, bicubic resize.
+
+    python -m benchmarks.prep_speed
+
+The pictures are 1.4 MP JPEG mosaics of scikit-image's photographs at their own resolution. On the host it
+compares CPU time, pixels and memory, with no model. On a GPU it compares a whole job with the bare VAE.
+"""
+
+import contextlib
+import io
+import os
+import resource
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import skimage.data
+import torch
+from PIL import Image
+
+import prep_latents
+from benchmarks import models
+from benchmarks.local_ranks import run_ranks
+from benchmarks.timing import Turn, race, show
+from common.cache import Cache
+from common.decoding import Decoder
+from common.pictures import psnr, to_float
+from common.prefetch import prefetch
+from common.samples import CAPTION_FIELDS
+from common.sources import find_sources
+
+
+def write_tar(path: Path, count: int) -> Path:
+    rng, files = np.random.default_rng(0), []
+    photos = [
+        Image.fromarray(getattr(skimage.data, name)()) for name in ("astronaut", "coffee", "chelsea", "rocket")
+    ]
+    for width, height in [(1376, 1032), (1032, 1376), (1450, 967), (1190, 1190)] * 8:
+        mosaic = Image.new("RGB", (width, height))
+        for y in range(-int(rng.integers(300)), height, 300):
+            for x in range(-int(rng.integers(450)), width, 450):
+                mosaic.paste(photos[rng.integers(4)], (x, y))
+        mosaic.save(data := io.BytesIO(), "JPEG", quality=85)
+        files.append(data.getvalue())
+    with tarfile.open(path, "w") as archive:
+        for i in range(count):
+            for suffix, content in (("jpg", files[i % len(files)]), ("txt", b"a photo of a cat")):
+                info = tarfile.TarInfo(f"{i:06d}.{suffix}")
+                info.size = len(content)
+                archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+def usual_method(tar: Path) -> Iterator[np.ndarray]:
+    def decode(data: bytes) -> np.ndarray:
+        image = Image.open(io.BytesIO(data)).convert("RGB")
+        side = min(image.size)
+        left, top = (image.width - side) // 2, (image.height - side) // 2
+        return np.asarray(
+            image.crop((left, top, left + side, top + side)).resize((256, 256), Image.Resampling.BICUBIC)
+        )
+
+    with tarfile.open(tar) as archive:
+        members = {info.name: file.read() for info in archive if (file := archive.extractfile(info))}
+    with ThreadPoolExecutor(32) as pool:
+        yield from pool.map(decode, [data for name, data in members.items() if name.endswith(".jpg")])
+
+
+def batches(args: Any, device: str = "cpu") -> Iterator[prep_latents.Batch]:
+    sources = dict(enumerate(find_sources(args.src, Path(args.out), args.shard_size, CAPTION_FIELDS)))
+    decoder = Decoder([(256, 256)], exact=args.exact_decode)
+    return prefetch(prep_latents.read_batches(args, sources, decoder, torch.device(device)), 2)
+
+
+def our_method(tar: Path, *flags: str) -> Iterator[np.ndarray]:
+    for batch in batches(
+        prep_latents.make_parser().parse_args(["--src", str(tar), "--out", str(tar.parent), *flags])
+    ):
+        yield from () if batch.pixels is None else batch.pixels[:, 0].numpy()
+
+
+def added_memory(method: Any, tar: Path) -> float:
+    """MB by which one pass raises a fresh process's peak."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    sum(1 for _ in method(tar))
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def measure_host() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        small, large = write_tar(Path(folder) / "small.tar", 300), write_tar(Path(folder) / "large.tar", 3000)
+        methods: dict[str, Any] = {
+            "usual": usual_method,
+            "ours": our_method,
+            "ours, exact": lambda t: our_method(t, "--exact-decode"),
+        }
+        seconds = race(
+            {name: lambda m=m: sum(1 for _ in m(small)) for name, m in methods.items()}, 3, time.process_time
+        )  # type: ignore[misc]
+        pixels = {
+            name: to_float(torch.from_numpy(np.stack(list(method(small))))) for name, method in methods.items()
+        }
+        return {
+            "pictures_per_cpu_second": {name: 300 / value for name, value in seconds.items()},
+            "speedup": {name: seconds["usual"] / value for name, value in seconds.items()},
+            "psnr_db": {name: psnr(value, pixels["usual"]) for name, value in pixels.items()},
+            "added_memory_mb": {
+                f"{name}, {count} pictures": run_ranks(1, added_memory, methods[name], tar)[0]
+                for name in ("usual", "ours")
+                for count, tar in ((300, small), (3000, large))
+            },
+        }
+
+
+def measure_gpu(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
+    """From three tars to three shards with SDXL's VAE in fp16, without loading the model."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, count = Path(name), 4096
+        models.sdxl_vae("full", force_upcast=False).save_pretrained(folder / "vae")
+        for i in (1, 2):
+            os.link(write_tar(folder / "0.tar", count) if i == 1 else folder / "0.tar", folder / f"{i}.tar")
+        flags = f"--src {folder}/*.tar --vae {folder}/vae --t5 {models.save_t5(folder / 't5')} --clip none --out {folder}/out"
+        args = prep_latents.make_parser().parse_args(flags.split())
+        encoder = prep_latents.Encoder(args, torch.device("cuda:0"))
+        x = torch.randn(128, 3, 256, 256, device="cuda", dtype=torch.float16)
+
+        def bare() -> None:
+            for _ in range(16):
+                encoder.vae.model.encode(x)
+
+        def job() -> None:
+            prep_latents.encode_all(batches(args, "cuda:0"), encoder, Cache(folder / "out", {}), 3)
+
+        with turn():
+            race({"warm-up": bare}, 1)
+            seconds = race({"bare": bare, "job": job}, 2)
+            torch.cuda.empty_cache()
+    rates = {"bare_vae": 16 * 128 / seconds["bare"], "prep": 3 * count / seconds["job"]}
+    return {"pictures_per_second": rates, "share": rates["prep"] / rates["bare_vae"]}
+
+
+if __name__ == "__main__":
+    show(measure_host())
+    if torch.cuda.is_available():
+        show(measure_gpu())

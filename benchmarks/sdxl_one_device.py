@@ -1,0 +1,90 @@
+"""SDXL on one device beside stock diffusers, from the prompt to the picture, on random weights.
+
+python -m benchmarks.sdxl_one_device        # a GPU: full size, 1024 px, fp16. A CPU: a small model, 256 px
+"""
+
+import contextlib
+import functools
+import time
+from typing import Any
+
+import torch
+
+from benchmarks import models
+from benchmarks.timing import Turn, race, show
+from common import ranks
+from common.engines import relative_error
+from common.graphs import prepare_compiler
+from common.sdxl_pipeline import Options, SDXLPipeline
+
+GPU = torch.cuda.is_available()
+PROMPT, JOB = (
+    "a photo of a cat",
+    {"num_inference_steps": 50 if GPU else 12, "height": 1024 if GPU else 256, "width": 1024 if GPU else 256},
+)
+
+
+def stock_pipeline(device: torch.device) -> Any:
+    with device:
+        pipe = models.sdxl("full" if GPU else "small")
+    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)  # its tables belong on the host
+    pipe.to(dtype=torch.float16 if GPU else torch.float32)
+    torch.cuda.empty_cache()
+    return pipe
+
+
+def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
+    with ranks.launch() as world:
+        stock, tuned = stock_pipeline(world.device), stock_pipeline(world.device)
+        tuned.vae.float()  # as loading does, for force_upcast
+        modes = {"ours": Options(), "ours, cache interval 3": Options(cache_interval=3)}
+        if GPU:
+            modes |= {
+                "ours, compiled": Options(compile=True),
+                "ours, compiled, cache interval 3": Options(compile=True, cache_interval=3),
+            }
+        rivals, first_call, errors = {"diffusers": functools.partial(stock, PROMPT, **JOB)}, {}, {}
+        noise = torch.randn(
+            1, 4, JOB["height"] // 8, JOB["width"] // 8, generator=torch.Generator().manual_seed(0)
+        )
+        expected = rivals["diffusers"](latents=noise.to(stock.dtype), output_type="latent").images
+        rivals["diffusers"](num_inference_steps=2)
+        with contextlib.ExitStack() as stack:
+            for name, options in modes.items():
+                pipe = stack.enter_context(SDXLPipeline(tuned, world, options))
+                pipe.set_progress_bar_config(disable=True)
+                rivals[name], began = functools.partial(pipe, PROMPT, **JOB), time.perf_counter()
+                errors[name] = relative_error(rivals[name]().latents, expected)
+                first_call[name] = time.perf_counter() - began
+            with turn():
+                seconds = race(rivals, 3)
+    speedups = {name: seconds["diffusers"] / value for name, value in seconds.items()}
+    return {
+        "job": JOB,
+        "seconds": seconds,
+        "speedup": speedups,
+        "latent_error": errors,
+        "first_call_seconds": first_call,
+    }
+
+
+def measure_compiled_peer(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
+    """diffusers with channels-last, fused projections and torch.compile of the whole UNet under CUDA graphs."""
+    prepare_compiler()
+    stock = stock_pipeline(ranks.pick_device())
+    stock.unet.fuse_qkv_projections()
+    stock.unet.to(memory_format=torch.channels_last).compile(mode="reduce-overhead", fullgraph=True)
+    began = time.perf_counter()
+    stock(PROMPT, **JOB | {"num_inference_steps": 4})
+    first_call = time.perf_counter() - began
+    with turn():
+        return {
+            "seconds": race({"diffusers, compiled": lambda: stock(PROMPT, **JOB)}, 3),
+            "first_call_seconds": first_call,
+        }
+
+
+if __name__ == "__main__":
+    show(measure())
+    if GPU:
+        show(measure_compiled_peer())

@@ -1,0 +1,167 @@
+"""Training recipes on Fashion-MNIST (Zalando Research, MIT licence): quality against wall time, on one CPU thread.
+
+    apt-get install dataset-fashion-mnist
+    python -m benchmarks.time_to_quality        # about an hour; finished runs are kept in out/bench/fashion
+
+The baseline (AdamW, uniform timesteps, the best of three learning rates) trains for --steps. Every other
+recipe gets as many steps as fit in half of that time, by its own measured step time.
+"""
+
+import argparse
+import gzip
+import json
+import shutil
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+from transformers import AutoModel
+
+import prep_latents
+import train_dit
+from common.dit_pipeline import load_pipeline
+from common.pictures import contact_sheet, save_png, to_float, to_pil
+from common.tensors import resize_and_crop
+
+DATA = Path("/usr/share/datasets/fashion-mnist")
+CLASSES = ["t-shirt", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
+PICTURES, SAMPLES, SEEDS = 10_000, 1000, (0, 1)
+BASELINE = "--optimizer adamw --timesteps uniform"
+RECIPES = {
+    "Muon + logit-normal": "--optimizer muon --timesteps logit-normal",
+    "Muon": "--optimizer muon --timesteps uniform",
+    "baseline, half the time": BASELINE,
+    "AdamW + logit-normal": "--optimizer adamw --timesteps logit-normal",
+    "Muon + logit-normal + REPA": "--optimizer muon --timesteps logit-normal --repa 0.5",
+    "Muon + logit-normal + token drop": "--optimizer muon --timesteps logit-normal --token-drop 0.5",
+}
+
+
+def read_split(name: str, count: int) -> tuple[np.ndarray, Tensor]:
+    pixels = np.frombuffer(
+        gzip.decompress((DATA / f"{name}-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16
+    )
+    labels = np.frombuffer(
+        gzip.decompress((DATA / f"{name}-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8
+    )
+    return pixels.reshape(-1, 28, 28)[:count].copy(), torch.tensor(labels[:count]).long()
+
+
+def prepare(out: Path) -> None:
+    if (out / "latents/skipped.jsonl").exists():
+        return
+    (out / "pictures").mkdir(parents=True, exist_ok=True)
+    for i, (pixels, label) in enumerate(zip(*read_split("train", PICTURES))):
+        Image.fromarray(pixels).save(out / f"pictures/{i:05d}.png")
+        (out / f"pictures/{i:05d}.txt").write_text(CLASSES[label])
+    flags = "--vae pixels --size 32 --t5 google/flan-t5-small --t5-len 8 --clip none --dino --device cpu"
+    prep_latents.main(["--src", str(out / "pictures"), "--out", str(out / "latents"), *flags.split()])
+
+
+def make_judge() -> Callable[[Tensor, Tensor], dict[str, float]]:
+    """Fréchet distance to held-out pictures in 64 principal components of ResNet-50, and a linear probe's accuracy."""
+    network = AutoModel.from_pretrained("microsoft/resnet-50").eval()
+
+    @torch.no_grad()
+    def features(pixels: Tensor) -> Tensor:
+        parts = [network(resize_and_crop(part, 64) * 2.2).pooler_output.flatten(1) for part in pixels.split(100)]
+        return torch.cat(parts).double()
+
+    held, labels = read_split("t10k", 3 * SAMPLES)
+    pixels = to_float(resize_and_crop(torch.from_numpy(held)[:, None].expand(-1, 3, -1, -1), 32))
+    real = features(pixels[SAMPLES:])
+    centre = real.mean(0)
+    axes = torch.linalg.svd(real - centre, full_matrices=False).Vh[:256].T
+    real = (real - centre) @ axes
+    probe = torch.linalg.lstsq(real, F.one_hot(labels[SAMPLES:]).double()).solution
+
+    def judge(samples: Tensor, wanted: Tensor) -> dict[str, float]:
+        made = (features(samples) - centre) @ axes
+        a, b = real[:, :64].T.cov(), made[:, :64].T.cov()
+        distance = (
+            made[:, :64].mean(0).square().sum()
+            + (a + b).trace()
+            - 2 * torch.linalg.eigvals(a @ b).sqrt().real.sum()
+        )
+        return {
+            "frechet": float(distance),
+            "accuracy": float(((made @ probe).argmax(1) == wanted).double().mean()),
+        }
+
+    print("real pictures:", judge(pixels[:SAMPLES], labels[:SAMPLES]))
+    return judge
+
+
+def train(out: Path, run: Path, flags: str, steps: int, seed: int) -> list[dict[str, float]]:
+    fixed = f"--model tiny --batch 64 --device cpu --preview-every 0 --val-samples 0 --steps {steps} --seed {seed}"
+    train_dit.main(["--data", str(out / "latents"), "--out", str(run), *fixed.split(), *flags.split()])
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--out", type=Path, default=Path("out/bench/fashion"))
+    args = parser.parse_args()
+    prepare(args.out)
+    torch.set_num_threads(1)
+    path = args.out / "results.json"
+    results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
+
+    def cached(key: str, compute: Callable[[], Any]) -> Any:
+        if key not in results:
+            results[key] = compute()
+            path.write_text(json.dumps(results, indent=1))
+        return results[key]
+
+    def step_time(flags: str) -> dict[str, float]:
+        shutil.rmtree(args.out / "timing", ignore_errors=True)
+        lines = train(args.out, args.out / "timing", flags, 25, 0)[5:]
+        return {name: statistics.median(line[name] for line in lines) for name in ("seconds", "data_seconds")}
+
+    timing = {flags: cached(f"time {flags}", lambda flags=flags: step_time(flags)) for flags in RECIPES.values()}  # type: ignore[misc]
+    judge = make_judge()
+
+    def quality(flags: str, steps: int, seed: int) -> dict[str, float]:
+        name = f"{flags} {steps} {seed}"
+
+        def run() -> dict[str, float]:
+            folder = args.out / name.replace("--", "").replace(" ", "_")
+            train(args.out, folder, flags, steps, seed)
+            pipeline, wanted = load_pipeline(folder), torch.arange(SAMPLES) % 10
+            batches = [range(i, i + 100) for i in range(0, SAMPLES, 100)]
+            samples = torch.cat(
+                [pipeline([CLASSES[i % 10] for i in b], b, steps=12, guidance=1)[:, :, 0] for b in batches]
+            )
+            save_png(folder / "samples.png", contact_sheet([to_pil(sample) for sample in samples[:100]]))
+            return judge(samples, wanted)
+
+        return cached(name, run)
+
+    def row(name: str, flags: str, steps: int, seconds: float) -> None:
+        runs = [quality(flags, steps, seed) for seed in SEEDS]
+        scores = [
+            ", ".join(f"{run[key]:{form}}" for run in runs)
+            for key, form in (("frechet", ".2f"), ("accuracy", ".0%"))
+        ]
+        print(f"| {name} | {steps} | {steps * seconds:.0f} | {' | '.join(scores)} |", flush=True)
+
+    rate = min((0.001, 0.002, 0.004), key=lambda lr: quality(f"{BASELINE} --lr {lr}", args.steps, 0)["frechet"])
+    budget = args.steps * timing[BASELINE]["seconds"] / 2
+    row(f"baseline, lr {rate}", f"{BASELINE} --lr {rate}", args.steps, timing[BASELINE]["seconds"])
+    for name, flags in RECIPES.items():
+        seconds = timing[flags]["seconds"]
+        row(name, flags + (f" --lr {rate}" if "adamw" in flags else ""), int(budget / seconds), seconds)
+    print(
+        f"waiting for data: at most {max(t['data_seconds'] / t['seconds'] for t in timing.values()):.2%} of a step"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,318 @@
+"""Builds checked TensorRT engines from a DiT, SDXL, any ONNX file, or a manifest of ONNX files.
+
+    python build_trt.py --dit run/model --batch 1:4:8 --out engines
+    python build_trt.py --sdxl stabilityai/stable-diffusion-xl-base-1.0 --height 768:1024:1536 --out engines
+    python build_trt.py --onnx model.onnx --axis batch=1:8:32 --shape mask=1:8:32x512
+    python build_trt.py --manifest examples/anigen.toml --root /models --component all
+
+A range is N or MIN:OPT:MAX. Engines that are up to date are skipped. docs/tensorrt.md has the details.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import cli, exports, ranks, sdxl_files
+from common.builder import Builder
+from common.cli import UserError, log, warn
+from common.dit_files import Weights, load_dit
+from common.engines import TOLERANCE, TYPES, OnnxEngine, TensorRTEngine, gpu_architecture, relative_error
+from common.files import atomic, sweep, write_json
+from common.manifest import Component, read_manifest
+from common.ranges import Span, describe_interface, read_graph, resolve, span
+from common.records import FORMAT_VERSION, hash_files, onnx_path, read_record, record_path
+from common.vae import VAE
+
+RANGES = ("batch", "frames", "height", "width", "text_len")
+# Makes an input and a function that gives the right outputs for it, and names that function.
+Reference = Callable[[], tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Tensor]], str]]
+
+
+def a_range(text: str) -> Span:
+    try:
+        return span(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def assignment(text: str) -> list[str]:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(f"write it as NAME=RANGE, not '{text}'")
+    return text.rsplit("=", 1)
+
+
+def make_parser() -> cli.Parser:
+    parser = cli.Parser(__doc__, out="engines")
+    add = parser.add_argument_group("what to build").add_mutually_exclusive_group(required=True).add_argument
+    add("--dit", metavar="DIR", help="a model of train_dit.py, or any checkpoint that sample_dit.py takes")
+    add("--sdxl", metavar="NAME|DIR", help="SDXL's UNet and VAE decoder")
+    add("--onnx", type=Path, metavar="FILE", help="any ONNX file")
+    add("--manifest", type=Path, metavar="FILE", help="a TOML list of ONNX files")
+    add = parser.add_argument_group("with --dit or --sdxl").add_argument
+    add("--batch", type=a_range, help="pictures at once; guidance is allowed for. 1:8:8 for a DiT, 1 for SDXL")
+    add("--height", type=a_range, help="in pixels; by default half to 1.5 times the model's own")
+    add("--width", type=a_range, help="likewise")
+    add("--frames", type=a_range, help="by default 1 up to the DiT's own")
+    add("--text-len", type=a_range, help="in tokens; by default up to the DiT's own, or 77:77:231")
+    add("--export-only", action="store_true", help="stop after the checked ONNX file; needs no TensorRT")
+    sdxl_files.add_flags(add)
+    add = parser.add_argument_group("with --onnx or --manifest").add_argument
+    add(
+        "--shape",
+        type=assignment,
+        action="append",
+        default=[],
+        metavar="INPUT=RANGExRANGE...",
+        help="for one input",
+    )
+    add(
+        "--axis",
+        type=assignment,
+        action="append",
+        default=[],
+        metavar="AXIS=RANGE",
+        help="for a named dynamic axis",
+    )
+    add("--root", type=Path, default=Path(), metavar="DIR", help="what a manifest's paths are relative to")
+    add("--component", default="all", metavar="NAME|all", help="which of a manifest's to build")
+    add = parser.add_argument_group("builder").add_argument
+    add("--workspace-gib", type=cli.number(float, 0.001), default=6.0, help="scratch memory that a kernel may use")
+    add("--opt-level", type=int, choices=range(6), default=4, help="higher builds longer and may run faster")
+    add(
+        "--target",
+        action="append",
+        default=[],
+        type=str.lower,
+        metavar="smNN",
+        help="GPU architecture, for TensorRT-RTX",
+    )
+    add("--force", action="store_true", help="build even what is up to date")
+    return parser
+
+
+def check_flags(args: argparse.Namespace) -> None:
+    """A flag that does not apply would be ignored, and the engine not be what was asked for."""
+    ours = args.dit or args.sdxl
+    applies = dict.fromkeys((*RANGES, "export_only", "config", "vae"), ours) | {"frames": args.dit}
+    applies |= {"lora": args.sdxl, "linfusion": args.sdxl, "shape": args.onnx, "axis": args.onnx}
+    if idle := [name for name, fits in applies.items() if getattr(args, name) and not fits]:
+        raise UserError(f"--{idle[0].replace('_', '-')} does not apply to this kind of source (see --help)")
+    if args.dtype != "auto" and not ours:
+        raise UserError("--dtype does not apply: an engine has the precision of its ONNX file")
+
+
+def stale(path: Path, wanted: dict[str, Any], force: bool) -> bool:
+    """Whether `path` has to be made, saying why or why not."""
+    try:
+        record = read_record(path)
+    except UserError as error:
+        if "upgrade" in str(error):
+            raise
+        record = None
+    if record is None:
+        if path.exists():
+            log(f"{path} is made again: it has no readable record")
+        return True
+    wanted = json.loads(json.dumps(wanted))
+    changed = [key.replace("_", " ") for key in wanted if record.get(key) != wanted[key]]
+    if "engine_hash" in record and not changed and record["engine_hash"] != hash_files([path]):
+        changed = ["file"]
+    reason = "--force" if force else f"its {' and '.join(changed)} changed" if changed else None
+    log(f"{path} is made again: {reason}" if reason else f"{path} is up to date")
+    return bool(reason)
+
+
+def verify(plan: Path, record: dict[str, Any], reference: Reference, device: torch.device) -> dict[str, Any]:
+    """Runs the engine beside its reference at the usual shape, so that nobody has to trust it unchecked."""
+    if device.type != "cuda" or gpu_architecture(device) not in record["targets"]:
+        return {"skipped": "it needs a GPU of its target architecture"}
+
+    def timed(run: Callable[[Sequence[Tensor]], list[Tensor]], repeats: int) -> tuple[list[Tensor], float]:
+        outputs = run(inputs)
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            run(inputs)
+        torch.cuda.synchronize()
+        return outputs, (time.perf_counter() - began) / repeats * 1000
+
+    try:
+        inputs, oracle, name = reference()
+        inputs = [x.to(device) for x in inputs]
+        with torch.no_grad():
+            (found, engine_ms), (expected, oracle_ms) = (
+                timed(TensorRTEngine(plan, record).run, 10),
+                timed(oracle, 3),
+            )
+    except NotImplementedError as error:
+        return {"skipped": cli.one_line(error)}
+    error_found = float(torch.tensor([relative_error(a, b) for a, b in zip(found, expected)]).max())
+    log(f"engine: {engine_ms:.2f} ms; {name}: {oracle_ms:.2f} ms; relative error {error_found:.1e}")
+    if not error_found <= (limit := max(TOLERANCE[record.get("precision", "fp16")], 1e-2)):  # fp32 runs as TF32
+        raise UserError(
+            f"the engine differs from {name} by {error_found:.1e} (limit {limit}): try a wider precision"
+        )
+    return {"against": name, "error": error_found, "engine_ms": engine_ms, "reference_ms": oracle_ms}
+
+
+def build_engine(
+    args: argparse.Namespace,
+    builder: Builder,
+    onnx: Path,
+    plan: Path,
+    record: dict[str, Any],
+    reference: Reference,
+) -> None:
+    record = {"format_version": FORMAT_VERSION} | record | builder.settings
+    decisive = {key: value for key, value in record.items() if key not in ("onnx_check", "outputs")}
+    if not stale(plan, decisive, args.force):
+        return
+    sweep(plan)
+    with atomic(plan) as draft:
+        began = time.perf_counter()
+        builder.build(onnx, record["inputs"], draft, plan.parent / "timing.cache")
+        record |= builder.platform | {
+            "seconds": round(time.perf_counter() - began, 2),
+            "bytes": draft.stat().st_size,
+        }
+        record |= {
+            "engine_hash": hash_files([draft]),
+            "engine_check": verify(draft, record, reference, args.device),
+        }
+    write_json(record_path(plan), record)
+    log(f"{plan}: {record['bytes'] / 1e6:.1f} MB for {', '.join(record['targets'])}, in {record['seconds']} s")
+    if "skipped" in record["engine_check"]:
+        log(f"the engine has not been run: {record['engine_check']['skipped']}")
+
+
+def build_component(args: argparse.Namespace, builder: Builder, component: Component) -> None:
+    graph = read_graph(component.onnx)
+    record = describe_interface(graph, resolve(graph, component.shapes, component.axes))
+
+    def reference() -> tuple[list[Tensor], Any, str]:
+        # Zero is the one integer that is a valid index into anything.
+        kinds = [(entry["opt"], TYPES[entry["type"]]) for entry in record["inputs"].values()]
+        inputs = [
+            torch.randn(s).to(t) if t.is_floating_point else torch.full(s, t == torch.bool).to(t) for s, t in kinds
+        ]
+        return inputs, OnnxEngine(component.onnx).run, "ONNX Runtime on the CPU"
+
+    build_engine(
+        args,
+        builder,
+        component.onnx,
+        component.engine,
+        {"source_hash": hash_files(graph.files)} | record,
+        reference,
+    )
+
+
+def build_manifest(args: argparse.Namespace, builder: Builder) -> None:
+    components, missing, failed = read_manifest(args.manifest, args.root, args.component), [], []
+    for component in components:
+        if not component.onnx.is_file():
+            warn(f"{component.name} is not built: {component.onnx} is missing")
+            missing.append(component.name)
+            continue
+        try:
+            build_component(args, builder, component)
+        except UserError as error:
+            print(f"error: {component.name}: {error}", file=sys.stderr)
+            failed.append(component.name)
+    if failed:
+        raise UserError(
+            f"{', '.join(failed)} failed; {len(components) - len(missing) - len(failed)} others are ready"
+        )
+    if len(missing) == len(components):
+        raise UserError(f"nothing was built: none of the ONNX files is under --root {args.root}")
+
+
+def build_model(
+    args: argparse.Namespace, builder: Builder | None, name: str, export: exports.Export, record: dict[str, Any]
+) -> None:
+    onnx = onnx_path(Path(args.out), name)
+    if stale(onnx, record, args.force):
+        exports.export_checked(export, onnx, record, args.device)
+
+    def reference() -> tuple[list[Tensor], Any, str]:
+        export.model.to(args.device)
+        return export.example(export.units("opt")), lambda inputs: [export.run(*inputs)], "PyTorch"
+
+    if builder:
+        build_engine(args, builder, onnx, Path(args.out) / f"{name}.plan", read_record(onnx) or {}, reference)
+    export.model.cpu()
+
+
+def choose_ranges(
+    args: argparse.Namespace, height: int, width: int, multiples: dict[str, int], **defaults: Span
+) -> dict[str, Span]:
+    for name, size in (("height", height), ("width", width)):
+        defaults[name] = Span(
+            *(max(round(size * scale / multiples[name]), 1) * multiples[name] for scale in (0.5, 1, 1.5))
+        )
+    return {name: getattr(args, name) or defaults[name] for name in RANGES if name in defaults}
+
+
+def build_dit(args: argparse.Namespace, builder: Builder | None, dtype: str) -> None:
+    weights = Weights(args.dit)
+    config, settings = weights.config(args.config), weights.record.get("pipeline", {})
+    if args.vae:
+        vae = VAE.load(args.vae)
+        settings |= {"spatial": vae.spatial, "temporal": vae.temporal}
+    if "spatial" not in settings:
+        raise UserError(f"'{args.dit}' does not record its VAE, which turns pixels into latent sizes: give --vae")
+    (frames, height, width), tokens = settings.get("shape", (1, 1024, 1024)), settings.get("t5_len", 256)
+    multiples = {name: settings["spatial"] * p for name, p in zip(("height", "width"), config.patch_size[1:])}
+    lengths = Span(1 if config.patch_size[0] == 1 else frames, frames, frames)
+    ranges = choose_ranges(
+        args, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=Span(1, tokens, tokens)
+    )
+    export = exports.dit_export(
+        load_dit(weights, config, dtype=cli.DTYPES[dtype]), ranges, settings["spatial"], settings["temporal"]
+    )
+    record = {"source_hash": weights.digest(config), "dtype": dtype, "ranges": ranges, "multiples": multiples}
+    build_model(args, builder, "dit", export, record)
+
+
+def build_sdxl(args: argparse.Namespace, builder: Builder | None, dtype: str) -> None:
+    parts, hashes = (
+        {name: getattr(args, name) for name in ("config", "vae", "lora", "linfusion")},
+        dict[str, str](),
+    )
+    pipe = sdxl_files.load_sdxl(args.sdxl, cli.DTYPES[dtype], hashes=hashes, **parts)
+    spatial, window = VAE(pipe.vae).spatial, pipe.tokenizer_2.model_max_length
+    native, multiples = pipe.unet.config.sample_size * spatial, {"height": spatial, "width": spatial}
+    ranges = choose_ranges(
+        args, native, native, multiples, batch=Span(1, 1, 1), text_len=Span(window, window, 3 * window)
+    )
+    for name, make in (("unet", exports.unet_export), ("vae", exports.vae_export)):
+        record = {"source_hash": hashes[name], "dtype": dtype, "ranges": ranges, "multiples": multiples}
+        build_model(args, builder, name, make(getattr(pipe, name), ranges, spatial), record)
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> None:
+    args = make_parser().parse_args(argv)
+    check_flags(args)
+    args.device = ranks.pick_device(args.device)
+    builder = None if args.export_only else Builder(args.device, args.target, args.workspace_gib, args.opt_level)
+    if args.dit or args.sdxl:
+        chosen = cli.pick_dtype(args.dtype, args.device, half=torch.bfloat16 if args.dit else torch.float16)
+        (build_dit if args.dit else build_sdxl)(args, builder, cli.dtype_name(chosen))
+    elif builder and args.manifest:
+        build_manifest(args, builder)
+    elif builder:
+        name = args.onnx.stem
+        plan = Path(args.out) / f"{name}.plan"
+        build_component(args, builder, Component(name, args.onnx, plan, dict(args.shape), dict(args.axis)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+"""A picture cut into horizontal bands, one for each rank, and all that the ranks tell each other about it.
+
+A layer needs three things from other bands: the row above and below (convolutions), GroupNorm statistics, and
+keys and values (attention). In a synchronous step it waits for them. In a stale step it reads what arrived
+during the step before, and its own values travel behind the layers that follow (DistriFusion, arXiv 2402.19481).
+"""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from common.cli import UserError
+
+LAYERS_PER_MESSAGE = 12  # stale exchanges that start together
+
+
+def split_rows(rows: int, parts: int, unit: int = 1) -> list[int]:
+    """The most even band heights whose cuts lie on multiples of `unit`, so that every level halves alike."""
+    units = -(-rows // unit)
+    if parts > units:
+        raise UserError(
+            f"a latent side of {rows} makes at most {units} bands, not {parts}: use fewer ranks or a larger picture"
+        )
+    heights = [(units + i) // parts * unit for i in range(parts)]
+    heights[-1] -= units * unit - rows
+    return heights
+
+
+def gather_bands(band: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+    """Every rank's band, whose lengths along `axis` are `sizes`."""
+    if len(sizes) == 1:
+        return [band]
+    shape = list(band.shape)
+    shape[axis] = max(sizes)
+    padded, whole = band.new_zeros(shape), band.new_empty(len(sizes), *shape)
+    padded.narrow(axis, 0, band.shape[axis]).copy_(band)
+    dist.all_gather(list(whole), padded)
+    return [part.narrow(axis, 0, size) for part, size in zip(whole, sizes)]
+
+
+class Bands:
+    """One rank's view. `remember` keeps each layer's buffers between steps, which stale steps need."""
+
+    def __init__(self, heights: Sequence[int], group: Any = None, remember: bool = False) -> None:
+        self.heights, self.group, self.remember = list(heights), group, remember
+        self.index, self.count = dist.get_rank(group), len(heights)
+        self.first, self.last = self.index == 0, self.index == self.count - 1
+        self.start = sum(heights[: self.index])
+        self.level = 0  # how often the picture has been halved
+        self.stale = False
+        self.received = 0  # bytes
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._shares: dict[int, Tensor] = {}
+        self._queued: list[list[dist.P2POp]] = []
+        self._travelling: list[Any] = []
+
+    def _rows(self) -> list[int]:
+        return [-(-height // 2**self.level) for height in self.heights]
+
+    def _buffer(self, key: Hashable, like: Tensor, *shape: int) -> Tensor:
+        # Queued receives may start now: the layers that read their buffers have been launched.
+        if len(self._queued) >= LAYERS_PER_MESSAGE:
+            self._start()
+        if not self.remember:
+            return like.new_empty(shape)
+        if key not in self._buffers:
+            self._buffers[key] = like.new_empty(shape)
+        return self._buffers[key]
+
+    def _start(self) -> None:
+        if self._queued:
+            self._travelling += dist.batch_isend_irecv([op for layer in self._queued for op in layer])
+            self._queued = []
+
+    def finish(self) -> None:
+        """Waits for all exchanges. A step ends with this, since a CUDA graph must contain its own waits."""
+        self._start()
+        for work in self._travelling:
+            work.wait()
+        self._travelling = []
+
+    def _exchange(self, swaps: Sequence[tuple[int, Tensor, Tensor]]) -> None:
+        """Each of `swaps` is (peer, what to send it, where its answer goes)."""
+        layer = []
+        for peer, mine, theirs in swaps:
+            layer.append(dist.P2POp(dist.irecv, theirs, group=self.group, group_peer=peer))
+            layer.append(dist.P2POp(dist.isend, mine, group=self.group, group_peer=peer))
+            self.received += theirs.nbytes
+        self._queued.append(layer)
+        if not self.stale:
+            self.finish()
+
+    def _with_all(self, parts: Sequence[Tensor]) -> list[tuple[int, Tensor, Tensor]]:
+        return [(peer, parts[self.index], parts[peer]) for peer in range(self.count) if peer != self.index]
+
+    def _edges(self, layer: Hashable, x: Tensor) -> tuple[Tensor, list[tuple[int, Tensor, Tensor]]]:
+        """(4, B, 1, W, C): the rows above and below, then our top and bottom rows; and the swaps that fill it."""
+        edges = self._buffer((layer, "edges"), x, 4, x.shape[0], 1, x.shape[3], x.shape[1])
+        swaps = []
+        for side, (peer, row) in enumerate(((self.index - 1, x[:, :, :1]), (self.index + 1, x[:, :, -1:]))):
+            if 0 <= peer < self.count:
+                swaps.append((peer, edges[2 + side].copy_(row.permute(0, 2, 3, 1)), edges[side]))
+            else:
+                edges[side].zero_()
+        return edges, swaps
+
+    @staticmethod
+    def _extend(x: Tensor, edges: Tensor) -> Tensor:
+        return torch.cat([edges[0], x.permute(0, 2, 3, 1), edges[1]], dim=1).permute(0, 3, 1, 2)  # channels-last
+
+    def halo(self, layer: Hashable, x: Tensor) -> Tensor:
+        """(B, C, h, W) -> (B, C, h + 2, W), with the neighbours' rows, or zeros at the picture's edge."""
+        edges, swaps = self._edges(layer, x)
+        self._exchange(swaps)
+        return self._extend(x, edges)
+
+    def statistics(self, layer: Hashable, moments: Tensor, x: Tensor, halo: bool) -> tuple[Tensor, Tensor]:
+        """This band's fp32 (mean, variance), (2, B, groups) -> the picture's; and x, with a halo if asked.
+
+        GroupNorm, SiLU and a convolution follow each other. The raw rows travel with the statistics and are
+        normalised on arrival, which makes one exchange of two.
+        """
+        edges, swaps = self._edges(layer, x) if halo else (x, [])
+        table = self._buffer((layer, "moments"), moments, self.count, *moments.shape)
+        if self.level not in self._shares:  # made once, since a graph can't capture a copy from the host
+            self._shares[self.level] = moments.new_tensor(self._rows()).view(-1, 1, 1) / sum(self._rows())
+        known = table
+        if self.stale:
+            # The other bands are taken to have drifted as this one has. A ratio keeps their variances positive.
+            (mean, variance), (old_mean, old_variance) = moments, table[self.index]
+            growth = (variance + 1e-6) / (old_variance + 1e-6)
+            known = torch.stack([table[:, 0] + (mean - old_mean), table[:, 1] * growth], dim=1)
+        table[self.index] = moments
+        self._exchange(swaps + self._with_all(table.unbind()))
+        (means, variances), shares = known.unbind(1), self._shares[self.level]
+        mean = (means * shares).sum(0)
+        variance = ((variances + (means - mean).square()) * shares).sum(0)
+        return torch.stack([mean, variance]), self._extend(x, edges) if halo else x
+
+    def gather(self, layer: Hashable, tokens: Tensor) -> Tensor:
+        """(B, this band's tokens, D) -> (B, the picture's tokens, D)."""
+        rows = self._rows()
+        counts = [tokens.shape[1] // rows[self.index] * n for n in rows]
+        whole = self._buffer(layer, tokens, sum(counts), tokens.shape[0], tokens.shape[2])  # a band is contiguous
+        parts = [whole[a:b] for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+        parts[self.index].copy_(tokens.transpose(0, 1))
+        self._exchange(self._with_all(parts))
+        return whole.transpose(0, 1)
+
+    def average(self, layer: Hashable, value: Tensor) -> Tensor:
+        """A mean over this band's tokens -> the mean over the picture's."""
+        rows = self._rows()
+        share = value * (rows[self.index] / sum(rows))
+        total, mine = self._buffer(layer, share, 2, *share.shape)
+        result = total - mine + share if self.stale else total
+        mine.copy_(share)
+        self._travelling.append(dist.all_reduce(total.copy_(share), group=self.group, async_op=True))
+        self.received += total.nbytes * 2 * (self.count - 1) // self.count  # in a ring
+        if not self.stale:
+            self.finish()
+        return result

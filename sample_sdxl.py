@@ -1,0 +1,139 @@
+"""Draws pictures with SDXL, each one spread over all the ranks.
+
+    python sample_sdxl.py --prompt "a lighthouse at dusk" --compile
+    torchrun --nproc-per-node 2 sample_sdxl.py --prompt "a lighthouse at dusk"        # one guidance branch each
+    torchrun --nproc-per-node 8 sample_sdxl.py --prompt "a harbour" --height 2160 --width 3840 --two-pass
+
+Leaves 00000.png, ... docs/sdxl.md says which mode to choose.
+"""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from common import cli, prompts, ranks, sdxl_files
+from common.cli import UserError, log
+from common.pictures import Unusable, open_picture, save_png
+from common.sdxl_denoiser import CHOICES
+from common.sdxl_pipeline import SDXLPipeline
+from common.sdxl_text import count_windows
+
+MODEL_FLAGS = ("config", "vae", "lora", "linfusion", "scheduler", "karras")
+MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "cache_interval")
+
+
+def make_parser() -> cli.Parser:
+    parser = cli.Parser(__doc__, out="samples")
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        default=sdxl_files.DEFAULT_SDXL,
+        metavar="NAME|DIR|FILE",
+        help="hub name, folder or .safetensors",
+    )
+    sdxl_files.add_flags(add)
+    add("--scheduler", choices=list(sdxl_files.SCHEDULERS), help="the model's own by default")
+    add("--karras", action="store_true", help="Karras sigmas, for euler and dpmpp_2m")
+    prompts.add_flags(parser, steps=50, guidance=5.0, batch=1)
+    add = parser.add_argument_group("starting from a picture").add_argument
+    add("--init-image", type=Path, metavar="FILE", help="its size is the default size")
+    add("--two-pass", action="store_true", help="compose at the native size, then refine; for 2K and up")
+    add("--strength", type=cli.fraction, default=0.4, help="how much of the picture is redrawn")
+    add = parser.add_argument_group("dividing the work").add_argument
+    add(
+        "--parallelism",
+        choices=CHOICES["parallelism"],
+        default="patch",
+        help="naive_patch bands don't see each other",
+    )
+    add(
+        "--sync", choices=CHOICES["sync"], default="stale", help="stale reads other bands a step late; exact waits"
+    )
+    add("--warmup-steps", type=cli.count, default=4, help="synchronous steps after the first")
+    add("--split-scheme", choices=CHOICES["split_scheme"], default="row", help="how naive_patch cuts")
+    add("--no-split-batch", action="store_true", help="keep both guidance branches on every rank")
+    add(
+        "--cache-interval",
+        type=cli.positive,
+        default=1,
+        metavar="N",
+        help="run the deep layers every N-th step only",
+    )
+    return parser
+
+
+def read_image(path: Path) -> Image.Image:
+    try:
+        return ImageOps.exif_transpose(open_picture(path)[0])
+    except (Unusable, OSError) as error:
+        raise UserError(f"cannot use --init-image {path} ({error})") from error
+
+
+def batches(pipe: SDXLPipeline, texts: Sequence[str], negative: str | None, size: int) -> Iterator[range]:
+    """Runs of pictures whose prompts need as many text windows: padding a short prompt would change its picture."""
+    windows = {text: count_windows(pipe.stock, text, negative) for text in set(texts)}
+    for _, run in itertools.groupby(range(len(texts)), key=lambda i: windows[texts[i]]):
+        numbers = list(run)
+        yield from (range(i, min(i + size, numbers[-1] + 1)) for i in numbers[::size])
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> None:
+    args = make_parser().parse_args(argv)
+    texts, out = prompts.read_prompts(args), prompts.claim_output(args)
+    image = read_image(args.init_image) if args.init_image else None
+    if image:
+        args.height, args.width = (
+            args.height or max(image.height // 8, 1) * 8,
+            args.width or max(image.width // 8, 1) * 8,
+        )
+    if (args.height or 0) % 8 or (args.width or 0) % 8:
+        raise UserError("--height and --width must be multiples of 8")
+    chosen = {name: getattr(args, name) for name in (*MODEL_FLAGS, *MODE_FLAGS, "dtype", "compile")}
+
+    with (
+        SDXLPipeline.from_pretrained(
+            args.model,
+            device=args.device,
+            split_batch=not args.no_split_batch,
+            cuda_graph=not args.no_cuda_graph,
+            engine=args.engine,
+            runtime=args.runtime,
+            **chosen,
+        ) as pipe,
+        ThreadPoolExecutor(1) as writer,  # a PNG is compressed while the next picture is drawn
+    ):
+        names = ("model", "negative_prompt", "steps", "guidance", "two_pass", "strength")
+        notes = chosen | {name: getattr(args, name) for name in names} | {"ranks": pipe.world.size}
+        ranks.barrier()  # every rank has seen --out empty
+        written = []
+        for numbers in batches(pipe, texts, args.negative_prompt, args.batch):
+            began = time.perf_counter()
+            images = pipe(
+                [texts[i] for i in numbers],
+                negative_prompt=args.negative_prompt,
+                height=args.height,
+                width=args.width,
+                num_inference_steps=args.steps,
+                guidance_scale=args.guidance,
+                seed=args.seed + numbers[0],
+                image=image,
+                strength=args.strength,
+                two_pass=args.two_pass,
+            ).images
+            while written:
+                written.pop().result()
+            for i, picture in zip(numbers, images) if pipe.world.rank == 0 else ():
+                about = {"prompt": texts[i], "seed": args.seed + i} | notes
+                written.append(writer.submit(save_png, out / f"{i:05d}.png", picture, about))
+                log(f"{out / f'{i:05d}.png'}: {(time.perf_counter() - began) / len(numbers):.2f} s")
+        while written:
+            written.pop().result()
+
+
+if __name__ == "__main__":
+    main()

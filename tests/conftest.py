@@ -1,0 +1,79 @@
+import os
+
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
+os.environ.update(
+    HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
+)
+
+import hypothesis
+import pytest
+import torch
+import transformers
+
+from benchmarks import models
+from tests.helpers import prep, train, write_pictures
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def t5(shared):
+    return models.save_t5(shared / "t5")
+
+
+@pytest.fixture(scope="session")
+def clip(shared):
+    """A whole CLIP model, as the default one is."""
+    vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32)
+    config = transformers.CLIPConfig(text_config=models.clip_config(24, 16).to_dict(), vision_config=vision)
+    transformers.CLIPModel(config).save_pretrained(shared / "clip")
+    models.clip_tokenizer().save_pretrained(shared / "clip")
+    return shared / "clip"
+
+
+@pytest.fixture(scope="session")
+def dino(shared):
+    config = transformers.Dinov2Config(hidden_size=12, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    transformers.Dinov2Model(config).save_pretrained(shared / "dino")
+    return shared / "dino"
+
+
+@pytest.fixture(scope="session")
+def vae(shared):
+    torch.manual_seed(0)
+    models.sdxl_vae("tiny", scaling_factor=4.0).save_pretrained(shared / "vae")
+    return shared / "vae"
+
+
+@pytest.fixture(scope="session")
+def sdxl(shared):
+    models.sdxl("tiny").save_pretrained(shared / "sdxl")
+    return shared / "sdxl"
+
+
+@pytest.fixture(scope="session")
+def linfusion(shared):
+    torch.manual_seed(1)
+    models.add_linfusion(models.sdxl_unet("tiny"), 8, shared / "linfusion")
+    return shared / "linfusion"
+
+
+@pytest.fixture(scope="session")
+def latents(shared, t5, clip, vae, dino):
+    """22 samples in three uneven buckets and three shards."""
+    write_pictures(shared / "pictures", [(40, 40)] * 13 + [(40, 110)] * 8 + [(110, 40)])
+    flags = f"--vae {vae} --clip {clip} --dino {dino} --buckets --shard-size 8 --device cpu"
+    return prep(shared / "pictures", shared / "latents", t5, flags).out
+
+
+@pytest.fixture(scope="session")
+def trained(shared, latents):
+    train(latents, shared / "trained", "--steps 12 --lr 0.02 --ema 0 --pooled-clip --device cpu")
+    return shared / "trained" / "model"

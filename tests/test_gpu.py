@@ -1,0 +1,137 @@
+"""What only a GPU can show. Ranks share one GPU and talk through NCCL over loopback."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from diffusers import StableDiffusionXLPipeline
+
+import build_trt
+import sample_dit
+import sample_sdxl
+from benchmarks.local_ranks import run_ranks
+from common import ranks
+from common.graphs import Graphed, default_capture
+from common.sdxl_pipeline import SDXLPipeline
+from tests.helpers import call, error, metric, pngs, prep, train, weights, write_pictures
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+JOB = dict(height=168, width=104, num_inference_steps=8)
+
+
+def draw(model, cases):
+    """For each case, the latents of a first and a second prompt, the second's pixels, and the graph count."""
+    torch.backends.cudnn.allow_tf32 = False
+    results = []
+    with ranks.launch("cuda"):
+        for options in cases:
+            with SDXLPipeline.from_pretrained(model, **{"dtype": "fp32", "warmup_steps": 2} | options) as pipe:
+                first, second = pipe("a dog", seed=5, **JOB), pipe("a cat", **JOB)
+                graphs = sum(len(denoiser.model.graphs) for denoiser in pipe._denoisers.values())
+                results.append((first.latents, second.latents, np.asarray(second.images[0]).astype(int), graphs))
+    return results
+
+
+def stock(model):
+    pipe, generator = StableDiffusionXLPipeline.from_pretrained(model), torch.Generator().manual_seed(0)
+    return pipe("a cat", generator=generator, output_type="latent", **JOB).images
+
+
+def test_sdxl_on_one_gpu_equals_diffusers(sdxl):
+    graphed, eager, half = run_ranks(1, draw, sdxl, [{}, {"cuda_graph": False}, {"dtype": "auto"}])[0]
+    assert (graphed[3], eager[3]) == (1, 0)
+    assert error(graphed[1], eager[1]) < 1e-6 and error(graphed[1], stock(sdxl)) < 1e-4
+    assert 0 < error(half[1], eager[1]) < 2e-2
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_nccl_graphs_equal_eager(count, sdxl, linfusion):
+    modes = [
+        {"sync": "exact"},
+        {"split_batch": count == 4},
+        {"linfusion": str(linfusion), "cache_interval": 2, "split_batch": False},
+    ]
+    modes = modes[: 2 + (count == 2)]
+    results = run_ranks(
+        count, draw, sdxl, [m | {"cuda_graph": g} for m in modes for g in (True, False)], timeout=200
+    )
+    assert error(results[0][0][1], stock(sdxl)) < 1e-4
+    assert [case[3] for case in results[0][::2]] == [1, 2, 3][: len(modes)]
+    for graphed, eager in zip(results[0][::2], results[-1][1::2]):
+        assert error(graphed[0], eager[0]) < 1e-5 and error(graphed[1], eager[1]) < 1e-5
+        assert np.abs(graphed[2] - eager[2]).max() <= 1
+
+
+def test_compiled_bands_equal_eager(sdxl):
+    cases = [{"split_batch": False, "compile": compiled} for compiled in (True, False)]
+    compiled, eager = run_ranks(2, draw, sdxl, cases, timeout=240)[0]
+    assert error(compiled[1], eager[1]) < 1e-4 and np.abs(compiled[2] - eager[2]).max() <= 1
+
+
+def capture_a_host_read():
+    graphed = Graphed(lambda x: x * x.sum().item(), default_capture(torch.device("cuda")))
+    for _ in range(2):
+        graphed(torch.ones(2, device="cuda"))
+
+
+def test_a_failed_capture_names_the_flag():
+    with pytest.raises(RuntimeError, match=r"UserError: .*--no-cuda-graph"):
+        run_ranks(1, capture_a_host_read)
+
+
+def test_dit_graphs_equal_eager_and_the_cpu(trained, tmp_path):
+    modes = {
+        "graph": "",
+        "eager": "--no-cuda-graph",
+        "compiled": "--compile",
+        "cpu": "--device cpu",
+        "shard": "--shard",
+    }
+    for name, flags in modes.items():
+        call(
+            sample_dit,
+            f"--model {trained} --prompt cat --prompt dog --per-prompt 2 --batch 2 --out {tmp_path / name} {flags}",
+        )
+    assert np.array_equal(pngs(tmp_path / "graph"), pngs(tmp_path / "eager"))
+    for name in ("compiled", "cpu", "shard"):
+        assert np.abs(pngs(tmp_path / name) - pngs(tmp_path / "eager")).mean() < 3
+
+
+def test_prep_on_a_gpu_equals_the_cpu(t5, vae, dino, tmp_path):
+    src = write_pictures(tmp_path / "src", [(40, 50)] * 9)
+    gpu, cpu = (
+        prep(src, tmp_path / d, t5, f"--vae {vae} --dino {dino} --batch 2 --device {d}").shards[0]
+        for d in ("cuda", "cpu")
+    )
+    assert error(gpu["latents"], cpu["latents"]) < 1e-2 and error(gpu["dino"], cpu["dino"]) < 1e-2
+
+
+def test_compiled_training_follows_the_cpu_and_resumes_exactly(t5, dino, tmp_path):
+    data = prep(write_pictures(tmp_path / "src", [(40, 40)] * 10), tmp_path / "data", t5, f"--dino {dino}").out
+    flags = "--deterministic --save-every 4 --repa 0.5 --val-samples 2 --preview-every 4"
+    run_ranks(1, train, data, tmp_path / "whole", flags)
+    shutil.copytree(tmp_path / "whole", tmp_path / "resumed", ignore=shutil.ignore_patterns("step_*8", "model"))
+    run_ranks(1, train, data, tmp_path / "resumed", flags)
+    assert torch.equal(weights(tmp_path / "whole"), weights(tmp_path / "resumed"))
+    run_ranks(1, train, data, tmp_path / "cpu", flags + " --device cpu")
+    assert metric(tmp_path / "whole") == pytest.approx(metric(tmp_path / "cpu"), rel=0.05)
+
+
+def test_nccl_training_and_offload_equal_one_rank(latents, tmp_path):
+    flags = "--no-compile --dtype fp32 --token-drop 0.5 --activation-checkpointing"
+    run_ranks(1, train, latents, tmp_path / "one", flags)
+    run_ranks(2, train, latents, tmp_path / "two", flags)
+    run_ranks(2, train, latents, tmp_path / "offload", flags + " --cpu-offload --preview-every 4")
+    for name in ("two", "offload"):
+        assert metric(tmp_path / name) == pytest.approx(metric(tmp_path / "one"), rel=1e-3)
+        assert error(weights(tmp_path / name), weights(tmp_path / "one")) < 1e-2
+
+
+def test_engines_give_pytorchs_pictures(trained, sdxl, tmp_path):
+    pytest.importorskip("tensorrt")
+    for script, kind, model in ((sample_dit, "dit", trained), (sample_sdxl, "sdxl", sdxl)):
+        call(build_trt, f"--{kind} {model} --out {tmp_path}/engines")
+        for name, flags in (("torch", ""), ("engine", f"--engine {tmp_path}/engines")):
+            call(script, f"--model {model} --prompt cat --steps 6 --out {tmp_path / kind / name} {flags}")
+        assert np.abs(pngs(tmp_path / kind / "torch") - pngs(tmp_path / kind / "engine")).mean() < 3
