@@ -14,7 +14,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -87,9 +87,20 @@ def make_parser() -> cli.Parser:
 class Batch:
     index: int  # of the source shard
     report: Report
-    keys: Sequence[str] = ()
-    captions: Sequence[str] = ()
-    pixels: Tensor | None = None  # uint8 (B, T, H, W, 3); None closes the shard
+    room: Tensor  # uint8 (B, T, H, W, 3)
+    keys: list[str] = field(default_factory=list)  # a batch with none closes its shard
+    captions: list[str] = field(default_factory=list)
+
+    @property
+    def pixels(self) -> Tensor:
+        return self.room[: len(self.keys)]
+
+    def add(self, item: Item) -> bool:
+        """Returns whether the batch is full."""
+        self.room.numpy()[len(self.keys)] = item.pixels.numpy()
+        self.keys.append(item.key)
+        self.captions.append(item.caption)
+        return len(self.keys) == len(self.room)
 
 
 def read_batches(
@@ -105,28 +116,23 @@ def read_batches(
     def scratch(index: int) -> Path:  # a name of our own, since the folder is deleted
         return Path(args.tmp or args.out) / f".prep-{job}-{index:04d}"
 
-    def stack(index: int, report: Report, items: list[Item]) -> Batch:
-        keys, captions, pixels = zip(*items)
-        out = torch.empty(len(items), *pixels[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        np.stack([p.numpy() for p in pixels], out=out.numpy())
-        return Batch(index, report, keys, captions, out)
-
     listings = ((i, source.open(scratch(i), decoder.fields)) for i, source in sources.items())
     for index, (samples, skips) in prefetch(listings, args.prefetch):
         report = Report(sources[index].name, sources[index].fingerprint, skipped=list(skips))
-        waiting: dict[torch.Size, list[Item]] = collections.defaultdict(list)
+        filling: dict[torch.Size, Batch] = {}
         for item in parallel_chain(decoder, samples, workers):
             if isinstance(item, Skip):
                 report.skipped.append(item)
                 continue
-            shape = item.pixels.shape
-            waiting[shape].append(item)
-            if (len(waiting[shape]) + 1) * shape[0] > args.batch:
-                yield stack(index, report, waiting.pop(shape))
+            if (shape := item.pixels.shape) not in filling:
+                rows = max(args.batch // shape[0], 1)
+                room = torch.empty(rows, *shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+                filling[shape] = Batch(index, report, room)
+            if filling[shape].add(item):
+                yield filling.pop(shape)
         shutil.rmtree(scratch(index), ignore_errors=True)
-        for items in waiting.values():
-            yield stack(index, report, items)
-        yield Batch(index, report)
+        yield from filling.values()
+        yield Batch(index, report, torch.empty(0))
 
 
 class Encoder:
@@ -156,7 +162,6 @@ class Encoder:
     def finish(
         self, batch: Batch, arrays: dict[str, Tensor], copied: torch.cuda.Event | None, writer: ShardWriter
     ) -> None:
-        assert batch.pixels is not None
         if copied:
             copied.synchronize()
 
@@ -186,7 +191,6 @@ class Encoder:
 
     def preview(self, batch: Batch, out: Path) -> None:
         """Originals beside their reconstructions, so that a wrong VAE shows at once."""
-        assert batch.pixels is not None
         originals = self.upload(batch.pixels[: 8 if batch.pixels.shape[1] == 1 else 1])
         try:
             decoded = torch.cat([self.vae.decode(self.vae.encode(x[None]).half()) for x in originals]).clamp(-1, 1)
@@ -218,12 +222,12 @@ def encode_all(batches: Iterator[Batch], encoder: Encoder, cache: Cache, shards:
 
     with cli.progress(total=shards, unit="shard", miniters=0) as bar:
         for batch in batches:
-            if batch.pixels is not None and not previewed:
+            if batch.keys and not previewed:
                 encoder.preview(batch, cache.out)
                 previewed = True
-            queued.append((batch, None if batch.pixels is None else encoder.start(batch.pixels)))
+            queued.append((batch, encoder.start(batch.pixels) if batch.keys else None))
             # The end of a shard is collected at once: the next batch may be a whole download away.
-            while len(queued) > (batch.pixels is not None):
+            while len(queued) > bool(batch.keys):
                 collect()
 
 
@@ -272,7 +276,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             log(f"{len(wanted) - len(pending)} are done already")
         mine = {index: sources[index] for index in pending[world.rank :: world.size]}
         batches = read_batches(args, mine, decoder, world.device)
-        encode_all(prefetch(batches, 2), encoder, cache, len(mine))
+        encode_all(prefetch(batches, 1), encoder, cache, len(mine))
         ranks.barrier()
         if world.rank == 0:
             cache.summarise(wanted, len(sources))

@@ -74,14 +74,14 @@ def usual_method(tar: Path) -> Iterator[np.ndarray]:
 def batches(args: Any, device: str = "cpu") -> Iterator[prep_latents.Batch]:
     sources = dict(enumerate(find_sources(args.src, Path(args.out), args.shard_size, CAPTION_FIELDS)))
     decoder = Decoder([(256, 256)], exact=args.exact_decode)
-    return prefetch(prep_latents.read_batches(args, sources, decoder, torch.device(device)), 2)
+    return prefetch(prep_latents.read_batches(args, sources, decoder, torch.device(device)), 1)
 
 
 def our_method(tar: Path, *flags: str) -> Iterator[np.ndarray]:
     for batch in batches(
         prep_latents.make_parser().parse_args(["--src", str(tar), "--out", str(tar.parent), *flags])
     ):
-        yield from () if batch.pixels is None else batch.pixels[:, 0].numpy()
+        yield from batch.pixels[:, 0].numpy() if batch.keys else ()
 
 
 def added_memory(method: Any, tar: Path) -> float:

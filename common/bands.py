@@ -48,10 +48,10 @@ class Bands:
     def __init__(self, heights: Sequence[int], group: Any = None, remember: bool = False) -> None:
         self.heights, self.group, self.remember = list(heights), group, remember
         self.index, self.count = dist.get_rank(group), len(heights)
-        self.first, self.last = self.index == 0, self.index == self.count - 1
         self.start = sum(heights[: self.index])
         self.level = 0  # how often the picture has been halved
         self.stale = False
+        self.extrapolate = True  # off for samplers that add fresh noise, whose steps follow no trend
         self.received = 0  # bytes
         self._buffers: dict[Hashable, Tensor] = {}
         self._shares: dict[int, Tensor] = {}
@@ -98,31 +98,38 @@ class Bands:
         return [(peer, parts[self.index], parts[peer]) for peer in range(self.count) if peer != self.index]
 
     def _edges(self, layer: Hashable, x: Tensor) -> tuple[Tensor, list[tuple[int, Tensor, Tensor]]]:
-        """(4, B, 1, W, C): the rows above and below, then our top and bottom rows; and the swaps that fill it."""
-        edges = self._buffer((layer, "edges"), x, 4, x.shape[0], 1, x.shape[3], x.shape[1])
+        """(3, 2, B, 1, W, C): the rows above and below, our own two, and room for older ones; and their swaps."""
+        edges = self._buffer((layer, "edges"), x, 3, 2, x.shape[0], 1, x.shape[3], x.shape[1])
         swaps = []
         for side, (peer, row) in enumerate(((self.index - 1, x[:, :, :1]), (self.index + 1, x[:, :, -1:]))):
             if 0 <= peer < self.count:
-                swaps.append((peer, edges[2 + side].copy_(row.permute(0, 2, 3, 1)), edges[side]))
-            else:
-                edges[side].zero_()
+                swaps.append((peer, edges[1, side].copy_(row.permute(0, 2, 3, 1)), edges[0, side]))
         return edges, swaps
 
     @staticmethod
-    def _extend(x: Tensor, edges: Tensor) -> Tensor:
-        return torch.cat([edges[0], x.permute(0, 2, 3, 1), edges[1]], dim=1).permute(0, 3, 1, 2)  # channels-last
+    def _extend(x: Tensor, rows: Tensor) -> Tensor:
+        return torch.cat([rows[0], x.permute(0, 2, 3, 1), rows[1]], dim=1).permute(0, 3, 1, 2)  # channels-last
 
     def halo(self, layer: Hashable, x: Tensor) -> Tensor:
-        """(B, C, h, W) -> (B, C, h + 2, W), with the neighbours' rows, or zeros at the picture's edge."""
-        edges, swaps = self._edges(layer, x)
+        """(B, C, h, W) -> (B, C, h + 2, W), with the neighbours' rows. Follow it with `clear_border`."""
+        (rows, _, older), swaps = self._edges(layer, x)
         self._exchange(swaps)
-        return self._extend(x, edges)
+        # Stale rows are most of the error at a seam, so they are carried on along their last step's change.
+        extended = self._extend(x, older.lerp(rows, 2) if self.stale and self.extrapolate else rows)
+        older.copy_(rows)
+        return extended
+
+    def clear_border(self, x: Tensor) -> Tensor:
+        """Zeros the halo rows that lie outside the picture, as a convolution's padding would."""
+        for row in [0] * (self.index == 0) + [-1] * (self.index == self.count - 1):
+            x[:, :, row].zero_()
+        return x
 
     def statistics(self, layer: Hashable, moments: Tensor, x: Tensor, halo: bool) -> tuple[Tensor, Tensor]:
         """This band's fp32 (mean, variance), (2, B, groups) -> the picture's; and x, with a halo if asked.
 
-        GroupNorm, SiLU and a convolution follow each other. The raw rows travel with the statistics and are
-        normalised on arrival, which makes one exchange of two.
+        GroupNorm, SiLU and a convolution follow each other. Raw rows can travel with the statistics and be
+        normalised on arrival, which makes one wait of two. Stale rows should keep their own step's statistics.
         """
         edges, swaps = self._edges(layer, x) if halo else (x, [])
         table = self._buffer((layer, "moments"), moments, self.count, *moments.shape)
@@ -139,7 +146,7 @@ class Bands:
         (means, variances), shares = known.unbind(1), self._shares[self.level]
         mean = (means * shares).sum(0)
         variance = ((variances + (means - mean).square()) * shares).sum(0)
-        return torch.stack([mean, variance]), self._extend(x, edges) if halo else x
+        return torch.stack([mean, variance]), self._extend(x, edges[0]) if halo else x
 
     def gather(self, layer: Hashable, tokens: Tensor) -> Tensor:
         """(B, this band's tokens, D) -> (B, the picture's tokens, D)."""

@@ -55,6 +55,7 @@ class Optimizer:
         self.state |= {f"momentum.{name}": torch.zeros_like(p) for name, p in trained.items()}
         self.state |= {f"variance.{name}": torch.zeros_like(trained[name]) for name in self._adam}
         self._local = {key: local(tensor) for key, tensor in self.state.items()}
+        self._device = next(iter(self._local.values())).device  # the host, with CPU offload
         self._gradients: dict[str, Tensor] = {}
         self.updates = 0  # fewer than the steps, if some were skipped
 
@@ -81,7 +82,7 @@ class Optimizer:
 
     def _orthogonalise_shards(self, updates: list[Tensor], shape: torch.Size) -> Tensor:
         ranks, device = self.mesh.shape[-1], self.mesh.device_type
-        x = torch.empty(len(updates), *updates[0].shape, dtype=self.dtype, device=updates[0].device)
+        x = torch.empty(len(updates), *updates[0].shape, dtype=self.dtype, device=self._device)
         torch._foreach_copy_(x.unbind(), updates)
         x = x.to(device)
         if ranks == 1:
@@ -112,7 +113,7 @@ class Optimizer:
                 grads, momenta = [gradients.pop(name) for name in names], self._rows("momentum", names)
                 torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
                 torch._foreach_lerp_(grads, momenta, MOMENTUM)  # Nesterov
-                updates = self._orthogonalise_shards(grads, shape).to(grads[0].device)
+                updates = self._orthogonalise_shards(grads, shape).to(self._device)
                 # Scaled to AdamW's typical update size (arXiv 2502.16982), so that one learning rate serves both.
                 torch._foreach_add_(
                     self._rows("model", names), updates.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5
@@ -120,7 +121,7 @@ class Optimizer:
 
         names = [name for name in self._adam if gradients[name].numel()]
         weights, grads = self._rows("model", names), [gradients[name] for name in names]
-        steps = list(torch.full((len(names),), self.updates - 1.0, device=grads[0].device).unbind())
+        steps = list(torch.full((len(names),), self.updates - 1.0, device=self._device).unbind())
         adamw(
             weights, grads, self._rows("momentum", names), self._rows("variance", names), [], steps,
             fused=True, amsgrad=False, beta1=0.9, beta2=0.95, lr=lr, weight_decay=0.0, eps=1e-8, maximize=False,

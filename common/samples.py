@@ -1,6 +1,7 @@
 """Pairing each picture or video with its caption, in a folder or a tar."""
 
 import collections
+import contextlib
 import csv
 import io
 import json
@@ -236,50 +237,42 @@ def list_folder(root: Path, ignore: Path) -> tuple[list[Member], list[Skip]]:
     return members, skips
 
 
+def _archive_members(infos: list[tarfile.TarInfo], path: Path, skips: list[Skip]) -> Iterator[Member]:
+    """Links are followed inside the archive, never out of it."""
+    size, by_name = path.stat().st_size, {_plain(info.name): info for info in infos}
+    for info in infos:
+        target: tarfile.TarInfo | None = info
+        for _ in range(8):
+            if target and (target.issym() or target.islnk()):
+                folder = posixpath.dirname(target.name) if target.issym() else ""
+                target = by_name.get(_plain(posixpath.join(folder, target.linkname)))
+        if target and target.isfile() and not target.issparse() and target.offset_data + target.size <= size:
+            yield Member(info.name, str(path), target.offset_data, target.size)
+        elif not info.isdir():
+            skips.append(Skip(info.name, "corrupt" if info.isfile() else "broken link"))
+
+
 def list_tar(path: Path, name: str) -> tuple[list[Member], list[Skip]]:
-    """The files of a plain tar, or of several joined end to end, with links resolved inside it."""
-    size, skips = path.stat().st_size, []
-    entries: list[Member | tarfile.TarInfo] = []
-    latest: dict[str, Member | tarfile.TarInfo] = {}
+    """The files of a plain tar, or of several joined end to end."""
+    size, members, skips = path.stat().st_size, list[Member](), list[Skip]()
+    start, closed = 0, False
     with open(path, "rb") as file:
-        start, closed = 0, False
+        # tarfile ends quietly at a bad header or a cut, so the zeros that close each archive are checked here.
         while start < size:
-            # tarfile ends quietly at a bad header or a cut, so what follows each archive is checked here.
             file.seek(start)
             block = file.read(512)
             if closed := not any(block):
                 closed, start = len(block) == 512, start + 512
                 continue
-            end = start
-            try:
-                file.seek(start)
-                with tarfile.open(fileobj=file, mode="r:") as archive:
-                    for info in archive:
-                        end = archive.offset  # type: ignore[attr-defined]
-                        entry: Member | tarfile.TarInfo = info
-                        if info.isfile() and not info.issparse() and info.offset_data + info.size <= size:
-                            entry = Member(info.name, str(path), info.offset_data, info.size)
-                        elif info.islnk():
-                            entry = latest.get(_plain(info.linkname), info)
-                            entry = entry._replace(name=info.name) if isinstance(entry, Member) else info
-                        if not info.isdir():
-                            entries.append(entry)
-                            latest[_plain(info.name)] = entry
-            except tarfile.TarError:
-                pass
-            if end == start:
+            infos = []
+            file.seek(start)
+            with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r:") as archive:
+                for info in archive:
+                    infos.append(info)
+                    start = archive.offset
+            if not infos:
                 break
-            start = end
+            members += _archive_members(infos, path, skips)
     if not closed:
         skips.append(Skip(name, "cut-off tar", f"nothing can be read after byte {min(start, size):,}"))
-    members = []
-    for entry in entries:
-        target: Member | tarfile.TarInfo | None = entry
-        for _ in range(8):
-            if isinstance(target, tarfile.TarInfo) and target.issym():
-                target = latest.get(_plain(posixpath.join(posixpath.dirname(target.name), target.linkname)))
-        if isinstance(target, Member):
-            members.append(target._replace(name=entry.name))
-        elif isinstance(entry, tarfile.TarInfo):
-            skips.append(Skip(entry.name, "broken link" if entry.issym() or entry.islnk() else "corrupt"))
     return members, skips

@@ -54,7 +54,11 @@ def _split_scale(lora: str) -> tuple[str, float]:
 
 def _load_stock(name: str, config: str | None, dtype: torch.dtype, parts: dict[str, Any]) -> Any:
     from diffusers import StableDiffusionXLPipeline as Stock
+    from diffusers.utils.logging import disable_progress_bar
+    from huggingface_hub.utils import are_progress_bars_disabled
 
+    if are_progress_bars_disabled():  # diffusers has a switch of its own
+        disable_progress_bar()
     options = {"dtype": dtype, "add_watermarker": False, **parts}
     if Path(name).is_file() or name.lower().endswith((".safetensors", ".ckpt")):
         if not (Path(name).is_file() and name.lower().endswith(".safetensors")):
@@ -124,3 +128,9 @@ def choose_scheduler(own: Any, name: str | None, karras: bool) -> Any:
     if karras and "use_karras_sigmas" not in kind._get_init_keys(kind):
         raise UserError(f"{kind.__name__} has no Karras sigmas: use --scheduler euler or dpmpp_2m")
     return kind.from_config(own.config, **settings, **({"use_karras_sigmas": True} if karras else {}))
+
+
+def adds_noise(scheduler: Any) -> bool:
+    """Whether each step draws fresh noise."""
+    name = f"{type(scheduler).__name__} {scheduler.config.get('algorithm_type')}".lower()
+    return any(word in name for word in ("ancestral", "sde", "ddpm", "lcm", "tcd"))

@@ -114,21 +114,17 @@ class Layers:
         if not bands and not self._own_norm:
             return conv(F.silu(norm(x))) if silu else norm(x)
         statistics = self._moments(x, norm.num_groups)
+        raw_halo = bands is not None and silu and not bands.remember
         if bands:
-            statistics, x = bands.statistics(norm, statistics, x, halo=silu)
+            statistics, x = bands.statistics(norm, statistics, x, halo=raw_halo)
         x = self._normalise(norm, x, statistics, silu)
-        if not (bands and silu):
-            return conv(x) if silu else x
-        for row in [0] * bands.first + [-1] * bands.last:
-            x[:, :, row].zero_()  # the picture's edge is zero after the norm, not before
-        return F.conv2d(x, conv.weight, conv.bias, padding=(0, 1))
+        return self.conv(conv, x, has_halo=raw_halo) if silu else x
 
-    def conv(self, conv: Any, x: Tensor) -> Tensor:
-        return (
-            F.conv2d(self.bands.halo(conv, x), conv.weight, conv.bias, conv.stride, (0, 1))
-            if self.bands
-            else conv(x)
-        )
+    def conv(self, conv: Any, x: Tensor, has_halo: bool = False) -> Tensor:
+        if not (bands := self.bands):
+            return conv(x)
+        x = bands.clear_border(x if has_halo else bands.halo(conv, x))
+        return F.conv2d(x, conv.weight, conv.bias, conv.stride, (0, 1))
 
     def conv_in(self, conv: Any, whole: Tensor) -> Tensor:
         """Every rank has the whole input, so this halo is free and never stale."""

@@ -26,7 +26,7 @@ from common.graphs import default_capture, prepare_compiler
 from common.pictures import decode_picture, to_float, to_pil
 from common.prompts import draw_noise, make_generators
 from common.sdxl_denoiser import Denoiser, Options
-from common.sdxl_files import DEFAULT_SDXL, choose_scheduler, load_sdxl
+from common.sdxl_files import DEFAULT_SDXL, adds_noise, choose_scheduler, load_sdxl
 from common.sdxl_text import count_windows, encode_prompt
 from common.tensors import resize_and_crop
 from common.vae import VAE
@@ -144,8 +144,8 @@ class SDXLPipeline:
             tokens = windows * self.stock.tokenizer_2.model_max_length
             self.engines["unet"].admit(batch=batch, height=height, width=width, text_len=tokens)
 
-    def _denoiser(self, shape: Sequence[int], guided: bool) -> Denoiser:
-        key = (*shape, guided)
+    def _denoiser(self, shape: Sequence[int], guided: bool, noisy: bool) -> Denoiser:
+        key = (*shape, guided, noisy)
         denoiser = self._denoisers.pop(key, None) or Denoiser(
             self.stock.unet,
             shape[2:],
@@ -156,6 +156,8 @@ class SDXLPipeline:
             self.capture,
             self.engines.get("unet"),
         )
+        if denoiser.bands:
+            denoiser.bands.extrapolate = not noisy
         self._denoisers[key] = denoiser
         if len(self._denoisers) > KEPT_SHAPES:
             self._denoisers.pop(next(iter(self._denoisers))).model.close()
@@ -188,7 +190,7 @@ class SDXLPipeline:
             {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
         )
 
-        denoiser = self._denoiser(latents.shape, guidance > 1)
+        denoiser = self._denoiser(latents.shape, guidance > 1, adds_noise(scheduler))
         time_ids = noise.new_tensor([*size, 0, 0, *size]).repeat(
             len(text[0]), 1
         )  # original size, crop, target size

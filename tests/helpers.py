@@ -1,5 +1,7 @@
+import io
 import json
 import shlex
+import tarfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -78,3 +80,20 @@ def weights(out):
 
 def pngs(folder):
     return np.stack([np.asarray(Image.open(path)) for path in sorted(folder.glob("[0-9]*.png"))]).astype(int)
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(data := io.BytesIO(), kind, **options)
+    return data.getvalue()
+
+
+def write_tar(path, members):
+    """A member is (name, bytes) or (name, (link type, target))."""
+    with tarfile.open(path, "w:" + path.suffix[1:].replace("tar", "")) as archive:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            if isinstance(content, tuple):
+                (info.type, info.linkname), content = content, b""
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path

@@ -1,0 +1,98 @@
+"""Arithmetic, traffic and memory of one rank in one full-size SDXL step, counted on the meta device.
+
+    python -m benchmarks.sdxl_counts
+
+The real layers run with guidance in fp16, as a rank with neighbours on both sides. Nothing is timed.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import models
+from common import ranks, sdxl_layers
+from common.bands import Bands, split_rows
+from common.sdxl_denoiser import Denoiser, Options
+
+
+class Memory(TorchDispatchMode):
+    """The peak of the bytes that operations have made and that are still alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if not func.is_view:
+            self.live.update(
+                {
+                    t.untyped_storage(): t.untyped_storage().nbytes()
+                    for t in tree_leaves(result)
+                    if isinstance(t, torch.Tensor)
+                }
+            )
+            self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+class FusedAttention(torch.overrides.TorchFunctionMode):
+    """The meta device would spell attention out as a full matrix, which no GPU kernel holds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            return torch.ops.aten._scaled_dot_product_flash_attention(*args)[0]
+        return func(*args, **kwargs or {})
+
+
+@torch.no_grad()
+def count(pixels: int, world_size: int, options: dict[str, Any], linfusion: bool = False) -> dict[str, float]:
+    how, side = Options(**options), pixels // 8
+    bands = world_size // how.branches(world_size, True)
+    world = ranks.World(min(1, bands - 1), world_size, torch.device("meta"))
+    dist.init_process_group("meta:fake,cpu:fake", store=FakeStore(), rank=world.rank, world_size=world_size)
+    try:
+        with world.device, FusedAttention():
+            unet, vae = models.sdxl_unet("full").half(), models.sdxl_vae("full")
+            if linfusion:
+                models.add_linfusion(unet)
+            half = dist.new_group(list(range(bands)))
+            denoiser = Denoiser(unet, (side, side), True, world, half, how, None)
+            condition = denoiser.condition(
+                torch.empty(2, 77, 2048).half(), torch.empty(2, 1280).half(), torch.empty(2, 6)
+            )
+            latents = torch.empty(1, 4, side, side)
+            with FlopCounterMode(display=False) as flops, Memory() as memory:
+                denoiser(latents, torch.empty(()), 0, condition, 5.0)
+            with Memory() as decoding:
+                sdxl_layers.decode(
+                    vae,
+                    latents,
+                    sdxl_layers.Layers(Bands(split_rows(side, world_size)) if world_size > 1 else None),
+                )
+    finally:
+        dist.destroy_process_group()
+    prediction = 2 * latents.numel() * 2 * (world_size - 1) / world_size  # the other ranks' bands of it
+    return {
+        "tflop": flops.get_total_flops() / 1e12,
+        "received_mb": ((denoiser.bands.received if denoiser.bands else 0) + prediction) / 1e6,
+        "unet_gib": (memory.peak + sum(p.nbytes for p in unet.parameters())) / 2**30,
+        "decode_gib": decoding.peak / 2**30,
+    }
+
+
+if __name__ == "__main__":
+    print("| px | GPUs | TFLOP | MB received | UNet GiB | decode GiB | LinFusion TFLOP | LinFusion MB |")
+    for pixels in (1024, 2048, 3840):
+        for size in (1, 2, 4, 8):
+            plain, linear = count(pixels, size, {}), count(pixels, size, {}, linfusion=True)
+            cells = [*plain.values(), linear["tflop"], linear["received_mb"]]
+            print(f"| {pixels} | {size} | {' | '.join(f'{cell:.1f}' for cell in cells)} |", flush=True)
+    print("3840 px in 8 bands with LinFusion:", count(3840, 8, {"split_batch": False}, linfusion=True))

@@ -1,0 +1,44 @@
+"""CUDA-graph semantics on a CPU: operations are recorded once and replayed into the same tensors, without Python."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+ILLEGAL = (
+    torch.ops.aten._local_scalar_dense.default,
+    torch.ops.aten.lift_fresh.default,
+    torch.ops.aten.nonzero.default,
+)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.tape = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in ILLEGAL:
+            raise RuntimeError(f"{func} is not permitted while capturing")
+        result = func(*args, **kwargs or {})
+        self.tape.append((func, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        travelling = []
+        for func, args, kwargs, recorded in self.tape:
+            if func.namespace == "c10d":  # waits are not operations, so collectives end before the next arithmetic
+                travelling.append(tree_leaves(func(*args, **kwargs))[-1])
+                continue
+            while travelling:
+                torch.distributed.Work.unbox(travelling.pop()).wait()
+            for old, new in zip(tree_leaves(recorded), tree_leaves(func(*args, **kwargs))):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        for work in travelling:
+            torch.distributed.Work.unbox(work).wait()
+
+
+def capture(function):
+    with Recorder() as recorder:
+        output = function()
+    return recorder.replay, output

@@ -1,0 +1,107 @@
+"""The real hub client against a server on loopback."""
+
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+from urllib.parse import urlparse
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.helpers import ROOT, encoded, picture, write_tar
+
+COMMIT = "a" * 40
+
+
+@pytest.fixture
+def hub():
+    """Serves `hub.files` as every repository, and fails the first download of each name in `hub.flaky`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            path, status, headers = urlparse(self.path).path, 200, {"X-Repo-Commit": COMMIT}
+            sums = {name: hashlib.sha1(data).hexdigest() for name, data in server.files.items()}
+            if "/tree/" in path:
+                body = json.dumps(
+                    [{"type": "file", "path": n, "size": len(d), "oid": sums[n]} for n, d in server.files.items()]
+                ).encode()
+            elif path.startswith("/api/"):
+                siblings = [{"rfilename": n, "size": len(d), "blobId": sums[n]} for n, d in server.files.items()]
+                body = json.dumps({"id": "owner/name", "sha": COMMIT, "siblings": siblings}).encode()
+            else:
+                name = path.rpartition("/")[2]
+                body, headers["ETag"] = server.files[name], f'"{sums[name]}"'
+                if self.command == "GET":
+                    server.downloads.append(name)
+                    server.on_download()
+                    status = 403 if name in server.flaky and server.downloads.count(name) == 1 else 200
+            self.send_response(status)
+            for key, value in {**headers, "Content-Length": len(body)}.items():
+                self.send_header(key, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *args):
+            pass
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.downloads, server.flaky, server.on_download = {}, [], set(), lambda: None
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+
+
+def run(hub, tmp_path, *command):
+    environment = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HUB_OFFLINE": "0",
+        "HF_HOME": str(tmp_path / "home"),
+    }
+    done = subprocess.run(
+        [sys.executable, *map(str, command)],
+        env=os.environ | environment,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub, t5, tmp_path):
+    def tar(n):
+        return write_tar(
+            tmp_path / "t.tar", [(f"{n}.png", encoded(picture(n))), (f"{n}.txt", b"cat")]
+        ).read_bytes()
+
+    names, scratch, held = [f"cc12m-coco-{n:04d}.tar" for n in range(598)], tmp_path / "tmp", []
+    hub.files = dict.fromkeys(names, b"") | {names[n]: tar(n) for n in range(2, 8)}
+    hub.flaky, hub.on_download = {names[3]}, lambda: held.append(len(list(scratch.glob(".*/*.tar"))))
+    scratch.mkdir()
+    (scratch / names[2]).write_text("the user's own")
+    flags = f"--out {tmp_path}/out --tmp {scratch} --vae pixels --size 32 --t5 {t5} --clip none --start 2 --end 8 --prefetch 1"
+    assert run(hub, tmp_path, "prep_latents.py", *flags.split()).startswith("6 of 598 source shards, 0.00 GB")
+    assert [np.load(tmp_path / f"out/shard_{n:04d}.npz")["keys"].tolist() for n in range(2, 8)] == [
+        [str(n)] for n in range(2, 8)
+    ]
+    assert sorted(hub.downloads) == sorted([*names[2:8], names[3]]) and max(held) <= 1
+    assert [p.read_text() for p in scratch.iterdir()] == ["the user's own"]
+
+    hub.files[names[5]], hub.downloads = tar(50), []
+    run(hub, tmp_path, "prep_latents.py", *flags.split())
+    assert hub.downloads == [names[5]] and np.load(tmp_path / "out/shard_0005.npz")["keys"].tolist() == ["50"]
+
+
+def test_a_dit_loads_by_hub_name(hub, trained, tmp_path):
+    hub.files = {path.name: path.read_bytes() for path in trained.iterdir()}
+    code = "from common.dit_files import load_dit; print(load_dit('owner/name').proj_out.bias.tolist())"
+    found = json.loads(run(hub, tmp_path, "-c", code).splitlines()[-1])
+    assert torch.equal(torch.tensor(found), load_file(trained / "model.safetensors")["proj_out.bias"])

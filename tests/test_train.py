@@ -1,0 +1,252 @@
+"""Training: any split equals one process, and a resumed run equals an uninterrupted one."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+import train_dit
+from benchmarks.local_ranks import run_ranks, start_ranks
+from common import fsdp, ranks
+from common.dataset import Dataset, Order, split_batch
+from common.objective import Objective
+from common.optim import Optimizer
+from tests.helpers import call, error, metric, prep, refusal, train, weights, write_pictures
+
+EVERYTHING = (
+    "--repa 0.5 --token-drop 0.5 --pooled-clip --caption-dropout 0.3 --val-samples 3 --save-every 2 --lr 0.003"
+)
+
+
+@pytest.fixture(scope="module")
+def whole(latents, tmp_path_factory):
+    train(latents, out := tmp_path_factory.mktemp("whole"), EVERYTHING)
+    return out
+
+
+def interrupted(whole, out):
+    """As if killed after step 7, with the checkpoints of steps 4 and 6."""
+    return shutil.copytree(whole, out, ignore=shutil.ignore_patterns("step_*8", "model"))
+
+
+def assert_close(out, whole):
+    for name in ("loss", "repa_loss", "grad_norm", "val_loss"):
+        assert metric(out, name) == pytest.approx(metric(whole, name), rel=1e-4)
+    assert error(weights(out), weights(whole)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("count", "flags"),
+    [
+        (1, "--micro-batch 4 --activation-checkpointing"),
+        (2, "--preview-every 3 --cpu-offload"),
+        (3, "--reshard-after-forward"),
+        (4, "--hsdp-shard-dim 2 --micro-batch 1"),
+    ],
+)
+def test_any_split_gives_the_same_run(count, flags, latents, whole, tmp_path):
+    run_ranks(count, train, latents, tmp_path / "run", f"{EVERYTHING} {flags}")
+    assert_close(tmp_path / "run", whole)
+    assert len(list(tmp_path.glob("run/previews/*.png"))) == 3 * ("preview" in flags)
+    train(latents, resumed := interrupted(tmp_path / "run", tmp_path / "resumed"), EVERYTHING)
+    assert_close(resumed, whole)
+
+
+def test_resume_is_exact_and_works_on_more_ranks(latents, whole, tmp_path):
+    assert [p.name[-1] for p in sorted(whole.glob("checkpoints/step_*"))] == ["4", "6", "8"]
+    train(latents, same := interrupted(whole, tmp_path / "same"), EVERYTHING)
+    assert metric(same) == metric(whole) and torch.equal(weights(same), weights(whole))
+    run_ranks(2, train, latents, more := interrupted(whole, tmp_path / "more"), EVERYTHING)
+    assert_close(more, whole)
+
+
+def test_encoding_captions_in_the_loop_equals_encoding_ahead(latents, whole, tmp_path, monkeypatch):
+    monkeypatch.setattr(Objective, "_encode_ahead", lambda self: None)
+    train(latents, tmp_path, EVERYTHING)
+    assert_close(tmp_path, whole)
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "delete", "record"])
+def test_a_damaged_checkpoint_falls_back(damage, latents, whole, tmp_path, capsys):
+    out = interrupted(whole, tmp_path / "run")
+    file = next(out.glob("checkpoints/step_*6/" + ("*.json" if damage == "record" else "*.safetensors")))
+    data = bytearray(file.read_bytes())
+    data[-100] ^= 1
+    file.unlink() if damage == "delete" else file.write_bytes(data if damage == "flip" else data[:-50])
+    train(latents, out, EVERYTHING)
+    said = capsys.readouterr()
+    assert "step_000000006 is damaged" in said.err and "resuming after step 4" in said.out
+    assert torch.equal(weights(out), weights(whole))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def test_kill_during_a_save_loses_nothing_that_was_saved(latents, whole, tmp_path):
+    (process,), _results = start_ranks(1, train, latents, tmp_path, EVERYTHING)
+    wait_for(
+        lambda: (tmp_path / "checkpoints/step_000000002").exists() and (tmp_path / "checkpoints/.draft").exists()
+    )
+    process.kill()
+    process.join()
+    assert not (tmp_path / "model").exists()
+    train(latents, tmp_path, EVERYTHING)
+    assert metric(tmp_path) == metric(whole) and torch.equal(weights(tmp_path), weights(whole))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_one_rank_saves_and_stops_all(number, latents, tmp_path):
+    processes, results = start_ranks(2, train, latents, tmp_path, "--steps 100000")
+    try:
+        wait_for(lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size)
+        os.kill(processes[1].pid, number)
+        assert [results.get(timeout=60)[1] for _ in processes] == [True, True]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [int(p.name[5:]) for p in tmp_path.glob("checkpoints/*")] == metric(tmp_path, "step")[-1:]
+
+
+def train_on_a_full_disk(latents, out):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    train(latents, out, EVERYTHING)
+
+
+def test_a_failed_save_is_an_error_and_keeps_the_checkpoints(latents, whole, tmp_path):
+    with pytest.raises(RuntimeError, match="SystemExit: 1"):
+        run_ranks(1, train_on_a_full_disk, latents, out := interrupted(whole, tmp_path / "run"))
+    train(latents, out, EVERYTHING)
+    assert torch.equal(weights(out), weights(whole))
+
+
+def bare_shard(folder, latents):
+    folder.mkdir()
+    ids = np.ones((len(latents), 4), np.int32)
+    np.savez(
+        folder / "shard_0000.npz",
+        latents=latents.astype(np.float16),
+        t5_ids=ids,
+        t5_mask=ids.astype(np.int8),
+        clip_ids=ids.astype(np.int64),
+    )
+    return folder
+
+
+def test_bare_shards_train_and_a_nan_never_reaches_the_weights(t5, tmp_path, capsys):
+    latents = np.random.default_rng(0).standard_normal((12, 4, 4, 4))
+    latents[3] = np.nan
+    train(bare_shard(tmp_path / "data", latents), tmp_path / "run", f"--t5 {t5}")
+    assert metric(tmp_path / "run").count(None) == 4
+    assert all(t.isfinite().all() for p in tmp_path.glob("run/**/*.safetensors") for t in load_file(p).values())
+    settings = json.loads((tmp_path / "run/model/config.json").read_text())["pipeline"]
+    assert (settings["vae"], settings["shape"]) == ("madebyollin/sdxl-vae-fp16-fix", [1, 32, 32])
+    broken = bare_shard(tmp_path / "broken", latents * np.nan)
+    assert "not finite" in refusal(capsys, train, broken, tmp_path / "other", f"--t5 {t5} --steps 30")
+
+
+def test_training_learns_pixels_and_init_continues(t5, tmp_path):
+    data = prep(write_pictures(tmp_path / "src", [(32, 32)] * 4), tmp_path / "data", t5).out
+    train(data, tmp_path / "a", "--steps 80 --lr 0.01")
+    config, losses = json.loads((tmp_path / "a/model/config.json").read_text()), metric(tmp_path / "a")
+    assert (config["patch_size"], config["prediction"]) == ([1, 8, 8], "clean")
+    assert np.mean(losses[-10:]) < np.mean(losses[:10]) / 2
+    train(data, tmp_path / "b", f"--init {tmp_path}/a --lr 0 --optimizer adamw --steps 2")
+    assert torch.equal(weights(tmp_path / "b"), weights(tmp_path / "a"))
+
+
+def test_refusals(latents, whole, t5, tmp_path, capsys):
+    out = interrupted(whole, tmp_path / "run")
+    fewer = shutil.copytree(latents, tmp_path / "fewer", ignore=shutil.ignore_patterns("shard_0002.npz"))
+    pixels = prep(write_pictures(tmp_path / "src", [(32, 32)]), tmp_path / "pixels", t5).out
+    shutil.copy(pixels / "shard_0000.npz", shutil.copytree(latents, tmp_path / "mixed") / "z.npz")
+    for data, flags, cause in [
+        (fewer, "", "data was '22 samples"),
+        (latents, "--model tiny", "hidden_size was 32, now 128"),
+        (latents, "--seed 1", "seed was 0, now 1"),
+        (latents, "--model huge", "presets"),
+        (latents, "--hsdp-shard-dim 2", "must divide"),
+        (latents, "--val-samples 22", "leaves none"),
+        (tmp_path / "mixed", "", "vae was"),
+        (tmp_path / "src", "", "prep_latents.py"),
+        (pixels, "", "--clip none"),
+    ]:
+        assert cause in refusal(capsys, train, data, out, f"{EVERYTHING} {flags}")
+    for file in out.glob("checkpoints/*/*.safetensors"):
+        file.write_bytes(b"")
+    assert "every checkpoint" in refusal(capsys, train, latents, out, EVERYTHING)
+
+
+@given(st.integers(1, 30), st.integers(0, 5), st.integers(0, 3))
+def test_an_epoch_shows_each_sample_once(latents, batch, held, epoch):
+    dataset = Dataset(latents)
+    order = Order(dataset, batch, 0, held)
+    batches = [order[epoch * order.steps_per_epoch + i] for i in range(order.steps_per_epoch)] + order.validation
+    assert sorted(np.concatenate(batches)) == list(range(22))
+    assert all(any(set(b) <= set(ids) for ids in dataset.buckets.values()) for b in batches)
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 9), st.booleans())
+def test_ranks_share_a_batch_in_equal_rounds(size, count, micro, pad):
+    shares = [split_batch(np.arange(size), rank, count, micro, pad) for rank in range(count)]
+    total = sum(np.bincount(ids, w, size) for share in shares for ids, w in share)
+    assert len({len(share) for share in shares}) == 1 and total == pytest.approx(np.full(size, 1 / size))
+
+
+def test_mapped_rows_equal_numpys(latents):
+    files = [np.load(path) for path in sorted(latents.glob("*.npz"))]
+    expected = np.concatenate([f["1x32x32/latents"] for f in files if "1x32x32/latents" in f])
+    dataset = Dataset(latents)
+    assert np.array_equal(
+        dataset.read(dataset.buckets[1, 4, 4][::-1], ["latents"])["latents"][:, :, 0], expected[::-1]
+    )
+
+
+@pytest.mark.parametrize("muon", [False, True])
+def test_updates_equal_torch_optim(muon):
+    torch.manual_seed(0)
+    ours, stock = (torch.nn.ModuleDict({"double_blocks": torch.nn.Linear(24, 40, bias=False)}) for _ in range(2))
+    stock.load_state_dict(ours.state_dict())
+    start = stock.double_blocks.weight.detach().clone()
+    options = {"adjust_lr_fn": "match_rms_adamw"} if muon else {"betas": (0.9, 0.95)}
+    reference = (torch.optim.Muon if muon else torch.optim.AdamW)(
+        stock.parameters(), 0.01, weight_decay=0.1, **options
+    )
+    with ranks.launch("cpu") as world:
+        optimizer, average = Optimizer(ours, fsdp.make_mesh(world), muon, torch.float32, 0.1), start
+        for _ in range(4):
+            stock.double_blocks.weight.grad = torch.randn(40, 24)
+            ours.double_blocks.weight.grad = stock.double_blocks.weight.grad * 2
+            optimizer.collect_gradients()
+            optimizer.step(0.01, 0.5, 0.1)
+            reference.step()
+            average = 0.1 * average + 0.9 * ours.double_blocks.weight.detach()
+    # torch's Muon iterates in bf16.
+    assert error(ours.double_blocks.weight.detach() - start, stock.double_blocks.weight.detach() - start) < (
+        0.05 if muon else 1e-5
+    )
+    assert error(optimizer.average("double_blocks.")["weight"], average) < 1e-6
+
+
+def test_dry_run_plans_the_16b_model(capsys):
+    call(
+        train_dit,
+        "--model 16B --dry-run --world-size 64 --hsdp-shard-dim 8 --batch 1024 --micro-batch 4 --optimizer adamw",
+    )
+    said = capsys.readouterr().out
+    assert (
+        "16,263,675,968 parameters" in said and "8 replicas of 8 shards" in said and "4 micro-batches of 4" in said
+    )
+    assert f"{16_263_675_968 * 20 / 8 / 2**30:.1f} GiB weights" in said
