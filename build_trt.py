@@ -156,9 +156,7 @@ def verify(plan: Path, record: dict[str, Any], reference: Reference, device: tor
     error_found = float(torch.tensor([relative_error(a, b) for a, b in zip(found, expected)]).max())
     log(f"engine: {engine_ms:.2f} ms; {name}: {oracle_ms:.2f} ms; relative error {error_found:.1e}")
     if not error_found <= (limit := max(TOLERANCE[record.get("precision", "fp16")], 1e-2)):  # fp32 runs as TF32
-        raise UserError(
-            f"the engine differs from {name} by {error_found:.1e} (limit {limit}): try a wider precision"
-        )
+        raise UserError(f"the engine differs from {name} by {error_found:.1e} (limit {limit}): try a wider precision")
     return {"against": name, "error": error_found, "engine_ms": engine_ms, "reference_ms": oracle_ms}
 
 
@@ -227,9 +225,7 @@ def build_manifest(args: argparse.Namespace, builder: Builder) -> None:
             print(f"error: {component.name}: {error}", file=sys.stderr)
             failed.append(component.name)
     if failed:
-        raise UserError(
-            f"{', '.join(failed)} failed; {len(components) - len(missing) - len(failed)} others are ready"
-        )
+        raise UserError(f"{', '.join(failed)} failed; {len(components) - len(missing) - len(failed)} others are ready")
     if len(missing) == len(components):
         raise UserError(f"nothing was built: none of the ONNX files is under --root {args.root}")
 

@@ -56,9 +56,7 @@ def make_parser() -> cli.Parser:
     add("--start", type=cli.count, default=0, help="first source shard; it also numbers the output")
     add("--end", type=cli.count, help="stop before this source shard")
     add("--shard-size", type=cli.positive, default=4096, help="files of a folder that make one source shard")
-    add(
-        "--caption-field", metavar="NAME", help=f"JSON field or CSV column, if none of {', '.join(CAPTION_FIELDS)}"
-    )
+    add("--caption-field", metavar="NAME", help=f"JSON field or CSV column, if none of {', '.join(CAPTION_FIELDS)}")
     add("--tmp", type=Path, metavar="DIR", help="for downloads and unpacked tars; inside --out by default")
     add = parser.add_argument_group("pictures and clips").add_argument
     add("--size", type=cli.number(int, 1, 8192), default=256, help="side of the square crop")
@@ -182,9 +180,7 @@ class Encoder:
         frames, height, width = batch.pixels.shape[1:4]
         if frames == 1:
             rows["latents"] = rows["latents"][:, :, 0]
-        writer.append(
-            f"{frames}x{height}x{width}" if self.grouped else "", rows | {"keys": keys, "captions": captions}
-        )
+        writer.append(f"{frames}x{height}x{width}" if self.grouped else "", rows | {"keys": keys, "captions": captions})
         batch.report.samples += len(keys)
         batch.report.truncated += tokens.truncated
         batch.report.unknown += tokens.unknown

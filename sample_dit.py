@@ -39,9 +39,7 @@ def make_parser() -> cli.Parser:
         add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
     add("--t5-len", type=cli.number(int, 2, 8192), help="tokens kept of a prompt; as in training by default")
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; as in training by default")
-    add(
-        "--shard", action="store_true", help="spread the weights over the ranks, for a model too large for one GPU"
-    )
+    add("--shard", action="store_true", help="spread the weights over the ranks, for a model too large for one GPU")
     add = parser.add_argument_group("clips").add_argument
     add("--frames", type=cli.number(int, 1, 1024), help="above 1 makes MP4s; as in training by default")
     add("--fps", type=cli.number(float, 0.01, 1000), help="playback rate; as in training, or 16")
@@ -106,9 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     texts, out = prompts.read_prompts(args), prompts.claim_output(args)
     with ranks.launch(args.device) as world:
         pipeline = load(args, world)
-        shape = [
-            given or own for given, own in zip((args.frames, args.height, args.width), pipeline.settings["shape"])
-        ]
+        shape = [given or own for given, own in zip((args.frames, args.height, args.width), pipeline.settings["shape"])]
         if shape[0] > 1:
             cli.require("av")
         check_prompts(pipeline, list({*texts, args.negative_prompt or ""}))

@@ -10,7 +10,7 @@ Leaves 00000.png, ... docs/sdxl.md says which mode to choose.
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from PIL import Image, ImageOps
@@ -50,9 +50,7 @@ def make_parser() -> cli.Parser:
         default="patch",
         help="naive_patch bands don't see each other",
     )
-    add(
-        "--sync", choices=CHOICES["sync"], default="stale", help="stale reads other bands a step late; exact waits"
-    )
+    add("--sync", choices=CHOICES["sync"], default="stale", help="stale reads other bands a step late; exact waits")
     add("--warmup-steps", type=cli.count, default=4, help="synchronous steps after the first")
     add("--split-scheme", choices=CHOICES["split_scheme"], default="row", help="how naive_patch cuts")
     add("--no-split-batch", action="store_true", help="keep both guidance branches on every rank")
@@ -110,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         names = ("model", "negative_prompt", "steps", "guidance", "two_pass", "strength")
         notes = chosen | {name: getattr(args, name) for name in names} | {"ranks": pipe.world.size}
         ranks.barrier()  # every rank has seen --out empty
-        written = []
+        written: list[Future[None]] = []
         for numbers in batches(pipe, texts, args.negative_prompt, args.batch):
             began = time.perf_counter()
             images = pipe(

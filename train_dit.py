@@ -52,9 +52,7 @@ def make_parser() -> cli.Parser:
     switch, amount = argparse.BooleanOptionalAction, cli.number(float, 0)
     add = parser.add_argument_group("data and model").add_argument
     add("--data", type=Path, metavar="DIR", help="latent shards")
-    add(
-        "--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init"
-    )
+    add("--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init")
     add("--init", metavar="PATH", help="start from these weights: a folder, a file or a hub name")
     add("--pooled-clip", action="store_true", help="also condition on CLIP's pooled caption")
     for name in ("vae", "t5", "clip"):
@@ -64,7 +62,7 @@ def make_parser() -> cli.Parser:
     add("--batch", type=cli.positive, default=256, help="samples a step, over all ranks")
     add("--seed", type=cli.seed, default=0, help="decides the weights, data order, noise and dropout")
     add("--optimizer", choices=["muon", "adamw"], default="muon", help="muon leaves the embeddings to AdamW")
-    add("--lr", type=amount, help="by default 0.5 / width with Muon, half that with AdamW, a tenth with --init")
+    add("--lr", type=amount, help="by default from the width and the optimizer; a tenth of that with --init")
     add("--warmup-steps", type=cli.count, help="by default 5%% of --steps, at most 1000")
     add("--decay", type=cli.fraction, default=0.3, help="last share of the steps, over which the rate falls to 0")
     add("--weight-decay", type=amount, default=0.01, help="on matrices")
@@ -104,13 +102,13 @@ def make_parser() -> cli.Parser:
 
 def data_settings(args: argparse.Namespace, dataset: Dataset) -> dict[str, Any]:
     """What the shards say about their making, with the flags on top. The saved model records it for sampling."""
-    settings = dataset.settings | {k: cli.model_name(v) for k in ("vae", "t5", "clip") if (v := getattr(args, k))}
+    settings: dict[str, Any] = dataset.settings | {
+        k: cli.model_name(v) for k in ("vae", "t5", "clip") if (v := getattr(args, k))
+    }
     if args.vae:
         vae = VAE.load(args.vae)
         if vae.channels != settings["channels"]:
-            raise UserError(
-                f"--vae {args.vae} has {vae.channels} channels and the shards have {settings['channels']}"
-            )
+            raise UserError(f"--vae {args.vae} has {vae.channels} channels and the shards have {settings['channels']}")
         settings |= {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
     if args.pooled_clip and not settings["clip_len"]:
         raise UserError("--pooled-clip needs clip_ids: make the shards again without --clip none")
@@ -145,8 +143,10 @@ def settle_defaults(args: argparse.Namespace, config: DiTConfig, samples: int, w
     """Fills in the flags whose defaults depend on the model and the data."""
     share = -(-min(args.batch, samples) // world_size)
     args.micro_batch = min(args.micro_batch or share, share)
+    # Tuned on the tiny model, and scaled so that XL with AdamW gets about the customary 1e-4.
+    rate = (0.012 if args.optimizer == "muon" else 0.004) * min(1, 128 / config.hidden_size) ** 1.5
     defaults = {
-        "lr": 0.5 / config.hidden_size / (1 if args.optimizer == "muon" else 2) / (10 if args.init else 1),
+        "lr": rate / (10 if args.init else 1),
         "warmup_steps": min(args.steps // 20, 1000),
         "val_samples": min(samples // 100, 1024) if samples >= 1000 else 0,
         "reshard_after_forward": 24 * config.num_layers * config.hidden_size**2 > 2e9,
@@ -171,9 +171,7 @@ def dry_run(args: argparse.Namespace) -> None:
     log(f"batch {args.batch}: {rounds} micro-batches of {args.micro_batch} on each rank")
     tokens = {extent: math.prod(patch_grid(extent, config.patch_size)) for extent in buckets}
     for extent, count in buckets.items():
-        log(
-            f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {-(-count // args.batch):,} steps an epoch"
-        )
+        log(f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {-(-count // args.batch):,} steps")
     plan = memory_plan(
         config,
         shards=shards,
@@ -202,24 +200,20 @@ def build_model(
         if args.compile:
             block.compile(fullgraph=True)
     for part in model.values():
-        blocks = dit.double_blocks if part is dit else []
+        blocks = list(dit.double_blocks) if part is dit else []
         fsdp.shard(part, blocks, mesh, dtype, args.reshard_after_forward, args.cpu_offload, args.pin_memory)
     return model.to_empty(device="cpu" if args.cpu_offload else mesh.device_type)
 
 
 def learning_rate(args: argparse.Namespace, step: int) -> float:
     """Warm-up, a plateau, then linear decay: raising --steps before the decay changes nothing behind it."""
-    return args.lr * min(
-        1, step / max(args.warmup_steps, 1), (args.steps - step + 1) / max(args.decay * args.steps, 1)
-    )
+    return args.lr * min(1, step / max(args.warmup_steps, 1), (args.steps - step + 1) / max(args.decay * args.steps, 1))
 
 
 @contextlib.contextmanager
 def stop_signals() -> Iterator[list[int]]:
     caught: list[int] = []
-    before = {
-        s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGUSR1)
-    }
+    before = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGUSR1)}
     try:
         yield caught
     finally:
@@ -288,10 +282,7 @@ class Run:
         bucket = max(self.order.buckets, key=len)
         ids = bucket[:: -(-len(bucket) // min(4, self.args.micro_batch))]
         batch, empty = (
-            {
-                k: t.to(self.world.device)
-                for k, t in self.objective.draw(ids, ids, 0, Recipe(caption_dropout=p)).items()
-            }
+            {k: t.to(self.world.device) for k, t in self.objective.draw(ids, ids, 0, Recipe(caption_dropout=p)).items()}
             for p in (0, 1)
         )
         noise = draw_noise(batch["noise"].shape[1:], make_generators(range(len(ids)))).to(self.world.device)
@@ -393,9 +384,7 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
             bad = 0 if math.isfinite(metrics["loss"] + metrics["grad_norm"]) else bad + 1
             if bad == MAX_BAD_STEPS or (last and not run.optimizer.updates):
                 checkpoints.wait()
-                raise UserError(
-                    f"the loss was not finite for {bad} steps in a row: check the shards, or lower --lr"
-                )
+                raise UserError(f"the loss was not finite for {bad} steps in a row: check the shards, or lower --lr")
             if last or stopping or step % args.save_every == 0:
                 checkpoints.save(step, run.optimizer.state_dict(), {"updates": run.optimizer.updates})
             checkpoints.wait(block=last or stopping)

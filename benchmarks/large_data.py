@@ -63,8 +63,6 @@ if __name__ == "__main__":
 
         with torch.device("meta"):
             model = DiT(DiTConfig(**PRESETS["L"]))  # type: ignore[arg-type]
-        save_dit(
-            folder / "model", model.config, {k: torch.ones(v.shape) for k, v in model.state_dict().items()}, {}
-        )
+        save_dit(folder / "model", model.config, {k: torch.ones(v.shape) for k, v in model.state_dict().items()}, {})
         added = {f"{n} ranks": max(run_ranks(n, load_sharded, folder / "model")) for n in (1, 2, 4)}
         show({"model_mb": sum(p.nbytes for p in model.parameters()) / 2**20, "added_mb_while_loading": added})

@@ -63,7 +63,7 @@ def start_ranks(count: int, function: Callable[..., Any], *args: Any) -> tuple[l
 def run_ranks(count: int, function: Callable[..., Any], *args: Any, timeout: float = 300) -> list[Any]:
     """Each rank's result, with tensors as NumPy arrays."""
     processes, results = start_ranks(count, function, *args)
-    found, deadline = {}, time.monotonic() + timeout
+    found, deadline = dict[int, Any](), time.monotonic() + timeout
     try:
         while len(found) < count:
             try:

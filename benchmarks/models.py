@@ -12,9 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from common import linfusion
 
-WORDS = (
-    "a an the of and in on red green blue black white square circle dot cat dog photo moving left right up down"
-)
+WORDS = "a an the of and in on red green blue black white square circle dot cat dog photo moving left right up down"
 # Channels, layers a block, transformer depths, heads, text width and the VAE's channels.
 SDXL_SIZES: dict[str, tuple[Any, ...]] = {
     "tiny": ((16, 32, 32), 1, (1, 1, 1), (1, 2, 2), 32, (8, 8, 16, 16)),
@@ -132,7 +130,5 @@ def add_linfusion(unet: Any, hidden: int | None = None, folder: Path | None = No
             for name, m in modules
         ]
         (folder / "config.json").write_text(json.dumps({"modules_list": entries}))
-        weights = {
-            f"{i}.{key}": value for i, (_, m) in enumerate(modules) for key, value in m.state_dict().items()
-        }
+        weights = {f"{i}.{key}": value for i, (_, m) in enumerate(modules) for key, value in m.state_dict().items()}
         save_file(weights, folder / linfusion.WEIGHTS)

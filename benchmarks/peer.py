@@ -25,7 +25,5 @@ def distrifuser(
         n_device_per_batch=per_branch, device=stock.device, split_group=None,
         batch_group=dist.new_subgroups(per_branch)[0] if split_batch else None,
     )  # fmt: skip
-    stock.unet = (pipelines.NaivePatchUNet if mode == "naive_patch" else pipelines.DistriUNetPP)(
-        stock.unet, config
-    )
+    stock.unet = (pipelines.NaivePatchUNet if mode == "naive_patch" else pipelines.DistriUNetPP)(stock.unet, config)
     return pipelines.DistriSDXLPipeline(stock, config)

@@ -37,9 +37,7 @@ from common.sources import find_sources
 
 def write_tar(path: Path, count: int) -> Path:
     rng, files = np.random.default_rng(0), []
-    photos = [
-        Image.fromarray(getattr(skimage.data, name)()) for name in ("astronaut", "coffee", "chelsea", "rocket")
-    ]
+    photos = [Image.fromarray(getattr(skimage.data, name)()) for name in ("astronaut", "coffee", "chelsea", "rocket")]
     for width, height in [(1376, 1032), (1032, 1376), (1450, 967), (1190, 1190)] * 8:
         mosaic = Image.new("RGB", (width, height))
         for y in range(-int(rng.integers(300)), height, 300):
@@ -61,9 +59,7 @@ def usual_method(tar: Path) -> Iterator[np.ndarray]:
         image = Image.open(io.BytesIO(data)).convert("RGB")
         side = min(image.size)
         left, top = (image.width - side) // 2, (image.height - side) // 2
-        return np.asarray(
-            image.crop((left, top, left + side, top + side)).resize((256, 256), Image.Resampling.BICUBIC)
-        )
+        return np.asarray(image.crop((left, top, left + side, top + side)).resize((256, 256), Image.Resampling.BICUBIC))
 
     with tarfile.open(tar) as archive:
         members = {info.name: file.read() for info in archive if (file := archive.extractfile(info))}
@@ -78,9 +74,7 @@ def batches(args: Any, device: str = "cpu") -> Iterator[prep_latents.Batch]:
 
 
 def our_method(tar: Path, *flags: str) -> Iterator[np.ndarray]:
-    for batch in batches(
-        prep_latents.make_parser().parse_args(["--src", str(tar), "--out", str(tar.parent), *flags])
-    ):
+    for batch in batches(prep_latents.make_parser().parse_args(["--src", str(tar), "--out", str(tar.parent), *flags])):
         yield from batch.pixels[:, 0].numpy() if batch.keys else ()
 
 
@@ -102,9 +96,7 @@ def measure_host() -> dict[str, Any]:
         seconds = race(
             {name: lambda m=m: sum(1 for _ in m(small)) for name, m in methods.items()}, 3, time.process_time
         )  # type: ignore[misc]
-        pixels = {
-            name: to_float(torch.from_numpy(np.stack(list(method(small))))) for name, method in methods.items()
-        }
+        pixels = {name: to_float(torch.from_numpy(np.stack(list(method(small))))) for name, method in methods.items()}
         return {
             "pictures_per_cpu_second": {name: 300 / value for name, value in seconds.items()},
             "speedup": {name: seconds["usual"] / value for name, value in seconds.items()},
@@ -124,7 +116,8 @@ def measure_gpu(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
         models.sdxl_vae("full", force_upcast=False).save_pretrained(folder / "vae")
         for i in (1, 2):
             os.link(write_tar(folder / "0.tar", count) if i == 1 else folder / "0.tar", folder / f"{i}.tar")
-        flags = f"--src {folder}/*.tar --vae {folder}/vae --t5 {models.save_t5(folder / 't5')} --clip none --out {folder}/out"
+        flags = f"--src {folder}/*.tar --vae {folder}/vae --t5 {models.save_t5(folder / 't5')}"
+        flags += f" --clip none --out {folder}/out"
         args = prep_latents.make_parser().parse_args(flags.split())
         encoder = prep_latents.Encoder(args, torch.device("cuda:0"))
         x = torch.randn(128, 3, 256, 256, device="cuda", dtype=torch.float16)

@@ -18,10 +18,8 @@ from common.graphs import prepare_compiler
 from common.sdxl_pipeline import Options, SDXLPipeline
 
 GPU = torch.cuda.is_available()
-PROMPT, JOB = (
-    "a photo of a cat",
-    {"num_inference_steps": 50 if GPU else 12, "height": 1024 if GPU else 256, "width": 1024 if GPU else 256},
-)
+PROMPT, SIDE = "a photo of a cat", 1024 if GPU else 256
+JOB: dict[str, Any] = {"num_inference_steps": 50 if GPU else 12, "height": SIDE, "width": SIDE}
 
 
 def stock_pipeline(device: torch.device) -> Any:
@@ -44,9 +42,7 @@ def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
                 "ours, compiled, cache interval 3": Options(compile=True, cache_interval=3),
             }
         rivals, first_call, errors = {"diffusers": functools.partial(stock, PROMPT, **JOB)}, {}, {}
-        noise = torch.randn(
-            1, 4, JOB["height"] // 8, JOB["width"] // 8, generator=torch.Generator().manual_seed(0)
-        )
+        noise = torch.randn(1, 4, JOB["height"] // 8, JOB["width"] // 8, generator=torch.Generator().manual_seed(0))
         expected = rivals["diffusers"](latents=noise.to(stock.dtype), output_type="latent").images
         rivals["diffusers"](num_inference_steps=2)
         with contextlib.ExitStack() as stack:

@@ -55,9 +55,7 @@ def train(folder: Path) -> None:
     data, labels = read_split("train", 4000)
     pixels = to_float(resize_and_crop(torch.from_numpy(data)[:, None], 32)).expand(-1, 3, -1, -1)
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
-    vae = models.sdxl_vae(
-        "tiny", block_out_channels=(16, 16), mid_block_add_attention=False, sample_size=32, **blocks
-    )
+    vae = models.sdxl_vae("tiny", block_out_channels=(16, 16), mid_block_add_attention=False, sample_size=32, **blocks)
 
     def reconstruction() -> torch.Tensor:
         x = pixels[torch.randint(len(pixels), (8,))]
@@ -108,9 +106,7 @@ def draw(model: str, prompts: list[str]) -> dict[str, np.ndarray]:
                 )
                 latents = peer(prompt, latents=noise.to(dtype), output_type="latent", **job).images
                 peer.pipeline.unet.comm_manager.clear()
-                images.append(
-                    ((pipe.decode(latents)[0].permute(1, 2, 0) + 1) * 127.5).round().byte().cpu().numpy()
-                )
+                images.append(((pipe.decode(latents)[0].permute(1, 2, 0) + 1) * 127.5).round().byte().cpu().numpy())
             found[name] = np.stack(images)
     return found
 
@@ -132,9 +128,7 @@ def main() -> None:
         print(f"| {name} | {' | '.join(f'{score:.1f}' for score in scores)} |")
     columns = found[1] | found[4]
     tiles = [(Image.fromarray(pictures[i]), name) for i in (0, 3, 4, 9) for name, pictures in columns.items()]
-    save_png(
-        args.out / "sheet.png", contact_sheet([t for t, _ in tiles], [name for _, name in tiles], len(columns))
-    )
+    save_png(args.out / "sheet.png", contact_sheet([t for t, _ in tiles], [name for _, name in tiles], len(columns)))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,5 @@ if __name__ == "__main__":
             _ = tokens.coords
         return sparse_to_batched_tensor(tokens, patch)
 
-    seconds = race(
-        {"plain": plain, "sparse": lambda: round_trip(False), "by coordinate": lambda: round_trip(True)}, 60
-    )
+    seconds = race({"plain": plain, "sparse": lambda: round_trip(False), "by coordinate": lambda: round_trip(True)}, 60)
     show({"seconds": seconds, "cost": {name: value / seconds["plain"] for name, value in seconds.items()}})

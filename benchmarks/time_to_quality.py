@@ -44,12 +44,8 @@ RECIPES = {
 
 
 def read_split(name: str, count: int) -> tuple[np.ndarray, Tensor]:
-    pixels = np.frombuffer(
-        gzip.decompress((DATA / f"{name}-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16
-    )
-    labels = np.frombuffer(
-        gzip.decompress((DATA / f"{name}-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8
-    )
+    pixels = np.frombuffer(gzip.decompress((DATA / f"{name}-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16)
+    labels = np.frombuffer(gzip.decompress((DATA / f"{name}-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8)
     return pixels.reshape(-1, 28, 28)[:count].copy(), torch.tensor(labels[:count]).long()
 
 
@@ -85,9 +81,7 @@ def make_judge() -> Callable[[Tensor, Tensor], dict[str, float]]:
         made = (features(samples) - centre) @ axes
         a, b = real[:, :64].T.cov(), made[:, :64].T.cov()
         distance = (
-            made[:, :64].mean(0).square().sum()
-            + (a + b).trace()
-            - 2 * torch.linalg.eigvals(a @ b).sqrt().real.sum()
+            made[:, :64].mean(0).square().sum() + (a + b).trace() - 2 * torch.linalg.eigvals(a @ b).sqrt().real.sum()
         )
         return {
             "frechet": float(distance),
@@ -147,8 +141,7 @@ def main() -> None:
     def row(name: str, flags: str, steps: int, seconds: float) -> None:
         runs = [quality(flags, steps, seed) for seed in SEEDS]
         scores = [
-            ", ".join(f"{run[key]:{form}}" for run in runs)
-            for key, form in (("frechet", ".2f"), ("accuracy", ".0%"))
+            ", ".join(f"{run[key]:{form}}" for run in runs) for key, form in (("frechet", ".2f"), ("accuracy", ".0%"))
         ]
         print(f"| {name} | {steps} | {steps * seconds:.0f} | {' | '.join(scores)} |", flush=True)
 
@@ -158,9 +151,7 @@ def main() -> None:
     for name, flags in RECIPES.items():
         seconds = timing[flags]["seconds"]
         row(name, flags + (f" --lr {rate}" if "adamw" in flags else ""), int(budget / seconds), seconds)
-    print(
-        f"waiting for data: at most {max(t['data_seconds'] / t['seconds'] for t in timing.values()):.2%} of a step"
-    )
+    print(f"waiting for data: at most {max(t['data_seconds'] / t['seconds'] for t in timing.values()):.2%} of a step")
 
 
 if __name__ == "__main__":

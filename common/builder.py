@@ -84,9 +84,7 @@ class Builder:
         profile = builder.create_optimization_profile()
         for tensor in map(network.get_input, range(network.num_inputs)):
             if tensor.is_shape_tensor:
-                raise UserError(
-                    f"the values of input '{tensor.name}' decide shapes in {onnx}: export it as a constant"
-                )
+                raise UserError(f"the values of input '{tensor.name}' decide shapes in {onnx}: export it as a constant")
             if -1 in tuple(tensor.shape):
                 profile.set_shape(tensor.name, *(inputs[tensor.name][point] for point in POINTS))
         config.add_optimization_profile(profile)

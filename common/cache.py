@@ -44,9 +44,7 @@ class Cache:
 
     def _check_settings(self, found: dict[str, Any]) -> None:
         if changed := differences(found, self.settings):
-            raise UserError(
-                f"{self.out} was made with other settings ({changed}): restore them, or use another --out"
-            )
+            raise UserError(f"{self.out} was made with other settings ({changed}): restore them, or use another --out")
 
     def pending(self, sources: Sequence[Source], wanted: range) -> list[int]:
         """Which of `wanted` are missing or out of date. Refuses a folder that holds other work."""
@@ -54,9 +52,7 @@ class Cache:
         for path in sorted(self.out.glob("shard_*.npz")):
             meta = Shard(path).meta
             if not meta:
-                raise UserError(
-                    f"{path} does not record its settings, so it can't be continued: use another --out"
-                )
+                raise UserError(f"{path} does not record its settings, so it can't be continued: use another --out")
             self._check_settings(meta["settings"])
             index = meta["index"]
             if index >= len(sources):

@@ -38,9 +38,7 @@ class Checkpoints:
     def _checksum(self, state: dict[str, Tensor]) -> tuple[int, bool]:
         """The sum of all bit patterns, which no sharding changes, and whether every value is finite."""
         shards = [local(tensor) for tensor in state.values()]
-        sums = torch.stack([torch.stack([s.view(torch.int32).sum(), (~s.isfinite()).sum()]) for s in shards]).sum(
-            0
-        )
+        sums = torch.stack([torch.stack([s.view(torch.int32).sum(), (~s.isfinite()).sum()]) for s in shards]).sum(0)
         sums = sums.cpu() * (self.mesh.ndim == 1 or self.mesh.get_local_rank("replicate") == 0)
         dist.all_reduce(sums)
         return int(sums[0]), not sums[1]

@@ -37,9 +37,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(description=doc, formatter_class=_Help, allow_abbrev=False)
         self.add_argument("--out", default=out, metavar="DIR", help="where the results go")
         self.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"], help="auto prefers a GPU")
-        self.add_argument(
-            "--dtype", default="auto", choices=["auto", *DTYPES], help="auto is half precision on a GPU"
-        )
+        self.add_argument("--dtype", default="auto", choices=["auto", *DTYPES], help="auto is half precision on a GPU")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
@@ -129,9 +127,7 @@ def model_name(name: str | None) -> str | None:
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
     """{"lora": ["a", "b"], "vae": None} -> ["--lora", "a", "--lora", "b"]."""
-    pairs = [
-        (k, v) for k, value in values.items() for v in (value if isinstance(value, list | tuple) else [value])
-    ]
+    pairs = [(k, v) for k, value in values.items() for v in (value if isinstance(value, list | tuple) else [value])]
     return [word for k, v in pairs if v is not None for word in (f"--{k.replace('_', '-')}", str(v))]
 
 

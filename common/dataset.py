@@ -47,9 +47,7 @@ class Dataset:
                 ranges[(1, *extent)[-3:]].append(np.arange(count) + self._starts[-1])
                 self._groups.append((shard, group))
                 self._starts.append(self._starts[-1] + count)
-                digest.update(
-                    repr([(arrays[name].shape, arrays[name].crc) for name in ("latents", "t5_ids")]).encode()
-                )
+                digest.update(repr([(arrays[name].shape, arrays[name].crc) for name in ("latents", "t5_ids")]).encode())
         if not len(self):
             raise UserError(f"the shards in {folder} are empty")
         self.buckets = {extent: ids for extent in sorted(ranges) if len(ids := np.concatenate(ranges[extent]))}
@@ -99,9 +97,7 @@ class Order:
         return self._batches[position]
 
 
-def split_batch(
-    ids: np.ndarray, rank: int, ranks: int, micro: int, pad: bool
-) -> list[tuple[np.ndarray, np.ndarray]]:
+def split_batch(ids: np.ndarray, rank: int, ranks: int, micro: int, pad: bool) -> list[tuple[np.ndarray, np.ndarray]]:
     """A rank's micro-batches, as (samples, weights that sum to 1 over all ranks).
 
     All ranks get the same number, since each is a round of collectives: a rank with nothing left repeats a

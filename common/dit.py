@@ -73,9 +73,7 @@ class DiTConfig:
         for i in range(self.num_layers):
             n = kept if kept is not None and i in self.route else tokens
             full = n if i == self.num_layers - 1 else n + text
-            total += (
-                6 * d * d * (n + text) + (2 + 4 * self.mlp_width_ratio) * d * d * full + 4 * d * (n + text) ** 2
-            )
+            total += 6 * d * d * (n + text) + (2 + 4 * self.mlp_width_ratio) * d * d * full + 4 * d * (n + text) ** 2
         return total
 
 
@@ -151,9 +149,7 @@ class Block(nn.Module):
         up, gelu, down = self._part(stream, "mlp").net
         return x + down(gelu(up.proj(_modulate(x, mod[:, 3], mod[:, 4])))) * mod[:, 5]
 
-    def _run(
-        self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def _run(self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         img_mod, txt_mod = ((self._part(s, "mod").modulate_table + vec).unsqueeze(2) for s in ("img", "txt"))
         pairs = zip(self._qkv("img", img, img_mod, rope), self._qkv("txt", txt, txt_mod, None))
         q, k, v = (torch.cat(pair, dim=1).transpose(1, 2) for pair in pairs)  # (B, heads, N + L, d)
@@ -182,9 +178,7 @@ class DiT(nn.Module):
         )
         if config.pooled_dim:
             self.condition_embedder.pooled_embedder = _embedder(config.pooled_dim, d, nn.SiLU())
-        self.double_blocks = nn.ModuleList(
-            Block(config, i == config.num_layers - 1) for i in range(config.num_layers)
-        )
+        self.double_blocks = nn.ModuleList(Block(config, i == config.num_layers - 1) for i in range(config.num_layers))
         self.proj_out = nn.Linear(d, config.out_channels * math.prod(config.patch_size))
 
     def _rope(self, grid: tuple[int, ...], device: torch.device) -> Tensor:
@@ -204,9 +198,7 @@ class DiT(nn.Module):
         angle = timestep.float()[:, None] * rates
         vec = self.condition_embedder.time_embedder(torch.cat([angle.cos(), angle.sin()], dim=1).to(dtype))
         if (pooled is None) == bool(self.config.pooled_dim):
-            raise ValueError(
-                f"`pooled` must be given exactly when pooled_dim is set; it is {self.config.pooled_dim}"
-            )
+            raise ValueError(f"`pooled` must be given exactly when pooled_dim is set; it is {self.config.pooled_dim}")
         if pooled is not None:
             vec = vec + self.condition_embedder.pooled_embedder(pooled.to(dtype))
         return self.condition_embedder.time_proj(F.silu(vec)).unflatten(1, (6, -1))

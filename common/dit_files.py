@@ -75,9 +75,7 @@ class Weights:
     def _download(self) -> Path:
         from huggingface_hub import snapshot_download
 
-        if not re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", self.name) or self.name.endswith(
-            (".pt", ".pth", ".safetensors")
-        ):
+        if not re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", self.name) or self.name.endswith((".pt", ".pth", ".safetensors")):
             raise UserError(f"there is no model at '{self.name}': give train_dit.py's --out, a file or a hub name")
         # A pipeline's repository also holds a VAE and a text encoder, which are not wanted here.
         return Path(snapshot_download(self.name, ignore_patterns=["vae/*", "text_encoder*/*", "*.bin"]))
@@ -208,7 +206,7 @@ def save_dit(folder: Path, config: DiTConfig, tensors: Mapping[str, Tensor], pip
         sweep(folder)
         with atomic(folder) as draft:
             draft.mkdir()
-            files = {}
+            files: dict[str, str] = {}
             for i, names in enumerate(parts, start=1):
                 file = f"model-{i:05d}-of-{len(parts):05d}.safetensors" if parts[1:] else "model.safetensors"
                 save_file({name: fsdp.gather(tensors[name]).cpu().contiguous() for name in names}, draft / file)

@@ -79,17 +79,13 @@ def load_pipeline(
     if unknown := set(overrides) - {"vae", "t5", *UNRECORDED}:
         raise TypeError(f"unknown arguments {sorted(unknown)}")
     weights, device = Weights(name), torch.device(device)
-    settings = (
-        UNRECORDED | weights.record.get("pipeline", {}) | {k: v for k, v in overrides.items() if v is not None}
-    )
+    settings = UNRECORDED | weights.record.get("pipeline", {}) | {k: v for k, v in overrides.items() if v is not None}
     if "vae" not in settings or "t5" not in settings:
         raise UserError(f"'{name}' does not record its VAE and text encoder: give --vae and --t5")
     shape = weights.config(config)
     vae = VAE.load(settings["vae"], device, vae_dtype)
     if vae.channels != shape.out_channels:
-        raise UserError(
-            f"the DiT makes {shape.out_channels} channels and --vae {settings['vae']} takes {vae.channels}"
-        )
+        raise UserError(f"the DiT makes {shape.out_channels} channels and --vae {settings['vae']} takes {vae.channels}")
     if (width := text_width(settings["t5"])) != shape.text_dim:
         raise UserError(f"the DiT takes text {shape.text_dim} wide and --t5 {settings['t5']} gives {width}")
     clip = settings["clip"] if shape.pooled_dim else None

@@ -70,13 +70,9 @@ class Engine:
             if x.ndim != len(entry["min"]) or any(
                 not a <= n <= b for a, n, b in zip(entry["min"], x.shape, entry["max"])
             ):
-                problem = (
-                    f"input '{name}' is {list(x.shape)} and the engine takes {entry['min']} to {entry['max']}"
-                )
+                problem = f"input '{name}' is {list(x.shape)} and the engine takes {entry['min']} to {entry['max']}"
                 raise mismatch(problem, self.flags, self.record)
-        return self.run([x.to(TYPES[e["type"]]) for x, e in zip(inputs, entries.values())] if entries else inputs)[
-            0
-        ]
+        return self.run([x.to(TYPES[e["type"]]) for x, e in zip(inputs, entries.values())] if entries else inputs)[0]
 
     def admit(self, **sizes: int) -> None:
         """Checks a job in the user's terms (batch, frames, height, width, text_len) before any work is done."""

@@ -44,9 +44,7 @@ class Export:
     attention: Callable[[dict[str, int]], int]  # units of each axis -> entries of the largest attention matrix
 
     def units(self, point: str) -> dict[str, int]:
-        return {
-            d.name: getattr(d.units, point) for dims in self.inputs.values() for d in dims if isinstance(d, Axis)
-        }
+        return {d.name: getattr(d.units, point) for dims in self.inputs.values() for d in dims if isinstance(d, Axis)}
 
     def shape(self, name: str, units: dict[str, int]) -> list[int]:
         return [units[d.name] * d.multiple if isinstance(d, Axis) else d for d in self.inputs[name]]
@@ -102,9 +100,7 @@ def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int)
     latent_frames = Span(*(1 + (n - 1) // temporal for n in ranges["frames"]))
     if any((n - 1) % temporal for n in ranges["frames"]):
         raise UserError(f"this model's VAE takes {temporal}k+1 frames, not --frames {ranges['frames']}")
-    frames = (
-        latent_frames.min if latent_frames.min == latent_frames.max else _axis("frames", latent_frames, pt, pt)
-    )
+    frames = latent_frames.min if latent_frames.min == latent_frames.max else _axis("frames", latent_frames, pt, pt)
     height, width = (
         _axis("height", ranges["height"], spatial * ph, ph),
         _axis("width", ranges["width"], spatial * pw, pw),
@@ -196,9 +192,7 @@ def _compare(export: Export, path: Path, tolerance: float, device: torch.device)
     for point in POINTS:
         units = export.units(point)
         while export.attention(units) * 8 > room and units != smallest:
-            name = next(
-                n for n in sorted(units, key=lambda n: (n != "batch", -units[n])) if units[n] > smallest[n]
-            )
+            name = next(n for n in sorted(units, key=lambda n: (n != "batch", -units[n])) if units[n] > smallest[n])
             units[name] = max(smallest[name], units[name] * 3 // 4)
         shape = "x".join(map(str, export.shape(next(iter(export.inputs)), units)))
         if export.attention(units) * 8 > room:

@@ -90,6 +90,4 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def check_version(record: dict[str, Any], newest: int, path: object) -> None:
     if record.get("format_version", 1) > newest:
-        raise UserError(
-            f"{path} has format version {record['format_version']}: upgrade diffusion-stages to read it"
-        )
+        raise UserError(f"{path} has format version {record['format_version']}: upgrade diffusion-stages to read it")

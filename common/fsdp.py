@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable, Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -34,9 +35,7 @@ def make_mesh(world: World, shard_dim: int | None = None) -> DeviceMesh:
     shards = shard_count(world.size, shard_dim)
     if shards == world.size:
         return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
-    return init_device_mesh(
-        world.device.type, (world.size // shards, shards), mesh_dim_names=("replicate", "shard")
-    )
+    return init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("replicate", "shard"))
 
 
 def shard(
@@ -73,9 +72,9 @@ def local(tensor: Tensor) -> Tensor:
 
 def gather(tensor: Tensor) -> Tensor:
     """The whole tensor. All ranks must call."""
-    return (
-        tensor.detach().to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
-    )
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
 
 
 def fill(model: nn.Module, source: Callable[[str, torch.Size, slice], Tensor]) -> None:

@@ -61,9 +61,7 @@ class Graphed:
             try:
                 replay, output = self.capture(lambda: self.function(*inputs, **options))
             except RuntimeError as error:
-                raise UserError(
-                    f"CUDA graph capture failed: run with --no-cuda-graph [{one_line(error)}]"
-                ) from error
+                raise UserError(f"CUDA graph capture failed: run with --no-cuda-graph [{one_line(error)}]") from error
             self.graphs[key] = inputs, replay, output
         return output.clone()  # the next replay overwrites it
 

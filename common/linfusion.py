@@ -33,9 +33,7 @@ def apply_linfusion(unet: nn.Module, name: str) -> None:
     from huggingface_hub import snapshot_download
 
     with loading("LinFusion model", name):
-        folder = Path(
-            name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["config.json", WEIGHTS])
-        )
+        folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["config.json", WEIGHTS]))
         entries, weights = read_json(folder / "config.json")["modules_list"], load_file(folder / WEIGHTS)
         modules = dict(unet.named_modules())
         for i, entry in enumerate(entries):
@@ -46,9 +44,7 @@ def apply_linfusion(unet: nn.Module, name: str) -> None:
                 )
             convert(attention, entry.get("projection_mid_dim"))
             attention.heads = entry["heads"]
-            attention.load_state_dict(
-                {k.partition(".")[2]: v for k, v in weights.items() if k.startswith(f"{i}.")}
-            )
+            attention.load_state_dict({k.partition(".")[2]: v for k, v in weights.items() if k.startswith(f"{i}.")})
 
 
 def summarise(attention: Any, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,16 @@ from common.files import atomic
 from common.optim import takes_muon
 
 # Dense bf16 TFLOP/s from NVIDIA's datasheets. The first name found in the GPU's own decides.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312, "L40S": 362}  # fmt: skip
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+}
 
 
 def peak_flops(device: torch.device) -> float | None:

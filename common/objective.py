@@ -46,15 +46,11 @@ class Objective:
     def _encode_ahead(self) -> None:
         """A small set of captions is encoded once, in a fixed order, and the text encoder leaves the loop."""
         tokens = self.dataset.read(np.arange(len(self.dataset)), list(self.empty))
-        rows = torch.cat(
-            [torch.cat([tokens[name].long(), empty.long()]) for name, empty in self.empty.items()], dim=1
-        )
+        rows = torch.cat([torch.cat([tokens[name].long(), empty.long()]) for name, empty in self.empty.items()], dim=1)
         distinct, self._row_of = rows.unique(dim=0, return_inverse=True)  # the empty caption comes last
         if len(distinct) * self.encoder.tokenizer.length <= 32_768:
             widths = [empty.shape[1] for empty in self.empty.values()]
-            parts = [
-                self.encoder(dict(zip(self.empty, chunk.split(widths, dim=1)))) for chunk in distinct.split(64)
-            ]
+            parts = [self.encoder(dict(zip(self.empty, chunk.split(widths, dim=1)))) for chunk in distinct.split(64)]
             text, mask, *pooled = (torch.cat(part) for part in zip(*parts))
             used = int(mask.any(0).nonzero().max()) + 1
             used += -used % 8 * text.is_cuda  # attention kernels want aligned lengths

@@ -115,9 +115,7 @@ class Optimizer:
                 torch._foreach_lerp_(grads, momenta, MOMENTUM)  # Nesterov
                 updates = self._orthogonalise_shards(grads, shape).to(self._device)
                 # Scaled to AdamW's typical update size (arXiv 2502.16982), so that one learning rate serves both.
-                torch._foreach_add_(
-                    self._rows("model", names), updates.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5
-                )
+                torch._foreach_add_(self._rows("model", names), updates.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5)
 
         names = [name for name in self._adam if gradients[name].numel()]
         weights, grads = self._rows("model", names), [gradients[name] for name in names]

@@ -144,7 +144,5 @@ def contact_sheet(images: Sequence[Image.Image], labels: Sequence[str] = (), col
         sheet.paste(image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST), (x, y))
         if labels:
             lines = textwrap.wrap(labels[i], cell_w // 6, max_lines=2, placeholder="...")
-            draw.text(
-                (x + width * zoom / 2, y + height * zoom + 1), "\n".join(lines), "black", font, "ma", 1, "center"
-            )
+            draw.text((x + width * zoom / 2, y + height * zoom + 1), "\n".join(lines), "black", font, "ma", 1, "center")
     return sheet

@@ -56,9 +56,7 @@ def read_graph(path: Path) -> Graph:
 
     weights = {tensor.name for tensor in model.graph.initializer}
     tensors = [*model.graph.initializer, *(a.t for node in model.graph.node for a in node.attribute)]
-    data = sorted(
-        {path.parent / e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
-    )
+    data = sorted({path.parent / e.value for tensor in tensors for e in tensor.external_data if e.key == "location"})
     if missing := [file for file in data if not file.is_file()]:
         raise UserError(f"{path} keeps its weights in {missing[0]}, which does not exist")
     inputs = {value.name: describe(value) for value in model.graph.input if value.name not in weights}
@@ -85,15 +83,11 @@ def resolve(graph: Graph, shapes: Mapping[str, Any], axes: Mapping[str, Any]) ->
     shared = {axis: (_parse("axis", axis, value), f"the axis '{axis}'") for axis, value in axes.items()}
     resolved: dict[str, list[Span]] = {}
     for name, value in shapes.items():
-        dims: Sequence[Any] = (
-            value if isinstance(value, list | tuple) else re.split("[xX,]", str(value).strip("()[] "))
-        )
+        dims: Sequence[Any] = value if isinstance(value, list | tuple) else re.split("[xX,]", str(value).strip("()[] "))
         declared = graph.inputs[name]["shape"]
         resolved[name] = spans = [_parse("input", name, dim) for dim in dims]
         if len(spans) != len(declared):
-            raise UserError(
-                f"input '{name}' has {len(declared)} dimensions {declared}, and its range has {len(spans)}"
-            )
+            raise UserError(f"input '{name}' has {len(declared)} dimensions {declared}, and its range has {len(spans)}")
         for i, (dim, given_span) in enumerate(zip(declared, spans)):
             if isinstance(dim, int) and given_span != (dim, dim, dim):
                 raise UserError(f"input '{name}': dimension {i} is fixed at {dim}, so it can't be {given_span}")

@@ -68,7 +68,7 @@ class SampleLogger:
         if still:
             save_png(path, sheets[0])
         else:
-            save_mp4(path, torch.from_numpy(np.stack(sheets)).permute(3, 0, 1, 2), self.fps)
+            save_mp4(path, torch.from_numpy(np.array(sheets)).permute(3, 0, 1, 2), self.fps)
         if self._board:
             # add_video needs moviepy to make what TensorBoard shows: a picture summary that holds a GIF.
             data, summary = io.BytesIO(), require("tensorboard.compat.proto.summary_pb2", "tensorboard").Summary
@@ -78,9 +78,7 @@ class SampleLogger:
                 "duration": 1000 / self.fps,
             }
             sheets[0].save(data, "PNG") if still else sheets[0].save(data, "GIF", loop=0, **animation)
-            image = summary.Image(
-                height=sheets[0].height, width=sheets[0].width, encoded_image_string=data.getvalue()
-            )
+            image = summary.Image(height=sheets[0].height, width=sheets[0].width, encoded_image_string=data.getvalue())
             self._board.file_writer.add_summary(summary(value=[summary.Value(tag=tag, image=image)]), step)
         if self._wandb:
             wandb = require("wandb")

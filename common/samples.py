@@ -208,9 +208,7 @@ def pair(members: list[Member], fields: tuple[str, ...]) -> tuple[list[Sample], 
         keys[sample.key] += 1
         sample.key += f"~{keys[sample.key]}" if keys[sample.key] > 1 else ""
     skips += [Skip(m.name, "no picture") for near in sidecars.values() for m in near if m not in used]
-    return samples, skips + [
-        Skip(name, "no picture", "listed in the metadata") for name in listed if name not in used
-    ]
+    return samples, skips + [Skip(name, "no picture", "listed in the metadata") for name in listed if name not in used]
 
 
 def list_folder(root: Path, ignore: Path) -> tuple[list[Member], list[Skip]]:
@@ -229,9 +227,7 @@ def list_folder(root: Path, ignore: Path) -> tuple[list[Member], list[Skip]]:
                 elif not path.name.startswith("."):
                     walk(path, above | {real})
             except OSError as error:
-                skips.append(
-                    Skip(name, "broken link" if path.is_symlink() else "unreadable", error.strerror or "")
-                )
+                skips.append(Skip(name, "broken link" if path.is_symlink() else "unreadable", error.strerror or ""))
 
     walk(root, frozenset([ignore.resolve()]) - {root.resolve()})
     return members, skips

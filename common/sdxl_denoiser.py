@@ -77,9 +77,7 @@ class Denoiser:
         self.cuts = options.cuts(size, count, 2**unet.num_upsamplers)
         self.bands = None
         if count > 1 and options.parallelism == "patch":
-            self.bands = Bands(
-                self.cuts[0][1], half if self.branches == 2 else None, remember=options.sync == "stale"
-            )
+            self.bands = Bands(self.cuts[0][1], half if self.branches == 2 else None, remember=options.sync == "stale")
         model = engine or UNet(unet, Layers(self.bands, options.compile), keep_deep=options.cache_interval > 1)
         self.model = Graphed(model, capture)
 
@@ -104,9 +102,7 @@ class Denoiser:
         band = self.model(sample, timestep.expand(len(sample)), *condition, **phase)
 
         parts = gather_bands(band, lengths * self.branches, axis)
-        output = torch.cat(
-            [torch.cat(parts[i : i + len(lengths)], axis) for i in range(0, len(parts), len(lengths))]
-        )
+        output = torch.cat([torch.cat(parts[i : i + len(lengths)], axis) for i in range(0, len(parts), len(lengths))])
         if not self.guided:
             return output.float()
         without, with_text = output.float().chunk(2)

@@ -32,9 +32,7 @@ SUPPORTED = {
 def check_unet(unet: Any) -> None:
     for key, value in (SUPPORTED | {"in_channels": unet.config.out_channels}).items():
         if unet.config[key] != value:
-            raise UserError(
-                f"the UNet has {key}={unet.config[key]!r}, not {value!r}: use a text-to-image SDXL model"
-            )
+            raise UserError(f"the UNet has {key}={unet.config[key]!r}, not {value!r}: use a text-to-image SDXL model")
 
 
 def transformer_blocks(unet: nn.Module) -> list[Any]:
@@ -136,9 +134,7 @@ class Layers:
     def resnet(self, block: Any, x: Tensor, time: Tensor | None = None) -> Tensor:
         h = self.norm(block.norm1, x, block.conv1)
         h = h if time is None else h + block.time_emb_proj(time)[:, :, None, None]
-        return self.norm(block.norm2, h, block.conv2) + (
-            x if block.conv_shortcut is None else block.conv_shortcut(x)
-        )
+        return self.norm(block.norm2, h, block.conv2) + (x if block.conv_shortcut is None else block.conv_shortcut(x))
 
     def transformer(self, module: Any, x: Tensor, text_kv: dict[Any, Tensor]) -> Tensor:
         def pointwise(layer: Any, tokens: Tensor) -> Tensor:  # a Linear or a 1x1 convolution
@@ -148,9 +144,7 @@ class Layers:
         for block in module.transformer_blocks:
             q, shared = self._before(block, tokens)
             if self.bands:
-                shared = (self.bands.average if hasattr(block.attn1, "to_q_") else self.bands.gather)(
-                    block, shared
-                )
+                shared = (self.bands.average if hasattr(block.attn1, "to_q_") else self.bands.gather)(block, shared)
             tokens = self._after(block, tokens, q, shared, text_kv[block])
         return x + pointwise(module.proj_out, tokens).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
 
@@ -179,9 +173,7 @@ class UNet:
         shallow: only the outermost layers run, on the deep features of the last full step (DeepCache).
         """
         unet, layers, bands, dtype = self.unet, self.layers, self.layers.bands, pooled.dtype
-        keys = dict(
-            zip(self._blocks, text_kv.split([2 * b.attn2.to_k.out_features for b in self._blocks], dim=-1))
-        )
+        keys = dict(zip(self._blocks, text_kv.split([2 * b.attn2.to_k.out_features for b in self._blocks], dim=-1)))
         sizes = unet.add_time_proj(time_ids.flatten()).view(time_ids.shape[0], -1).to(dtype)
         time = unet.time_embedding(unet.time_proj(timestep).to(dtype)) + unet.add_embedding(
             torch.cat([pooled, sizes], 1)

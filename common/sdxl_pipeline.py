@@ -85,7 +85,9 @@ class SDXLPipeline:
         **options: Any,
     ) -> Self:
         """Joins torchrun's ranks, if any, and loads the model. `options` are the fields of `Options`."""
-        how = Options(**options | ({"cuda_graph": False} if engine and runtime == "onnx" else {}))
+        if engine and runtime == "onnx":
+            options["cuda_graph"] = False  # it runs on the host
+        how = Options(**options)
         if engine and (how.compile or how.cache_interval > 1):
             raise UserError("--engine runs the UNet as it was built: leave out --compile and --cache-interval")
         dtype = dtype if isinstance(dtype, str) else cli.dtype_name(dtype)
@@ -137,9 +139,7 @@ class SDXLPipeline:
         bands = self.world.size // self.options.branches(self.world.size, guided)
         self.options.cuts(size, bands, 2**self.stock.unet.num_upsamplers)
         if self.engines and bands > 1:
-            raise UserError(
-                "an engine can't run in bands: use 1 rank, or 2 with guidance split, or leave out --engine"
-            )
+            raise UserError("an engine can't run in bands: use 1 rank, or 2 with guidance split, or leave out --engine")
         if self.engines:
             tokens = windows * self.stock.tokenizer_2.model_max_length
             self.engines["unet"].admit(batch=batch, height=height, width=width, text_len=tokens)
@@ -186,14 +186,10 @@ class SDXLPipeline:
             latents = noise * scheduler.init_noise_sigma
         else:
             latents = scheduler.add_noise(start.expand_as(noise), noise, timesteps[:1].repeat(len(noise)))
-        stochastic = (
-            {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
-        )
+        stochastic = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
 
         denoiser = self._denoiser(latents.shape, guidance > 1, adds_noise(scheduler))
-        time_ids = noise.new_tensor([*size, 0, 0, *size]).repeat(
-            len(text[0]), 1
-        )  # original size, crop, target size
+        time_ids = noise.new_tensor([*size, 0, 0, *size]).repeat(len(text[0]), 1)  # original size, crop, target size
         condition = denoiser.condition(text[0], text[1], time_ids)
         on_device = timesteps.to(device, torch.float32)  # float: Karras timesteps are fractional
         for step, timestep in enumerate(cli.progress(timesteps, **self._progress)):
@@ -223,9 +219,7 @@ class SDXLPipeline:
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """(B, 4, h, w) -> (B, 3, H, W) in [-1, 1], one picture at a time: in bands, or if large in tiles."""
-        return torch.cat([self.vae.decode(z[None, :, None], self._decode_raw)[:, :, 0] for z in latents]).clamp(
-            -1, 1
-        )
+        return torch.cat([self.vae.decode(z[None, :, None], self._decode_raw)[:, :, 0] for z in latents]).clamp(-1, 1)
 
     def _encode(self, pixels: Tensor) -> Tensor:
         with self.vae.tiled(pixels[0, 0].numel() > self.tile_above):
@@ -279,9 +273,7 @@ class SDXLPipeline:
         denoise = functools.partial(self._denoise, text, generators, num_inference_steps, guidance_scale)
         start = None
         if two_pass:
-            start = self._encode(
-                resize_and_crop(self.decode(denoise(self.first_pass_size(*size))), size).clamp(-1, 1)
-            )
+            start = self._encode(resize_and_crop(self.decode(denoise(self.first_pass_size(*size))), size).clamp(-1, 1))
         elif image is not None:
             start = self._encode(to_float(decode_picture(image.copy(), size))[None])
         latents = denoise(size, start, strength)

@@ -32,9 +32,7 @@ def encode_prompt(pipe: Any, text: str | None, windows: int) -> tuple[Tensor, Te
     features = []
     for tokenizer, encoder in _encoders(pipe):
         pieces, length = _pieces(tokenizer, text or ""), tokenizer.model_max_length
-        rows = [
-            [tokenizer.bos_token_id, *ids, tokenizer.eos_token_id] for ids in (pieces + [[]] * windows)[:windows]
-        ]
+        rows = [[tokenizer.bos_token_id, *ids, tokenizer.eos_token_id] for ids in (pieces + [[]] * windows)[:windows]]
         ids = torch.tensor([row + [tokenizer.pad_token_id] * (length - len(row)) for row in rows])
         output = encoder(ids.to(encoder.device), output_hidden_states=True)
         features.append(output.hidden_states[-2].flatten(0, 1))

@@ -50,9 +50,7 @@ class ShardWriter:
             for name, (spool, like) in self._spools.items():
                 shape = (spool.tell() // (math.prod(like.shape[1:]) * like.itemsize), *like.shape[1:])
                 with spool, member(name) as file:
-                    npy.write_array_header_1_0(
-                        file, {"descr": like.dtype.str, "fortran_order": False, "shape": shape}
-                    )
+                    npy.write_array_header_1_0(file, {"descr": like.dtype.str, "fortran_order": False, "shape": shape})
                     spool.seek(0)
                     shutil.copyfileobj(spool, file, 1 << 22)
             for name, text in {
@@ -88,17 +86,13 @@ class Shard:
                     if info.filename == "meta.npy":
                         self.meta = json.loads(npy.read_array(file, allow_pickle=False).item())
                         continue
-                    read = (
-                        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-                    )
+                    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
                     shape, fortran, dtype = read(file)
                     group, _, name = info.filename.removesuffix(".npy").rpartition("/")
                     if not dtype.hasobject:
                         self.groups[group][name] = Array(file.tell(), shape, dtype, fortran, info.CRC)
         except (ValueError, zipfile.BadZipFile, struct.error) as error:
-            raise UserError(
-                f"cannot read the shard {path} ({one_line(error)}): delete it and make it again"
-            ) from error
+            raise UserError(f"cannot read the shard {path} ({one_line(error)}): delete it and make it again") from error
         check_version(self.meta, FORMAT_VERSION, path)
         for arrays in self.groups.values() or [{}]:
             if missing := [name for name in REQUIRED if name not in arrays]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from common.cli import UserError, one_line, warn
 from common.samples import Sample, Skip, list_folder, list_tar, pair
@@ -44,9 +44,7 @@ class Source:
         path = _download(*self.hub, scratch) if self.hub else Path(self.name)
         with open(path, "rb") as file:
             head = file.read(262)
-        opener = next(
-            (o for magic, o in OPENERS.items() if head.startswith(magic) and head[257:] != b"ustar"), None
-        )
+        opener = next((o for magic, o in OPENERS.items() if head.startswith(magic) and head[257:] != b"ustar"), None)
         damage = []
         if opener:  # a sample's members may lie far apart, and only a plain tar can be read out of order
             scratch.mkdir(parents=True, exist_ok=True)
@@ -80,7 +78,7 @@ def _download(repo: str, file: str, commit: str, scratch: Path) -> Path:
 def _braces(pattern: str) -> list[str]:
     try:
         names = list(itertools.islice(braceexpand(pattern), MAX_SOURCES + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # unbalanced braces are part of the name
         return [pattern]
     if len(names) > MAX_SOURCES:
         raise UserError(f"{pattern} names over {MAX_SOURCES:,} files: narrow the range")

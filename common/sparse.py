@@ -41,9 +41,7 @@ class SparseTensor:
         self, feats: Tensor, coords: Tensor, extents: Sequence[Extent] | None = None, batch_size: int = 0
     ) -> None:
         if feats.ndim != 2 or coords.shape != (len(feats), 4) or coords.is_floating_point():
-            raise ValueError(
-                f"expected (N, D) and integer (N, 4), got {tuple(feats.shape)}, {tuple(coords.shape)}"
-            )
+            raise ValueError(f"expected (N, D) and integer (N, 4), got {tuple(feats.shape)}, {tuple(coords.shape)}")
         if (coords < 0).any() or (extents is not None and (coords[:, 0] >= len(extents)).any()):
             raise ValueError("coordinates must not be negative, and each item needs an extent")
         order = coords[:, 0].argsort(stable=True)
@@ -166,15 +164,9 @@ def sparse_to_batched_tensor(sparse: SparseTensor, patch_size: PatchSize, fill: 
     if sparse._grid and sparse._grid[1:] != (t, h, w):
         raise ValueError(f"these tokens were not cut with patch size {patch}")
     if sparse._coords is not None:
-        feats = feats.new_full((len(sparse), t, h, w, feats.shape[1]), fill).index_put(
-            sparse.coords.unbind(1), feats
-        )
+        feats = feats.new_full((len(sparse), t, h, w, feats.shape[1]), fill).index_put(sparse.coords.unbind(1), feats)
     b = sparse._grid[0] if sparse._grid else len(sparse)  # len() would freeze a dynamic batch
-    x = (
-        feats.reshape(b, t, h, w, pt, ph, pw, c)
-        .permute(0, 7, 1, 4, 2, 5, 3, 6)
-        .reshape(b, c, t * pt, h * ph, w * pw)
-    )
+    x = feats.reshape(b, t, h, w, pt, ph, pw, c).permute(0, 7, 1, 4, 2, 5, 3, 6).reshape(b, c, t * pt, h * ph, w * pw)
     x = x[..., : extent[-2], : extent[-1]]
     return x[:, :, 0] if len(extent) == 2 else x[:, :, : extent[0]]
 

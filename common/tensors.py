@@ -84,9 +84,7 @@ def resize_and_crop(
     wide = imgs.to(torch.promote_types(imgs.dtype, torch.float32))
     lead = (len(corners), *[1] * (imgs.ndim - 3))
     down = torch.stack([_bicubic(rows, top, span_h, height) for top, _ in corners]).view(*lead, height, rows)
-    across = torch.stack([_bicubic(columns, left, span_w, width) for _, left in corners]).view(
-        *lead, width, columns
-    )
+    across = torch.stack([_bicubic(columns, left, span_w, width) for _, left in corners]).view(*lead, width, columns)
     out = down.to(wide) @ wide @ across.to(wide).mT
     if not imgs.is_floating_point():
         out = out.round().clamp(torch.iinfo(imgs.dtype).min, torch.iinfo(imgs.dtype).max)

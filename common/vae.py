@@ -36,9 +36,7 @@ def load_autoencoder(name: str, dtype: torch.dtype) -> Any:
             name, subfolder=folder, dtype=safe_dtype(config, dtype), output_loading_info=True
         )
     if report["missing_keys"]:
-        raise UserError(
-            f"the VAE '{name}' lacks weights such as {sorted(report['missing_keys'])[0]}: fetch it again"
-        )
+        raise UserError(f"the VAE '{name}' lacks weights such as {sorted(report['missing_keys'])[0]}: fetch it again")
     return model
 
 
@@ -119,9 +117,7 @@ class VAE:
             raw = pixels.to(self._mean.device) / self._scale + self._mean
             pixels = self._run(decoder or (lambda z: self.model.decode(z)[0]), raw)
         if not pixels.isfinite().all():
-            raise UserError(
-                "the picture holds NaN or infinity, most often from overflow: try --dtype bf16 or fp32"
-            )
+            raise UserError("the picture holds NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return pixels
 
     @contextlib.contextmanager

@@ -35,9 +35,7 @@ def read_frames(file: IO[bytes], fps: float | None) -> Iterator[Image.Image]:
             due = made + 1 if fps is None else (time - start + interval / 2) * fps  # ticks nearest to this frame
             if made >= due:
                 continue
-            image = frame.to_image(
-                width=round(frame.width * (stream.sample_aspect_ratio or 1)), height=frame.height
-            )
+            image = frame.to_image(width=round(frame.width * (stream.sample_aspect_ratio or 1)), height=frame.height)
             image = image.rotate(frame.rotation, expand=True) if frame.rotation else image
             while made < due:
                 made += 1

@@ -28,12 +28,8 @@ def compare(model: str, path: str) -> None:
         generator=torch.Generator("cpu").manual_seed(int(ours.info["seed"])),
     ).images[0]
     difference = np.abs(np.asarray(ours).astype(int) - np.asarray(expected))
-    print(
-        f"difference from stock diffusers: at most {difference.max()} of 255, in {(difference > 0).mean():.3%} of the values"
-    )
-    print(
-        "The picture is noise because the weights are random: it shows that the bands agree, not what SDXL draws."
-    )
+    print(f"against stock diffusers: {(difference > 0).mean():.3%} of values differ, by at most {difference.max()}/255")
+    print("The picture is noise because the weights are random: it shows that the bands agree, not what SDXL draws.")
     if difference.max() > 2:
         sys.exit("that is more than rounding explains")
 

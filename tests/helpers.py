@@ -53,21 +53,17 @@ def write_pictures(folder, sizes):
 
 
 def prep(src, out, t5, flags=""):
-    call(
-        prep_latents, f"--src '{src}' --out {out} --t5 {t5} --t5-len 8 --clip none --vae pixels --size 32 {flags}"
-    )
+    call(prep_latents, f"--src '{src}' --out {out} --t5 {t5} --t5-len 8 --clip none --vae pixels --size 32 {flags}")
     shards = [dict(np.load(path, allow_pickle=False)) for path in sorted(out.glob("*.npz"))]
     skipped = [json.loads(line) for line in (out / "skipped.jsonl").read_text().splitlines()]
-    captions = {
-        str(k): str(c) for shard in shards for k, c in zip(shard.get("keys", ()), shard.get("captions", ()))
-    }
-    return SimpleNamespace(
-        out=out, shards=shards, captions=captions, skipped={s["name"]: s["reason"] for s in skipped}
-    )
+    captions = {str(k): str(c) for shard in shards for k, c in zip(shard.get("keys", ()), shard.get("captions", ()))}
+    return SimpleNamespace(out=out, shards=shards, captions=captions, skipped={s["name"]: s["reason"] for s in skipped})
 
 
 def train(data, out, flags=""):
-    call(train_dit, f"--data {data} --out {out} --model {MICRO} --batch 6 --steps 8 --preview-every 0 {flags}")
+    call(
+        train_dit, f"--data {data} --out {out} --model {MICRO} --batch 6 --steps 8 --lr 0.003 --preview-every 0 {flags}"
+    )
 
 
 def metric(out, name="loss"):

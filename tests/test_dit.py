@@ -94,9 +94,7 @@ def test_published_size_and_flop_count():
 def test_dropped_tokens_go_around_the_middle_blocks(dit):
     batch, seen = inputs(), []
     assert error(dit(*batch, keep=torch.tensor([[5, 1, 0, 3, 2, 4]] * 2)), dit(*batch)) < 1e-5
-    hooks = [
-        block.register_forward_hook(lambda _, a, out: seen.append((a[0], out[0]))) for block in dit.double_blocks
-    ]
+    hooks = [block.register_forward_hook(lambda _, a, out: seen.append((a[0], out[0]))) for block in dit.double_blocks]
     dit(*batch, keep=torch.tensor([[0, 2], [1, 5]]))
     for hook in hooks:
         hook.remove()
@@ -193,7 +191,8 @@ def test_decoder_models_encode_text(tmp_path):
 
 def test_pictures_depend_on_neither_batch_nor_ranks(trained, tmp_path):
     (tmp_path / "p.txt").write_bytes("a cat\r\n\r\n  red dog \r\ncafé </s> 100% {x}\r\n".encode("utf-16"))
-    flags = f"--model {trained} --prompts {tmp_path}/p.txt --steps 4 --seed 7 --height 30 --width 50 --device cpu --out {tmp_path}"
+    flags = f"--model {trained} --prompts {tmp_path}/p.txt --steps 4 --seed 7 --height 30 --width 50"
+    flags += f" --device cpu --out {tmp_path}"
     call(sample_dit, f"{flags}/one --batch 3")
     run_ranks(2, sample, f"{flags}/two --batch 1")
     run_ranks(2, sample, f"{flags}/sharded --batch 1 --shard")

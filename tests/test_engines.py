@@ -45,9 +45,7 @@ def write_onnx(path, inputs, op="Add", external=False):
     constants = [
         numpy_helper.from_array(np.ones(1, helper.tensor_dtype_to_np_dtype(k)), f"{n}_c") for n, k in kinds.items()
     ]
-    values = [
-        [helper.make_tensor_value_info(n + end, kinds[n], s) for n, s in inputs.items()] for end in ("", "_out")
-    ]
+    values = [[helper.make_tensor_value_info(n + end, kinds[n], s) for n, s in inputs.items()] for end in ("", "_out")]
     graph = helper.make_graph(
         [helper.make_node(op, [n, f"{n}_c"], [f"{n}_out"]) for n in inputs], "g", *values, constants
     )
@@ -69,7 +67,8 @@ def test_dit_engine_and_its_export_in_the_sampler(trained, latents, tmp_path, ca
     build(flags)
     assert capsys.readouterr().out.count("is up to date") == 2
 
-    job = f"--model {trained} --prompt cat --prompt dog --prompt red --batch 2 --steps 4 --height 48 --device cpu --out {tmp_path}"
+    job = f"--model {trained} --prompt cat --prompt dog --prompt red --batch 2 --steps 4 --height 48"
+    job += f" --device cpu --out {tmp_path}"
     call(sample_dit, f"{job}/torch")
     call(sample_dit, f"{job}/onnx --engine {engines} --runtime onnx")
     assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
@@ -123,16 +122,14 @@ def test_sdxl_engines_and_their_exports_in_the_sampler(sdxl, tmp_path, capsys):
 
 
 def load_in_bands(model, engine):
-    sample_sdxl.SDXLPipeline.from_pretrained(
-        model, device="cpu", engine=engine, runtime="onnx", split_batch=False
-    )("a cat")
+    sample_sdxl.SDXLPipeline.from_pretrained(model, device="cpu", engine=engine, runtime="onnx", split_batch=False)(
+        "a cat"
+    )
 
 
 @needs_rtx
 def test_fp16_sdxl_with_linfusion_builds(sdxl, linfusion, tmp_path, capsys):
-    build(
-        f"--sdxl {sdxl} --linfusion {linfusion} --dtype fp16 --out {tmp_path} --height 64 --width 64 --text-len 77"
-    )
+    build(f"--sdxl {sdxl} --linfusion {linfusion} --dtype fp16 --out {tmp_path} --height 64 --width 64 --text-len 77")
     assert [record(tmp_path / f"{name}.plan")["precision"] for name in ("unet", "vae")] == ["fp16", "fp32"]
     job = f"--model {sdxl} --prompt a --engine {tmp_path} --runtime onnx --device cpu --out {tmp_path}/s"
     assert "other weights" in refusal(capsys, sdxl_sample, job)
@@ -192,11 +189,7 @@ def test_bad_ranges_and_files_are_named(tmp_path, capsys):
 def test_ranges_by_axis_and_by_input_agree(spans):
     graph = Graph({"x": {"shape": [f"a{i}" for i in range(len(spans))]}}, {}, [])
     by_input = resolve(graph, {"x": "x".join(str(Span(*s)) for s in spans)}, {})
-    assert (
-        by_input
-        == resolve(graph, {}, {f"a{i}": s for i, s in enumerate(spans)})
-        == {"x": [tuple(s) for s in spans]}
-    )
+    assert by_input == resolve(graph, {}, {f"a{i}": s for i, s in enumerate(spans)}) == {"x": [tuple(s) for s in spans]}
 
 
 @needs_rtx

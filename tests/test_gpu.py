@@ -53,9 +53,7 @@ def test_nccl_graphs_equal_eager(count, sdxl, linfusion):
         {"linfusion": str(linfusion), "cache_interval": 2, "split_batch": False},
     ]
     modes = modes[: 2 + (count == 2)]
-    results = run_ranks(
-        count, draw, sdxl, [m | {"cuda_graph": g} for m in modes for g in (True, False)], timeout=200
-    )
+    results = run_ranks(count, draw, sdxl, [m | {"cuda_graph": g} for m in modes for g in (True, False)], timeout=200)
     assert error(results[0][0][1], stock(sdxl)) < 1e-4
     assert [case[3] for case in results[0][::2]] == [1, 2, 3][: len(modes)]
     for graphed, eager in zip(results[0][::2], results[-1][1::2]):

@@ -78,16 +78,15 @@ def run(hub, tmp_path, *command):
 
 def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub, t5, tmp_path):
     def tar(n):
-        return write_tar(
-            tmp_path / "t.tar", [(f"{n}.png", encoded(picture(n))), (f"{n}.txt", b"cat")]
-        ).read_bytes()
+        return write_tar(tmp_path / "t.tar", [(f"{n}.png", encoded(picture(n))), (f"{n}.txt", b"cat")]).read_bytes()
 
     names, scratch, held = [f"cc12m-coco-{n:04d}.tar" for n in range(598)], tmp_path / "tmp", []
     hub.files = dict.fromkeys(names, b"") | {names[n]: tar(n) for n in range(2, 8)}
     hub.flaky, hub.on_download = {names[3]}, lambda: held.append(len(list(scratch.glob(".*/*.tar"))))
     scratch.mkdir()
     (scratch / names[2]).write_text("the user's own")
-    flags = f"--out {tmp_path}/out --tmp {scratch} --vae pixels --size 32 --t5 {t5} --clip none --start 2 --end 8 --prefetch 1"
+    flags = f"--out {tmp_path}/out --tmp {scratch} --vae pixels --size 32 --t5 {t5} --clip none"
+    flags += f" --start 2 --end 8 --prefetch 1"
     assert run(hub, tmp_path, "prep_latents.py", *flags.split()).startswith("6 of 598 source shards, 0.00 GB")
     assert [np.load(tmp_path / f"out/shard_{n:04d}.npz")["keys"].tolist() for n in range(2, 8)] == [
         [str(n)] for n in range(2, 8)

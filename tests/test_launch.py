@@ -62,9 +62,7 @@ def test_a_script_copied_with_common_runs_from_anywhere(trained, tmp_path):
 @pytest.mark.parametrize("stage", ["prep", "train", "sdxl"])
 def test_when_one_node_is_killed_the_other_exits_with_a_message(stage, t5, vae, latents, sdxl, tmp_path):
     write_tar(tmp_path / "0.tar", [("a.png", PNG), ("a.txt", b"cat")])
-    write_tar(
-        tmp_path / "1.tar", [(f"{i}.{k}", v) for i in range(2000) for k, v in (("png", PNG), ("txt", b"cat"))]
-    )
+    write_tar(tmp_path / "1.tar", [(f"{i}.{k}", v) for i in range(2000) for k, v in (("png", PNG), ("txt", b"cat"))])
     script, flags, sign_of_work = {
         "prep": (
             "prep_latents",
@@ -82,9 +80,7 @@ def test_when_one_node_is_killed_the_other_exits_with_a_message(stage, t5, vae, 
             "00000.png",
         ),
     }[stage]
-    launch = (
-        f"{sys.executable} -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-    )
+    launch = f"{sys.executable} -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     environment, nodes, processes = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}, [], []
     try:
         for node in range(2):

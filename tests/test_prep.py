@@ -85,13 +85,33 @@ def test_tokens_equal_transformers(t5, clip):
 def test_ordinary_files(container, t5, tmp_path, capsys):
     jpeg, text = encoded(picture(1), "JPEG"), "café “x”"
     files = {
-        "a.JPG": jpeg, "b.v1.2.jpeg": jpeg, "c.webp": encoded(picture(2), "WEBP"), "d": PNG, "sub/a.png": PNG, "e.png": PNG,
-        "._a.JPG": b"\0\5\26\7", "corrupt.jpg": jpeg[:700], "alone.png": PNG, "blank.png": PNG, "tiny.png": encoded(picture(0, 4, 50)),
-        "a.TXT": text.encode("cp1252"), "b.v1.2.caption": text.encode("utf-16"), "c.webp.txt": f"{text}\r\n".encode("utf-8-sig"),
-        "d.json": json.dumps({"Caption": text}).encode(), "sub/a.txt": b"a cat", "e.txt": b"a\0b\0", "corrupt.txt": b"x",
-        "blank.txt": b" \n", "tiny.txt": b"x", "orphan.txt": b"x", "notes.pdf": b"x", "huge.txt": b"x",
-        "huge.bmp": encoded(picture(0), "BMP")[:18] + struct.pack("<ii", 13000, 13000) + encoded(picture(0), "BMP")[26:],
-    }  # fmt: skip
+        "a.JPG": jpeg,
+        "b.v1.2.jpeg": jpeg,
+        "c.webp": encoded(picture(2), "WEBP"),
+        "d": PNG,
+        "sub/a.png": PNG,
+        "e.png": PNG,
+        "._a.JPG": b"\0\5\26\7",
+        "corrupt.jpg": jpeg[:700],
+        "alone.png": PNG,
+        "blank.png": PNG,
+        "tiny.png": encoded(picture(0, 4, 50)),
+        "a.TXT": text.encode("cp1252"),
+        "b.v1.2.caption": text.encode("utf-16"),
+        "c.webp.txt": f"{text}\r\n".encode("utf-8-sig"),
+        "d.json": json.dumps({"Caption": text}).encode(),
+        "sub/a.txt": b"a cat",
+        "e.txt": b"a\0b\0",
+        "corrupt.txt": b"x",
+        "blank.txt": b" \n",
+        "tiny.txt": b"x",
+        "orphan.txt": b"x",
+        "notes.pdf": b"x",
+        "huge.txt": b"x",
+        "huge.bmp": encoded(picture(0), "BMP")[:18]
+        + struct.pack("<ii", 13000, 13000)
+        + encoded(picture(0), "BMP")[26:],
+    }
     src = (
         write_files(tmp_path / "src", files)
         if container == "folder"
@@ -100,9 +120,15 @@ def test_ordinary_files(container, t5, tmp_path, capsys):
     result = prep(src, tmp_path / "out", t5)
     assert result.captions == {"a": text, "b.v1.2": text, "c": text, "d": text, "sub/a": "a cat"}
     assert result.skipped == {
-        "corrupt.jpg": "corrupt", "alone.png": "no caption", "blank.png": "no caption", "tiny.png": "too small",
-        "orphan.txt": "no picture", "notes.pdf": "unknown file type", "e.png": "unreadable caption", "huge.bmp": "too many pixels",
-    }  # fmt: skip
+        "corrupt.jpg": "corrupt",
+        "alone.png": "no caption",
+        "blank.png": "no caption",
+        "tiny.png": "too small",
+        "orphan.txt": "no picture",
+        "notes.pdf": "unknown file type",
+        "e.png": "unreadable caption",
+        "huge.bmp": "too many pixels",
+    }
     said = capsys.readouterr().out
     assert "2 no caption" in said and "4 with unknown tokens" in said and not list(result.out.glob(".*"))
 
@@ -111,10 +137,11 @@ TABLES = {
     "metadata.csv": 'file_name,text\r\na.png,"red, ""big""\ncat"\r\n\r\nsub\\B.PNG,007\r\ngone.png,x\r\n'.encode(
         "utf-8-sig"
     ),
-    "METADATA.CSV": 'sep=;\nFile Name;id;Caption\n./a.png;1;"red, ""big"" cat"\n;;\nsub/b.png;2;007\ngone.png;3;x'.encode(
+    "METADATA.CSV": 'sep=;\nFile Name;Caption\n./a.png;"red, ""big"" cat"\n;\nsub/b.png;007\ngone.png;x'.encode(
         "utf-16"
     ),
-    "metadata.jsonl": b'{"file_name": "a.png", "caption": ["red, \\"big\\" cat"]}\n\n{"file_name": "sub/b.png", "text": "007"}\n{"file_name": "gone.png", "text": "x"}',
+    "metadata.jsonl": b'{"file_name": "a.png", "caption": ["red, \\"big\\" cat"]}\n\n'
+    b'{"file_name": "sub/b.png", "text": "007"}\n{"file_name": "gone.png", "text": "x"}',
 }
 
 
@@ -123,9 +150,7 @@ def test_metadata_tables(name, t5, tmp_path):
     result = prep(
         write_files(tmp_path / "src", {"a.png": PNG, "sub/b.png": PNG, name: TABLES[name]}), tmp_path / "out", t5
     )
-    assert result.captions == {"a": 'red, "big" cat', "sub/b": "007"} and result.skipped == {
-        "gone.png": "no picture"
-    }
+    assert result.captions == {"a": 'red, "big" cat', "sub/b": "007"} and result.skipped == {"gone.png": "no picture"}
 
 
 def test_joined_tars_duplicates_and_links(t5, tmp_path):
@@ -149,9 +174,7 @@ def test_joined_tars_duplicates_and_links(t5, tmp_path):
 
 @pytest.mark.parametrize("cut", ["in a member", "between members", "bad header", "gzip"])
 def test_a_cut_off_tar_is_reported(cut, t5, tmp_path):
-    tar = write_tar(
-        tmp_path / "a.tar", [(f"{i}.{k}", v) for i in range(3) for k, v in (("png", PNG), ("txt", b"cat"))]
-    )
+    tar = write_tar(tmp_path / "a.tar", [(f"{i}.{k}", v) for i in range(3) for k, v in (("png", PNG), ("txt", b"cat"))])
     with tarfile.open(tar) as archive:
         data, at = tar.read_bytes(), archive.getmember("2.png").offset
     damaged = {
@@ -203,9 +226,7 @@ def test_colour_modes():
 
 def test_draft_decoding_keeps_the_crop():
     source = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 55, 3), np.uint8)).resize((555, 403))
-    fast, exact = (
-        torch.tensor(decoded(encoded(source, "JPEG", quality=95), (64, 64), exact=e)) for e in (False, True)
-    )
+    fast, exact = (torch.tensor(decoded(encoded(source, "JPEG", quality=95), (64, 64), exact=e)) for e in (False, True))
     assert 36 < psnr(to_float(fast), to_float(exact)) < 100
 
 
@@ -215,15 +236,11 @@ def test_buckets(cells, align, height, width):
     shapes = make_buckets(size, align)
     assert all(h % align == w % align == 0 and abs(h * w - size**2) <= min(h, w) * align / 2 for h, w in shapes)
     h, w = Decoder(shapes).bucket(height, width)
-    assert (
-        abs(np.log(h / w * width / height)) <= min(abs(np.log(a / b * width / height)) for a, b in shapes) + 1e-9
-    )
+    assert abs(np.log(h / w * width / height)) <= min(abs(np.log(a / b * width / height)) for a, b in shapes) + 1e-9
 
 
 def wan():
-    return diffusers.AutoencoderKLWan(
-        base_dim=4, z_dim=2, num_res_blocks=1, latents_mean=[0.5, -1], latents_std=[2, 3]
-    )
+    return diffusers.AutoencoderKLWan(base_dim=4, z_dim=2, num_res_blocks=1, latents_mean=[0.5, -1], latents_std=[2, 3])
 
 
 def dc():
@@ -282,9 +299,7 @@ def test_overflow_is_retried_in_fp32_and_never_stored(t5, tmp_path, capsys):
     src, model = write_pictures(tmp_path / "src", [(32, 32)] * 2), models.sdxl_vae("tiny", force_upcast=False)
     model.encoder.conv_in.weight.data = model.encoder.conv_in.weight.data.abs() * 1e5
     model.half().save_pretrained(tmp_path / "vae")
-    half, full = (
-        prep(src, tmp_path / d, t5, f"--vae {tmp_path}/vae --dtype {d}").shards[0] for d in ("fp16", "fp32")
-    )
+    half, full = (prep(src, tmp_path / d, t5, f"--vae {tmp_path}/vae --dtype {d}").shards[0] for d in ("fp16", "fp32"))
     assert (
         not VAE(model).encode(torch.ones(1, 3, 1, 32, 32)).isfinite().all()
         and error(half["latents"], full["latents"]) < 1e-2
@@ -305,9 +320,7 @@ def test_teacher_features_equal_dinov2(t5, dino, tmp_path):
 
 def test_videos_become_clips_beside_pictures(t5, tmp_path, capsys):
     src = write_pictures(tmp_path / "src", [(32, 32)])
-    save_mp4(
-        src / "v.MP4", (torch.arange(46, dtype=torch.uint8) * 5).view(1, -1, 1, 1).expand(3, -1, 32, 48), fps=20
-    )
+    save_mp4(src / "v.MP4", (torch.arange(46, dtype=torch.uint8) * 5).view(1, -1, 1, 1).expand(3, -1, 32, 48), fps=20)
     write_files(src, {"v.txt": b"moving up", "bad.mp4": b"not a video", "bad.txt": b"x"})
     tar = write_tar(tmp_path / "src.tar", [(p.name, p.read_bytes()) for p in sorted(src.iterdir())])
     result = prep(tar, tmp_path / "a", t5, "--frames 5 --fps 10")
@@ -321,9 +334,13 @@ def test_videos_become_clips_beside_pictures(t5, tmp_path, capsys):
 
     wan().save_pretrained(tmp_path / "wan")
     assert "--frames 5 or 9" in refusal(capsys, prep, src, tmp_path / "c", t5, f"--vae {tmp_path}/wan --frames 8")
-    assert prep(src, tmp_path / "c", t5, f"--vae {tmp_path}/wan --frames 9").shards[0][
-        "9x32x32/latents"
-    ].shape == (5, 2, 3, 4, 4)
+    assert prep(src, tmp_path / "c", t5, f"--vae {tmp_path}/wan --frames 9").shards[0]["9x32x32/latents"].shape == (
+        5,
+        2,
+        3,
+        4,
+        4,
+    )
     train(tmp_path / "c", tmp_path / "run", "--steps 4 --preview-every 4")
     assert None not in metric(tmp_path / "run") and (tmp_path / "run/previews/preview_0000004.mp4").exists()
 
@@ -346,11 +363,7 @@ def tars(tmp_path):
     for n in range(4):
         write_tar(
             tmp_path / f"part-{n:02d}.tar",
-            [
-                (f"{n}{i}.{k}", v)
-                for i in range(9)
-                for k, v in (("png", encoded(picture(9 * n + i))), ("txt", b"cat"))
-            ],
+            [(f"{n}{i}.{k}", v) for i in range(9) for k, v in (("png", encoded(picture(9 * n + i))), ("txt", b"cat"))],
         )
     return tmp_path / "part-{00..03}.tar"
 

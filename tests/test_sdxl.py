@@ -88,9 +88,7 @@ def test_exact_bands_and_their_decode_equal_diffusers(count, sdxl):
 def test_schedulers_batches_and_negative_prompts_equal_diffusers(sdxl):
     choices = [(name, False) for name in SCHEDULERS] + [("euler", True), ("dpmpp_2m", True)]
     job = dict(prompt=["a cat", "a dog"], negative_prompt="red", height=64, width=40)
-    cases = [
-        (dict(scheduler=name, karras=karras, sync="exact", split_batch=False), job) for name, karras in choices
-    ]
+    cases = [(dict(scheduler=name, karras=karras, sync="exact", split_batch=False), job) for name, karras in choices]
     first, second = run_ranks(2, draw, sdxl, cases)
     for (name, karras), found, other in zip(choices, first, second):
         pipe, (kind, settings) = stock(sdxl), SCHEDULERS[name]
@@ -217,9 +215,7 @@ def test_linfusion_in_uneven_bands_equals_one_device(sdxl, linfusion):
     options = {"linfusion": str(linfusion)}
     alone, plain = draw(sdxl, [(options, {}), ({}, {})])
     modes = [{"sync": "exact"}, {"warmup_steps": 1}, {"parallelism": "naive_patch"}]
-    exact, stale, naive = (
-        error(x, alone) for x in run_ranks(3, draw, sdxl, [(options | m, {}) for m in modes])[0]
-    )
+    exact, stale, naive = (error(x, alone) for x in run_ranks(3, draw, sdxl, [(options | m, {}) for m in modes])[0])
     assert exact < 1e-5 < stale < naive and error(plain, alone) > 1e-3
 
 
@@ -257,12 +253,8 @@ def test_init_image_and_two_pass_equal_diffusers_img2img(sdxl):
 
     image, big = picture(0, 168, 72), dict(height=256, width=256, two_pass=True)
     redrawn, enlarged = draw(sdxl, [({}, dict(image=image, strength=0.6)), ({}, big | {"strength": 0.6})])
-    assert (
-        error(redrawn, refine(torch.tensor(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1, seeded())) < 1e-5
-    )
-    first = (
-        expected(stock(sdxl), height=128, width=128, output_type="pt", generator=(generator := seeded())) * 2 - 1
-    )
+    assert error(redrawn, refine(torch.tensor(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1, seeded())) < 1e-5
+    first = expected(stock(sdxl), height=128, width=128, output_type="pt", generator=(generator := seeded())) * 2 - 1
     assert (
         error(enlarged, refine(F.interpolate(first, 256, mode="bicubic", antialias=True).clamp(-1, 1), generator))
         < 1e-4
@@ -317,7 +309,8 @@ def test_tuning_copies_no_weights_and_compiles_whole():
 def test_command_line_pictures_depend_on_neither_batch_nor_ranks(sdxl, vae, tmp_path):
     long = "x" * 80  # a token for each letter
     (tmp_path / "p.txt").write_text(f"a cat\n{long} cat\n{long} dog\n")
-    flags = f"--model {sdxl} --vae {vae} --prompts {tmp_path}/p.txt --per-prompt 2 --steps 3 --height 64 --width 40 --out {tmp_path}"
+    flags = f"--model {sdxl} --vae {vae} --prompts {tmp_path}/p.txt --per-prompt 2 --steps 3"
+    flags += f" --height 64 --width 40 --out {tmp_path}"
     sample(f"{flags}/one")
     run_ranks(2, sample, f"{flags}/two --batch 3 --device cpu")
     assert (
@@ -332,9 +325,7 @@ def test_command_line_pictures_depend_on_neither_batch_nor_ranks(sdxl, vae, tmp_
 def test_refusals(sdxl, tmp_path, capsys):
     for part in ("unet", "vae"):
         file = shutil.copytree(sdxl, tmp_path / part) / part / "diffusion_pytorch_model.safetensors"
-        save_file(
-            {k: v * torch.nan if "conv_out.bias" in k else v.clone() for k, v in load_file(file).items()}, file
-        )
+        save_file({k: v * torch.nan if "conv_out.bias" in k else v.clone() for k, v in load_file(file).items()}, file)
     for flags, cause in {
         f"--model {tmp_path}/unet": "UNet gave NaN",
         f"--model {tmp_path}/vae": "picture holds NaN",
@@ -348,9 +339,7 @@ def test_refusals(sdxl, tmp_path, capsys):
         "--lora a.safetensors:big": "scale",
         f"--prompt {'x' * 601}": "shorten it to 600",
     }.items():
-        assert cause in refusal(
-            capsys, sample, f"--model {sdxl} --prompt a --steps 2 --out {tmp_path}/out {flags}"
-        )
+        assert cause in refusal(capsys, sample, f"--model {sdxl} --prompt a --steps 2 --out {tmp_path}/out {flags}")
     assert not list(tmp_path.glob("out/*"))
     with pytest.raises(RuntimeError, match="at most 2 bands, not 3"):
         run_ranks(3, draw, sdxl, [({}, {"height": 64})])

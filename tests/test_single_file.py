@@ -93,6 +93,4 @@ def test_a_single_file_equals_its_folder(tmp_path):
 
     loaded = load_sdxl(str(tmp_path / "model.safetensors"), config=str(tmp_path / "config"))
     for name in ("unet", "vae", *encoders):
-        torch.testing.assert_close(
-            getattr(loaded, name).state_dict(), getattr(pipe, name).state_dict(), atol=0, rtol=0
-        )
+        torch.testing.assert_close(getattr(loaded, name).state_dict(), getattr(pipe, name).state_dict(), atol=0, rtol=0)

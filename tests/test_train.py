@@ -22,9 +22,7 @@ from common.objective import Objective
 from common.optim import Optimizer
 from tests.helpers import call, error, metric, prep, refusal, train, weights, write_pictures
 
-EVERYTHING = (
-    "--repa 0.5 --token-drop 0.5 --pooled-clip --caption-dropout 0.3 --val-samples 3 --save-every 2 --lr 0.003"
-)
+EVERYTHING = "--repa 0.5 --token-drop 0.5 --pooled-clip --caption-dropout 0.3 --val-samples 3 --save-every 2"
 
 
 @pytest.fixture(scope="module")
@@ -97,9 +95,7 @@ def wait_for(condition):
 
 def test_kill_during_a_save_loses_nothing_that_was_saved(latents, whole, tmp_path):
     (process,), _results = start_ranks(1, train, latents, tmp_path, EVERYTHING)
-    wait_for(
-        lambda: (tmp_path / "checkpoints/step_000000002").exists() and (tmp_path / "checkpoints/.draft").exists()
-    )
+    wait_for(lambda: (tmp_path / "checkpoints/step_000000002").exists() and (tmp_path / "checkpoints/.draft").exists())
     process.kill()
     process.join()
     assert not (tmp_path / "model").exists()
@@ -209,9 +205,7 @@ def test_mapped_rows_equal_numpys(latents):
     files = [np.load(path) for path in sorted(latents.glob("*.npz"))]
     expected = np.concatenate([f["1x32x32/latents"] for f in files if "1x32x32/latents" in f])
     dataset = Dataset(latents)
-    assert np.array_equal(
-        dataset.read(dataset.buckets[1, 4, 4][::-1], ["latents"])["latents"][:, :, 0], expected[::-1]
-    )
+    assert np.array_equal(dataset.read(dataset.buckets[1, 4, 4][::-1], ["latents"])["latents"][:, :, 0], expected[::-1])
 
 
 @pytest.mark.parametrize("muon", [False, True])
@@ -221,9 +215,7 @@ def test_updates_equal_torch_optim(muon):
     stock.load_state_dict(ours.state_dict())
     start = stock.double_blocks.weight.detach().clone()
     options = {"adjust_lr_fn": "match_rms_adamw"} if muon else {"betas": (0.9, 0.95)}
-    reference = (torch.optim.Muon if muon else torch.optim.AdamW)(
-        stock.parameters(), 0.01, weight_decay=0.1, **options
-    )
+    reference = (torch.optim.Muon if muon else torch.optim.AdamW)(stock.parameters(), 0.01, weight_decay=0.1, **options)
     with ranks.launch("cpu") as world:
         optimizer, average = Optimizer(ours, fsdp.make_mesh(world), muon, torch.float32, 0.1), start
         for _ in range(4):
@@ -246,7 +238,5 @@ def test_dry_run_plans_the_16b_model(capsys):
         "--model 16B --dry-run --world-size 64 --hsdp-shard-dim 8 --batch 1024 --micro-batch 4 --optimizer adamw",
     )
     said = capsys.readouterr().out
-    assert (
-        "16,263,675,968 parameters" in said and "8 replicas of 8 shards" in said and "4 micro-batches of 4" in said
-    )
+    assert "16,263,675,968 parameters" in said and "8 replicas of 8 shards" in said and "4 micro-batches of 4" in said
     assert f"{16_263_675_968 * 20 / 8 / 2**30:.1f} GiB weights" in said

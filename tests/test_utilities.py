@@ -39,9 +39,10 @@ def test_group_means(groups, dtype):
 
 def test_group_means_do_not_overflow_or_read_the_device():
     assert average_with_scatter_add(torch.full((4096, 1), 20.0).half(), torch.zeros(4096).long()).item() == 20
-    assert average_with_scatter_add(
-        torch.ones(5, 2, device="meta"), torch.ones(5, device="meta").long(), 3
-    ).shape == (3, 2)
+    assert average_with_scatter_add(torch.ones(5, 2, device="meta"), torch.ones(5, device="meta").long(), 3).shape == (
+        3,
+        2,
+    )
 
 
 @given(
@@ -71,9 +72,7 @@ def test_resize_is_one_antialiased_bicubic():
 def test_crops_land_where_asked_and_repeat():
     x = numbered(2, 1, 3, 4, 10)
     torch.testing.assert_close(resize_and_crop(x, 4), x[..., 3:7])
-    torch.testing.assert_close(
-        resize_and_crop(x, 4, [(0, 0), (0, 1)]), torch.stack([x[0, ..., :4], x[1, ..., 6:]])
-    )
+    torch.testing.assert_close(resize_and_crop(x, 4, [(0, 0), (0, 1)]), torch.stack([x[0, ..., :4], x[1, ..., 6:]]))
     positions = random_crop_positions(2, torch.Generator().manual_seed(3))
     assert torch.equal(
         resize_and_crop(x, 4, "random", torch.Generator().manual_seed(3)), -resize_and_crop(-x, 4, positions)
@@ -127,9 +126,7 @@ def test_a_row_is_its_patch_and_the_cache_is_safe():
     assert torch.equal(sp.batch_tensor_to_sparse(x, (2, 2, 3)).coords, before)
 
 
-@given(
-    st.lists(st.lists(small, min_size=2, max_size=3), min_size=1, max_size=3), patches, small, st.integers(0, 5)
-)
+@given(st.lists(st.lists(small, min_size=2, max_size=3), min_size=1, max_size=3), patches, small, st.integers(0, 5))
 def test_ragged_items_and_time_slices(extents, patch, window, overlap):
     items = [numbered(2, *extent) + i for i, extent in enumerate(extents)]
     tokens = sp.img_list_to_sparse(items, patch)
