@@ -3,7 +3,7 @@
     apt-get install dataset-fashion-mnist
     python -m benchmarks.time_to_quality        # about an hour; finished runs are kept in out/bench/fashion
 
-The baseline (AdamW, uniform timesteps, the best of three learning rates) trains for --steps. Every other
+The baseline (AdamW, uniform timesteps, the best of four learning rates) trains for --steps. Every other
 recipe gets as many steps as fit in half of that time, by its own measured step time.
 """
 
@@ -33,13 +33,14 @@ DATA = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = ["t-shirt", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 PICTURES, SAMPLES, SEEDS = 10_000, 1000, (0, 1)
 BASELINE = "--optimizer adamw --timesteps uniform"
+DEFAULT = "--optimizer muon --timesteps logit-normal"
 RECIPES = {
-    "Muon + logit-normal": "--optimizer muon --timesteps logit-normal",
-    "Muon": "--optimizer muon --timesteps uniform",
-    "baseline, half the time": BASELINE,
-    "AdamW + logit-normal": "--optimizer adamw --timesteps logit-normal",
-    "Muon + logit-normal + REPA": "--optimizer muon --timesteps logit-normal --repa 0.5",
-    "Muon + logit-normal + token drop": "--optimizer muon --timesteps logit-normal --token-drop 0.5",
+    "default: Muon, logit-normal": DEFAULT,
+    "Muon, uniform": "--optimizer muon --timesteps uniform",
+    "default + REPA": f"{DEFAULT} --repa 0.5",
+    "default + token drop": f"{DEFAULT} --token-drop 0.5",
+    "AdamW, logit-normal": "--optimizer adamw --timesteps logit-normal",
+    "AdamW, uniform": BASELINE,
 }
 
 
@@ -145,7 +146,7 @@ def main() -> None:
         ]
         print(f"| {name} | {steps} | {steps * seconds:.0f} | {' | '.join(scores)} |", flush=True)
 
-    rate = min((0.001, 0.002, 0.004), key=lambda lr: quality(f"{BASELINE} --lr {lr}", args.steps, 0)["frechet"])
+    rate = min((0.001, 0.002, 0.004, 0.008), key=lambda lr: quality(f"{BASELINE} --lr {lr}", args.steps, 0)["frechet"])
     budget = args.steps * timing[BASELINE]["seconds"] / 2
     row(f"baseline, lr {rate}", f"{BASELINE} --lr {rate}", args.steps, timing[BASELINE]["seconds"])
     for name, flags in RECIPES.items():

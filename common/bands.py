@@ -5,6 +5,7 @@ keys and values (attention). In a synchronous step it waits for them. In a stale
 during the step before, and its own values travel behind the layers that follow (DistriFusion, arXiv 2402.19481).
 """
 
+import collections
 import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from common.cli import UserError
 
-LAYERS_PER_MESSAGE = 12  # stale exchanges that start together
+LAYERS_PER_MESSAGE = 32  # stale exchanges that start together
+SMALL_BYTES = 1 << 20
+Swap = tuple[int, Tensor, Tensor]  # a peer, what to send it, and where its answer goes
 
 
 def split_rows(rows: int, parts: int, unit: int = 1) -> list[int]:
@@ -55,8 +58,9 @@ class Bands:
         self.received = 0  # bytes
         self._buffers: dict[Hashable, Tensor] = {}
         self._shares: dict[int, Tensor] = {}
-        self._queued: list[list[dist.P2POp]] = []
-        self._travelling: list[Any] = []
+        self._queued: list[list[Swap]] = []
+        self._travelling: list[tuple[list[Any], object]] = []  # each with what must stay alive until it arrives
+        self._unpack: list[tuple[Tensor, list[Tensor]]] = []
 
     def _rows(self) -> list[int]:
         return [-(-height // 2**self.level) for height in self.heights]
@@ -72,32 +76,43 @@ class Bands:
         return self._buffers[key]
 
     def _start(self) -> None:
-        if self._queued:
-            self._travelling += dist.batch_isend_irecv([op for layer in self._queued for op in layer])
-            self._queued = []
+        """Starts the queued swaps. A message costs more than its bytes, so a peer's small ones travel as one."""
+        parcels: dict[Hashable, list[Swap]] = collections.defaultdict(list)
+        for i, (peer, mine, theirs) in enumerate(itertools.chain(*self._queued)):
+            small = max(mine.nbytes, theirs.nbytes) <= SMALL_BYTES  # both ends must decide alike
+            parcels[(peer, mine.dtype) if small else i].append((peer, mine, theirs))
+        self._queued, ops = [], []
+        for swaps in parcels.values():
+            peer, mine, theirs = swaps[0]
+            if len(swaps) > 1:
+                places = [place.view(-1) for _, _, place in swaps]
+                mine, theirs = torch.cat([part.view(-1) for _, part, _ in swaps]), mine.new_empty(sum(map(len, places)))
+                self._unpack.append((theirs, places))
+            ops.append(dist.P2POp(dist.irecv, theirs, group=self.group, group_peer=peer))
+            ops.append(dist.P2POp(dist.isend, mine, group=self.group, group_peer=peer))
+        if ops:
+            self._travelling.append((dist.batch_isend_irecv(ops), ops))
 
     def finish(self) -> None:
         """Waits for all exchanges. A step ends with this, since a CUDA graph must contain its own waits."""
         self._start()
-        for work in self._travelling:
-            work.wait()
-        self._travelling = []
+        for works, _ in self._travelling:
+            for work in works:
+                work.wait()
+        for parcel, places in self._unpack:
+            torch._foreach_copy_(places, parcel.split([len(place) for place in places]))
+        self._travelling, self._unpack = [], []
 
-    def _exchange(self, swaps: Sequence[tuple[int, Tensor, Tensor]]) -> None:
-        """Each of `swaps` is (peer, what to send it, where its answer goes)."""
-        layer = []
-        for peer, mine, theirs in swaps:
-            layer.append(dist.P2POp(dist.irecv, theirs, group=self.group, group_peer=peer))
-            layer.append(dist.P2POp(dist.isend, mine, group=self.group, group_peer=peer))
-            self.received += theirs.nbytes
-        self._queued.append(layer)
+    def _exchange(self, swaps: list[Swap]) -> None:
+        self._queued.append(swaps)
+        self.received += sum(theirs.nbytes for _, _, theirs in swaps)
         if not self.stale:
             self.finish()
 
-    def _with_all(self, parts: Sequence[Tensor]) -> list[tuple[int, Tensor, Tensor]]:
+    def _with_all(self, parts: Sequence[Tensor]) -> list[Swap]:
         return [(peer, parts[self.index], parts[peer]) for peer in range(self.count) if peer != self.index]
 
-    def _edges(self, layer: Hashable, x: Tensor) -> tuple[Tensor, list[tuple[int, Tensor, Tensor]]]:
+    def _edges(self, layer: Hashable, x: Tensor) -> tuple[Tensor, list[Swap]]:
         """(3, 2, B, 1, W, C): the rows above and below, our own two, and room for older ones; and their swaps."""
         edges = self._buffer((layer, "edges"), x, 3, 2, x.shape[0], 1, x.shape[3], x.shape[1])
         swaps = []
@@ -165,7 +180,7 @@ class Bands:
         total, mine = self._buffer(layer, share, 2, *share.shape)
         result = total - mine + share if self.stale else total
         mine.copy_(share)
-        self._travelling.append(dist.all_reduce(total.copy_(share), group=self.group, async_op=True))
+        self._travelling.append(([dist.all_reduce(total.copy_(share), group=self.group, async_op=True)], total))
         self.received += total.nbytes * 2 * (self.count - 1) // self.count  # in a ring
         if not self.stale:
             self.finish()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -34,6 +35,22 @@ def pick_device(name: str = "auto") -> torch.device:
 
 
 @contextlib.contextmanager
+def _polite_threads(wanted: bool) -> Iterator[None]:
+    """Threads started inside don't pre-empt others on waking. With all cores busy, gloo's socket thread would
+    otherwise displace the thread whose lock it needs, and spin: that triples the cost of an exchange."""
+    if not (wanted and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER):
+        yield
+        return
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+@contextlib.contextmanager
 def launch(device_name: str = "auto", timeout: timedelta = timedelta(minutes=30)) -> Iterator[World]:
     """Joins torchrun's group, or makes a group of one. A group that exists already is used and left open."""
     device = pick_device(device_name)
@@ -41,7 +58,8 @@ def launch(device_name: str = "auto", timeout: timedelta = timedelta(minutes=30)
     if ours:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ:
-            dist.init_process_group(backend, timeout=timeout)
+            with _polite_threads(device.type == "cpu"):
+                dist.init_process_group(backend, timeout=timeout)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     world = World(dist.get_rank(), dist.get_world_size(), device)

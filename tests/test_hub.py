@@ -86,7 +86,7 @@ def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub,
     scratch.mkdir()
     (scratch / names[2]).write_text("the user's own")
     flags = f"--out {tmp_path}/out --tmp {scratch} --vae pixels --size 32 --t5 {t5} --clip none"
-    flags += f" --start 2 --end 8 --prefetch 1"
+    flags += " --start 2 --end 8 --prefetch 1"
     assert run(hub, tmp_path, "prep_latents.py", *flags.split()).startswith("6 of 598 source shards, 0.00 GB")
     assert [np.load(tmp_path / f"out/shard_{n:04d}.npz")["keys"].tolist() for n in range(2, 8)] == [
         [str(n)] for n in range(2, 8)
