@@ -43,7 +43,8 @@ def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batc
 
 def read_prompts(args: argparse.Namespace) -> list[str]:
     """One prompt for each picture of the run."""
-    prompts = args.prompt or [s for line in read_text(args.prompts, 64 << 20).split("\n") if (s := line.strip())]
+    lines = [] if args.prompt else read_text(args.prompts, 64 << 20).split("\n")
+    prompts = args.prompt or [" ".join(words) for line in lines if (words := line.split())]  # as prep does captions
     if not prompts:
         raise UserError(f"{args.prompts} holds no prompts: write one on each line")
     for prompt in [*prompts, args.negative_prompt or ""]:

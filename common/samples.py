@@ -114,7 +114,8 @@ class Sample:
                     text = _field(json.loads(text), fields) or ""
             except ValueError as error:
                 raise Unusable("unreadable caption", f"{sidecar.name}: {error}") from error
-        text = " ".join(text.encode(errors="replace").decode().split())  # JSON can spell half a surrogate pair
+        # JSON can spell a NUL, or half a surrogate pair.
+        text = " ".join(text.encode(errors="replace").decode().replace("\0", " ").split())
         if not text:
             raise Unusable("no caption")
         if len(text) > MAX_CAPTION_CHARS:

@@ -190,7 +190,7 @@ def test_decoder_models_encode_text(tmp_path):
 
 
 def test_pictures_depend_on_neither_batch_nor_ranks(trained, tmp_path):
-    (tmp_path / "p.txt").write_bytes("a cat\r\n\r\n  red dog \r\ncafé </s> 100% {x}\r\n".encode("utf-16"))
+    (tmp_path / "p.txt").write_bytes("a cat\r\n\r\n  red\xa0dog \r\ncafé </s> 100% {x}\r\n".encode("utf-16"))
     flags = f"--model {trained} --prompts {tmp_path}/p.txt --steps 4 --seed 7 --height 30 --width 50"
     flags += f" --device cpu --out {tmp_path}"
     call(sample_dit, f"{flags}/one --batch 3")

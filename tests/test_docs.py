@@ -1,0 +1,43 @@
+"""The manual and the examples match the code."""
+
+import importlib
+import re
+
+import pytest
+
+from tests.helpers import ROOT
+
+SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FILES = [*PAGES, *ROOT.glob("examples/*.s*"), *(ROOT / f"{script}.py" for script in SCRIPTS)]
+OTHER_PROGRAMS = {"--nproc-per-node", "--standalone", "--master-addr", "--master-port", "--kill-on-bad-exit"}
+
+
+def flags(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+def test_every_flag_exists(path):
+    known = {name: set(importlib.import_module(name).make_parser()._option_string_actions) for name in SCRIPTS}
+    text = re.sub("#SBATCH.*", "", path.read_text()).replace("\\\n", " ")
+    assert flags(text) <= OTHER_PROGRAMS.union(*known.values())
+    for script, rest in re.findall(rf"({'|'.join(SCRIPTS)})\.py (--[^#`\n]*)", text):
+        assert flags(rest) <= known[script]
+
+
+@pytest.mark.parametrize("page", ["common.md", "sample-dit.md", "sdxl.md"])
+def test_python_examples_run(page, trained, sdxl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+    assert "import" in code
+    exec(code.replace("run/model", str(trained)).replace("stabilityai/stable-diffusion-xl-base-1.0", str(sdxl)), {})
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                assert anchor in [h.lower().replace(" ", "-") for h in re.findall("^#+ (.*)", path.read_text(), re.M)]
