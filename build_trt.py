@@ -147,10 +147,11 @@ def verify(plan: Path, record: dict[str, Any], reference: Reference, device: tor
         inputs, oracle, name = reference()
         inputs = [x.to(device) for x in inputs]
         with torch.no_grad():
-            (found, engine_ms), (expected, oracle_ms) = (
-                timed(TensorRTEngine(plan, record).run, 10),
-                timed(oracle, 3),
-            )
+            expected, oracle_ms = timed(oracle, 3)
+    except Exception as error:  # plugin operators, or inputs that can't be random: no reason to lose the engine
+        return {"skipped": f"its reference can't run [{cli.one_line(error)}]"}
+    try:
+        found, engine_ms = timed(TensorRTEngine(plan, record).run, 10)
     except NotImplementedError as error:
         return {"skipped": cli.one_line(error)}
     error_found = float(torch.tensor([relative_error(a, b) for a, b in zip(found, expected)]).max())
@@ -170,22 +171,18 @@ def build_engine(
 ) -> None:
     record = {"format_version": FORMAT_VERSION} | record | builder.settings
     decisive = {key: value for key, value in record.items() if key not in ("onnx_check", "outputs")}
-    if not stale(plan, decisive, args.force):
-        return
-    sweep(plan)
-    with atomic(plan) as draft:
-        began = time.perf_counter()
-        builder.build(onnx, record["inputs"], draft, plan.parent / "timing.cache")
-        record |= builder.platform | {
-            "seconds": round(time.perf_counter() - began, 2),
-            "bytes": draft.stat().st_size,
-        }
-        record |= {
-            "engine_hash": hash_files([draft]),
-            "engine_check": verify(draft, record, reference, args.device),
-        }
+    if stale(plan, decisive, args.force):
+        sweep(plan)
+        with atomic(plan) as draft:
+            began = time.perf_counter()
+            builder.build(onnx, record["inputs"], draft, plan.parent / "timing.cache", graphed="ranges" in record)
+            record |= {"seconds": round(time.perf_counter() - began, 2), "bytes": draft.stat().st_size}
+            record |= builder.platform | {"engine_hash": hash_files([draft])}
+            record["engine_check"] = verify(draft, record, reference, args.device)
+        log(f"{plan}: {record['bytes'] / 1e6:.1f} MB for {', '.join(record['targets'])}, in {record['seconds']} s")
+    elif "skipped" in (record := read_record(plan) or {})["engine_check"]:  # built elsewhere, perhaps for this GPU
+        record["engine_check"] = verify(plan, record, reference, args.device)
     write_json(record_path(plan), record)
-    log(f"{plan}: {record['bytes'] / 1e6:.1f} MB for {', '.join(record['targets'])}, in {record['seconds']} s")
     if "skipped" in record["engine_check"]:
         log(f"the engine has not been run: {record['engine_check']['skipped']}")
 

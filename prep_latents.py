@@ -30,7 +30,7 @@ from common.cli import UserError, log
 from common.decoding import Decoder, Item, make_buckets
 from common.encoders import DEFAULT_CLIP, DEFAULT_T5, Teacher, Tokenizer
 from common.pictures import psnr, to_float
-from common.prefetch import parallel_chain, prefetch
+from common.prefetch import interleave, prefetch
 from common.sample_logger import SampleLogger
 from common.samples import CAPTION_FIELDS, Skip
 from common.shards import ShardWriter
@@ -118,7 +118,7 @@ def read_batches(
     for index, (samples, skips) in prefetch(listings, args.prefetch):
         report = Report(sources[index].name, sources[index].fingerprint, skipped=list(skips))
         filling: dict[torch.Size, Batch] = {}
-        for item in parallel_chain(decoder, samples, workers):
+        for item in interleave(decoder, samples, workers, window=64 if args.frames == 1 else 16):
             if isinstance(item, Skip):
                 report.skipped.append(item)
                 continue

@@ -40,6 +40,7 @@ from common.objective import Batch, Objective, Recipe, repa_head
 from common.optim import Optimizer
 from common.prefetch import prefetch
 from common.prompts import draw_noise, make_generators
+from common.records import hash_tensors
 from common.sample_logger import TRACKERS, SampleLogger
 from common.sparse import patch_grid
 from common.vae import VAE
@@ -134,6 +135,8 @@ def choose_config(args: argparse.Namespace, settings: dict[str, Any], init: Weig
             raise UserError(f"the model has {name} {getattr(config, name)} and the data needs {value}: match them")
     if config.pooled_dim and not settings["clip_len"]:
         raise UserError("the model takes pooled CLIP features: make the shards again without --clip none")
+    if config.in_channels < config.out_channels:
+        raise UserError(f"the model has in_channels {config.in_channels} and the data needs {config.out_channels}")
     if args.token_drop and not config.route:
         raise UserError("--token-drop needs a model with at least 3 layers")
     return config
@@ -160,7 +163,8 @@ def dry_run(args: argparse.Namespace) -> None:
         config = choose_config(args, data_settings(args, dataset), Weights(args.init) if args.init else None)
         buckets, text = {extent: len(ids) for extent, ids in dataset.buckets.items()}, dataset.settings["t5_len"]
     else:
-        config, buckets, text = make_config(config_fields(args.model or "B")), {(1, 32, 32): 1_000_000}, 32
+        config = Weights(args.init).config(args.model) if args.init else make_config(config_fields(args.model or "B"))
+        buckets, text = {(1, 32, 32): 1_000_000}, 32
         log("no --data: assuming a million 256 px pictures, the published channels and text width, 32 text tokens")
     settle_defaults(args, config, sum(buckets.values()), args.world_size)
     shards = fsdp.shard_count(args.world_size, args.hsdp_shard_dim)
@@ -267,6 +271,15 @@ class Run:
         metrics = {"step": step, "loss": loss, "lr": lr, "grad_norm": norm}
         return metrics | ({"repa_loss": alignment} if args.repa else {}), bool(stopping)
 
+    @torch.no_grad()
+    def is_sound(self, batches: list[Batch]) -> bool:
+        """Whether the weights give a finite loss: finite weights can still have diverged."""
+        with torch.compiler.set_stance("force_eager"):
+            loss = self.objective.losses(self.model, batches[0])
+        fsdp.reshard(self.model)
+        dist.all_reduce(loss)
+        return bool(loss.isfinite().all())
+
     def validate(self) -> float:
         """The EMA's loss on the held-out samples, with the same noise every time and for every recipe."""
         total = torch.zeros(1, device=self.world.device)
@@ -334,11 +347,11 @@ def make_run(args: argparse.Namespace, world: ranks.World) -> Run:
 def resume(run: Run) -> tuple[Checkpoints, int]:
     """The run's checkpoints, and the step that the newest one restored."""
     args, out = run.args, Path(run.args.out)
-    identity = dataclasses.asdict(run.config) | {
-        "data": run.objective.dataset.fingerprint,
-        "repa": bool(args.repa),
-    }
+    identity = dataclasses.asdict(run.config)
     identity |= {name: getattr(args, name) for name in ("seed", "batch", "optimizer", "val_samples", "shift")}
+    identity |= {"data": run.objective.dataset.fingerprint, "text encoder": run.objective.encoder.digest()}
+    init = args.init and hash_tensors({"": Weights(args.init).read("proj_out.weight", slice(None))})[:12]
+    identity |= {"--init": init, "repa": bool(args.repa)}
     checkpoints = Checkpoints(out / "checkpoints", run.optimizer.mesh, json.loads(json.dumps(identity)), args.keep)
     if record := checkpoints.restore(run.optimizer.state_dict()):
         run.optimizer.updates = record["updates"]
@@ -364,7 +377,7 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
         stop_signals() as signals,
         cli.progress(steps, initial=start, total=args.steps, unit="step") as bar,
     ):
-        bad = 0
+        bad, good_batches = 0, None
         for step in bar:
             began = time.perf_counter()
             samples, batches = next(loader)
@@ -382,10 +395,14 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
             bar.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
 
             bad = 0 if math.isfinite(metrics["loss"] + metrics["grad_norm"]) else bad + 1
-            if bad == MAX_BAD_STEPS or (last and not run.optimizer.updates):
+            good_batches = good_batches if bad else batches
+            saving = last or stopping or step % args.save_every == 0
+            if bad == MAX_BAD_STEPS or (saving and not run.is_sound(good_batches or batches)):
                 checkpoints.wait()
-                raise UserError(f"the loss was not finite for {bad} steps in a row: check the shards, or lower --lr")
-            if last or stopping or step % args.save_every == 0:
+                raise UserError(
+                    f"the loss is not finite at step {step}, which is not saved: lower --lr, or check the shards"
+                )
+            if saving:
                 checkpoints.save(step, run.optimizer.state_dict(), {"updates": run.optimizer.updates})
             checkpoints.wait(block=last or stopping)
             if stopping and not last:

@@ -67,8 +67,8 @@ class Builder:
             "cuda": torch.version.cuda,
         }
 
-    def build(self, onnx: Path, inputs: dict[str, Any], plan: Path, timing_cache: Path) -> None:
-        """`inputs` are a record's: each has min, opt and max shapes."""
+    def build(self, onnx: Path, inputs: dict[str, Any], plan: Path, timing_cache: Path, graphed: bool) -> None:
+        """`inputs` are a record's: each has min, opt and max shapes. `graphed`: it will run under a CUDA graph."""
         trt, logger = self.trt, make_logger(self.trt)
         builder = trt.Builder(logger)
         typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -88,6 +88,8 @@ class Builder:
             if -1 in tuple(tensor.shape):
                 profile.set_shape(tensor.name, *(inputs[tensor.name][point] for point in POINTS))
         config.add_optimization_profile(profile)
+        if self.rtx and graphed:  # or it may allocate while it runs, which a capture forbids
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         if self.chosen:
             config.num_compute_capabilities = len(self.targets)
             for i, target in enumerate(self.targets):

@@ -108,22 +108,24 @@ class Cache:
         else:
             writer.path.unlink(missing_ok=True)
 
+    def _list_skips(self, listing: Path, sources: int) -> dict[int, Report]:
+        reports = {index: report for index in range(sources) if (report := self._report(index))}
+        with atomic(listing) as draft, open(draft, "w", encoding="utf-8", errors="backslashreplace") as file:
+            for report in reports.values():
+                for skip in report.skipped:
+                    line = {"source": report.source, **Skip(*skip)._asdict()}
+                    print(json.dumps(line, ensure_ascii=False), file=file)
+        if any(self._report_path(index).exists() for index in range(sources) if index not in reports):
+            return self._list_skips(listing, sources)  # this list may have replaced another job's newer one
+        return reports
+
     def summarise(self, wanted: range, sources: int) -> None:
         """Prints the totals of `wanted`, lists all the folder's skips by name, and fails if nothing came out."""
         reasons, totals = collections.Counter[str](), collections.Counter[str]()
-        listing = self.out / "skipped.jsonl"
-        with atomic(listing) as draft, open(draft, "w", encoding="utf-8", errors="backslashreplace") as file:
-            for index in range(sources):
-                if (report := self._report(index)) is None:
-                    continue
-                for skip in report.skipped:
-                    print(
-                        json.dumps({"source": report.source, **Skip(*skip)._asdict()}, ensure_ascii=False),
-                        file=file,
-                    )
-                if index in wanted:
-                    reasons.update(skip[1] for skip in report.skipped)
-                    totals.update(samples=report.samples, truncated=report.truncated, unknown=report.unknown)
+        for index, report in self._list_skips(listing := self.out / "skipped.jsonl", sources).items():
+            if index in wanted:
+                reasons.update(skip[1] for skip in report.skipped)
+                totals.update(samples=report.samples, truncated=report.truncated, unknown=report.unknown)
         skipped = ", ".join(f"{n} {reason}" for reason, n in reasons.most_common())
         if not totals["samples"]:
             for index in wanted:  # the next run will have other flags, and must look at these sources again

@@ -64,6 +64,8 @@ class Decoder:
             yield Item(sample.key, caption, pixels)
         except Unusable as error:
             yield Skip(name, error.reason, error.detail)
+        except PermissionError as error:
+            yield Skip(name, "unreadable", one_line(error))
         except (UserError, MemoryError):
             raise
         except Exception as error:  # decoders raise all kinds of things on damaged files

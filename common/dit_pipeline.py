@@ -14,7 +14,7 @@ from common.dit_files import Weights, load_dit
 from common.encoders import DEFAULT_CLIP, TextEncoder, text_width
 from common.flow import FlowScheduler
 from common.prompts import draw_noise, make_generators
-from common.vae import VAE
+from common.vae import TILE_ABOVE, VAE
 
 # For a checkpoint that does not say how it was trained.
 UNRECORDED = {
@@ -55,7 +55,8 @@ class DiTPipeline:
         both = encoder(encoder.tokenize([*prompts, negative_prompt]))
         text, negative = [t[:-1] for t in both], [t[-1:].expand_as(t[:-1]) for t in both]
         latents = self.scheduler.sample(self.dit, noise, text, negative, steps, guidance, on_step)
-        pixels = torch.cat([self.vae.decode(latent[None]) for latent in latents])
+        with self.vae.tiled(height * width > TILE_ABOVE):
+            pixels = torch.cat([self.vae.decode(latent[None]) for latent in latents])
         return pixels[..., :height, :width].clamp(-1, 1)
 
 

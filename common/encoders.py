@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.cli import UserError, loading
+from common.records import hash_tensors
 
 DEFAULT_T5 = "google/flan-t5-base"
 DEFAULT_CLIP = "openai/clip-vit-base-patch32"
@@ -91,6 +92,11 @@ class TextEncoder:
         self.model.to(device)
         self.clip = _frozen(transformers.CLIPTextModel, "CLIP model", clip, dtype).to(device) if clip else None
         self.clip_tokenizer = Tokenizer(clip, clip_len) if clip else None
+
+    def digest(self) -> str:
+        """Tells encoders apart by a little of their weights, whatever their path and precision."""
+        tables = [model.get_input_embeddings().weight for model in (self.model, self.clip) if model is not None]
+        return hash_tensors({str(i): table[:64].bfloat16() for i, table in enumerate(tables)})[:12]
 
     def tokenize(self, texts: Sequence[str]) -> dict[str, Tensor]:
         """The arrays of a shard: `t5_ids`, `t5_mask` and, with CLIP, `clip_ids`."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.cli import UserError, as_flags, one_line, require
+from common.cli import UserError, as_flags, one_line, require, warn
 from common.ranges import Span
 from common.records import hash_files, onnx_path, read_record
 
@@ -108,7 +108,7 @@ class OnnxEngine(Engine):
 
 
 class TensorRTEngine(Engine):
-    """Reads and writes torch's own GPU memory, on torch's current stream, so a CUDA graph can capture it."""
+    """Reads and writes torch's own GPU memory, in order with torch's current stream, so a CUDA graph can capture it."""
 
     def __init__(self, path: Path, record: dict[str, Any], flags: Sequence[str] = ()) -> None:
         super().__init__(record, flags)
@@ -120,7 +120,13 @@ class TensorRTEngine(Engine):
             raise mismatch(f"TensorRT cannot load {path} ({'; '.join(self.logger.errors)})", flags, record)
         # A captured graph holds a context's state, so each set of shapes has its own. They run one at a time
         # and share one block of working memory.
-        self._strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._how = shared = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if record["library"] == "tensorrt_rtx":  # left lazy, it would have its slow first kernels captured for good
+            self._how = self.engine.create_runtime_config()
+            self._how.set_execution_context_allocation_strategy(shared)
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            self._how.dynamic_shapes_kernel_specialization_strategy = eager
+        self._stream = torch.cuda.Stream()  # on the default stream, TensorRT would synchronise the device
         self._memory = torch.empty(max(self.engine.device_memory_size_v2, 1), dtype=torch.uint8, device="cuda")
         self._contexts: dict[tuple[torch.Size, ...], Any] = {}
 
@@ -129,9 +135,10 @@ class TensorRTEngine(Engine):
             raise UserError(f"TensorRT could not {what}: {'; '.join(self.logger.errors)}")
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        tensors = {name: x.contiguous() for name, x in zip(self.record["inputs"], inputs)}
+        inputs = [x.contiguous() for x in inputs]  # TensorRT also wants each at a multiple of 256 bytes
+        tensors = {name: x.clone() if x.data_ptr() % 256 else x for name, x in zip(self.record["inputs"], inputs)}
         if (shapes := tuple(x.shape for x in inputs)) not in self._contexts:
-            context = self.engine.create_execution_context(self._strategy)
+            context = self.engine.create_execution_context(self._how)
             self._expect(context, "make an execution context")
             for name, x in tensors.items():
                 self._expect(context.set_input_shape(name, tuple(x.shape)), f"set the shape of '{name}'")
@@ -146,7 +153,9 @@ class TensorRTEngine(Engine):
             outputs[name] = self._memory.new_empty(shape, dtype=TYPES[entry["type"]])
         for name, tensor in (tensors | outputs).items():
             self._expect(context.set_tensor_address(name, tensor.data_ptr()), f"bind '{name}'")
-        self._expect(context.execute_async_v3(torch.cuda.current_stream().cuda_stream), "run the engine")
+        self._stream.wait_stream(torch.cuda.current_stream())
+        self._expect(context.execute_async_v3(self._stream.cuda_stream), "run the engine")
+        torch.cuda.current_stream().wait_stream(self._stream)
         return list(outputs.values())
 
 
@@ -208,4 +217,6 @@ def load_engine(
     trt = import_tensorrt(record["library"])
     if problem := platform_problem(record, trt.__name__, trt.__version__, gpu_architecture(device)):
         raise mismatch(f"{path} can't run here: {problem}", flags, record)
+    if "skipped" in record["engine_check"]:
+        warn(f"{path} has never been compared with PyTorch: run its build_trt.py command again on this GPU")
     return TensorRTEngine(path, record, flags)

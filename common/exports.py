@@ -200,7 +200,7 @@ def _compare(export: Export, path: Path, tolerance: float, device: torch.device)
                 f"the smallest shape, {shape}, is too large to check in this machine's memory: lower the minimum"
             )
         inputs = export.example(units)
-        with torch.no_grad():
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 alone is 2e-3 off
             export.model.to(device)
             expected = export.run(*(x.to(device) for x in inputs))
         error = relative_error(session(*inputs), expected)

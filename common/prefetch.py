@@ -25,26 +25,24 @@ def prefetch(items: Iterable[T], ahead: int) -> Iterator[T]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def parallel_chain(function: Callable[[T], Iterator[U]], items: Iterable[T], workers: int) -> Iterator[U]:
-    """All that `function(item)` yields, in order, computed on `workers` threads.
+def interleave(function: Callable[[T], Iterator[U]], items: Iterable[T], workers: int, window: int) -> Iterator[U]:
+    """All that each `function(item)` yields, computed on `workers` threads.
 
-    A generator runs a few values at a time, so an hour of video needs no more memory than a minute.
+    `window` generators take turns of two values, so an hour of video needs no more memory than a minute. The
+    order depends on `window` and not on `workers`; generators of one value keep the order of `items`.
     """
-    burst = 4
 
-    def advance(generator: Iterator[U]) -> tuple[list[U], Iterator[U]]:
-        return list(itertools.islice(generator, burst)), generator
+    def turn(generator: Iterator[U]) -> tuple[list[U], Iterator[U]]:
+        return list(itertools.islice(generator, 2)), generator
 
     generators = map(function, items)
     pool = ThreadPoolExecutor(workers)
     try:
-        waiting = collections.deque(pool.submit(advance, g) for g in itertools.islice(generators, 4 * workers))
+        waiting = collections.deque(pool.submit(turn, g) for g in itertools.islice(generators, window))
         while waiting:
             values, generator = waiting.popleft().result()
-            if len(values) == burst:
-                waiting.appendleft(pool.submit(advance, generator))
-            elif (following := next(generators, None)) is not None:
-                waiting.append(pool.submit(advance, following))
+            if (following := generator if len(values) == 2 else next(generators, None)) is not None:
+                waiting.append(pool.submit(turn, following))
             yield from values
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -77,4 +77,6 @@ def launch(device_name: str = "auto", timeout: timedelta = timedelta(minutes=30)
 def barrier() -> None:
     """Waits for all ranks over gloo, which notices a dead peer at once."""
     if dist.is_initialized():
-        dist.all_reduce(torch.zeros(1))
+        on_host = "cpu:" in dist.get_backend_config()  # a caller's own group may have only NCCL
+        dist.all_reduce(token := torch.zeros(1, device="cpu" if on_host else "cuda"))
+        token.item()

@@ -4,19 +4,20 @@ import collections
 import contextlib
 import csv
 import io
+import itertools
 import json
 import os
 import posixpath
 import re
 import tarfile
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import pictures, video
-from common.cli import UserError
+from common.cli import warn
 from common.files import MAX_TEXT_BYTES, decode_text
 from common.pictures import Unusable
 
@@ -165,12 +166,37 @@ def _read_table(table: Member, fields: tuple[str, ...], skips: list[Skip]) -> di
         if not captions:
             raise ValueError(f"no row has a file name and one of {', '.join(fields)}; see --caption-field")
     except (ValueError, csv.Error) as error:
-        raise UserError(f"cannot use {table.name} in {table.path.removesuffix(table.name)}: {error}") from error
+        warn(f"cannot use {table.name}: {error}")  # the pictures may have captions of their own
+        skips.append(Skip(table.name, "unusable metadata", str(error)))
     return captions
 
 
-def pair(members: list[Member], fields: tuple[str, ...]) -> tuple[list[Sample], list[Skip]]:
-    """Samples in the order of their media. Every member that is part of none is in the skips."""
+def pair(archives: Iterable[list[Member]], fields: tuple[str, ...]) -> tuple[list[Sample], list[Skip]]:
+    """Samples in the order of their media, with unique keys. Every member that is part of none is in the skips."""
+    parts = [_pair_archive(members, fields) for members in archives]
+    samples, keys = [sample for found, _ in parts for sample in found], collections.Counter[str]()
+    for sample in samples:
+        keys[sample.key] += 1
+        sample.key += f"~{keys[sample.key]}" if keys[sample.key] > 1 else ""
+    return samples, [skip for _, skips in parts for skip in skips]
+
+
+def is_litter(name: str) -> bool:
+    """What macOS and Windows leave beside the real files."""
+    base = posixpath.basename(name)
+    return base.startswith("._") or base in (".DS_Store", "Thumbs.db") or "__MACOSX/" in name
+
+
+def _match(sidecars: list[Member], owners: list[str], turn: int) -> list[Member]:
+    """Which of the like-named `sidecars` belongs to `owners[turn]`, of the files that they could describe."""
+    if len(sidecars) == len(owners):  # a name that a tar repeats: the n-th goes with the n-th
+        return [sidecars[turn]]
+    if len(owners) == 1 or (len(sidecars) == 1 and len(owners) < 32 and len(set(owners)) == len(owners)):
+        return sidecars[-1:]  # a caption that was replaced, or one shared by a.jpg and a.png
+    return []  # a guess could give a picture another's caption
+
+
+def _pair_archive(members: list[Member], fields: tuple[str, ...]) -> tuple[list[Sample], list[Skip]]:
     skips: list[Skip] = []
     listed: dict[str, str] = {}
     media: list[Member] = []
@@ -178,7 +204,7 @@ def pair(members: list[Member], fields: tuple[str, ...]) -> tuple[list[Sample], 
     for member in members:
         member = member._replace(name=_plain(member.name))
         base, kind = posixpath.basename(member.name), suffix(member.name)
-        if base.startswith("._") or base in (".DS_Store", "Thumbs.db") or "__MACOSX/" in member.name:
+        if is_litter(member.name):
             continue
         if base.lower() in TABLES:
             listed |= _read_table(member, fields, skips)
@@ -190,24 +216,23 @@ def pair(members: list[Member], fields: tuple[str, ...]) -> tuple[list[Sample], 
             skips.append(Skip(member.name, "unknown file type"))
 
     folded = {name.lower(): name for name in listed}
-    samples, used, seen = [], set[Member | str](), collections.Counter[str]()
+    owners = collections.defaultdict(list)  # a.jpg.txt is named after the file, a.txt after its stem
+    turns = []
     for member in media:
-        stem = posixpath.splitext(member.name)[0]
-        repeat = seen[member.name]  # concatenated tars repeat names: the n-th picture goes with the n-th caption
-        seen[member.name] += 1
+        starts = dict.fromkeys((member.name, posixpath.splitext(member.name)[0]))
+        turns.append({start: len(owners[start]) for start in starts})
+        for start in starts:
+            owners[start].append(member.name)
+    samples, used = [], set[Member | str]()
+    for member, turn in zip(media, turns):
         found = []
-        for start in (member.name, stem):
-            for kind in CAPTION_SUFFIXES:
-                near = sidecars.get(f"{start}.{kind}".lower(), [])
-                near = [m for m in near if m.name.startswith(start)] or near  # the same letter case wins
-                found += near[repeat : repeat + 1]
+        for start, kind in itertools.product(turn, CAPTION_SUFFIXES):
+            near = sidecars.get(f"{start}.{kind}".lower(), [])
+            near = [m for m in near if m.name.startswith(start)] or near  # the same letter case wins
+            found += _match(near, owners[start], turn[start])
         row = member.name if member.name in listed else folded.get(member.name.lower(), "")
         used.update(found, [row])
-        samples.append(Sample(stem, member, tuple(found), listed.get(row)))
-    keys = collections.Counter[str]()
-    for sample in samples:
-        keys[sample.key] += 1
-        sample.key += f"~{keys[sample.key]}" if keys[sample.key] > 1 else ""
+        samples.append(Sample(posixpath.splitext(member.name)[0], member, tuple(found), listed.get(row)))
     skips += [Skip(m.name, "no picture") for near in sidecars.values() for m in near if m not in used]
     return samples, skips + [Skip(name, "no picture", "listed in the metadata") for name in listed if name not in used]
 
@@ -249,9 +274,9 @@ def _archive_members(infos: list[tarfile.TarInfo], path: Path, skips: list[Skip]
             skips.append(Skip(info.name, "corrupt" if info.isfile() else "broken link"))
 
 
-def list_tar(path: Path, name: str) -> tuple[list[Member], list[Skip]]:
-    """The files of a plain tar, or of several joined end to end."""
-    size, members, skips = path.stat().st_size, list[Member](), list[Skip]()
+def list_tar(path: Path, name: str) -> tuple[list[list[Member]], list[Skip]]:
+    """The files of each archive in a plain tar, which may be several joined end to end."""
+    size, archives, skips = path.stat().st_size, list[list[Member]](), list[Skip]()
     start, closed = 0, False
     with open(path, "rb") as file:
         # tarfile ends quietly at a bad header or a cut, so the zeros that close each archive are checked here.
@@ -269,7 +294,7 @@ def list_tar(path: Path, name: str) -> tuple[list[Member], list[Skip]]:
                     start = archive.offset
             if not infos:
                 break
-            members += _archive_members(infos, path, skips)
+            archives.append(list(_archive_members(infos, path, skips)))
     if not closed:
         skips.append(Skip(name, "cut-off tar", f"nothing can be read after byte {min(start, size):,}"))
-    return members, skips
+    return archives, skips

@@ -94,6 +94,14 @@ def load_sdxl(
     with loading("SDXL model", name):
         pipe = _load_stock(str(name), config, dtype, {"vae": load_autoencoder(vae, dtype)} if vae else {})
     check_unet(pipe.unet)
+    unet = pipe.unet.config
+    sizes = unet.projection_class_embeddings_input_dim - pipe.text_encoder_2.config.projection_dim
+    if sizes != 6 * unet.addition_time_embed_dim:
+        raise UserError(f"'{name}' is conditioned like the refiner: use a text-to-image SDXL model")
+    if pipe.vae.config.get("latent_channels") != unet.in_channels:
+        raise UserError(
+            f"the VAE '{vae or name}' does not have SDXL's {unet.in_channels} latent channels: use one that does"
+        )
     pipe.vae.to(safe_dtype(pipe.vae.config, dtype))
     if linfusion:
         apply_linfusion(pipe.unet, linfusion)

@@ -29,7 +29,7 @@ from common.sdxl_denoiser import Denoiser, Options
 from common.sdxl_files import DEFAULT_SDXL, adds_noise, choose_scheduler, load_sdxl
 from common.sdxl_text import count_windows, encode_prompt
 from common.tensors import resize_and_crop
-from common.vae import VAE
+from common.vae import TILE_ABOVE, VAE
 
 KEPT_SHAPES = 4  # latent shapes whose graphs and stale activations stay in memory
 
@@ -40,7 +40,7 @@ class Output(NamedTuple):
 
 
 class SDXLPipeline:
-    tile_above = 2048 * 2048  # pixels that one device decodes or encodes in one piece
+    tile_above = TILE_ABOVE
 
     def __init__(
         self,
@@ -200,11 +200,22 @@ class SDXLPipeline:
             raise UserError("the UNet gave NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return latents
 
+    def _bands_fit(self, latent: Tensor) -> bool:
+        """Whether every GPU has room to decode its band: a rank can't recover alone from running out."""
+        model, pixels = self.vae.model, latent[0, 0].numel() * self.vae.spatial**2 / self.world.size
+        if pixels <= self.tile_above or not latent.is_cuda:
+            return True
+        torch.cuda.empty_cache()
+        needed = 5 * pixels * max(model.config.block_out_channels[:2]) * latent.itemsize  # five full-size activations
+        spare = latent.new_tensor(torch.cuda.mem_get_info()[0] - needed, dtype=torch.float32)
+        dist.all_reduce(spare, dist.ReduceOp.MIN)
+        return bool(spare > 0)
+
     def _decode_raw(self, latent: Tensor) -> Tensor:
         model, rows = self.vae.model, latent.shape[2]
         if self.engines:
             return self.engines["vae"](latent)
-        if self.vae.kind == "AutoencoderKL" and 1 < self.world.size <= rows:
+        if self.vae.kind == "AutoencoderKL" and 1 < self.world.size <= rows and self._bands_fit(latent):
             heights = split_rows(rows, self.world.size)
             band = sdxl_layers.decode(model, latent, sdxl_layers.Layers(Bands(heights), self.options.compile))
             return torch.cat(gather_bands(band, [h * self.vae.spatial for h in heights], 2), 2)
@@ -262,6 +273,8 @@ class SDXLPipeline:
             raise UserError(f"--two-pass needs a picture above {self.native}x{self.native}, and no --init-image")
         if (two_pass or image is not None) and not (strength <= 1 and int(num_inference_steps * strength) >= 1):
             raise UserError(f"--strength must be at most 1 and leave at least one of {num_inference_steps} steps")
+        if not 1 <= num_inference_steps < (trained := self.scheduler.config.num_train_timesteps):
+            raise UserError(f"--steps must be between 1 and {trained - 1}")
         windows = count_windows(self.stock, *prompts, negative_prompt if guided else None)
         for each in {size, self.first_pass_size(*size) if two_pass else size}:
             self.check(len(prompts), *each, guided, windows)

@@ -104,8 +104,13 @@ class Shard:
     def read(self, group: str, names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
         """Copies rows out of a mapping that ends with the call, so resident memory stays at one batch."""
         with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            mapped.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch megabytes for each row
             arrays = {name: self.groups[group][name] for name in names}
+            # Ask for exactly these rows at once: faults would fetch a page at a time, or megabytes around each.
+            mapped.madvise(mmap.MADV_RANDOM)
+            for a in arrays.values():
+                size = math.prod(a.shape[1:]) * a.dtype.itemsize
+                for start in (a.offset + rows * size).tolist() if size > mmap.PAGESIZE else ():
+                    mapped.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
             return {
                 name: np.ndarray(a.shape, a.dtype, mapped, a.offset, order="F" if a.fortran else "C")[rows]
                 for name, a in arrays.items()

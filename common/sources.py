@@ -7,6 +7,7 @@ import gzip
 import hashlib
 import itertools
 import lzma
+import posixpath
 import re
 import time
 import zlib
@@ -18,7 +19,7 @@ from typing import Any
 from braceexpand import braceexpand
 
 from common.cli import UserError, one_line, warn
-from common.samples import Sample, Skip, list_folder, list_tar, pair
+from common.samples import Sample, Skip, is_litter, list_folder, list_tar, pair
 
 DEFAULT_SOURCE = "hf://datasets/undefined443/cc12m-wds-coco-recaptioned/cc12m-coco-{0000..0597}.tar"
 MAX_SOURCES = 1_000_000
@@ -56,8 +57,8 @@ class Source:
                         damage, chunk = [Skip(self.name, "cut-off tar", one_line(error))], b""
                     if not plain.write(chunk):
                         break
-        members, skips = list_tar(path, self.name)
-        samples, unpaired = pair(members, fields)
+        archives, skips = list_tar(path, self.name)
+        samples, unpaired = pair(archives, fields)
         return samples, damage + [s for s in skips if not (damage and s.name == self.name)] + unpaired
 
 
@@ -117,10 +118,14 @@ def _tar_source(path: Path) -> Source:
 
 def _folder_sources(folder: Path, out: Path, shard_size: int, fields: tuple[str, ...]) -> list[Source]:
     members, skips = list_folder(folder, ignore=out)
-    samples, unpaired = pair([m for m in members if not TAR.search(m.name)], fields)
-    sources = [_tar_source(Path(m.path)) for m in members if TAR.search(m.name)]
-    if sources and not any("." in sample.media.name[1:] for sample in samples):
-        return sources  # a folder of tars, perhaps with a README or a LICENSE
+    if lost := next((skip for skip in skips if TAR.search(skip.name)), None):
+        raise UserError(f"cannot read {folder / lost.name} ({lost.reason}): restore or remove it")
+    samples, unpaired = pair([[m for m in members if not TAR.search(m.name)]], fields)
+    sources = [_tar_source(Path(m.path)) for m in members if TAR.search(m.name) and not is_litter(m.name)]
+    if not any(posixpath.splitext(s.media.name)[1] or s.sidecars or s.listed_caption for s in samples):
+        if others := [skip.name for skip in skips + unpaired] + [sample.media.name for sample in samples]:
+            warn(f"{len(others)} files of {folder} are neither pictures nor tars: {', '.join(others[:10])}")
+        return sources
     for start in range(0, len(samples), shard_size):
         part, left_out = samples[start : start + shard_size], [] if start else skips + unpaired
         state = [([(m.name, m.size, m.modified) for m in (s.media, *s.sidecars)], s.listed_caption) for s in part]

@@ -11,6 +11,7 @@ from torch import Tensor
 from common.cli import UserError, loading
 
 DEFAULT_VAE = "madebyollin/sdxl-vae-fp16-fix"
+TILE_ABOVE = 2048 * 2048  # pixels of a frame that one device takes in one piece
 CLASSES = ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC", "AutoencoderKLWan")
 
 
@@ -89,11 +90,12 @@ class VAE:
             raise UserError(f"this VAE needs sides that are multiples of {self.spatial}, not {height}x{width}")
         return self.channels, 1 + (frames - 1) // self.temporal, height // self.spatial, width // self.spatial
 
-    def _run(self, function: Any, x: Tensor) -> Tensor:
+    def _run(self, function: Any, x: Tensor, at_once: int | None = None) -> Tensor:
         x = x.to(self.model.device, self.model.dtype)
         if self.temporal > 1:
             return function(x).float()
-        frames = function(x.transpose(1, 2).flatten(0, 1).contiguous())
+        frames = x.transpose(1, 2).flatten(0, 1).contiguous()
+        frames = torch.cat([function(part) for part in frames.split(at_once or len(frames))])
         return frames.unflatten(0, (len(x), -1)).transpose(1, 2).float()
 
     @torch.no_grad()
@@ -115,7 +117,7 @@ class VAE:
         pixels = latents.float()
         if self.model is not None:
             raw = pixels.to(self._mean.device) / self._scale + self._mean
-            pixels = self._run(decoder or (lambda z: self.model.decode(z)[0]), raw)
+            pixels = self._run(decoder or (lambda z: self.model.decode(z)[0]), raw, at_once=1)
         if not pixels.isfinite().all():
             raise UserError("the picture holds NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return pixels
@@ -123,8 +125,10 @@ class VAE:
     @contextlib.contextmanager
     def tiled(self, enabled: bool = True) -> Iterator[None]:
         """Works in overlapping tiles, which bounds the memory and changes the result slightly."""
-        if enabled:
-            self.model.enable_tiling()
+        if not enabled or self.model is None:
+            yield
+            return
+        self.model.enable_tiling()
         try:
             yield
         finally:

@@ -28,7 +28,7 @@ def read_frames(file: IO[bytes], fps: float | None) -> Iterator[Image.Image]:
         if stream.width * stream.height > MAX_PIXELS:
             raise Unusable("too many pixels", f"{stream.width}x{stream.height}")
         interval = 1 / float(stream.guessed_rate or 25)
-        start, made = None, 0
+        start, time, made = None, 0.0, 0
         for index, frame in enumerate(container.decode(stream)):
             time = index * interval if frame.time is None else frame.time
             start = time if start is None else start
@@ -40,6 +40,10 @@ def read_frames(file: IO[bytes], fps: float | None) -> Iterator[Image.Image]:
             while made < due:
                 made += 1
                 yield image
+        # A Matroska file that is cut off just ends. Its only length is the container's, sound included.
+        length = float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
+        if (seen := time - (start or 0) + interval) < 0.9 * length - 0.5:
+            raise Unusable("cut-off video", f"frames end after {seen:.1f} of {length:.1f} s")
 
 
 def save_mp4(path: Path, clip: Tensor, fps: float, notes: Mapping[str, Any] | None = None) -> None:

@@ -10,7 +10,14 @@ from tests.helpers import ROOT
 SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FILES = [*PAGES, *ROOT.glob("examples/*.s*"), *(ROOT / f"{script}.py" for script in SCRIPTS)]
-OTHER_PROGRAMS = {"--nproc-per-node", "--standalone", "--master-addr", "--master-port", "--kill-on-bad-exit"}
+OTHER_PROGRAMS = {
+    "--nproc-per-node",
+    "--standalone",
+    "--master-addr",
+    "--master-port",
+    "--kill-on-bad-exit",
+    "--signals-to-handle",
+}
 
 
 def flags(text):

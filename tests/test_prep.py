@@ -172,6 +172,48 @@ def test_joined_tars_duplicates_and_links(t5, tmp_path):
     assert [np.array_equal(latents[0], x) for x in latents] == [True, True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("archives", "captions"),
+    [
+        ([["0.jpg", "0.txt", "0.png", "0.txt"]], {"0": "0.1", "0~2": "0.3"}),
+        ([["0.jpg", "0.png", "0.txt"]], {"0": "0.2", "0~2": "0.2"}),
+        ([["0.jpg", "0.txt", "0.txt"]], {"0": "0.2"}),
+        ([["0.jpg", "0.jpg", "0.txt", "1.jpg", "1.txt"]], {"1": "0.4"}),
+        ([["0.jpg"], ["0.jpg", "0.txt"]], {"0~2": "1.1"}),
+        ([["0.jpg", "metadata.csv"]] * 2, {"0": "0.1", "0~2": "1.1"}),
+    ],
+)
+def test_a_repeated_name_never_gets_anothers_caption(archives, captions, t5, tmp_path):
+    def content(name, place):
+        return {"txt": place, "csv": b"file_name,text\n0.jpg," + place}.get(name[-3:], PNG)
+
+    members = [[(name, content(name, b"%d.%d" % (a, i))) for i, name in enumerate(x)] for a, x in enumerate(archives)]
+    (tmp_path / "all.tar").write_bytes(b"".join(write_tar(tmp_path / "a.tar", m).read_bytes() for m in members))
+    assert prep(tmp_path / "all.tar", tmp_path / "out", t5).captions == captions
+
+
+def test_a_folder_of_tars_loses_none_silently(t5, tmp_path, capsys):
+    src = write_files(tmp_path / "src", {"._a.tar": b"x", "c.tar.zst": b"x"})
+    write_tar(src / "a.tar", [("a.png", PNG), ("a.txt", b"cat"), ("metadata.csv", b"file_name,width\na.png,3")])
+    result = prep(src, tmp_path / "out", t5)
+    assert result.captions == {"a": "cat"} and result.skipped == {"metadata.csv": "unusable metadata"}
+    assert "c.tar.zst" in capsys.readouterr().err and (tmp_path / "out/shard_0000.npz").exists()
+    (src / "b.tar").symlink_to("absent")
+    assert "b.tar (broken link)" in refusal(capsys, prep, src, tmp_path / "out", t5)
+
+
+def test_a_cut_off_video_is_reported(t5, tmp_path):
+    src = write_files(tmp_path / "src", {"whole.txt": b"x", "cut.txt": b"x"})
+    with av.open(src / "whole.mkv", "w") as video:
+        stream = video.add_stream("mjpeg", 10, width=32, height=32, pix_fmt="yuvj420p")
+        for frame in [av.VideoFrame.from_image(picture(i, 32, 32)) for i in range(60)] + [None]:
+            video.mux(stream.encode(frame))
+    data = (src / "whole.mkv").read_bytes()
+    (src / "cut.mkv").write_bytes(data[: len(data) // 2])
+    one, many = (prep(src, tmp_path / f"out{n}", t5, f"--frames 5 --workers {n}") for n in (1, 3))
+    assert one.skipped == {"cut.mkv": "cut-off video"} and same_arrays(one.shards, many.shards)
+
+
 @pytest.mark.parametrize("cut", ["in a member", "between members", "bad header", "gzip"])
 def test_a_cut_off_tar_is_reported(cut, t5, tmp_path):
     tar = write_tar(tmp_path / "a.tar", [(f"{i}.{k}", v) for i in range(3) for k, v in (("png", PNG), ("txt", b"cat"))])
@@ -416,7 +458,7 @@ def test_refusals(t5, sdxl, tmp_path, capsys):
     for source, flags, cause in [
         (tmp_path / "absent", "", "matches no file"),
         (write_files(tmp_path / "uncaptioned", {"a.png": PNG}), "", "no usable samples (1 no caption)"),
-        (table, "", "--caption-field"),
+        (table, "", "1 unusable metadata"),
         (src, "--start 1", "select none"),
         (src, "--vae nobody/nothing", "cannot load the VAE 'nobody/nothing'"),
         (src, f"--vae {sdxl}/unet", "is a UNet2DConditionModel"),

@@ -326,11 +326,14 @@ def test_refusals(sdxl, tmp_path, capsys):
     for part in ("unet", "vae"):
         file = shutil.copytree(sdxl, tmp_path / part) / part / "diffusion_pytorch_model.safetensors"
         save_file({k: v * torch.nan if "conv_out.bias" in k else v.clone() for k, v in load_file(file).items()}, file)
+    models.sdxl_vae("tiny", latent_channels=16).save_pretrained(tmp_path / "flux")
     for flags, cause in {
         f"--model {tmp_path}/unet": "UNet gave NaN",
         f"--model {tmp_path}/vae": "picture holds NaN",
         "--model nobody/nothing": "cannot load the SDXL model 'nobody/nothing'",
         "--linfusion": "Yuanshi/LinFusion-XL",
+        "--steps 1000": "between 1 and 999",
+        f"--vae {tmp_path}/flux": "4 latent channels",
         "--height 100": "multiples of 8",
         "--scheduler ddim --karras": "no Karras",
         "--two-pass": "--two-pass needs",

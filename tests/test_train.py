@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import train_dit
 from benchmarks.local_ranks import run_ranks, start_ranks
@@ -153,6 +153,13 @@ def test_bare_shards_train_and_a_nan_never_reaches_the_weights(t5, tmp_path, cap
     assert "not finite" in refusal(capsys, train, broken, tmp_path / "other", f"--t5 {t5} --steps 30")
 
 
+def test_a_diverged_model_is_not_saved(latents, whole, tmp_path, capsys):
+    out = interrupted(whole, tmp_path / "run")
+    assert "not finite at step 7" in refusal(capsys, train, latents, out, f"{EVERYTHING} --lr 1e30 --save-every 1")
+    train(latents, out, EVERYTHING)
+    assert torch.equal(weights(out), weights(whole))
+
+
 def test_training_learns_pixels_and_init_continues(t5, tmp_path):
     data = prep(write_pictures(tmp_path / "src", [(32, 32)] * 4), tmp_path / "data", t5).out
     train(data, tmp_path / "a", "--steps 80 --lr 0.01")
@@ -168,10 +175,14 @@ def test_refusals(latents, whole, t5, tmp_path, capsys):
     fewer = shutil.copytree(latents, tmp_path / "fewer", ignore=shutil.ignore_patterns("shard_0002.npz"))
     pixels = prep(write_pictures(tmp_path / "src", [(32, 32)]), tmp_path / "pixels", t5).out
     shutil.copy(pixels / "shard_0000.npz", shutil.copytree(latents, tmp_path / "mixed") / "z.npz")
+    other_t5 = shutil.copytree(t5, tmp_path / "t5")
+    save_file({k: -v for k, v in load_file(other_t5 / "model.safetensors").items()}, other_t5 / "model.safetensors")
     for data, flags, cause in [
         (fewer, "", "data was '22 samples"),
         (latents, "--model tiny", "hidden_size was 32, now 128"),
         (latents, "--seed 1", "seed was 0, now 1"),
+        (latents, f"--t5 {other_t5}", "text encoder was"),
+        (latents, f"--init {whole}", "--init was None"),
         (latents, "--model huge", "presets"),
         (latents, "--hsdp-shard-dim 2", "must divide"),
         (latents, "--val-samples 22", "leaves none"),
