@@ -11,7 +11,7 @@ demo: .venv/.demo
 	examples/demo.sh
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup -m "not gpu"
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n 2 -m "not gpu"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

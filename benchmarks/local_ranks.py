@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-CONTEXT = multiprocessing.get_context("forkserver")
+# Those imports start CUDA where there is a GPU, and it does not survive a fork.
+CONTEXT: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 CONTEXT.set_forkserver_preload(["benchmarks.preload"])
 
 
