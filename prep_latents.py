@@ -11,6 +11,8 @@ Run the same command again to finish an interrupted job. docs/prep.md has the de
 import argparse
 import collections
 import hashlib
+import math
+import mmap
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -77,7 +79,7 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("speed").add_argument
     add("--batch", type=cli.positive, default=128, help="frames encoded together; lower it if memory runs out")
     add("--prefetch", type=cli.count, default=2, help="source shards fetched ahead")
-    add("--workers", type=cli.positive, help="decoding threads; this rank's share of the cores by default")
+    add("--workers", type=cli.positive, help="decoding threads; by default this rank's share of the cores, up to 8")
     return parser
 
 
@@ -95,10 +97,17 @@ class Batch:
 
     def add(self, item: Item) -> bool:
         """Returns whether the batch is full."""
-        self.room.numpy()[len(self.keys)] = item.pixels.numpy()
+        self.room.numpy()[len(self.keys)] = item.pixels
         self.keys.append(item.key)
         self.captions.append(item.caption)
         return len(self.keys) == len(self.room)
+
+
+def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if device.type == "cuda":
+        return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+    # A mapping goes back to the system when freed. From the heap, memory would creep up a batch at a time.
+    return torch.frombuffer(mmap.mmap(-1, math.prod(shape)), dtype=torch.uint8).view(shape)
 
 
 def read_batches(
@@ -108,7 +117,8 @@ def read_batches(
     if device.type == "cuda":
         torch.cuda.set_device(device)  # this runs in a thread of its own, which would pin memory through GPU 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = args.workers or min(32, max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    share = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    workers = args.workers or min(share, 8)  # more threads only queue for the interpreter lock
     job = hashlib.sha256(os.fsencode(Path(args.out).resolve())).hexdigest()[:8]
 
     def scratch(index: int) -> Path:  # a name of our own, since the folder is deleted
@@ -117,15 +127,13 @@ def read_batches(
     listings = ((i, source.open(scratch(i), decoder.fields)) for i, source in sources.items())
     for index, (samples, skips) in prefetch(listings, args.prefetch):
         report = Report(sources[index].name, sources[index].fingerprint, skipped=list(skips))
-        filling: dict[torch.Size, Batch] = {}
+        filling: dict[tuple[int, ...], Batch] = {}
         for item in interleave(decoder, samples, workers, window=64 if args.frames == 1 else 16):
             if isinstance(item, Skip):
                 report.skipped.append(item)
                 continue
             if (shape := item.pixels.shape) not in filling:
-                rows = max(args.batch // shape[0], 1)
-                room = torch.empty(rows, *shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
-                filling[shape] = Batch(index, report, room)
+                filling[shape] = Batch(index, report, allocate((max(args.batch // shape[0], 1), *shape), device))
             if filling[shape].add(item):
                 yield filling.pop(shape)
         shutil.rmtree(scratch(index), ignore_errors=True)

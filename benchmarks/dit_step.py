@@ -91,7 +91,7 @@ def measure(turn: Turn = contextlib.nullcontext, extra: Sequence[str] = ()) -> d
     with tempfile.TemporaryDirectory() as folder, ranks.launch() as world:
         flags = [*write_data(Path(folder)), *FLAGS, *extra]
         if GPU:  # a few layers compile the same blocks as all of them
-            (Path(folder) / "few.json").write_text('{"hidden_size": 1152, "num_attention_heads": 18, "num_layers": 3}')
+            (Path(folder) / "few.json").write_text('{"hidden_size": 1152, "num_attention_heads": 9, "num_layers": 3}')
             ours([*flags, "--model", f"{folder}/few.json"], world, 2)
             release()
         with turn():

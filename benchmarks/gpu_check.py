@@ -34,7 +34,7 @@ PARTS = {
 
 
 def run_tests(turn: Turn) -> dict[str, Any]:
-    command = [sys.executable, *"-m pytest -q -n 6 --dist worksteal --tb=short -rfEs tests/test_gpu.py".split()]  # noqa: SIM905
+    command = [sys.executable, *"-m pytest -q -n 7 --dist worksteal --tb=short -rfEs tests/test_gpu.py".split()]  # noqa: SIM905
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     print(done.stdout, done.stderr, flush=True)
     if done.returncode:

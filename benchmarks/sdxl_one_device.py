@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks import models
+from benchmarks.local_ranks import run_ranks
 from benchmarks.timing import Turn, race, show
 from common import ranks
 from common.engines import relative_error
@@ -29,6 +30,15 @@ def stock_pipeline(device: torch.device) -> Any:
     pipe.to(dtype=torch.float16 if GPU else torch.float32)
     torch.cuda.empty_cache()
     return pipe
+
+
+def second_start() -> float:
+    """Seconds of the first compiled call, in a new process that finds the kernels in the cache."""
+    with ranks.launch() as world:
+        stock = stock_pipeline(world.device)
+        stock.vae.float()
+        with SDXLPipeline(stock, world, Options(compile=True)) as pipe:
+            return race({"first": lambda: pipe(PROMPT, **JOB)}, 1)["first"]
 
 
 def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
@@ -52,6 +62,8 @@ def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
                 rivals[name], began = functools.partial(pipe, PROMPT, **JOB), time.perf_counter()
                 errors[name] = relative_error(rivals[name]().latents, expected)
                 first_call[name] = time.perf_counter() - began
+            if GPU:
+                first_call["ours, compiled, second start"] = run_ranks(1, second_start)[0]
             with turn():
                 seconds = race(rivals, 3)
     speedups = {name: seconds["diffusers"] / value for name, value in seconds.items()}

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from common import video
 from common.cli import UserError, one_line
@@ -23,7 +23,7 @@ MAX_PICTURE_BYTES = 256 << 20
 class Item(NamedTuple):
     key: str
     caption: str
-    pixels: Tensor  # uint8 (T, H, W, 3), the layout that decoders give
+    pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give
 
 
 def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
@@ -59,9 +59,11 @@ class Decoder:
             if sample.media.size > MAX_PICTURE_BYTES:
                 raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
             image, size = open_picture(io.BytesIO(sample.media.read()))
-            pixels = decode_picture(image, self.bucket(*size), self.exact, self.background).permute(1, 2, 0)[None]
+            # Each chunk would hand the interpreter lock over once more, and that is what limits many threads.
+            image.decodermaxblock = sample.media.size
+            pixels = decode_picture(image, self.bucket(*size), self.exact, self.background).numpy()
             del image  # the generator outlives the work, and would keep the full-size picture
-            yield Item(sample.key, caption, pixels)
+            yield Item(sample.key, caption, pixels.transpose(1, 2, 0)[None])
         except Unusable as error:
             yield Skip(name, error.reason, error.detail)
         except PermissionError as error:
@@ -94,4 +96,4 @@ class Decoder:
                 yield Skip(key, "short clip", f"the last {len(run)} frames; see --pad-clips")
                 return
             windows, _ = split_temporal_dimension(torch.stack(run, dim=1)[None], self.frames)
-            yield Item(key, caption, windows[0].permute(1, 2, 3, 0))
+            yield Item(key, caption, windows[0].permute(1, 2, 3, 0).numpy())

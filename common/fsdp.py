@@ -66,8 +66,8 @@ def reshard(model: nn.Module) -> None:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows, sharing their memory."""
-    with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    # Not to_local(): the optimizer asks thousands of times a step, while the GPU waits.
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data
 
 
 def gather(tensor: Tensor) -> Tensor:

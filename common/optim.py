@@ -113,7 +113,7 @@ class Optimizer:
                 grads, momenta = [gradients.pop(name) for name in names], self._rows("momentum", names)
                 torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
                 torch._foreach_lerp_(grads, momenta, MOMENTUM)  # Nesterov
-                updates = self._orthogonalise_shards(grads, shape).to(self._device)
+                updates = self._orthogonalise_shards(grads, shape).to(self._device, torch.float32)
                 # Scaled to AdamW's typical update size (arXiv 2502.16982), so that one learning rate serves both.
                 torch._foreach_add_(self._rows("model", names), updates.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5)
 

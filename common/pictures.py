@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageCms, ImageDraw, ImageFont, ImageOps, PngImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageDraw, ImageFile, ImageFont, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from common.files import atomic
@@ -34,7 +34,7 @@ class Unusable(ValueError):
         self.reason, self.detail = reason, detail
 
 
-def open_picture(file: Path | IO[bytes]) -> tuple[Image.Image, tuple[int, int]]:
+def open_picture(file: Path | IO[bytes]) -> tuple[ImageFile.ImageFile, tuple[int, int]]:
     """Reads the header only. Returns the picture and its upright (height, width)."""
     try:
         image = Image.open(file, formats=FORMATS)

@@ -80,7 +80,7 @@ def resize_and_crop(
         top, left = corners[0]
         box = (left, top, min(left + span_w, columns), min(top + span_h, rows))
         pixels = np.array(imgs.resize((width, height), Image.Resampling.BICUBIC, box))
-        return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+        return torch.from_numpy(np.atleast_3d(pixels).transpose(2, 0, 1))
     wide = imgs.to(torch.promote_types(imgs.dtype, torch.float32))
     lead = (len(corners), *[1] * (imgs.ndim - 3))
     down = torch.stack([_bicubic(rows, top, span_h, height) for top, _ in corners]).view(*lead, height, rows)

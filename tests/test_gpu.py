@@ -105,25 +105,30 @@ def test_prep_on_a_gpu_equals_the_cpu(t5, vae, dino, tmp_path):
     assert error(gpu["latents"], cpu["latents"]) < 1e-2 and error(gpu["dino"], cpu["dino"]) < 1e-2
 
 
+def train_twice(data, folder, flags):
+    train(data, folder / "whole", flags)
+    shutil.copytree(folder / "whole", folder / "resumed", ignore=shutil.ignore_patterns("step_*8", "model"))
+    train(data, folder / "resumed", flags)
+
+
 def test_compiled_training_follows_the_cpu_and_resumes_exactly(t5, dino, tmp_path):
     data = prep(write_pictures(tmp_path / "src", [(40, 40)] * 10), tmp_path / "data", t5, f"--dino {dino}").out
     flags = "--deterministic --save-every 4 --repa 0.5 --val-samples 2 --preview-every 4"
-    run_ranks(1, train, data, tmp_path / "whole", flags)
-    shutil.copytree(tmp_path / "whole", tmp_path / "resumed", ignore=shutil.ignore_patterns("step_*8", "model"))
-    run_ranks(1, train, data, tmp_path / "resumed", flags)
+    run_ranks(1, train_twice, data, tmp_path, flags)
     assert torch.equal(weights(tmp_path / "whole"), weights(tmp_path / "resumed"))
-    run_ranks(1, train, data, tmp_path / "cpu", flags + " --device cpu")
-    assert metric(tmp_path / "whole") == pytest.approx(metric(tmp_path / "cpu"), rel=0.05)
+    # The two devices start from different random weights, so the comparison starts from the same trained ones.
+    for device in ("cuda", "cpu"):
+        train(data, tmp_path / device, f"--init {tmp_path}/whole --no-compile --device {device}")
+    assert metric(tmp_path / "cuda") == pytest.approx(metric(tmp_path / "cpu"), rel=0.02)
 
 
-def test_nccl_training_and_offload_equal_one_rank(latents, tmp_path):
+@pytest.mark.parametrize("extra", ["", "--cpu-offload --preview-every 4"])
+def test_nccl_training_equals_one_rank(extra, latents, tmp_path):
     flags = "--no-compile --dtype fp32 --token-drop 0.5 --activation-checkpointing"
-    run_ranks(1, train, latents, tmp_path / "one", flags)
-    run_ranks(2, train, latents, tmp_path / "two", flags)
-    run_ranks(2, train, latents, tmp_path / "offload", flags + " --cpu-offload --preview-every 4")
-    for name in ("two", "offload"):
-        assert metric(tmp_path / name) == pytest.approx(metric(tmp_path / "one"), rel=1e-3)
-        assert error(weights(tmp_path / name), weights(tmp_path / "one")) < 1e-2
+    train(latents, tmp_path / "one", flags)
+    run_ranks(2, train, latents, tmp_path / "two", f"{flags} {extra}")
+    assert metric(tmp_path / "two") == pytest.approx(metric(tmp_path / "one"), rel=1e-3)
+    assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-2
 
 
 def test_engines_give_pytorchs_pictures(trained, sdxl, tmp_path):

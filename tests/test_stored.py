@@ -1,0 +1,39 @@
+"""Files of every released format version still open and mean the same. `stored/` is never regenerated."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import sample_dit
+from common.dit_files import Weights
+from common.engines import Engine
+from tests.helpers import ROOT, call, metric, pngs, refusal, train
+
+V1 = ROOT / "tests/stored/v1"
+
+
+def test_version_1_shards_and_checkpoints_resume(tmp_path, capsys):
+    out = shutil.copytree(V1 / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    train(V1 / "latents", out, f"--model {V1}/config.json --t5 {V1}/t5 --steps 4")
+    assert "resuming after step 2" in capsys.readouterr().out
+    assert metric(out) == pytest.approx(metric(V1 / "run"), rel=1e-4)
+
+
+def test_a_version_1_model_draws_the_same_picture(tmp_path):
+    call(sample_dit, f"--model {V1}/run --t5 {V1}/t5 --prompt cat --steps 4 --out {tmp_path}")
+    assert np.abs(pngs(tmp_path) - pngs(V1 / "samples")).max() <= 1
+
+
+def test_a_version_1_engine_record_still_fits_its_model():
+    record, weights = json.loads((V1 / "engines/dit.json").read_text()), Weights(V1 / "run")
+    assert record["source_hash"] == weights.digest(weights.config())
+    with pytest.raises(ValueError, match="--height 16:16:32"):
+        Engine(record).admit(batch=1, frames=1, height=32, width=16, text_len=8)
+
+
+def test_a_newer_version_is_refused(tmp_path, capsys):
+    config = shutil.copytree(V1 / "run/model", tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 99}))
+    assert "upgrade" in refusal(capsys, call, sample_dit, f"--model {config.parent} --prompt a --out {tmp_path}")
