@@ -210,7 +210,7 @@ def build_model(
 
 
 def learning_rate(args: argparse.Namespace, step: int) -> float:
-    """Warm-up, a plateau, then linear decay: raising --steps before the decay changes nothing behind it."""
+    """Warm-up, a plateau, then linear decay. A run can be made longer at no cost until its decay begins."""
     return args.lr * min(1, step / max(args.warmup_steps, 1), (args.steps - step + 1) / max(args.decay * args.steps, 1))
 
 

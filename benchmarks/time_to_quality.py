@@ -8,6 +8,7 @@ recipe gets as many steps as fit in half of that time, by its own measured step 
 """
 
 import argparse
+import functools
 import gzip
 import json
 import shutil
@@ -37,6 +38,7 @@ DEFAULT = "--optimizer muon --timesteps logit-normal"
 RECIPES = {
     "default: Muon, logit-normal": DEFAULT,
     "Muon, uniform": "--optimizer muon --timesteps uniform",
+    "default + shift 3": f"{DEFAULT} --shift 3",
     "default + REPA": f"{DEFAULT} --repa 0.5",
     "default + token drop": f"{DEFAULT} --token-drop 0.5",
     "AdamW, logit-normal": "--optimizer adamw --timesteps logit-normal",
@@ -120,7 +122,8 @@ def main() -> None:
         lines = train(args.out, args.out / "timing", flags, 25, 0)[5:]
         return {name: statistics.median(line[name] for line in lines) for name in ("seconds", "data_seconds")}
 
-    timing = {flags: cached(f"time {flags}", lambda flags=flags: step_time(flags)) for flags in RECIPES.values()}  # type: ignore[misc]
+    timed = [flags for flags in RECIPES.values() if "--shift" not in flags]  # a shift costs nothing
+    timing = {flags: cached(f"time {flags}", functools.partial(step_time, flags)) for flags in timed}
     judge = make_judge()
 
     def quality(flags: str, steps: int, seed: int) -> dict[str, float]:
@@ -150,7 +153,7 @@ def main() -> None:
     budget = args.steps * timing[BASELINE]["seconds"] / 2
     row(f"baseline, lr {rate}", f"{BASELINE} --lr {rate}", args.steps, timing[BASELINE]["seconds"])
     for name, flags in RECIPES.items():
-        seconds = timing[flags]["seconds"]
+        seconds = timing[flags.partition(" --shift")[0]]["seconds"]
         row(name, flags + (f" --lr {rate}" if "adamw" in flags else ""), int(budget / seconds), seconds)
     print(f"waiting for data: at most {max(t['data_seconds'] / t['seconds'] for t in timing.values()):.2%} of a step")
 

@@ -139,6 +139,8 @@ class Optimizer:
 
         def swap() -> None:
             reshard(self.model)
+            if self.mesh.device_type == "cuda":
+                torch.cuda.synchronize()  # with CPU offload, the GPU may still be reading these weights
             names = list(self.parameters)
             for weight, average in zip(self._rows("model", names), self._rows("ema", names)):
                 kept = weight.clone()
