@@ -37,7 +37,7 @@ from common.flow import FlowScheduler
 from common.graphs import prepare_compiler
 from common.metrics import MetricsFile, memory_plan, peak_flops, peak_memory_gib
 from common.objective import Batch, Objective, Recipe, repa_head
-from common.optim import Optimizer
+from common.optim import ADAMW_SHARE, Optimizer
 from common.prefetch import prefetch
 from common.prompts import draw_noise, make_generators
 from common.records import hash_tensors
@@ -147,7 +147,7 @@ def settle_defaults(args: argparse.Namespace, config: DiTConfig, samples: int, w
     share = -(-min(args.batch, samples) // world_size)
     args.micro_batch = min(args.micro_batch or share, share)
     # Tuned on the tiny model, and scaled so that XL with AdamW gets about the customary 1e-4.
-    rate = (0.012 if args.optimizer == "muon" else 0.004) * min(1, 128 / config.hidden_size) ** 1.5
+    rate = 0.012 * (1 if args.optimizer == "muon" else ADAMW_SHARE) * min(1, 128 / config.hidden_size) ** 1.5
     defaults = {
         "lr": rate / (10 if args.init else 1),
         "warmup_steps": min(args.steps // 20, 1000),

@@ -38,11 +38,11 @@ DEFAULT = "--optimizer muon --timesteps logit-normal"
 RECIPES = {
     "default: Muon, logit-normal": DEFAULT,
     "Muon, uniform": "--optimizer muon --timesteps uniform",
-    "default + shift 3": f"{DEFAULT} --shift 3",
     "default + REPA": f"{DEFAULT} --repa 0.5",
     "default + token drop": f"{DEFAULT} --token-drop 0.5",
     "AdamW, logit-normal": "--optimizer adamw --timesteps logit-normal",
     "AdamW, uniform": BASELINE,
+    "default + shift 3": f"{DEFAULT} --shift 3",
 }
 
 

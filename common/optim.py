@@ -14,6 +14,7 @@ from torch.optim.adamw import adamw
 from common.fsdp import local, reshard
 
 MOMENTUM = 0.95
+ADAMW_SHARE = 1 / 3  # of Muon's rate. At the full rate the embeddings learn to ignore the text.
 CHUNK_ELEMENTS = 1 << 27  # of whole matrices that one rank holds at a time
 
 
@@ -114,15 +115,16 @@ class Optimizer:
                 torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
                 torch._foreach_lerp_(grads, momenta, MOMENTUM)  # Nesterov
                 updates = self._orthogonalise_shards(grads, shape).to(self._device, torch.float32)
-                # Scaled to AdamW's typical update size (arXiv 2502.16982), so that one learning rate serves both.
+                # Scaled to AdamW's typical update size (arXiv 2502.16982).
                 torch._foreach_add_(self._rows("model", names), updates.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5)
 
         names = [name for name in self._adam if gradients[name].numel()]
         weights, grads = self._rows("model", names), [gradients[name] for name in names]
         steps = list(torch.full((len(names),), self.updates - 1.0, device=self._device).unbind())
+        adam_lr = lr * ADAMW_SHARE if self._by_shape else lr
         adamw(
             weights, grads, self._rows("momentum", names), self._rows("variance", names), [], steps,
-            fused=True, amsgrad=False, beta1=0.9, beta2=0.95, lr=lr, weight_decay=0.0, eps=1e-8, maximize=False,
+            fused=True, amsgrad=False, beta1=0.9, beta2=0.95, lr=adam_lr, weight_decay=0.0, eps=1e-8, maximize=False,
         )  # fmt: skip
 
         # The average starts short, so that it forgets the random start.
