@@ -55,7 +55,7 @@ def test_nccl_graphs_equal_eager(count, sdxl, linfusion):
     modes = modes[: 2 + (count == 2)]
     results = run_ranks(count, draw, sdxl, [m | {"cuda_graph": g} for m in modes for g in (True, False)], timeout=200)
     assert error(results[0][0][1], stock(sdxl)) < 1e-4
-    assert [case[3] for case in results[0][::2]] == [1, 2, 3][: len(modes)]
+    assert [case[3] for case in results[0][::2]] == [1, 2, 4][: len(modes)]
     for graphed, eager in zip(results[0][::2], results[-1][1::2]):
         assert error(graphed[0], eager[0]) < 1e-5 and error(graphed[1], eager[1]) < 1e-5
         assert np.abs(graphed[2] - eager[2]).max() <= 1
