@@ -216,7 +216,7 @@ def _pair_archive(members: list[Member], fields: tuple[str, ...]) -> tuple[list[
             skips.append(Skip(member.name, "unknown file type"))
 
     folded = {name.lower(): name for name in listed}
-    owners = collections.defaultdict(list)  # a.jpg.txt is named after the file, a.txt after its stem
+    owners: dict[str, list[str]] = collections.defaultdict(list)  # a.jpg.txt is named after a file, a.txt its stem
     turns = []
     for member in media:
         starts = dict.fromkeys((member.name, posixpath.splitext(member.name)[0]))
