@@ -73,7 +73,13 @@ def make_parser() -> cli.Parser:
     add("--vae", default=DEFAULT_VAE, metavar="NAME|DIR|pixels", help="pixels stores RGB")
     add("--t5", default=DEFAULT_T5, metavar="NAME|DIR", help="a T5, or a decoder model such as Qwen")
     add("--clip", default=DEFAULT_CLIP, metavar="NAME|DIR|none", help="for pooled conditioning")
-    add("--dino", nargs="?", const="facebook/dinov2-small", metavar="NAME|DIR", help="store features for --repa")
+    add(
+        "--dino",
+        nargs="?",
+        const="facebook/dinov2-small",
+        metavar="NAME|DIR",
+        help="store features that speed up training",
+    )
     add("--t5-len", type=cli.number(int, 2, 8192), default=32, help="tokens kept of a caption")
     add("--clip-len", type=cli.number(int, 2, 77), default=40, help="CLIP tokens kept of a caption")
     add = parser.add_argument_group("speed").add_argument

@@ -72,13 +72,7 @@ def make_parser() -> cli.Parser:
     add("--timesteps", choices=["logit-normal", "uniform"], default="logit-normal", help="how sigma is drawn")
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; by default sqrt(tokens / 256), at least 1")
     add("--caption-dropout", type=cli.fraction, default=0.1, help="needed for guidance")
-    add(
-        "--repa",
-        type=amount,
-        default=0.0,
-        metavar="WEIGHT",
-        help="align with the shards' DINOv2 features; try 0.5",
-    )
+    add("--repa", type=amount, metavar="WEIGHT", help="align with DINOv2; by default 0.5 if the shards have --dino")
     add("--token-drop", type=cli.number(float, 0, 0.95), default=0.0, help="share that skips the middle blocks")
     add = parser.add_argument_group("memory and speed").add_argument
     add("--micro-batch", type=cli.positive, help="samples a rank takes at once; lower it if memory runs out")
@@ -113,6 +107,8 @@ def data_settings(args: argparse.Namespace, dataset: Dataset) -> dict[str, Any]:
         settings |= {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
     if args.pooled_clip and not settings["clip_len"]:
         raise UserError("--pooled-clip needs clip_ids: make the shards again without --clip none")
+    if args.repa is None:
+        args.repa = 0.5 if settings["dino_dim"] else 0.0
     if args.repa and not settings["dino_dim"]:
         raise UserError("--repa needs teacher features: make the shards again with --dino")
     t, h, w = max(dataset.buckets, key=lambda extent: len(dataset.buckets[extent]))

@@ -42,7 +42,6 @@ RECIPES = {
     "default + token drop": f"{DEFAULT} --token-drop 0.5",
     "AdamW, logit-normal": "--optimizer adamw --timesteps logit-normal",
     "AdamW, uniform": BASELINE,
-    "default + shift 3": f"{DEFAULT} --shift 3",
 }
 
 
@@ -97,7 +96,7 @@ def make_judge() -> Callable[[Tensor, Tensor], dict[str, float]]:
 
 def train(out: Path, run: Path, flags: str, steps: int, seed: int) -> list[dict[str, float]]:
     fixed = f"--model tiny --batch 64 --device cpu --preview-every 0 --val-samples 0 --steps {steps} --seed {seed}"
-    train_dit.main(["--data", str(out / "latents"), "--out", str(run), *fixed.split(), *flags.split()])
+    train_dit.main(["--data", str(out / "latents"), "--out", str(run), *fixed.split(), "--repa", "0", *flags.split()])
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
@@ -122,8 +121,7 @@ def main() -> None:
         lines = train(args.out, args.out / "timing", flags, 25, 0)[5:]
         return {name: statistics.median(line[name] for line in lines) for name in ("seconds", "data_seconds")}
 
-    timed = [flags for flags in RECIPES.values() if "--shift" not in flags]  # a shift costs nothing
-    timing = {flags: cached(f"time {flags}", functools.partial(step_time, flags)) for flags in timed}
+    timing = {flags: cached(f"time {flags}", functools.partial(step_time, flags)) for flags in RECIPES.values()}
     judge = make_judge()
 
     def quality(flags: str, steps: int, seed: int) -> dict[str, float]:
@@ -153,7 +151,7 @@ def main() -> None:
     budget = args.steps * timing[BASELINE]["seconds"] / 2
     row(f"baseline, lr {rate}", f"{BASELINE} --lr {rate}", args.steps, timing[BASELINE]["seconds"])
     for name, flags in RECIPES.items():
-        seconds = timing[flags.partition(" --shift")[0]]["seconds"]
+        seconds = timing[flags]["seconds"]
         row(name, flags + (f" --lr {rate}" if "adamw" in flags else ""), int(budget / seconds), seconds)
     print(f"waiting for data: at most {max(t['data_seconds'] / t['seconds'] for t in timing.values()):.2%} of a step")
 
