@@ -17,6 +17,7 @@ from benchmarks.models import WORDS
 from common.engines import relative_error
 
 ROOT = Path(__file__).parents[1]
+SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl"]
 MICRO = ROOT / "tests" / "micro.json"
 
 

@@ -11,10 +11,8 @@ import psutil
 import pytest
 
 from benchmarks.local_ranks import free_port
-from tests.helpers import MICRO, ROOT, pngs, write_pictures, write_tar
+from tests.helpers import MICRO, ROOT, SCRIPTS, pngs, write_pictures, write_tar
 from tests.test_prep import PNG
-
-SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl"]
 
 
 def run(command, cwd):

@@ -1,6 +1,7 @@
-"""Files of every released format version still open and mean the same. `stored/` is never regenerated."""
+"""Released files still open and mean the same, and released calls still fit. `stored/` is never regenerated."""
 
 import json
+import pkgutil
 import shutil
 
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 import sample_dit
 from common.dit_files import Weights
 from common.engines import Engine
-from tests.helpers import ROOT, call, metric, pngs, refusal, train
+from tests import interface
+from tests.helpers import ROOT, SCRIPTS, call, metric, pngs, refusal, train
 
 V1 = ROOT / "tests/stored/v1"
 
@@ -37,3 +39,15 @@ def test_a_newer_version_is_refused(tmp_path, capsys):
     config = shutil.copytree(V1 / "run/model", tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 99}))
     assert "upgrade" in refusal(capsys, call, sample_dit, f"--model {config.parent} --prompt a --out {tmp_path}")
+
+
+def test_released_flags_and_calls_still_fit():
+    for name, *old in map(str.split, interface.RELEASED.read_text().splitlines()):
+        found = pkgutil.resolve_name(name)
+        if name in SCRIPTS:
+            assert set(old) <= set(found.make_parser()._option_string_actions), name
+            continue
+        new = interface.parameters(found)
+        by_position = [(a, b) for a, b in zip(old, new) if a[0] != "*"]
+        assert all(a.rstrip("=") == b.rstrip("=") for a, b in by_position), name
+        assert all(p in new or f"{p}=" in new for p in old) and all(p in old or p[-1] == "=" for p in new), name
