@@ -64,22 +64,8 @@ def make_parser() -> cli.Parser:
     add("--export-only", action="store_true", help="stop after the checked ONNX file; needs no TensorRT")
     sdxl_files.add_flags(add)
     add = parser.add_argument_group("with --onnx or --manifest").add_argument
-    add(
-        "--shape",
-        type=assignment,
-        action="append",
-        default=[],
-        metavar="INPUT=RANGExRANGE...",
-        help="for one input",
-    )
-    add(
-        "--axis",
-        type=assignment,
-        action="append",
-        default=[],
-        metavar="AXIS=RANGE",
-        help="for a named dynamic axis",
-    )
+    add("--shape", type=assignment, action="append", default=[], metavar="INPUT=RANGExRANGE...", help="for one input")
+    add("--axis", type=assignment, action="append", default=[], metavar="AXIS=RANGE", help="for a named dynamic axis")
     add("--root", type=Path, default=Path(), metavar="DIR", help="what a manifest's paths are relative to")
     add("--component", default="all", metavar="NAME|all", help="which of a manifest's to build")
     add = parser.add_argument_group("builder").add_argument
@@ -162,12 +148,7 @@ def verify(plan: Path, record: dict[str, Any], reference: Reference, device: tor
 
 
 def build_engine(
-    args: argparse.Namespace,
-    builder: Builder,
-    onnx: Path,
-    plan: Path,
-    record: dict[str, Any],
-    reference: Reference,
+    args: argparse.Namespace, builder: Builder, onnx: Path, plan: Path, record: dict[str, Any], reference: Reference
 ) -> None:
     record = {"format_version": FORMAT_VERSION} | record | builder.settings
     decisive = {key: value for key, value in record.items() if key not in ("onnx_check", "outputs")}
@@ -200,12 +181,7 @@ def build_component(args: argparse.Namespace, builder: Builder, component: Compo
         return inputs, OnnxEngine(component.onnx).run, "ONNX Runtime on the CPU"
 
     build_engine(
-        args,
-        builder,
-        component.onnx,
-        component.engine,
-        {"source_hash": hash_files(graph.files)} | record,
-        reference,
+        args, builder, component.onnx, component.engine, {"source_hash": hash_files(graph.files)} | record, reference
     )
 
 
@@ -275,10 +251,7 @@ def build_dit(args: argparse.Namespace, builder: Builder | None, dtype: str) -> 
 
 
 def build_sdxl(args: argparse.Namespace, builder: Builder | None, dtype: str) -> None:
-    parts, hashes = (
-        {name: getattr(args, name) for name in ("config", "vae", "lora", "linfusion")},
-        dict[str, str](),
-    )
+    parts, hashes = ({name: getattr(args, name) for name in ("config", "vae", "lora", "linfusion")}, dict[str, str]())
     pipe = sdxl_files.load_sdxl(args.sdxl, cli.DTYPES[dtype], hashes=hashes, **parts)
     spatial, window = VAE(pipe.vae).spatial, pipe.tokenizer_2.model_max_length
     native, multiples = pipe.unet.config.sample_size * spatial, {"height": spatial, "width": spatial}

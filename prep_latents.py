@@ -48,13 +48,7 @@ def colour(text: str) -> list[int]:
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="latents")
     add = parser.add_argument_group("sources").add_argument
-    add(
-        "--src",
-        nargs="+",
-        default=[DEFAULT_SOURCE],
-        metavar="PATH",
-        help="folders, tars, patterns, hf://datasets/...",
-    )
+    add("--src", nargs="+", default=[DEFAULT_SOURCE], metavar="PATH", help="folders, tars, patterns, hf://datasets/...")
     add("--start", type=cli.count, default=0, help="first source shard; it also numbers the output")
     add("--end", type=cli.count, help="stop before this source shard")
     add("--shard-size", type=cli.positive, default=4096, help="files of a folder that make one source shard")

@@ -117,11 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         graphs = not (args.no_cuda_graph or args.shard or (args.engine and args.runtime == "onnx"))
         pipeline.dit = graphed = Graphed(pipeline.dit, default_capture(world.device, graphs))
         draw = functools.partial(
-            pipeline,
-            shape=shape,
-            steps=args.steps,
-            guidance=args.guidance,
-            negative_prompt=args.negative_prompt or "",
+            pipeline, shape=shape, steps=args.steps, guidance=args.guidance, negative_prompt=args.negative_prompt or ""
         )
         notes = {name: getattr(args, name) for name in ("model", "negative_prompt", "steps", "guidance", "shift")}
         ranks.barrier()  # every rank has seen --out empty

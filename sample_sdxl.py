@@ -29,12 +29,7 @@ MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "cache_inte
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="samples")
     add = parser.add_argument_group("model").add_argument
-    add(
-        "--model",
-        default=sdxl_files.DEFAULT_SDXL,
-        metavar="NAME|DIR|FILE",
-        help="hub name, folder or .safetensors",
-    )
+    add("--model", default=sdxl_files.DEFAULT_SDXL, metavar="NAME|DIR|FILE", help="hub name, folder or .safetensors")
     sdxl_files.add_flags(add)
     add("--scheduler", choices=list(sdxl_files.SCHEDULERS), help="the model's own by default")
     add("--karras", action="store_true", help="Karras sigmas, for euler and dpmpp_2m")
@@ -44,23 +39,12 @@ def make_parser() -> cli.Parser:
     add("--two-pass", action="store_true", help="compose at the native size, then refine; for 2K and up")
     add("--strength", type=cli.fraction, default=0.4, help="how much of the picture is redrawn")
     add = parser.add_argument_group("dividing the work").add_argument
-    add(
-        "--parallelism",
-        choices=CHOICES["parallelism"],
-        default="patch",
-        help="naive_patch bands don't see each other",
-    )
+    add("--parallelism", choices=CHOICES["parallelism"], default="patch", help="naive_patch bands don't see each other")
     add("--sync", choices=CHOICES["sync"], default="stale", help="stale reads other bands a step late; exact waits")
     add("--warmup-steps", type=cli.count, default=4, help="synchronous steps after the first")
     add("--split-scheme", choices=CHOICES["split_scheme"], default="row", help="how naive_patch cuts")
     add("--no-split-batch", action="store_true", help="keep both guidance branches on every rank")
-    add(
-        "--cache-interval",
-        type=cli.positive,
-        default=1,
-        metavar="N",
-        help="run the deep layers every N-th step only",
-    )
+    add("--cache-interval", type=cli.positive, default=1, metavar="N", help="run the deep layers every N-th step only")
     return parser
 
 

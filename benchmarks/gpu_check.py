@@ -69,11 +69,7 @@ def main() -> None:
         sys.exit("error: the GPU check needs a CUDA device, and PyTorch sees none")
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", DIFFUSERS_VERBOSITY="error")
     context, began = multiprocessing.get_context("spawn"), time.monotonic()
-    report: dict[str, Any] = {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "cores": os.cpu_count(),
-    }
+    report: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cores": os.cpu_count()}
     parts = {name: (context.Event(), context.Event(), context.Queue()) for name in PARTS if name in args.only}
     processes = {name: context.Process(target=run_part, args=(name, *part)) for name, part in parts.items()}
     for process in processes.values():

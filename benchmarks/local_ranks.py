@@ -38,24 +38,11 @@ def _rank(environment: dict[str, str], results: Any, function: Callable[..., Any
 
 def start_ranks(count: int, function: Callable[..., Any], *args: Any) -> tuple[list[BaseProcess], Any]:
     """Each rank sees itself as a node of its own, so on a GPU machine they share GPU 0."""
-    shared = {
-        "WORLD_SIZE": str(count),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "LOCAL_RANK": "0",
-    }
-    shared |= {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-        "NCCL_NET": "Socket",
-    }
+    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "LOCAL_RANK": "0"}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
     results, processes = CONTEXT.Queue(), list[BaseProcess]()
     for rank in range(count):
-        environment = shared | {
-            "RANK": str(rank),
-            "NCCL_HOSTID": f"rank{rank}",
-        }  # NCCL allows one rank a GPU and host
+        environment = shared | {"RANK": str(rank), "NCCL_HOSTID": f"rank{rank}"}  # NCCL allows one rank a GPU and host
         processes.append(CONTEXT.Process(target=_rank, args=(environment, results, function, args)))
         processes[-1].start()
     return processes, results

@@ -51,12 +51,7 @@ def clip_tokenizer() -> Any:
 
 def clip_config(width: int, pooled: int) -> Any:
     ids = {"vocab_size": 514, "bos_token_id": 512, "eos_token_id": 513, "pad_token_id": 513}
-    shape = {
-        "hidden_size": width,
-        "intermediate_size": 2 * width,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-    }
+    shape = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": 2, "num_attention_heads": 2}
     return transformers.CLIPTextConfig(projection_dim=pooled, **ids, **shape)
 
 

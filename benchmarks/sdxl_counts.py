@@ -73,9 +73,7 @@ def count(pixels: int, world_size: int, options: dict[str, Any], linfusion: bool
                 denoiser(latents, torch.empty(()), 0, condition, 5.0)
             with Memory() as decoding:
                 sdxl_layers.decode(
-                    vae,
-                    latents,
-                    sdxl_layers.Layers(Bands(split_rows(side, world_size)) if world_size > 1 else None),
+                    vae, latents, sdxl_layers.Layers(Bands(split_rows(side, world_size)) if world_size > 1 else None)
                 )
     finally:
         dist.destroy_process_group()

@@ -95,10 +95,7 @@ def draw(model: str, prompts: list[str]) -> dict[str, np.ndarray]:
             with SDXLPipeline(stock, world, Options(split_batch=False, **options)) as pipe:
                 found[name] = np.concatenate([pipe(p, seed=i, **job).images for i, p in enumerate(prompts)])  # type: ignore[arg-type]
         for name, mode in PEERS.items() if world.size > 1 else ():
-            peer, images = (
-                distrifuser(load_sdxl(model, dtype).to(world.device), pipe.native, pipe.native, mode),
-                [],
-            )
+            peer, images = (distrifuser(load_sdxl(model, dtype).to(world.device), pipe.native, pipe.native, mode), [])
             peer.set_progress_bar_config(disable=True)
             for i, prompt in enumerate(prompts):
                 noise = torch.randn(

@@ -85,10 +85,7 @@ def make_judge() -> Callable[[Tensor, Tensor], dict[str, float]]:
         distance = (
             made[:, :64].mean(0).square().sum() + (a + b).trace() - 2 * torch.linalg.eigvals(a @ b).sqrt().real.sum()
         )
-        return {
-            "frechet": float(distance),
-            "accuracy": float(((made @ probe).argmax(1) == wanted).double().mean()),
-        }
+        return {"frechet": float(distance), "accuracy": float(((made @ probe).argmax(1) == wanted).double().mean())}
 
     print("real pictures:", judge(pixels[:SAMPLES], labels[:SAMPLES]))
     return judge

@@ -17,14 +17,7 @@ from common.prompts import draw_noise, make_generators
 from common.vae import TILE_ABOVE, VAE
 
 # For a checkpoint that does not say how it was trained.
-UNRECORDED = {
-    "t5_len": 256,
-    "clip": DEFAULT_CLIP,
-    "clip_len": 77,
-    "shape": [1, 1024, 1024],
-    "fps": None,
-    "shift": None,
-}
+UNRECORDED = {"t5_len": 256, "clip": DEFAULT_CLIP, "clip_len": 77, "shape": [1, 1024, 1024], "fps": None, "shift": None}
 
 
 @dataclass

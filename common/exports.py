@@ -124,11 +124,7 @@ def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int)
 def unet_export(unet: Any, ranges: dict[str, Span], spatial: int) -> Export:
     rows, config = _rows(ranges["batch"]), unet.config
     inputs: dict[str, list[int | Axis]] = {
-        "sample": [
-            rows,
-            config.in_channels,
-            *(_axis(name, ranges[name], spatial) for name in ("height", "width")),
-        ],
+        "sample": [rows, config.in_channels, *(_axis(name, ranges[name], spatial) for name in ("height", "width"))],
         "timestep": [rows],
         "text": [rows, Axis("text_len", ranges["text_len"]), config.cross_attention_dim],
         "pooled": [rows, config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim],

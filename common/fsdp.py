@@ -15,13 +15,7 @@ from common.cli import UserError
 from common.ranks import World
 
 # Modulation and output start at zero, so each block begins as the identity and a new input has no effect.
-ZERO_AT_START = (
-    "bias",
-    "modulate_table",
-    "time_proj.weight",
-    "proj_out.weight",
-    "pooled_embedder.linear_2.weight",
-)
+ZERO_AT_START = ("bias", "modulate_table", "time_proj.weight", "proj_out.weight", "pooled_embedder.linear_2.weight")
 
 
 def shard_count(world_size: int, shard_dim: int | None) -> int:

@@ -33,12 +33,7 @@ def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batc
     add("--no-cuda-graph", action="store_true", help="launch kernels one by one")
     add("--compile", action="store_true", help="fuse kernels with torch.compile; the first start is slower")
     add("--engine", type=Path, metavar="DIR", help="run what build_trt.py left in DIR")
-    add(
-        "--runtime",
-        choices=["tensorrt", "onnx"],
-        default="tensorrt",
-        help="onnx runs DIR's export in ONNX Runtime",
-    )
+    add("--runtime", choices=["tensorrt", "onnx"], default="tensorrt", help="onnx runs DIR's export in ONNX Runtime")
 
 
 def read_prompts(args: argparse.Namespace) -> list[str]:

@@ -72,11 +72,7 @@ class SampleLogger:
         if self._board:
             # add_video needs moviepy to make what TensorBoard shows: a picture summary that holds a GIF.
             data, summary = io.BytesIO(), require("tensorboard.compat.proto.summary_pb2", "tensorboard").Summary
-            animation: dict[str, Any] = {
-                "save_all": True,
-                "append_images": sheets[1:],
-                "duration": 1000 / self.fps,
-            }
+            animation: dict[str, Any] = {"save_all": True, "append_images": sheets[1:], "duration": 1000 / self.fps}
             sheets[0].save(data, "PNG") if still else sheets[0].save(data, "GIF", loop=0, **animation)
             image = summary.Image(height=sheets[0].height, width=sheets[0].width, encoded_image_string=data.getvalue())
             self._board.file_writer.add_summary(summary(value=[summary.Value(tag=tag, image=image)]), step)

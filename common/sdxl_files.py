@@ -24,20 +24,10 @@ SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def add_flags(add: Any) -> None:
     """The flags that change an SDXL model, for the sampler and the engine builder."""
-    add(
-        "--config",
-        metavar="NAME|DIR",
-        help="configs and tokenizers for a single-file checkpoint; SDXL's by default",
-    )
+    add("--config", metavar="NAME|DIR", help="configs and tokenizers for a single-file checkpoint; SDXL's by default")
     add("--vae", metavar="NAME|DIR", help="another VAE, such as madebyollin/sdxl-vae-fp16-fix")
     add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="repeat it for more")
-    add(
-        "--linfusion",
-        nargs="?",
-        const=DEFAULT_LINFUSION,
-        metavar="NAME|DIR",
-        help="linear attention, for 2K and up",
-    )
+    add("--linfusion", nargs="?", const=DEFAULT_LINFUSION, metavar="NAME|DIR", help="linear attention, for 2K and up")
 
 
 def _split_scale(lora: str) -> tuple[str, float]:
@@ -113,10 +103,7 @@ def load_sdxl(
         if not any(adapter in adapters for adapters in pipe.get_list_adapters().values()):
             raise UserError(f"the LoRA '{path}' matches no layer of this model: use one made for SDXL")
     if hashes is not None:  # before the merge, whose rounding differs between machines
-        hashes |= {
-            "unet": hash_tensors(pipe.unet.state_dict(), scales),
-            "vae": hash_tensors(pipe.vae.state_dict()),
-        }
+        hashes |= {"unet": hash_tensors(pipe.unet.state_dict(), scales), "vae": hash_tensors(pipe.vae.state_dict())}
     if loras:
         pipe.set_adapters(names, scales)
         pipe.fuse_lora(adapter_names=names)

@@ -43,11 +43,7 @@ class SDXLPipeline:
     tile_above = TILE_ABOVE
 
     def __init__(
-        self,
-        stock: Any,
-        world: ranks.World,
-        options: Options | None = None,
-        engines: dict[str, Engine] | None = None,
+        self, stock: Any, world: ranks.World, options: Options | None = None, engines: dict[str, Engine] | None = None
     ) -> None:
         """`stock` is a diffusers StableDiffusionXLPipeline, whose modules are moved and tuned in place."""
         self.stock, self.world, self.options, self.engines = stock, world, options or Options(), engines or {}

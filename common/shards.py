@@ -53,10 +53,7 @@ class ShardWriter:
                     npy.write_array_header_1_0(file, {"descr": like.dtype.str, "fortran_order": False, "shape": shape})
                     spool.seek(0)
                     shutil.copyfileobj(spool, file, 1 << 22)
-            for name, text in {
-                **self._strings,
-                "meta": json.dumps({"format_version": FORMAT_VERSION, **meta}),
-            }.items():
+            for name, text in {**self._strings, "meta": json.dumps({"format_version": FORMAT_VERSION, **meta})}.items():
                 with member(name) as file:
                     npy.write_array(file, np.array(text, dtype=str), allow_pickle=False)
 

@@ -66,11 +66,7 @@ def run(hub, tmp_path, *command):
         "HF_HOME": str(tmp_path / "home"),
     }
     done = subprocess.run(
-        [sys.executable, *map(str, command)],
-        env=os.environ | environment,
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
+        [sys.executable, *map(str, command)], env=os.environ | environment, cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

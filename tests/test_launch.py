@@ -34,8 +34,7 @@ def test_the_installed_commands_work_outside_the_checkout(way, t5, tmp_path):
         run(f"{pip} wheel --no-deps --no-build-isolation -w .. .", source)
     else:
         run(
-            "git init -q . && git add . && git -c user.name=test -c user.email=test@example.com commit -qm test",
-            source,
+            "git init -q . && git add . && git -c user.name=test -c user.email=test@example.com commit -qm test", source
         )
     package = "*.whl" if way == "wheel" else f"git+file://{source}"
     run(f"{pip} install --no-deps --no-build-isolation --no-index --prefix installed {package}", tmp_path)
@@ -62,21 +61,13 @@ def test_when_one_node_is_killed_the_other_exits_with_a_message(stage, t5, vae, 
     write_tar(tmp_path / "0.tar", [("a.png", PNG), ("a.txt", b"cat")])
     write_tar(tmp_path / "1.tar", [(f"{i}.{k}", v) for i in range(2000) for k, v in (("png", PNG), ("txt", b"cat"))])
     script, flags, sign_of_work = {
-        "prep": (
-            "prep_latents",
-            f"--src 0.tar 1.tar --vae {vae} --size 128 --t5 {t5} --clip none",
-            "shard_0000.npz",
-        ),
+        "prep": ("prep_latents", f"--src 0.tar 1.tar --vae {vae} --size 128 --t5 {t5} --clip none", "shard_0000.npz"),
         "train": (
             "train_dit",
             f"--data {latents} --model {MICRO} --batch 4 --save-every 3",
             "checkpoints/step_000000003",
         ),
-        "sdxl": (
-            "sample_sdxl",
-            f"--model {sdxl} --prompt a --per-prompt 9999 --steps 8 --no-split-batch",
-            "00000.png",
-        ),
+        "sdxl": ("sample_sdxl", f"--model {sdxl} --prompt a --per-prompt 9999 --steps 8 --no-split-batch", "00000.png"),
     }[stage]
     launch = f"{sys.executable} -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     environment, nodes, processes = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}, [], []
@@ -94,10 +85,7 @@ def test_when_one_node_is_killed_the_other_exits_with_a_message(stage, t5, vae, 
             process.kill()
         assert nodes[0].wait(timeout=60) != 0
     finally:
-        for process in [
-            *processes,
-            *(p for n in nodes if n.poll() is None for p in [*n.children(recursive=True), n]),
-        ]:
+        for process in [*processes, *(p for n in nodes if n.poll() is None for p in [*n.children(recursive=True), n])]:
             if process.is_running():
                 process.kill()
     assert "error: lost contact with another rank" in (tmp_path / "0.log").read_text()

@@ -60,8 +60,7 @@ def test_shard_format(t5, clip, vae, tmp_path):
     pixels = torch.tensor(np.array([picture(i, 32, 32) for i in range(3)])).permute(0, 3, 1, 2) / 127.5 - 1
     assert (
         error(
-            shard["latents"],
-            diffusers.AutoencoderKL.from_pretrained(vae).encode(pixels).latent_dist.mean.detach() * 4,
+            shard["latents"], diffusers.AutoencoderKL.from_pretrained(vae).encode(pixels).latent_dist.mean.detach() * 4
         )
         < 1e-3
     )
@@ -318,10 +317,7 @@ VAES = {
         lambda out: out.latents * 0.7,
     ),
     "dc": (dc, lambda out: out.latent * 0.4),
-    "wan": (
-        wan,
-        lambda out: (out.latent_dist.mean - per_channel(0.5, -1)[..., None]) / per_channel(2, 3)[..., None],
-    ),
+    "wan": (wan, lambda out: (out.latent_dist.mean - per_channel(0.5, -1)[..., None]) / per_channel(2, 3)[..., None]),
 }
 
 

@@ -100,10 +100,7 @@ def test_schedulers_batches_and_negative_prompts_equal_diffusers(sdxl):
 
 
 def stale_beside_the_peer(model, split, scheduler):
-    job, options = (
-        dict(height=128, width=128, num_inference_steps=16),
-        {"split_batch": split, "scheduler": scheduler},
-    )
+    job, options = (dict(height=128, width=128, num_inference_steps=16), {"split_batch": split, "scheduler": scheduler})
     pipe = stock(model)
     pipe.scheduler = getattr(diffusers, SCHEDULERS[scheduler][0]).from_config(pipe.scheduler.config)
     wanted = expected(pipe, **job)
@@ -131,8 +128,7 @@ def test_naive_bands_equal_the_unet_on_each_crop(sdxl):
             axis = next(turns)
             return (
                 torch.cat(
-                    [whole(crop, *args, **kwargs)[0] for crop in x.split({2: [12, 9], 3: [4, 5]}[axis], axis)],
-                    axis,
+                    [whole(crop, *args, **kwargs)[0] for crop in x.split({2: [12, 9], 3: [4, 5]}[axis], axis)], axis
                 ),
             )
 

@@ -87,8 +87,7 @@ def test_a_single_file_equals_its_folder(tmp_path):
             [second.pop(key.replace("q_proj", f"{x}_proj")) for x in "qkv"]
         )
     save_file(
-        state | {f"conditioner.embedders.1.model.{k}": v for k, v in second.items()},
-        tmp_path / "model.safetensors",
+        state | {f"conditioner.embedders.1.model.{k}": v for k, v in second.items()}, tmp_path / "model.safetensors"
     )
 
     loaded = load_sdxl(str(tmp_path / "model.safetensors"), config=str(tmp_path / "config"))
