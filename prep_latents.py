@@ -10,6 +10,7 @@ Run the same command again to finish an interrupted job. docs/prep.md has the de
 
 import argparse
 import collections
+import contextlib
 import hashlib
 import math
 import mmap
@@ -29,16 +30,17 @@ from torch import Tensor
 from common import cli, ranks
 from common.cache import Cache, Report
 from common.cli import UserError, log
-from common.decoding import Decoder, Item, make_buckets
+from common.decoding import Decoder, Item, decode_all, make_buckets
 from common.encoders import DEFAULT_CLIP, DEFAULT_T5, Teacher, Tokenizer
 from common.pictures import psnr, to_float
-from common.prefetch import interleave, prefetch
+from common.prefetch import prefetch
 from common.sample_logger import SampleLogger
 from common.samples import CAPTION_FIELDS, Skip
 from common.shards import ShardWriter
 from common.sources import DEFAULT_SOURCE, Source, find_sources
 from common.sparse import patch_grid
 from common.vae import DEFAULT_VAE, VAE
+from common.workers import Workers
 
 
 def colour(text: str) -> list[int]:
@@ -79,7 +81,7 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("speed").add_argument
     add("--batch", type=cli.positive, default=128, help="frames encoded together; lower it if memory runs out")
     add("--prefetch", type=cli.count, default=2, help="source shards fetched ahead")
-    add("--workers", type=cli.positive, help="decoding threads; by default this rank's share of the cores, up to 8")
+    add("--workers", type=cli.positive, help="decoding processes; by default a rank's share of the cores, up to 16")
     return parser
 
 
@@ -110,25 +112,32 @@ def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, math.prod(shape)), dtype=torch.uint8).view(shape)
 
 
+def count_workers(args: argparse.Namespace) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return args.workers or min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), 16)
+
+
 def read_batches(
-    args: argparse.Namespace, sources: dict[int, Source], decoder: Decoder, device: torch.device
+    args: argparse.Namespace,
+    sources: dict[int, Source],
+    decoder: Decoder,
+    device: torch.device,
+    workers: Workers | None = None,
 ) -> Iterator[Batch]:
     """Fetches and decodes. A batch has one shape and one source, so its result never depends on other work."""
     if device.type == "cuda":
         torch.cuda.set_device(device)  # this runs in a thread of its own, which would pin memory through GPU 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    workers = args.workers or min(share, 8)  # more threads only queue for the interpreter lock
+    workers = workers or Workers(0)
     job = hashlib.sha256(os.fsencode(Path(args.out).resolve())).hexdigest()[:8]
 
     def scratch(index: int) -> Path:  # a name of our own, since the folder is deleted
         return Path(args.tmp or args.out) / f".prep-{job}-{index:04d}"
 
-    listings = ((i, source.open(scratch(i), decoder.fields)) for i, source in sources.items())
+    listings = ((i, workers.call(source.open, scratch(i), decoder.fields)) for i, source in sources.items())
     for index, (samples, skips) in prefetch(listings, args.prefetch):
         report = Report(sources[index].name, sources[index].fingerprint, skipped=list(skips))
         filling: dict[tuple[int, ...], Batch] = {}
-        for item in interleave(decoder, samples, workers, window=64 if args.frames == 1 else 16):
+        for item in decode_all(decoder, samples, workers, count_workers(args)):
             if isinstance(item, Skip):
                 report.skipped.append(item)
                 continue
@@ -235,6 +244,15 @@ def encode_all(batches: Iterator[Batch], encoder: Encoder, cache: Cache, shards:
                 collect()
 
 
+def make_decoder(args: argparse.Namespace, vae: VAE, fields: tuple[str, ...]) -> Decoder:
+    align = vae.spatial * vae.patch
+    if args.buckets and args.size % align:
+        raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {args.size}")
+    shapes = make_buckets(args.size, align) if args.buckets else [(args.size, args.size)]
+    background = tuple(args.background)
+    return Decoder(shapes, args.min_size, args.exact_decode, background, args.frames, args.fps, args.pad_clips, fields)
+
+
 def describe(args: argparse.Namespace, vae: VAE) -> dict[str, Any]:
     """All that decides the arrays. Later stages read the models' names from here."""
     names = ("size", "buckets", "min_size", "background", "exact_decode", "frames", "fps", "pad_clips")
@@ -257,29 +275,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     gigabytes = sum(sources[i].size for i in wanted) / 1e9
     log(f"{len(wanted)} of {len(sources)} source shards, {gigabytes:,.2f} GB, from {' '.join(args.src[:3])}")
 
-    with ranks.launch(args.device, timeout=timedelta(days=7)) as world:  # ranks may finish hours apart
+    with (
+        contextlib.closing(Workers(count_workers(args) + 1)) as workers,  # one more to fetch and list the sources
+        ranks.launch(args.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
+    ):
         encoder = Encoder(args, world.device)
-        align = encoder.vae.spatial * encoder.vae.patch
-        if args.buckets and args.size % align:
-            raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {args.size}")
-        shapes = make_buckets(args.size, align) if args.buckets else [(args.size, args.size)]
-        decoder = Decoder(
-            shapes,
-            args.min_size,
-            args.exact_decode,
-            tuple(args.background),
-            args.frames,
-            args.fps,
-            args.pad_clips,
-            fields,
-        )
+        decoder = make_decoder(args, encoder.vae, fields)
         cache = Cache(Path(args.out), describe(args, encoder.vae))
         pending = cache.pending(sources, wanted)
         ranks.barrier()  # every rank must see the same folder before any writes to it
         if len(pending) < len(wanted):
             log(f"{len(wanted) - len(pending)} are done already")
         mine = {index: sources[index] for index in pending[world.rank :: world.size]}
-        batches = read_batches(args, mine, decoder, world.device)
+        batches = read_batches(args, mine, decoder, world.device, workers)
         encode_all(prefetch(batches, 1), encoder, cache, len(mine))
         ranks.barrier()
         if world.rank == 0:

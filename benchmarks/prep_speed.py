@@ -3,11 +3,15 @@
     python -m benchmarks.prep_speed
 
 The pictures are 1.4 MP JPEG mosaics of scikit-image's photographs at their own resolution. On the host it
-compares CPU time, pixels and memory, with no model. On a GPU it compares a whole job with the bare VAE.
+compares CPU time, pixels and memory, with no model; CPU time and memory include the workers'.
+On a GPU it compares a whole job with the bare VAE.
 """
 
+import collections
 import contextlib
+import functools
 import io
+import itertools
 import os
 import resource
 import tarfile
@@ -19,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import skimage.data
 import torch
 from PIL import Image
@@ -33,6 +38,7 @@ from common.pictures import psnr, to_float
 from common.prefetch import prefetch
 from common.samples import CAPTION_FIELDS
 from common.sources import find_sources
+from common.workers import Workers
 
 
 def write_tar(path: Path, count: int) -> Path:
@@ -67,22 +73,25 @@ def usual_method(tar: Path) -> Iterator[np.ndarray]:
         yield from pool.map(decode, [data for name, data in members.items() if name.endswith(".jpg")])
 
 
-def batches(args: Any, device: str = "cpu") -> Iterator[prep_latents.Batch]:
+def batches(args: Any, workers: Workers, device: str = "cpu") -> Iterator[prep_latents.Batch]:
     sources = dict(enumerate(find_sources(args.src, Path(args.out), args.shard_size, CAPTION_FIELDS)))
     decoder = Decoder([(256, 256)], exact=args.exact_decode)
-    return prefetch(prep_latents.read_batches(args, sources, decoder, torch.device(device)), 1)
+    return prefetch(prep_latents.read_batches(args, sources, decoder, torch.device(device), workers), 1)
 
 
 def our_method(tar: Path, *flags: str) -> Iterator[np.ndarray]:
-    for batch in batches(prep_latents.make_parser().parse_args(["--src", str(tar), "--out", str(tar.parent), *flags])):
-        yield from batch.pixels[:, 0].numpy() if batch.keys else ()
+    args = prep_latents.make_parser().parse_args(["--src", str(tar), "--out", str(tar.parent), *flags])
+    with contextlib.closing(Workers(prep_latents.count_workers(args) + 1)) as workers:
+        for batch in batches(args, workers):
+            yield from batch.pixels[:, 0].numpy() if batch.keys else ()
 
 
 def added_memory(method: Any, tar: Path) -> float:
-    """MB by which one pass raises a fresh process's peak."""
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    sum(1 for _ in method(tar))
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    """MB by which one pass raises a fresh process's peak, and the most that its workers hold of their own."""
+    before, in_workers = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0
+    for _ in itertools.islice(method(tar), 0, None, 100):
+        in_workers = max(in_workers, sum(child.memory_full_info().uss for child in psutil.Process().children()))
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024 + in_workers / 2**20
 
 
 def measure_host() -> dict[str, Any]:
@@ -91,15 +100,19 @@ def measure_host() -> dict[str, Any]:
         methods: dict[str, Any] = {
             "usual": usual_method,
             "ours": our_method,
-            "ours, exact": lambda t: our_method(t, "--exact-decode"),
+            "ours, exact": lambda tar: our_method(tar, "--exact-decode"),
         }
-        seconds = race(
-            {name: lambda m=m: sum(1 for _ in m(small)) for name, m in methods.items()}, 3, time.process_time
-        )  # type: ignore[misc]
+
+        def drain(name: str) -> None:
+            collections.deque(methods[name](large), 0)
+
+        passes = {name: functools.partial(drain, name) for name in methods}
+        seconds, own = race(passes, 1, lambda: sum(os.times()[:4])), race(passes, 1, time.process_time)
         pixels = {name: to_float(torch.from_numpy(np.stack(list(method(small))))) for name, method in methods.items()}
         return {
-            "pictures_per_cpu_second": {name: 300 / value for name, value in seconds.items()},
+            "pictures_per_cpu_second": {name: 3000 / value for name, value in seconds.items()},
             "speedup": {name: seconds["usual"] / value for name, value in seconds.items()},
+            "ms_a_picture_in_the_main_process": {name: value / 3 for name, value in own.items()},
             "psnr_db": {name: psnr(value, pixels["usual"]) for name, value in pixels.items()},
             "added_memory_mb": {
                 f"{name}, {count} pictures": run_ranks(1, added_memory, methods[name], tar)[0]
@@ -119,6 +132,7 @@ def measure_gpu(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
         flags = f"--src {folder}/*.tar --vae {folder}/vae --t5 {models.save_t5(folder / 't5')}"
         flags += f" --clip none --out {folder}/out"
         args = prep_latents.make_parser().parse_args(flags.split())
+        workers = Workers(prep_latents.count_workers(args) + 1)
         encoder = prep_latents.Encoder(args, torch.device("cuda:0"))
         x = torch.randn(128, 3, 256, 256, device="cuda", dtype=torch.float16)
 
@@ -127,9 +141,9 @@ def measure_gpu(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
                 encoder.vae.model.encode(x)
 
         def job() -> None:
-            prep_latents.encode_all(batches(args, "cuda:0"), encoder, Cache(folder / "out", {}), 3)
+            prep_latents.encode_all(batches(args, workers, "cuda:0"), encoder, Cache(folder / "out", {}), 3)
 
-        with turn():
+        with turn(), contextlib.closing(workers):
             race({"warm-up": bare}, 1)
             seconds = race({"bare": bare, "job": job}, 2)
             torch.cuda.empty_cache()

@@ -13,11 +13,14 @@ import torch
 from common import video
 from common.cli import UserError, one_line
 from common.pictures import WHITE, Unusable, decode_picture, open_picture
+from common.prefetch import interleave
 from common.samples import CAPTION_FIELDS, MemberFile, Sample, Skip, suffix
 from common.temporal import split_temporal_dimension
 from common.tensors import resize_and_crop
+from common.workers import Workers
 
 MAX_PICTURE_BYTES = 256 << 20
+PIXELS_PER_CALL = 1 << 19  # that a worker returns at once
 
 
 class Item(NamedTuple):
@@ -59,8 +62,7 @@ class Decoder:
             if sample.media.size > MAX_PICTURE_BYTES:
                 raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
             image, size = open_picture(io.BytesIO(sample.media.read()))
-            # Each chunk would hand the interpreter lock over once more, and that is what limits many threads.
-            image.decodermaxblock = sample.media.size
+            image.decodermaxblock = sample.media.size  # in one piece: it is in memory already
             pixels = decode_picture(image, self.bucket(*size), self.exact, self.background).numpy()
             del image  # the generator outlives the work, and would keep the full-size picture
             yield Item(sample.key, caption, pixels.transpose(1, 2, 0)[None])
@@ -97,3 +99,26 @@ class Decoder:
                 return
             windows, _ = split_temporal_dimension(torch.stack(run, dim=1)[None], self.frames)
             yield Item(key, caption, windows[0].permute(1, 2, 3, 0).numpy())
+
+
+def _decode_part(decoder: Decoder, samples: Sequence[Sample]) -> list[Item | Skip]:
+    return [item for sample in samples for item in decoder(sample)]
+
+
+def decode_all(decoder: Decoder, samples: Sequence[Sample], workers: Workers, at_once: int) -> Iterator[Item | Skip]:
+    """What `decoder` makes of every sample, in an order that does not depend on `at_once`."""
+    if decoder.frames > 1:  # a video is read a clip at a time, and an open one can't leave its process
+        yield from interleave(decoder, samples, at_once, window=16)
+        return
+
+    def in_a_worker(part: Sequence[Sample]) -> Iterator[list[Item | Skip]]:
+        try:
+            yield workers.call(_decode_part, decoder, part)
+        except ChildProcessError as error:
+            names = ", ".join(sample.media.name for sample in part)
+            raise UserError(f"{error}: lower --workers if memory ran out, or else check {names}") from error
+
+    size = min(max(PIXELS_PER_CALL // math.prod(decoder.shapes[0]), 1), 16)
+    parts = (samples[start : start + size] for start in range(0, len(samples), size))
+    for items in interleave(in_a_worker, parts, at_once, window=2 * at_once):
+        yield from items

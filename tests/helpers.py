@@ -2,6 +2,7 @@ import io
 import json
 import shlex
 import tarfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,6 +34,13 @@ def refusal(capsys, function, *args):
     lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("warning: ")]
     assert exit_.value.code == 1 and len(lines) == 1 and lines[0].startswith("error: "), lines
     return lines[0]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
 
 
 def error(found, expected):

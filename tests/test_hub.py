@@ -59,7 +59,7 @@ def hub():
     server.shutdown()
 
 
-def run(hub, tmp_path, *command):
+def run(hub, tmp_path, *command, status=0):
     environment = {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HUB_OFFLINE": "0",
@@ -68,8 +68,8 @@ def run(hub, tmp_path, *command):
     done = subprocess.run(
         [sys.executable, *map(str, command)], env=os.environ | environment, cwd=ROOT, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
 
 
 def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub, t5, tmp_path):
@@ -93,6 +93,17 @@ def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub,
     hub.files[names[5]], hub.downloads = tar(50), []
     run(hub, tmp_path, "prep_latents.py", *flags.split())
     assert hub.downloads == [names[5]] and np.load(tmp_path / "out/shard_0005.npz")["keys"].tolist() == ["50"]
+
+
+def test_an_error_does_not_wait_for_a_download(hub, t5, tmp_path):
+    tar = write_tar(tmp_path / "t.tar", [("a.png", encoded(picture(0))), ("a.txt", b"cat")]).read_bytes()
+    hub.files, over, gave_up = {"0.tar": tar, "1.tar": tar}, threading.Event(), []
+    hub.on_download = lambda: len(hub.downloads) == 1 or over.wait(8) or gave_up.append(True)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/reports").touch()  # in the way of the first shard's report
+    flags = f"--src hf://datasets/owner/name --out {tmp_path}/out --vae pixels --size 32 --t5 {t5} --clip none"
+    assert "reports" in run(hub, tmp_path, "prep_latents.py", *flags.split(), status=1) and not gave_up
+    over.set()
 
 
 def test_a_dit_loads_by_hub_name(hub, trained, tmp_path):

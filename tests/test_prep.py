@@ -1,17 +1,19 @@
 """Prep on files as people have them, against Pillow, diffusers and an uninterrupted run."""
 
+import contextlib
 import gzip
 import io
 import json
 import os
 import resource
+import signal
 import struct
 import tarfile
-import time
 
 import av
 import diffusers
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -22,12 +24,14 @@ from PIL import Image, ImageCms
 from benchmarks import models
 from benchmarks.local_ranks import run_ranks, start_ranks
 from common.cli import UserError
-from common.decoding import Decoder, make_buckets
+from common.decoding import Decoder, decode_all, make_buckets
 from common.encoders import Tokenizer
 from common.pictures import decode_picture, open_picture, psnr, to_float
+from common.samples import CAPTION_FIELDS, list_folder, pair
 from common.vae import VAE
 from common.video import save_mp4
-from tests.helpers import encoded, error, metric, picture, prep, refusal, train, write_pictures, write_tar
+from common.workers import Workers
+from tests.helpers import encoded, error, metric, picture, prep, refusal, train, wait_for, write_pictures, write_tar
 
 PNG = encoded(picture(0))
 
@@ -411,6 +415,13 @@ def prep_on_a_full_disk(*args):
     prep(*args)
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_ranks_array_jobs_and_restarts_give_the_same_shards(tars, t5, tmp_path):
     whole = prep(tars, tmp_path / "whole", t5).shards
     assert same_arrays(run_ranks(3, prep, tmp_path / "part-*.tar", tmp_path / "ranks", t5)[0].shards, whole)
@@ -423,13 +434,34 @@ def test_ranks_array_jobs_and_restarts_give_the_same_shards(tars, t5, tmp_path):
         run_ranks(1, prep_on_a_full_disk, tars, out, t5)
     assert not list(out.glob("*.npz"))
     (process,), _results = start_ranks(1, prep, tars, out, t5)
-    while process.is_alive() and not (out / "shard_0001.npz").exists():
-        time.sleep(0.001)
+    wait_for((out / "shard_0000.npz").exists)
+    workers = psutil.Process(process.pid).children()
     process.kill()
     process.join()
+    assert workers
+    wait_for(lambda: all(map(has_ended, workers)))
     before = (out / "shard_0000.npz").stat().st_mtime_ns
     assert same_arrays(prep(tars, out, t5).shards, whole) and (out / "shard_0000.npz").stat().st_mtime_ns == before
     assert not list(out.glob(".*"))
+
+
+def test_workers_give_the_pictures_of_one_process_in_its_order(tmp_path):
+    src = write_pictures(tmp_path, [(40, 40 + 3 * i) for i in range(40)])
+    (src / "017.png").write_bytes(b"broken")
+    samples, decoder = pair([list_folder(src, tmp_path / "out")[0]], CAPTION_FIELDS)[0], Decoder(make_buckets(256, 32))
+    with contextlib.closing(Workers(3)) as workers:
+        assert workers.call(os.getpid) != os.getpid()
+        found = list(decode_all(decoder, samples, workers, 3))
+    np.testing.assert_equal(found, [item for sample in samples for item in decoder(sample)])
+
+
+def test_a_decoder_that_crashes_is_named_and_loses_nothing(t5, tmp_path, capsys, monkeypatch):
+    src = write_pictures(tmp_path / "src", [(32, 32)] * 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "bucket", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        said = refusal(capsys, prep, src, tmp_path / "out", t5)
+    assert "died with status -9" in said and "000.png" in said
+    assert len(prep(src, tmp_path / "out", t5).captions) == 3
 
 
 def test_changes_are_noticed(t5, tmp_path, capsys):

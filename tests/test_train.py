@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import signal
-import time
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ from common import fsdp, ranks
 from common.dataset import Dataset, Order, split_batch
 from common.objective import Objective
 from common.optim import Optimizer
-from tests.helpers import call, error, metric, prep, refusal, train, weights, write_pictures
+from tests.helpers import call, error, metric, prep, refusal, train, wait_for, weights, write_pictures
 
 EVERYTHING = "--repa 0.5 --token-drop 0.5 --pooled-clip --caption-dropout 0.3 --val-samples 3 --save-every 2"
 
@@ -84,13 +83,6 @@ def test_a_damaged_checkpoint_falls_back(damage, latents, whole, tmp_path, capsy
     said = capsys.readouterr()
     assert "step_000000006 is damaged" in said.err and "resuming after step 4" in said.out
     assert torch.equal(weights(out), weights(whole))
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 def test_kill_during_a_save_loses_nothing_that_was_saved(latents, whole, tmp_path):
