@@ -251,6 +251,9 @@ class Run:
         """One update. Returns its metrics, and whether any rank was told to stop."""
         args, totals = self.args, torch.zeros(4, device=self.world.device)
         for batch in batches:
+            if len(batches) > 1:  # work is not deferred where a flag asks to save the GPU's memory
+                more = batch is not batches[-1]
+                fsdp.defer(self.model, more and not args.reshard_after_forward, more and not args.cpu_offload)
             losses = self.objective.losses(self.model, batch)
             ((losses[0] + args.repa * losses[1]) * self.world.size).backward()  # FSDP averages over the ranks
             totals[:2] += losses.detach()

@@ -58,6 +58,14 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+def defer(model: nn.Module, resharding: bool, replica_sum: bool) -> None:
+    """What the next backward pass leaves to a later micro-batch's, which saves gathering and summing again."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_reshard_after_backward(not resharding, recurse=False)
+            module.set_requires_all_reduce(not replica_sum, recurse=False)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows, sharing their memory."""
     # Not to_local(): the optimizer asks thousands of times a step, while the GPU waits.

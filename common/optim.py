@@ -18,15 +18,28 @@ ADAMW_SHARE = 1 / 3  # of Muon's rate. At the full rate the embeddings learn to 
 CHUNK_ELEMENTS = 1 << 27  # of whole matrices that one rank holds at a time
 
 
+def _polynomial(gram: Tensor) -> Tensor:
+    result = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+    result.diagonal(dim1=1, dim2=2).add_(3.4445)
+    return result
+
+
 def orthogonalise(x: Tensor) -> Tensor:
-    """(K, m, n) -> matrices with singular values near 1, by Muon's five Newton-Schulz steps (Jordan et al., 2024)."""
-    tall = x.shape[1] > x.shape[2]
+    """(K, m, n) -> matrices with singular values near 1, by Muon's five Newton-Schulz steps (Jordan et al., 2024).
+
+    A step multiplies x by a polynomial of its Gram matrix. If x is oblong, a run of steps is cheaper on that small
+    square alone, with one product for x at the end. In half precision a long run diverges.
+    """
+    tall, oblong = x.shape[1] > x.shape[2], max(x.shape[1:]) >= 2 * min(x.shape[1:])
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(5):
+    for run in [1] * 5 if not oblong else [2, 2, 1] if x.itemsize == 2 else [5]:
         gram = x.mT @ x if tall else x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-        polynomial.diagonal(dim1=1, dim2=2).add_(3.4445)
-        x = x @ polynomial if tall else polynomial @ x
+        product = factor = _polynomial(gram)
+        for _ in range(run - 1):
+            gram = factor @ gram @ factor
+            factor = _polynomial(gram)
+            product = product @ factor if tall else factor @ product
+        x = x @ product if tall else product @ x
     return x
 
 

@@ -18,8 +18,8 @@ from benchmarks.local_ranks import run_ranks, start_ranks
 from common import fsdp, ranks
 from common.dataset import Dataset, Order, split_batch
 from common.objective import Objective
-from common.optim import Optimizer
-from tests.helpers import call, error, metric, prep, refusal, train, wait_for, weights, write_pictures
+from common.optim import Optimizer, orthogonalise
+from tests.helpers import MICRO, call, error, metric, prep, refusal, train, wait_for, weights, write_pictures
 
 EVERYTHING = "--repa 0.5 --token-drop 0.5 --pooled-clip --caption-dropout 0.3 --val-samples 3 --save-every 2"
 
@@ -233,6 +233,35 @@ def test_updates_equal_torch_optim(muon):
         0.05 if muon else 1e-5
     )
     assert error(optimizer.average("double_blocks.")["weight"], average) < 1e-6
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([0, 1, 3]))
+def test_orthogonalise_equals_the_polynomial_of_the_singular_values(rows, columns, decay):
+    u, s, v = torch.linalg.svd(torch.randn(2, rows, columns, generator=torch.manual_seed(0)).double(), False)
+    s = s / torch.arange(1, s.shape[1] + 1) ** decay
+    x, s = u * s[:, None] @ v, s / s.norm(dim=1, keepdim=True)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    assert error(orthogonalise(x.float()), u * s[:, None] @ v) < 5e-3
+    half = orthogonalise(x.bfloat16()).double()  # it can't hold small singular values, but must not blow them up
+    assert torch.linalg.matrix_norm(half, 2).max() < 1.3 and (decay or error(half, u * s[:, None] @ v) < 0.15)
+
+
+def count_collectives(latents, flags):
+    with ranks.launch("cpu") as world:
+        args = train_dit.make_parser().parse_args(f"--data {latents} --model {MICRO} --batch 6 {flags}".split())
+        run = train_dit.make_run(args, world)
+        batches = run.load(max(run.order.buckets, key=len)[:6], 1, run.recipe)
+        with torch.profiler.profile() as profile:
+            run.step(1, batches, stop=False)
+    return {event.key: event.count for event in profile.key_averages() if event.key.startswith("c10d::")}
+
+
+@pytest.mark.parametrize(("shards", "collective"), [(2, "c10d::_allgather_base_"), (1, "c10d::allreduce_")])
+def test_micro_batches_share_one_gather_and_one_sum_over_replicas(shards, collective, latents):
+    flags = f"--hsdp-shard-dim {shards} --micro-batch"
+    one, three = (run_ranks(2, count_collectives, latents, f"{flags} {size}")[0] for size in (3, 1))
+    assert one[collective] == three[collective] > 1
 
 
 def test_dry_run_plans_the_16b_model(capsys):
