@@ -33,7 +33,7 @@ from common.dataset import Dataset, Order, split_batch
 from common.dit import PRESETS, DiT, DiTConfig
 from common.dit_files import Weights, config_fields, make_config, save_dit
 from common.encoders import TextEncoder, text_width
-from common.flow import FlowScheduler
+from common.flow import FlowScheduler, shift_for
 from common.graphs import prepare_compiler
 from common.metrics import MetricsFile, memory_plan, peak_flops, peak_memory_gib
 from common.objective import Batch, Objective, Recipe, repa_head
@@ -46,6 +46,7 @@ from common.sparse import patch_grid
 from common.vae import VAE
 
 MAX_BAD_STEPS = 10
+PIXEL_SHIFT = 5.0  # raw pixels are redundant, so what a picture shows is decided at very high noise
 
 
 def make_parser() -> cli.Parser:
@@ -70,7 +71,7 @@ def make_parser() -> cli.Parser:
     add("--grad-clip", type=amount, default=1.0, help="largest gradient norm; 0 for no limit")
     add("--ema", type=cli.fraction, default=0.9999, help="decay of the average that is saved and sampled")
     add("--timesteps", choices=["logit-normal", "uniform"], default="logit-normal", help="how sigma is drawn")
-    add("--shift", type=cli.number(float, 0.01), help="sigma shift; by default sqrt(tokens / 256), at least 1")
+    add("--shift", type=cli.number(float, 0.01), help="by default sqrt(tokens / 256); at least 1, or 5 for pixels")
     add("--caption-dropout", type=cli.fraction, default=0.1, help="needed for guidance")
     add("--repa", type=amount, metavar="WEIGHT", help="align with DINOv2; by default 0.5 if the shards have --dino")
     add("--token-drop", type=cli.number(float, 0, 0.95), default=0.0, help="share that skips the middle blocks")
@@ -113,7 +114,8 @@ def data_settings(args: argparse.Namespace, dataset: Dataset) -> dict[str, Any]:
         raise UserError("--repa needs teacher features: make the shards again with --dino")
     t, h, w = max(dataset.buckets, key=lambda extent: len(dataset.buckets[extent]))
     shape = [1 + (t - 1) * settings["temporal"], h * settings["spatial"], w * settings["spatial"]]
-    return settings | {"shape": shape, "shift": args.shift}
+    shift = max(PIXEL_SHIFT, shift_for(shape, settings["patch"])) if settings["vae"] == "pixels" else None
+    return settings | {"shape": shape, "shift": args.shift or shift}
 
 
 def choose_config(args: argparse.Namespace, settings: dict[str, Any], init: Weights | None) -> DiTConfig:
@@ -329,7 +331,7 @@ def make_run(args: argparse.Namespace, world: ranks.World) -> Run:
 
     clip = settings["clip"] if config.pooled_dim else None
     encoder = TextEncoder(settings["t5"], settings["t5_len"], clip, settings["clip_len"], world.device, dtype)
-    objective = Objective(dataset, encoder, FlowScheduler(config.prediction, config.patch_size, args.shift))
+    objective = Objective(dataset, encoder, FlowScheduler(config.prediction, config.patch_size, settings["shift"]))
     model = build_model(args, config, settings["dino_dim"], mesh, dtype)
     for part in model.values():
         if init and isinstance(part, DiT):
@@ -354,6 +356,8 @@ def resume(run: Run) -> tuple[Checkpoints, int]:
     checkpoints = Checkpoints(out / "checkpoints", run.optimizer.mesh, json.loads(json.dumps(identity)), args.keep)
     if record := checkpoints.restore(run.optimizer.state_dict()):
         run.optimizer.updates = record["updates"]
+        run.settings["shift"] = record.get("shift", args.shift)  # a run keeps the default that it began with
+        run.objective.flow = dataclasses.replace(run.objective.flow, shift=run.settings["shift"])
         log(f"resuming after step {record['step']}")
     elif (out / "model").exists():
         raise UserError(f"{out / 'model'} exists and has no checkpoint to resume from: use another --out")
@@ -402,7 +406,8 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
                     f"the loss is not finite at step {step}, which is not saved: lower --lr, or check the shards"
                 )
             if saving:
-                checkpoints.save(step, run.optimizer.state_dict(), {"updates": run.optimizer.updates})
+                extra = {"updates": run.optimizer.updates, "shift": run.settings["shift"]}
+                checkpoints.save(step, run.optimizer.state_dict(), extra)
             checkpoints.wait(block=last or stopping)
             if stopping and not last:
                 log(f"stopped by a signal and saved step {step}: run the same command to resume")

@@ -21,6 +21,9 @@ def test_version_1_shards_and_checkpoints_resume(tmp_path, capsys):
     train(V1 / "latents", out, f"--model {V1}/config.json --t5 {V1}/t5 --steps 4")
     assert "resuming after step 2" in capsys.readouterr().out
     assert metric(out) == pytest.approx(metric(V1 / "run"), rel=1e-4)
+    shutil.rmtree(out / "model")  # and from a checkpoint that today's code wrote of that run
+    train(V1 / "latents", out, f"--model {V1}/config.json --t5 {V1}/t5 --steps 5")
+    assert Weights(out).record["pipeline"]["shift"] is None
 
 
 def test_a_version_1_model_draws_the_same_picture(tmp_path):

@@ -156,7 +156,7 @@ def test_training_learns_pixels_and_init_continues(t5, tmp_path):
     data = prep(write_pictures(tmp_path / "src", [(32, 32)] * 4), tmp_path / "data", t5).out
     train(data, tmp_path / "a", "--steps 80 --lr 0.01")
     config, losses = json.loads((tmp_path / "a/model/config.json").read_text()), metric(tmp_path / "a")
-    assert (config["patch_size"], config["prediction"]) == ([1, 8, 8], "clean")
+    assert (config["patch_size"], config["prediction"], config["pipeline"]["shift"]) == ([1, 8, 8], "clean", 5)
     assert np.mean(losses[-10:]) < np.mean(losses[:10]) / 2
     train(data, tmp_path / "b", f"--init {tmp_path}/a --lr 0 --optimizer adamw --steps 2")
     assert torch.equal(weights(tmp_path / "b"), weights(tmp_path / "a"))
