@@ -32,10 +32,11 @@ from common.cache import Cache, Report
 from common.cli import UserError, log
 from common.decoding import Decoder, Item, decode_all, make_buckets
 from common.encoders import DEFAULT_CLIP, DEFAULT_T5, Teacher, Tokenizer
+from common.members import Skip
 from common.pictures import psnr, to_float
 from common.prefetch import prefetch
 from common.sample_logger import SampleLogger
-from common.samples import CAPTION_FIELDS, Skip
+from common.samples import CAPTION_FIELDS
 from common.shards import ShardWriter
 from common.sources import DEFAULT_SOURCE, Source, find_sources
 from common.sparse import patch_grid

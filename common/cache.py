@@ -11,7 +11,7 @@ from typing import Any
 
 from common.cli import UserError, differences, log
 from common.files import atomic, read_json, sweep, write_json
-from common.samples import Skip
+from common.members import Skip
 from common.shards import Shard, ShardWriter
 from common.sources import Source
 

@@ -12,9 +12,10 @@ import torch
 
 from common import video
 from common.cli import UserError, one_line
+from common.members import MemberFile, Skip, suffix
 from common.pictures import WHITE, Unusable, decode_picture, open_picture
 from common.prefetch import interleave
-from common.samples import CAPTION_FIELDS, MemberFile, Sample, Skip, suffix
+from common.samples import CAPTION_FIELDS, Sample
 from common.temporal import split_temporal_dimension
 from common.tensors import resize_and_crop
 from common.workers import Workers

@@ -1,24 +1,23 @@
 """Pairing each picture or video with its caption, in a folder or a tar."""
 
 import collections
-import contextlib
 import csv
 import io
 import itertools
 import json
-import os
 import posixpath
 import re
-import tarfile
-import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from common import pictures, video
 from common.cli import warn
 from common.files import MAX_TEXT_BYTES, decode_text
+from common.members import Member, Skip, is_litter, plain_name, suffix
+from common.members import MemberFile as MemberFile  # these three were released under this module's name
+from common.members import list_folder as list_folder
+from common.members import list_tar as list_tar
 from common.pictures import Unusable
 
 MAX_CAPTION_CHARS = 16_384
@@ -27,59 +26,6 @@ CAPTION_SUFFIXES = ("txt", "caption", "json")
 CAPTION_FIELDS = ("caption", "text", "txt", "prompt")
 NAME_FIELDS = ("file_name", "filename", "file", "image", "video", "path")
 TABLES = ("metadata.jsonl", "metadata.csv")
-
-
-class Skip(NamedTuple):
-    name: str
-    reason: str
-    detail: str = ""
-
-
-class Member(NamedTuple):
-    """A file of a folder or of a plain tar: `size` bytes at `offset` of `path`."""
-
-    name: str
-    path: str
-    offset: int
-    size: int
-    modified: int = 0
-
-    def read(self) -> bytes:
-        with open(self.path, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), self.size, self.offset)
-
-
-class MemberFile(io.RawIOBase):
-    """A member as a seekable file, for videos, which may be too large to hold in memory."""
-
-    def __init__(self, member: Member) -> None:
-        self._member, self._position = member, 0
-
-    def readinto(self, buffer: Any) -> int:
-        size = max(min(len(buffer), self._member.size - self._position), 0)
-        data = self._member._replace(offset=self._member.offset + self._position, size=size).read()
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._member.size)[whence]
-        return self._position
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-
-def suffix(name: str) -> str:
-    return posixpath.splitext(name)[1][1:].lower()
-
-
-def _plain(name: str) -> str:
-    # macOS stores accents decomposed, and Windows writes backslashes.
-    return unicodedata.normalize("NFC", posixpath.normpath(name.strip().replace("\\", "/")))
 
 
 def _field(record: Any, fields: tuple[str, ...]) -> str | None:
@@ -160,7 +106,7 @@ def _read_table(table: Member, fields: tuple[str, ...], skips: list[Skip]) -> di
             if name is None:
                 skips.append(Skip(where, "bad metadata line", "broken syntax, too many cells or no file name"))
             elif caption := _field(record, fields):
-                name = _plain(posixpath.join(posixpath.dirname(table.name), name.strip()))
+                name = plain_name(posixpath.join(posixpath.dirname(table.name), name.strip()))
                 if captions.setdefault(name, caption) != caption:
                     skips.append(Skip(where, "bad metadata line", f"a second caption for {name}"))
         if not captions:
@@ -181,12 +127,6 @@ def pair(archives: Iterable[list[Member]], fields: tuple[str, ...]) -> tuple[lis
     return samples, [skip for _, skips in parts for skip in skips]
 
 
-def is_litter(name: str) -> bool:
-    """What macOS and Windows leave beside the real files."""
-    base = posixpath.basename(name)
-    return base.startswith("._") or base in (".DS_Store", "Thumbs.db") or "__MACOSX/" in name
-
-
 def _match(sidecars: list[Member], owners: list[str], turn: int) -> list[Member]:
     """Which of the like-named `sidecars` belongs to `owners[turn]`, of the files that they could describe."""
     if len(sidecars) == len(owners):  # a name that a tar repeats: the n-th goes with the n-th
@@ -202,7 +142,7 @@ def _pair_archive(members: list[Member], fields: tuple[str, ...]) -> tuple[list[
     media: list[Member] = []
     sidecars: dict[str, list[Member]] = collections.defaultdict(list)
     for member in members:
-        member = member._replace(name=_plain(member.name))
+        member = member._replace(name=plain_name(member.name))
         base, kind = posixpath.basename(member.name), suffix(member.name)
         if is_litter(member.name):
             continue
@@ -235,66 +175,3 @@ def _pair_archive(members: list[Member], fields: tuple[str, ...]) -> tuple[list[
         samples.append(Sample(posixpath.splitext(member.name)[0], member, tuple(found), listed.get(row)))
     skips += [Skip(m.name, "no picture") for near in sidecars.values() for m in near if m not in used]
     return samples, skips + [Skip(name, "no picture", "listed in the metadata") for name in listed if name not in used]
-
-
-def list_folder(root: Path, ignore: Path) -> tuple[list[Member], list[Skip]]:
-    """The files under `root` by name, following links, without hidden folders and `ignore`."""
-    members, skips = [], []
-
-    def walk(folder: Path, above: frozenset[Path]) -> None:
-        if (real := folder.resolve()) in above:
-            return
-        for path in sorted(folder.iterdir()):
-            name = path.relative_to(root).as_posix()
-            try:
-                if not path.is_dir():
-                    stat = path.stat()
-                    members.append(Member(name, str(path), 0, stat.st_size, stat.st_mtime_ns))
-                elif not path.name.startswith("."):
-                    walk(path, above | {real})
-            except OSError as error:
-                skips.append(Skip(name, "broken link" if path.is_symlink() else "unreadable", error.strerror or ""))
-
-    walk(root, frozenset([ignore.resolve()]) - {root.resolve()})
-    return members, skips
-
-
-def _archive_members(infos: list[tarfile.TarInfo], path: Path, skips: list[Skip]) -> Iterator[Member]:
-    """Links are followed inside the archive, never out of it."""
-    size, by_name = path.stat().st_size, {_plain(info.name): info for info in infos}
-    for info in infos:
-        target: tarfile.TarInfo | None = info
-        for _ in range(8):
-            if target and (target.issym() or target.islnk()):
-                folder = posixpath.dirname(target.name) if target.issym() else ""
-                target = by_name.get(_plain(posixpath.join(folder, target.linkname)))
-        if target and target.isfile() and not target.issparse() and target.offset_data + target.size <= size:
-            yield Member(info.name, str(path), target.offset_data, target.size)
-        elif not info.isdir():
-            skips.append(Skip(info.name, "corrupt" if info.isfile() else "broken link"))
-
-
-def list_tar(path: Path, name: str) -> tuple[list[list[Member]], list[Skip]]:
-    """The files of each archive in a plain tar, which may be several joined end to end."""
-    size, archives, skips = path.stat().st_size, list[list[Member]](), list[Skip]()
-    start, closed = 0, False
-    with open(path, "rb") as file:
-        # tarfile ends quietly at a bad header or a cut, so the zeros that close each archive are checked here.
-        while start < size:
-            file.seek(start)
-            block = file.read(512)
-            if closed := not any(block):
-                closed, start = len(block) == 512, start + 512
-                continue
-            infos = []
-            file.seek(start)
-            with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r:") as archive:
-                for info in archive:
-                    infos.append(info)
-                    start = archive.offset
-            if not infos:
-                break
-            archives.append(list(_archive_members(infos, path, skips)))
-    if not closed:
-        skips.append(Skip(name, "cut-off tar", f"nothing can be read after byte {min(start, size):,}"))
-    return archives, skips

@@ -19,7 +19,8 @@ from typing import Any
 from braceexpand import braceexpand
 
 from common.cli import UserError, one_line, warn
-from common.samples import Sample, Skip, is_litter, list_folder, list_tar, pair
+from common.members import Skip, is_litter, list_folder, list_tar
+from common.samples import Sample, pair
 
 DEFAULT_SOURCE = "hf://datasets/undefined443/cc12m-wds-coco-recaptioned/cc12m-coco-{0000..0597}.tar"
 MAX_SOURCES = 1_000_000

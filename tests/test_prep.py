@@ -26,8 +26,9 @@ from benchmarks.local_ranks import run_ranks, start_ranks
 from common.cli import UserError
 from common.decoding import Decoder, decode_all, make_buckets
 from common.encoders import Tokenizer
+from common.members import list_folder
 from common.pictures import decode_picture, open_picture, psnr, to_float
-from common.samples import CAPTION_FIELDS, list_folder, pair
+from common.samples import CAPTION_FIELDS, pair
 from common.vae import VAE
 from common.video import save_mp4
 from common.workers import Workers
