@@ -17,7 +17,7 @@ from torch import Tensor
 from common.cli import UserError
 
 LAYERS_PER_MESSAGE = 32  # stale exchanges that start together
-SMALL_BYTES = 1 << 20
+SMALL_BYTES = 1 << 17  # above this, packing a message costs more than sending it alone
 Swap = tuple[int, Tensor, Tensor]  # a peer, what to send it, and where its answer goes
 
 
@@ -46,15 +46,20 @@ def gather_bands(band: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
 
 
 class Bands:
-    """One rank's view. `remember` keeps each layer's buffers between steps, which stale steps need."""
+    """One rank's view.
 
-    def __init__(self, heights: Sequence[int], group: Any = None, remember: bool = False) -> None:
-        self.heights, self.group, self.remember = list(heights), group, remember
+    remember: keep each layer's buffers between steps, which stale steps need.
+    extrapolate: carry stale rows on along their last step's change. They are most of the error at a seam.
+    """
+
+    def __init__(
+        self, heights: Sequence[int], group: Any = None, remember: bool = False, extrapolate: bool = True
+    ) -> None:
+        self.heights, self.group, self.remember, self.extrapolate = list(heights), group, remember, extrapolate
         self.index, self.count = dist.get_rank(group), len(heights)
         self.start = sum(heights[: self.index])
         self.level = 0  # how often the picture has been halved
         self.stale = False
-        self.extrapolate = True  # off for samplers that add fresh noise, whose steps follow no trend
         self.received = 0  # bytes
         self._buffers: dict[Hashable, Tensor] = {}
         self._shares: dict[int, Tensor] = {}
@@ -113,13 +118,13 @@ class Bands:
         return [(peer, parts[self.index], parts[peer]) for peer in range(self.count) if peer != self.index]
 
     def _edges(self, layer: Hashable, x: Tensor) -> tuple[Tensor, list[Swap]]:
-        """(3, 2, B, 1, W, C): the rows above and below, our own two, and room for older ones; and their swaps."""
-        edges = self._buffer((layer, "edges"), x, 3, 2, x.shape[0], 1, x.shape[3], x.shape[1])
+        """(2, B, 1, W, C), where the rows above and below arrive, and the swaps that bring them."""
+        theirs, ours = self._buffer((layer, "edges"), x, 2, 2, x.shape[0], 1, x.shape[3], x.shape[1])
         swaps = []
         for side, (peer, row) in enumerate(((self.index - 1, x[:, :, :1]), (self.index + 1, x[:, :, -1:]))):
             if 0 <= peer < self.count:
-                swaps.append((peer, edges[1, side].copy_(row.permute(0, 2, 3, 1)), edges[0, side]))
-        return edges, swaps
+                swaps.append((peer, ours[side].copy_(row.permute(0, 2, 3, 1)), theirs[side]))
+        return theirs, swaps
 
     @staticmethod
     def _extend(x: Tensor, rows: Tensor) -> Tensor:
@@ -127,10 +132,12 @@ class Bands:
 
     def halo(self, layer: Hashable, x: Tensor) -> Tensor:
         """(B, C, h, W) -> (B, C, h + 2, W), with the neighbours' rows. Follow it with `clear_border`."""
-        (rows, _, older), swaps = self._edges(layer, x)
+        rows, swaps = self._edges(layer, x)
+        older = self._buffer((layer, "older"), x, *rows.shape) if self.remember and self.extrapolate else None
         self._exchange(swaps)
-        # Stale rows are most of the error at a seam, so they are carried on along their last step's change.
-        extended = self._extend(x, older.lerp(rows, 2) if self.stale and self.extrapolate else rows)
+        if older is None:
+            return self._extend(x, rows)
+        extended = self._extend(x, older.lerp(rows, 2) if self.stale else rows)
         older.copy_(rows)
         return extended
 
@@ -146,7 +153,7 @@ class Bands:
         GroupNorm, SiLU and a convolution follow each other. Raw rows can travel with the statistics and be
         normalised on arrival, which makes one wait of two. Stale rows should keep their own step's statistics.
         """
-        edges, swaps = self._edges(layer, x) if halo else (x, [])
+        rows, swaps = self._edges(layer, x) if halo else (x, [])
         table = self._buffer((layer, "moments"), moments, self.count, *moments.shape)
         if self.level not in self._shares:  # made once, since a graph can't capture a copy from the host
             self._shares[self.level] = moments.new_tensor(self._rows()).view(-1, 1, 1) / sum(self._rows())
@@ -161,7 +168,7 @@ class Bands:
         (means, variances), shares = known.unbind(1), self._shares[self.level]
         mean = (means * shares).sum(0)
         variance = ((variances + (means - mean).square()) * shares).sum(0)
-        return torch.stack([mean, variance]), self._extend(x, edges[0]) if halo else x
+        return torch.stack([mean, variance]), self._extend(x, rows) if halo else x
 
     def gather(self, layer: Hashable, tokens: Tensor) -> Tensor:
         """(B, this band's tokens, D) -> (B, the picture's tokens, D)."""

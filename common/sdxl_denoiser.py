@@ -57,6 +57,7 @@ class Denoiser:
 
     half: this rank's half of the ranks, as a process group.
     engine: stands in for the UNet, and takes the text itself in place of its keys and values.
+    noisy: the scheduler adds fresh noise at each step, so that activations follow no trend.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Denoiser:
         options: Options,
         capture: Capture | None,
         engine: Callable[..., Tensor] | None = None,
+        noisy: bool = False,
     ) -> None:
         self.unet, self.guided, self.options, self.engine = unet, guided, options, engine
         self.branches = options.branches(world.size, guided)
@@ -77,7 +79,8 @@ class Denoiser:
         self.cuts = options.cuts(size, count, 2**unet.num_upsamplers)
         self.bands = None
         if count > 1 and options.parallelism == "patch":
-            self.bands = Bands(self.cuts[0][1], half if self.branches == 2 else None, remember=options.sync == "stale")
+            group = half if self.branches == 2 else None
+            self.bands = Bands(self.cuts[0][1], group, remember=options.sync == "stale", extrapolate=not noisy)
         model = engine or UNet(unet, Layers(self.bands, options.compile), keep_deep=options.cache_interval > 1)
         self.model = Graphed(model, capture)
 

@@ -53,16 +53,18 @@ def tune(unet: Any) -> None:
 
 def moments(x: Tensor, groups: int) -> Tensor:
     """(2, B, groups): mean and variance, in fp32 since the square of 300 overflows fp16."""
-    x = x.float()
-    mean = x.mean((2, 3)).unflatten(1, (groups, -1)).mean(2)
-    centred = x - mean.repeat_interleave(x.shape[1] // groups, dim=1)[:, :, None, None]
-    return torch.stack([mean, centred.mul_(centred).mean((2, 3)).unflatten(1, (groups, -1)).mean(2)])
+    means = x.mean((2, 3), keepdim=True, dtype=torch.float32)  # by channel first, which is fast channels-last
+    centred = x - means
+    within = centred.mul_(centred).mean((2, 3)).view(len(x), groups, -1).mean(2)
+    between, mean = torch.var_mean(means.view(len(x), groups, -1), dim=2, correction=0)
+    return torch.stack([mean, within + between])
 
 
 def normalise(norm: Any, x: Tensor, statistics: Tensor, silu: bool) -> Tensor:
-    mean, variance = statistics.repeat_interleave(x.shape[1] // norm.num_groups, dim=2)  # each (B, C)
-    scale = norm.weight * (variance + norm.eps).rsqrt()
-    x = torch.addcmul((norm.bias - mean * scale)[:, :, None, None], x, scale[:, :, None, None]).to(x.dtype)
+    mean, variance = statistics[..., None]  # each (B, groups, 1)
+    scale = norm.weight.view(norm.num_groups, -1) * (variance + norm.eps).rsqrt()
+    shift = norm.bias.view(norm.num_groups, -1) - mean * scale
+    x = torch.addcmul(shift.view(len(x), -1, 1, 1), x, scale.view(len(x), -1, 1, 1)).to(x.dtype)
     return F.silu(x, inplace=True) if silu else x
 
 
@@ -175,10 +177,8 @@ class UNet:
         unet, layers, bands, dtype = self.unet, self.layers, self.layers.bands, pooled.dtype
         keys = dict(zip(self._blocks, text_kv.split([2 * b.attn2.to_k.out_features for b in self._blocks], dim=-1)))
         sizes = unet.add_time_proj(time_ids.flatten()).view(time_ids.shape[0], -1).to(dtype)
-        time = unet.time_embedding(unet.time_proj(timestep).to(dtype)) + unet.add_embedding(
-            torch.cat([pooled, sizes], 1)
-        )
-        time = F.silu(time)
+        time = unet.time_embedding(unet.time_proj(timestep).to(dtype))
+        time = F.silu(time + unet.add_embedding(torch.cat([pooled, sizes], 1)))
         if bands:
             bands.stale = stale
 
@@ -212,11 +212,8 @@ class UNet:
                     x = x if stage == outer else run(stage, torch.cat([x, skips.pop()], dim=1))
                 for up in block.upsamplers or ():
                     # Doubling and cropping equals diffusers' resize to an odd size, with no branch on the size.
-                    x = (
-                        F.interpolate(x, scale_factor=2.0)
-                        .narrow(2, 0, skips[-1].shape[2])
-                        .narrow(3, 0, skips[-1].shape[3])
-                    )
+                    height, width = skips[-1].shape[2:]
+                    x = F.interpolate(x, scale_factor=2.0).narrow(2, 0, height).narrow(3, 0, width)
                     move(-1)
                     x = layers.conv(up.conv, x)
             if self.keep_deep:  # in place, since graphs replay into fixed addresses

@@ -141,20 +141,10 @@ class SDXLPipeline:
             self.engines["unet"].admit(batch=batch, height=height, width=width, text_len=tokens)
 
     def _denoiser(self, shape: Sequence[int], guided: bool, noisy: bool) -> Denoiser:
-        key = (*shape, guided, noisy)
-        denoiser = self._denoisers.pop(key, None) or Denoiser(
-            self.stock.unet,
-            shape[2:],
-            guided,
-            self.world,
-            self._half,
-            self.options,
-            self.capture,
-            self.engines.get("unet"),
+        key, engine = (*shape, guided, noisy), self.engines.get("unet")
+        self._denoisers[key] = denoiser = self._denoisers.pop(key, None) or Denoiser(
+            self.stock.unet, shape[2:], guided, self.world, self._half, self.options, self.capture, engine, noisy
         )
-        if denoiser.bands:
-            denoiser.bands.extrapolate = not noisy
-        self._denoisers[key] = denoiser
         if len(self._denoisers) > KEPT_SHAPES:
             self._denoisers.pop(next(iter(self._denoisers))).model.close()
         return denoiser
