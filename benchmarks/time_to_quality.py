@@ -3,12 +3,11 @@
     apt-get install dataset-fashion-mnist
     python -m benchmarks.time_to_quality        # about an hour; finished runs are kept in out/bench/fashion
 
-The baseline (AdamW, uniform timesteps, the best of four learning rates) trains for --steps. Every other
-recipe gets as many steps as fit in half of that time, by its own measured step time.
+The baseline (AdamW, uniform timesteps, no shift, the best of four learning rates) trains for --steps. Every
+other recipe gets as many steps as fit in half of that time, by its own measured step time.
 """
 
 import argparse
-import functools
 import gzip
 import json
 import shutil
@@ -33,15 +32,15 @@ from common.tensors import resize_and_crop
 DATA = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = ["t-shirt", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 PICTURES, SAMPLES, SEEDS = 10_000, 1000, (0, 1)
-BASELINE = "--optimizer adamw --timesteps uniform"
-DEFAULT = "--optimizer muon --timesteps logit-normal"
+BASELINE, RATES = "--optimizer adamw --timesteps uniform --shift 1", (0.002, 0.004, 0.008, 0.016)
 RECIPES = {
-    "default: Muon, logit-normal": DEFAULT,
-    "Muon, uniform": "--optimizer muon --timesteps uniform",
-    "default + REPA": f"{DEFAULT} --repa 0.5",
-    "default + token drop": f"{DEFAULT} --token-drop 0.5",
-    "AdamW, logit-normal": "--optimizer adamw --timesteps logit-normal",
-    "AdamW, uniform": BASELINE,
+    "Default": "",
+    "Default, no shift": "--shift 1",
+    "Default, uniform timesteps": "--timesteps uniform",
+    "Default, AdamW": "--optimizer adamw",
+    "Default + REPA": "--repa 0.5",
+    "Default + token drop": "--token-drop 0.5",
+    "Baseline": BASELINE,
 }
 
 
@@ -113,16 +112,21 @@ def main() -> None:
             path.write_text(json.dumps(results, indent=1))
         return results[key]
 
-    def step_time(flags: str) -> dict[str, float]:
-        shutil.rmtree(args.out / "timing", ignore_errors=True)
-        lines = train(args.out, args.out / "timing", flags, 25, 0)[5:]
-        return {name: statistics.median(line[name] for line in lines) for name in ("seconds", "data_seconds")}
+    def step_times() -> dict[str, dict[str, float]]:
+        lines: dict[str, list[dict[str, float]]] = {flags: [] for flags in RECIPES.values()}
+        for flags in [*lines] * 4:  # in turns, so that a drifting machine treats them alike
+            shutil.rmtree(args.out / "timing", ignore_errors=True)
+            lines[flags] += train(args.out, args.out / "timing", flags, 18, 0)[3:]
+        return {
+            flags: {name: statistics.median(line[name] for line in found) for name in ("seconds", "data_seconds")}
+            for flags, found in lines.items()
+        }
 
-    timing = {flags: cached(f"time {flags}", functools.partial(step_time, flags)) for flags in RECIPES.values()}
+    timing = cached("step times", step_times)
     judge = make_judge()
 
     def quality(flags: str, steps: int, seed: int) -> dict[str, float]:
-        name = f"{flags} {steps} {seed}"
+        name = f"{flags} {steps} {seed}".strip()
 
         def run() -> dict[str, float]:
             folder = args.out / name.replace("--", "").replace(" ", "_")
@@ -144,9 +148,9 @@ def main() -> None:
         ]
         print(f"| {name} | {steps} | {steps * seconds:.0f} | {' | '.join(scores)} |", flush=True)
 
-    rate = min((0.001, 0.002, 0.004, 0.008), key=lambda lr: quality(f"{BASELINE} --lr {lr}", args.steps, 0)["frechet"])
+    rate = min(RATES, key=lambda lr: quality(f"{BASELINE} --lr {lr}", args.steps, 0)["frechet"])
     budget = args.steps * timing[BASELINE]["seconds"] / 2
-    row(f"baseline, lr {rate}", f"{BASELINE} --lr {rate}", args.steps, timing[BASELINE]["seconds"])
+    row(f"Baseline, lr {rate}", f"{BASELINE} --lr {rate}", args.steps, timing[BASELINE]["seconds"])
     for name, flags in RECIPES.items():
         seconds = timing[flags]["seconds"]
         row(name, flags + (f" --lr {rate}" if "adamw" in flags else ""), int(budget / seconds), seconds)
