@@ -170,7 +170,8 @@ def build_engine(
 
 def build_component(args: argparse.Namespace, builder: Builder, component: Component) -> None:
     graph = read_graph(component.onnx)
-    record = describe_interface(graph, resolve(graph, component.shapes, component.axes))
+    interface = describe_interface(graph, resolve(graph, component.shapes, component.axes))
+    record: dict[str, Any] = {"source_hash": hash_files(graph.files)} | interface
 
     def reference() -> tuple[list[Tensor], Any, str]:
         # Zero is the one integer that is a valid index into anything.
@@ -180,9 +181,7 @@ def build_component(args: argparse.Namespace, builder: Builder, component: Compo
         ]
         return inputs, OnnxEngine(component.onnx).run, "ONNX Runtime on the CPU"
 
-    build_engine(
-        args, builder, component.onnx, component.engine, {"source_hash": hash_files(graph.files)} | record, reference
-    )
+    build_engine(args, builder, component.onnx, component.engine, record, reference)
 
 
 def build_manifest(args: argparse.Namespace, builder: Builder) -> None:
@@ -223,9 +222,8 @@ def choose_ranges(
     args: argparse.Namespace, height: int, width: int, multiples: dict[str, int], **defaults: Span
 ) -> dict[str, Span]:
     for name, size in (("height", height), ("width", width)):
-        defaults[name] = Span(
-            *(max(round(size * scale / multiples[name]), 1) * multiples[name] for scale in (0.5, 1, 1.5))
-        )
+        unit = multiples[name]
+        defaults[name] = Span(*(max(round(size * scale / unit), 1) * unit for scale in (0.5, 1, 1.5)))
     return {name: getattr(args, name) or defaults[name] for name in RANGES if name in defaults}
 
 
@@ -240,24 +238,22 @@ def build_dit(args: argparse.Namespace, builder: Builder | None, dtype: str) -> 
     (frames, height, width), tokens = settings.get("shape", (1, 1024, 1024)), settings.get("t5_len", 256)
     multiples = {name: settings["spatial"] * p for name, p in zip(("height", "width"), config.patch_size[1:])}
     lengths = Span(1 if config.patch_size[0] == 1 else frames, frames, frames)
-    ranges = choose_ranges(
-        args, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=Span(1, tokens, tokens)
-    )
-    export = exports.dit_export(
-        load_dit(weights, config, dtype=cli.DTYPES[dtype]), ranges, settings["spatial"], settings["temporal"]
-    )
+    text_len = Span(1, tokens, tokens)
+    ranges = choose_ranges(args, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=text_len)
+    model = load_dit(weights, config, dtype=cli.DTYPES[dtype])
+    export = exports.dit_export(model, ranges, settings["spatial"], settings["temporal"])
     record = {"source_hash": weights.digest(config), "dtype": dtype, "ranges": ranges, "multiples": multiples}
     build_model(args, builder, "dit", export, record)
 
 
 def build_sdxl(args: argparse.Namespace, builder: Builder | None, dtype: str) -> None:
-    parts, hashes = ({name: getattr(args, name) for name in ("config", "vae", "lora", "linfusion")}, dict[str, str]())
+    parts = {name: getattr(args, name) for name in ("config", "vae", "lora", "linfusion")}
+    hashes: dict[str, str] = {}
     pipe = sdxl_files.load_sdxl(args.sdxl, cli.DTYPES[dtype], hashes=hashes, **parts)
     spatial, window = VAE(pipe.vae).spatial, pipe.tokenizer_2.model_max_length
     native, multiples = pipe.unet.config.sample_size * spatial, {"height": spatial, "width": spatial}
-    ranges = choose_ranges(
-        args, native, native, multiples, batch=Span(1, 1, 1), text_len=Span(window, window, 3 * window)
-    )
+    text_len = Span(window, window, 3 * window)
+    ranges = choose_ranges(args, native, native, multiples, batch=Span(1, 1, 1), text_len=text_len)
     for name, make in (("unet", exports.unet_export), ("vae", exports.vae_export)):
         record = {"source_hash": hashes[name], "dtype": dtype, "ranges": ranges, "multiples": multiples}
         build_model(args, builder, name, make(getattr(pipe, name), ranges, spatial), record)

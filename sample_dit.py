@@ -10,11 +10,9 @@ Leaves 00000.png, ... (.mp4 for clips) and a labelled sheet.png. docs/sample-dit
 
 import argparse
 import contextlib
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from PIL import Image
 
 from common import cli, fsdp, prompts, ranks
@@ -54,9 +52,8 @@ def load(args: argparse.Namespace, world: ranks.World) -> DiTPipeline:
             raise UserError("--engine runs the model as it was built: leave out --shard and --compile")
         weights, flags = Weights(args.model), cli.as_flags({"dit": args.model, "config": args.config})
         engine_dtype(args.engine, "dit", args.runtime, args.dtype, flags)
-        engine = load_engine(
-            args.engine, "dit", args.runtime, world.device, weights.digest(weights.config(args.config)), flags
-        )
+        digest = weights.digest(weights.config(args.config))
+        engine = load_engine(args.engine, "dit", args.runtime, world.device, digest, flags)
 
     def shard(model: DiT) -> None:
         fsdp.shard(model, model.double_blocks, fsdp.make_mesh(world), dtype)
@@ -98,48 +95,53 @@ def write_sheet(out: Path, texts: Sequence[str]) -> None:
     save_png(out / "sheet.png", contact_sheet(tiles, texts))
 
 
+def draw_pictures(args: argparse.Namespace, pipeline: DiTPipeline, texts: Sequence[str], world: ranks.World) -> None:
+    """Draws and saves every `world.size`-th picture."""
+    mine, (frames, height, width) = range(world.rank, len(texts), world.size), args.shape
+    if isinstance(pipeline.dit, Engine):
+        tokens = pipeline.text_encoder.tokenizer.length
+        for batch in {min(args.batch, len(mine)), len(mine) % args.batch} - {0}:
+            pipeline.dit.admit(batch=batch, frames=frames, height=height, width=width, text_len=tokens)
+    # FSDP's gathers and ONNX Runtime's host calls can't be captured.
+    graphs = not (args.no_cuda_graph or args.shard or (args.engine and args.runtime == "onnx"))
+    pipeline.dit = graphed = Graphed(pipeline.dit, default_capture(world.device, graphs))
+    notes = {name: getattr(args, name) for name in ("model", "negative_prompt", "steps", "guidance", "shift")}
+
+    starts = range(0, -(-len(texts) // world.size), args.batch)
+    with contextlib.closing(graphed), cli.progress(total=len(starts) * args.steps, unit="step") as bar:
+        for start in starts:
+            numbers = mine[start : start + args.batch]
+            if not numbers and not args.shard:
+                break
+            drawn = numbers or [0]  # with --shard, an idle rank still has to hand out its weights
+            words, seeds, negative = [texts[i] for i in drawn], [args.seed + i for i in drawn], args.negative_prompt
+            pixels = pipeline(words, seeds, args.shape, args.steps, args.guidance, negative or "", bar.update)
+            for i, clip in zip(numbers, pixels):  # (3, T, H, W)
+                path, about = Path(args.out) / f"{i:05d}", {"prompt": texts[i], "seed": args.seed + i} | notes
+                if frames == 1:
+                    save_png(path.with_suffix(".png"), to_pil(clip[:, 0]), about)
+                else:
+                    save_mp4(path.with_suffix(".mp4"), clip, args.fps or pipeline.settings["fps"] or 16, about)
+
+
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     args = make_parser().parse_args(argv)
-    texts, out = prompts.read_prompts(args), prompts.claim_output(args)
+    texts = prompts.read_prompts(args)
+    out = prompts.claim_output(args, len(texts))
     with ranks.launch(args.device) as world:
         pipeline = load(args, world)
-        shape = [given or own for given, own in zip((args.frames, args.height, args.width), pipeline.settings["shape"])]
-        if shape[0] > 1:
+        given = (args.frames, args.height, args.width)
+        args.shape = [size or own for size, own in zip(given, pipeline.settings["shape"])]
+        if clips := args.shape[0] > 1:
             cli.require("av")
         check_prompts(pipeline, list({*texts, args.negative_prompt or ""}))
-        mine = range(world.rank, len(texts), world.size)
-        if isinstance(pipeline.dit, Engine):
-            tokens = pipeline.text_encoder.tokenizer.length
-            for batch in {min(args.batch, len(mine)), len(mine) % args.batch} - {0}:
-                pipeline.dit.admit(batch=batch, frames=shape[0], height=shape[1], width=shape[2], text_len=tokens)
-        # FSDP's gathers and ONNX Runtime's host calls can't be captured.
-        graphs = not (args.no_cuda_graph or args.shard or (args.engine and args.runtime == "onnx"))
-        pipeline.dit = graphed = Graphed(pipeline.dit, default_capture(world.device, graphs))
-        draw = functools.partial(
-            pipeline, shape=shape, steps=args.steps, guidance=args.guidance, negative_prompt=args.negative_prompt or ""
-        )
-        notes = {name: getattr(args, name) for name in ("model", "negative_prompt", "steps", "guidance", "shift")}
         ranks.barrier()  # every rank has seen --out empty
-
-        starts = range(0, -(-len(texts) // world.size), args.batch)
-        with contextlib.closing(graphed), cli.progress(total=len(starts) * args.steps, unit="step") as bar:
-            for start in starts:
-                numbers = mine[start : start + args.batch]
-                if not numbers and not args.shard:
-                    break
-                drawn = numbers or [0]  # with --shard, an idle rank still has to hand out its weights
-                pixels = draw([texts[i] for i in drawn], [args.seed + i for i in drawn], on_step=bar.update)
-                for i, clip in zip(numbers, torch.unbind(pixels)):
-                    about = {"prompt": texts[i], "seed": args.seed + i} | notes
-                    if shape[0] == 1:
-                        save_png(out / f"{i:05d}.png", to_pil(clip[:, 0]), about)
-                    else:
-                        save_mp4(out / f"{i:05d}.mp4", clip, args.fps or pipeline.settings["fps"] or 16, about)
+        draw_pictures(args, pipeline, texts, world)
         ranks.barrier()
-        if world.rank == 0 and shape[0] == 1:
+        if world.rank == 0 and not clips:
             write_sheet(out, texts)
-        log(f"{len(texts)} {'pictures' if shape[0] == 1 else 'clips'} in {out}")
+        log(f"{len(texts)} {'clips' if clips else 'pictures'} in {out}")
 
 
 if __name__ == "__main__":

@@ -66,13 +66,12 @@ def batches(pipe: SDXLPipeline, texts: Sequence[str], negative: str | None, size
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     args = make_parser().parse_args(argv)
-    texts, out = prompts.read_prompts(args), prompts.claim_output(args)
+    texts = prompts.read_prompts(args)
+    out = prompts.claim_output(args, len(texts))
     image = read_image(args.init_image) if args.init_image else None
     if image:
-        args.height, args.width = (
-            args.height or max(image.height // 8, 1) * 8,
-            args.width or max(image.width // 8, 1) * 8,
-        )
+        args.height = args.height or max(image.height // 8, 1) * 8
+        args.width = args.width or max(image.width // 8, 1) * 8
     if (args.height or 0) % 8 or (args.width or 0) % 8:
         raise UserError("--height and --width must be multiples of 8")
     chosen = {name: getattr(args, name) for name in (*MODEL_FLAGS, *MODE_FLAGS, "dtype", "compile")}

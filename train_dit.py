@@ -98,9 +98,8 @@ def make_parser() -> cli.Parser:
 
 def data_settings(args: argparse.Namespace, dataset: Dataset) -> dict[str, Any]:
     """What the shards say about their making, with the flags on top. The saved model records it for sampling."""
-    settings: dict[str, Any] = dataset.settings | {
-        k: cli.model_name(v) for k in ("vae", "t5", "clip") if (v := getattr(args, k))
-    }
+    given = {part: cli.model_name(name) for part in ("vae", "t5", "clip") if (name := getattr(args, part))}
+    settings: dict[str, Any] = dataset.settings | given
     if args.vae:
         vae = VAE.load(args.vae)
         if vae.channels != settings["channels"]:
@@ -155,39 +154,6 @@ def settle_defaults(args: argparse.Namespace, config: DiTConfig, samples: int, w
     vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
 
 
-def dry_run(args: argparse.Namespace) -> None:
-    if args.data:
-        dataset = Dataset(args.data)
-        config = choose_config(args, data_settings(args, dataset), Weights(args.init) if args.init else None)
-        buckets, text = {extent: len(ids) for extent, ids in dataset.buckets.items()}, dataset.settings["t5_len"]
-    else:
-        config = Weights(args.init).config(args.model) if args.init else make_config(config_fields(args.model or "B"))
-        buckets, text = {(1, 32, 32): 1_000_000}, 32
-        log("no --data: assuming a million 256 px pictures, the published channels and text width, 32 text tokens")
-    settle_defaults(args, config, sum(buckets.values()), args.world_size)
-    shards = fsdp.shard_count(args.world_size, args.hsdp_shard_dim)
-    with torch.device("meta"):
-        log(f"{sum(p.numel() for p in DiT(config).parameters()):,} parameters: {config}")
-    rounds = -(-min(args.batch, sum(buckets.values())) // (args.world_size * args.micro_batch))
-    log(f"{args.world_size} ranks: {args.world_size // shards} replicas of {shards} shards")
-    log(f"batch {args.batch}: {rounds} micro-batches of {args.micro_batch} on each rank")
-    tokens = {extent: math.prod(patch_grid(extent, config.patch_size)) for extent in buckets}
-    for extent, count in buckets.items():
-        log(f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {-(-count // args.batch):,} steps")
-    plan = memory_plan(
-        config,
-        shards=shards,
-        tokens=args.micro_batch * (max(tokens.values()) + text),
-        dtype=cli.DTYPES.get(args.dtype, torch.bfloat16),
-        muon=args.optimizer == "muon",
-        recompute=args.activation_checkpointing,
-        reshard=args.reshard_after_forward,
-    )
-    log(f"estimated memory on each rank, without the text encoder: {sum(plan.values()):.1f} GiB")
-    for i, (kind, gib) in enumerate(plan.items()):
-        log(f"  {gib:7.1f} GiB {kind}{' (in host memory)' if args.cpu_offload and i == 0 else ''}")
-
-
 def build_model(
     args: argparse.Namespace, config: DiTConfig, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype
 ) -> nn.ModuleDict:
@@ -212,17 +178,6 @@ def learning_rate(args: argparse.Namespace, step: int) -> float:
     return args.lr * min(1, step / max(args.warmup_steps, 1), (args.steps - step + 1) / max(args.decay * args.steps, 1))
 
 
-@contextlib.contextmanager
-def stop_signals() -> Iterator[list[int]]:
-    caught: list[int] = []
-    before = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGUSR1)}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
 @dataclasses.dataclass
 class Run:
     """The parts of a training run, and what it does with them."""
@@ -238,6 +193,7 @@ class Run:
     recipe: Recipe
 
     def load(self, ids: np.ndarray, step: int, recipe: Recipe) -> list[Batch]:
+        """This rank's micro-batches of the samples `ids`."""
         parts = split_batch(ids, self.world.rank, self.world.size, self.args.micro_batch, pad=self.args.compile)
         batches = [self.objective.draw(samples, weights, step, recipe) for samples, weights in parts]
         if not self.args.pin_memory or self.world.device.type != "cuda":
@@ -251,7 +207,7 @@ class Run:
 
     def step(self, step: int, batches: list[Batch], stop: bool) -> tuple[dict[str, float], bool]:
         """One update. Returns its metrics, and whether any rank was told to stop."""
-        args, totals = self.args, torch.zeros(4, device=self.world.device)
+        args, totals = self.args, torch.zeros(4, device=self.world.device)  # summed over the ranks in one message
         for batch in batches:
             if len(batches) > 1:  # work is not deferred where a flag asks to save the GPU's memory
                 more = batch is not batches[-1]
@@ -295,10 +251,12 @@ class Run:
         """Training pictures beside the EMA's samples for their captions. Every rank runs the sharded model."""
         bucket = max(self.order.buckets, key=len)
         ids = bucket[:: -(-len(bucket) // min(4, self.args.micro_batch))]
-        batch, empty = (
-            {k: t.to(self.world.device) for k, t in self.objective.draw(ids, ids, 0, Recipe(caption_dropout=p)).items()}
-            for p in (0, 1)
-        )
+
+        def read(caption_dropout: float) -> Batch:
+            batch = self.objective.draw(ids, np.ones(len(ids)), 0, Recipe(caption_dropout=caption_dropout))
+            return {name: tensor.to(self.world.device) for name, tensor in batch.items()}
+
+        batch, empty = read(0), read(1)
         noise = draw_noise(batch["noise"].shape[1:], make_generators(range(len(ids)))).to(self.world.device)
         with self.optimizer.averaged():
             text, negative = self.objective.text(batch), self.objective.text(empty)
@@ -364,31 +322,45 @@ def resume(run: Run) -> tuple[Checkpoints, int]:
     return checkpoints, record["step"] if record else 0
 
 
+@contextlib.contextmanager
+def stop_signals() -> Iterator[list[int]]:
+    caught: list[int] = []
+    before = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGUSR1)}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def preview_vae(run: Run) -> VAE | None:
+    if run.args.preview_every and cli.is_main():
+        try:
+            return VAE.load(run.settings["vae"], run.world.device, cli.pick_dtype(run.args.dtype, run.world.device))
+        except UserError as error:
+            warn(f"training without previews: {error}")
+    return None
+
+
 def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
     """Steps from `start`. Returns False if a signal stopped it early."""
-    args, out, vae = run.args, Path(run.args.out), None
-    try:
-        if args.preview_every and cli.is_main():
-            vae = VAE.load(run.settings["vae"], run.world.device, cli.pick_dtype(args.dtype, run.world.device))
-    except UserError as error:
-        warn(f"training without previews: {error}")
-    metrics_file = MetricsFile(out / "metrics.jsonl", start)
+    args, out, vae = run.args, Path(run.args.out), preview_vae(run)
     steps = range(start + 1, args.steps + 1)
-    loader = run.loader(steps)
+    loader, metrics_file = run.loader(steps), MetricsFile(out / "metrics.jsonl", start)
+    bad_steps, good_batches = 0, None
     with (
         contextlib.closing(SampleLogger(out / "previews", trackers=args.tracker)) as logger,
         stop_signals() as signals,
         cli.progress(steps, initial=start, total=args.steps, unit="step") as bar,
     ):
-        bad, good_batches = 0, None
         for step in bar:
-            began = time.perf_counter()
+            began, last = time.perf_counter(), step == args.steps
             samples, batches = next(loader)
             waited = time.perf_counter() - began
             metrics, stopping = run.step(step, batches, stop=bool(signals))
             seconds = time.perf_counter() - began
+
             metrics |= run.speed(batches, samples, seconds) | {"seconds": seconds, "data_seconds": waited}
-            last = step == args.steps
             if args.val_samples and (last or step % args.val_every == 0):
                 metrics["val_loss"] = run.validate()
             if args.preview_every and (last or step % args.preview_every == 0):
@@ -397,14 +369,14 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
             logger.scalars(metrics, step)
             bar.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
 
-            bad = 0 if math.isfinite(metrics["loss"] + metrics["grad_norm"]) else bad + 1
-            good_batches = good_batches if bad else batches
+            # One bad sample must not stop a save, so the weights are judged on the last batch that was good.
+            bad_steps = 0 if math.isfinite(metrics["loss"] + metrics["grad_norm"]) else bad_steps + 1
+            good_batches = good_batches if bad_steps else batches
             saving = last or stopping or step % args.save_every == 0
-            if bad == MAX_BAD_STEPS or (saving and not run.is_sound(good_batches or batches)):
+            if bad_steps == MAX_BAD_STEPS or (saving and not run.is_sound(good_batches or batches)):
                 checkpoints.wait()
-                raise UserError(
-                    f"the loss is not finite at step {step}, which is not saved: lower --lr, or check the shards"
-                )
+                cure = "lower --lr, or check the shards"
+                raise UserError(f"the loss is not finite at step {step}, which is not saved: {cure}")
             if saving:
                 extra = {"updates": run.optimizer.updates, "shift": run.settings["shift"]}
                 checkpoints.save(step, run.optimizer.state_dict(), extra)
@@ -413,6 +385,40 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
                 log(f"stopped by a signal and saved step {step}: run the same command to resume")
                 return False
     return True
+
+
+def dry_run(args: argparse.Namespace) -> None:
+    """Prints what the run would be, on --world-size ranks."""
+    if args.data:
+        dataset = Dataset(args.data)
+        config = choose_config(args, data_settings(args, dataset), Weights(args.init) if args.init else None)
+        buckets, text = {extent: len(ids) for extent, ids in dataset.buckets.items()}, dataset.settings["t5_len"]
+    else:
+        config = Weights(args.init).config(args.model) if args.init else make_config(config_fields(args.model or "B"))
+        buckets, text = {(1, 32, 32): 1_000_000}, 32
+        log("no --data: assuming a million 256 px pictures, the published channels and text width, 32 text tokens")
+    settle_defaults(args, config, sum(buckets.values()), args.world_size)
+    shards = fsdp.shard_count(args.world_size, args.hsdp_shard_dim)
+    with torch.device("meta"):
+        log(f"{sum(p.numel() for p in DiT(config).parameters()):,} parameters: {config}")
+    rounds = -(-min(args.batch, sum(buckets.values())) // (args.world_size * args.micro_batch))
+    log(f"{args.world_size} ranks: {args.world_size // shards} replicas of {shards} shards")
+    log(f"batch {args.batch}: {rounds} micro-batches of {args.micro_batch} on each rank")
+    tokens = {extent: math.prod(patch_grid(extent, config.patch_size)) for extent in buckets}
+    for extent, count in buckets.items():
+        log(f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {-(-count // args.batch):,} steps")
+    plan = memory_plan(
+        config,
+        shards=shards,
+        tokens=args.micro_batch * (max(tokens.values()) + text),
+        dtype=cli.DTYPES.get(args.dtype, torch.bfloat16),
+        muon=args.optimizer == "muon",
+        recompute=args.activation_checkpointing,
+        reshard=args.reshard_after_forward,
+    )
+    log(f"estimated memory on each rank, without the text encoder: {sum(plan.values()):.1f} GiB")
+    for i, (kind, gib) in enumerate(plan.items()):
+        log(f"  {gib:7.1f} GiB {kind}{' (in host memory)' if args.cpu_offload and i == 0 else ''}")
 
 
 @cli.command

@@ -34,15 +34,15 @@ PARTS = {
 
 
 def run_tests(turn: Turn) -> dict[str, Any]:
-    command = [sys.executable, *"-m pytest -q -n 7 --dist worksteal --tb=short -rfEs tests/test_gpu.py".split()]  # noqa: SIM905
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    print(done.stdout, done.stderr, flush=True)
-    if done.returncode:
-        raise RuntimeError(done.stdout.splitlines()[-1:])
-    return {
-        "summary": done.stdout.splitlines()[-1],
-        "skipped": [s for s in done.stdout.splitlines() if s.startswith("SKIP")],
-    }
+    command = [sys.executable, *"-m pytest -v -n 7 --dist worksteal --tb=short -rfEs tests/test_gpu.py".split()]  # noqa: SIM905
+    lines = []
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True) as tests:
+        for line in tests.stdout or ():  # as they come, so that a check that is cut off still names its failures
+            print(line, end="", flush=True)
+            lines.append(line.strip())
+    if tests.returncode:
+        raise RuntimeError([line for line in lines if line.startswith(("FAILED", "ERROR"))] or lines[-1:])
+    return {"summary": lines[-1].strip("= "), "skipped": [line for line in lines if line.startswith("SKIP")]}
 
 
 def run_part(name: str, ready: Any, go: Any, results: Any) -> None:

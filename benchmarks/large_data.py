@@ -1,4 +1,4 @@
-"""What stays small at scale: opening 600 shards of 3M samples, and a rank's memory while a model loads.
+"""What stays small at scale: opening 600 shards of 3M samples, and a rank's memory while it loads and decodes.
 
 python -m benchmarks.large_data        # writes 3 GB of temporary files
 """
@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks import models
 from benchmarks.local_ranks import run_ranks
 from benchmarks.timing import show
 from common import fsdp, ranks
 from common.dataset import Dataset, Order
 from common.dit import PRESETS, DiT, DiTConfig
 from common.dit_files import load_dit, save_dit
+from common.sdxl_pipeline import SDXLPipeline
 
 
 def peak_mb() -> float:
@@ -48,6 +50,14 @@ def load_sharded(folder: Path) -> float:
         return peak_mb() - before
 
 
+def decode_in_bands() -> float:
+    """A 1024 px picture through a narrow VAE."""
+    with ranks.launch("cpu") as world, SDXLPipeline(models.sdxl("small"), world) as pipe:
+        before = peak_mb()
+        pipe.decode(torch.zeros(1, 4, 128, 128))
+        return peak_mb() - before
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         folder, ids = Path(name), np.ones((5000, 32), np.int32)
@@ -66,3 +76,4 @@ if __name__ == "__main__":
         save_dit(folder / "model", model.config, {k: torch.ones(v.shape) for k, v in model.state_dict().items()}, {})
         added = {f"{n} ranks": max(run_ranks(n, load_sharded, folder / "model")) for n in (1, 2, 4)}
         show({"model_mb": sum(p.nbytes for p in model.parameters()) / 2**20, "added_mb_while_loading": added})
+    show({"added_mb_while_decoding": {f"{n} ranks": max(run_ranks(n, decode_in_bands)) for n in (1, 2, 4)}})

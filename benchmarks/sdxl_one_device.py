@@ -5,7 +5,10 @@ python -m benchmarks.sdxl_one_device        # a GPU: full size, 1024 px, fp16. A
 
 import contextlib
 import functools
+import os
+import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +18,6 @@ from benchmarks.local_ranks import run_ranks
 from benchmarks.timing import Turn, race, show
 from common import ranks
 from common.engines import relative_error
-from common.graphs import prepare_compiler
 from common.sdxl_pipeline import Options, SDXLPipeline
 
 GPU = torch.cuda.is_available()
@@ -32,8 +34,16 @@ def stock_pipeline(device: torch.device) -> Any:
     return pipe
 
 
-def second_start() -> float:
+@contextlib.contextmanager
+def cold_cache() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+        yield folder
+
+
+def second_start(cache: str) -> float:
     """Seconds of the first compiled call, in a new process that finds the kernels in the cache."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     with ranks.launch() as world:
         stock = stock_pipeline(world.device)
         stock.vae.float()
@@ -42,15 +52,15 @@ def second_start() -> float:
 
 
 def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
-    with ranks.launch() as world:
+    with cold_cache() as cache, ranks.launch() as world:
         stock, tuned = stock_pipeline(world.device), stock_pipeline(world.device)
         tuned.vae.float()  # as loading does, for force_upcast
-        modes = {"ours": Options(), "ours, cache interval 3": Options(cache_interval=3)}
-        if GPU:
-            modes |= {
-                "ours, compiled": Options(compile=True),
-                "ours, compiled, cache interval 3": Options(compile=True, cache_interval=3),
-            }
+        modes = {
+            "ours": Options(),
+            "ours, cache interval 3": Options(cache_interval=3),
+            "ours, compiled": Options(compile=True),
+            "ours, compiled, cache interval 3": Options(compile=True, cache_interval=3),
+        }
         rivals, first_call, errors = {"diffusers": functools.partial(stock, PROMPT, **JOB)}, {}, {}
         noise = torch.randn(1, 4, JOB["height"] // 8, JOB["width"] // 8, generator=torch.Generator().manual_seed(0))
         expected = rivals["diffusers"](latents=noise.to(stock.dtype), output_type="latent").images
@@ -62,8 +72,7 @@ def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
                 rivals[name], began = functools.partial(pipe, PROMPT, **JOB), time.perf_counter()
                 errors[name] = relative_error(rivals[name]().latents, expected)
                 first_call[name] = time.perf_counter() - began
-            if GPU:
-                first_call["ours, compiled, second start"] = run_ranks(1, second_start)[0]
+            first_call["ours, compiled, second start"] = run_ranks(1, second_start, cache)[0]
             with turn():
                 seconds = race(rivals, 3)
     speedups = {name: seconds["diffusers"] / value for name, value in seconds.items()}
@@ -76,23 +85,20 @@ def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
     }
 
 
+@cold_cache()
 def measure_compiled_peer(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
     """diffusers with channels-last, fused projections and torch.compile of the whole UNet under CUDA graphs."""
-    prepare_compiler()
     stock = stock_pipeline(ranks.pick_device())
     stock.unet.fuse_qkv_projections()
     stock.unet.to(memory_format=torch.channels_last).compile(mode="reduce-overhead", fullgraph=True)
-    began = time.perf_counter()
-    stock(PROMPT, **JOB | {"num_inference_steps": 4})
-    first_call = time.perf_counter() - began
+    rival = {"diffusers, compiled": functools.partial(stock, PROMPT, **JOB)}
+    first_call = race(rival, 1)
     with turn():
-        return {
-            "seconds": race({"diffusers, compiled": lambda: stock(PROMPT, **JOB)}, 3),
-            "first_call_seconds": first_call,
-        }
+        return {"seconds": race(rival, 3), "first_call_seconds": first_call}
 
 
 if __name__ == "__main__":
+    if not GPU:
+        torch.set_num_threads(1)  # as the second start has
     show(measure())
-    if GPU:
-        show(measure_compiled_peer())
+    show(measure_compiled_peer())

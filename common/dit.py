@@ -1,6 +1,7 @@
 """The double-stream 3D diffusion transformer, with the parameter names of JoyAI-Image."""
 
 import math
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,14 +87,8 @@ def _named(**parts: nn.Module | nn.Parameter) -> Any:
 
 
 def _embedder(inputs: int, width: int, activation: nn.Module) -> nn.Sequential:
-    module = nn.Sequential()
-    for name, part in (
-        ("linear_1", nn.Linear(inputs, width)),
-        ("act", activation),
-        ("linear_2", nn.Linear(width, width)),
-    ):
-        module.add_module(name, part)
-    return module
+    first, second = nn.Linear(inputs, width), nn.Linear(width, width)
+    return nn.Sequential(OrderedDict(linear_1=first, act=activation, linear_2=second))
 
 
 def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -155,9 +150,8 @@ class Block(nn.Module):
         q, k, v = (torch.cat(pair, dim=1).transpose(1, 2) for pair in pairs)  # (B, heads, N + L, d)
         attended = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
         on_img, on_txt = attended.split([img.shape[1], txt.shape[1]], dim=1)
-        return self._update("img", img, on_img, img_mod), txt if self.last else self._update(
-            "txt", txt, on_txt, txt_mod
-        )
+        img = self._update("img", img, on_img, img_mod)
+        return img, txt if self.last else self._update("txt", txt, on_txt, txt_mod)
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Tensor]:
         """img (B, N, D), txt (B, L, D), vec (B, 6, D), rope, bias (B, 1, 1, N + L) -> img, txt."""
@@ -241,11 +235,8 @@ class DiT(nn.Module):
             if keep is not None and i == config.route.start:
                 bypass = patches.replace(img.flatten(0, 1))
                 rows = keep + torch.arange(batch, device=x.device)[:, None] * img.shape[1]
-                img, rope, bias = (
-                    bypass.select(rows).feats.view(*keep.shape, -1),
-                    rope[0, keep],
-                    key_bias(keep.shape[1]),
-                )
+                img = bypass.select(rows).feats.view(*keep.shape, -1)
+                rope, bias = rope[0, keep], key_bias(keep.shape[1])
             if keep is not None and i == config.route.stop:
                 img = bypass.put(rows, img.flatten(0, 1)).feats.view(batch, -1, config.hidden_size)
                 rope, bias = whole_rope, whole_bias

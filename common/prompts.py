@@ -50,12 +50,15 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
     return [prompt for prompt in prompts for _ in range(args.per_prompt)]
 
 
-def claim_output(args: argparse.Namespace) -> Path:
+def claim_output(args: argparse.Namespace, count: int | None = None) -> Path:
+    """--out, unless it holds pictures and --overwrite is not given. `count`: how many this run will write."""
     out = Path(args.out)
     out.mkdir(parents=True, exist_ok=True)
-    earlier = next((p for p in out.iterdir() if p.stem.isdigit() and p.suffix in (".png", ".mp4")), None)
+    earlier = sorted(p for p in out.iterdir() if p.stem.isdecimal() and p.suffix in (".png", ".mp4"))
     if earlier and not args.overwrite:
-        raise UserError(f"{earlier} is from an earlier run: choose another --out, or pass --overwrite")
+        raise UserError(f"{earlier[0]} is from an earlier run: choose another --out, or pass --overwrite")
+    if kept := [path for path in earlier if count is not None and int(path.stem) >= count]:
+        cli.warn(f"{len(kept)} files of an earlier run, from {kept[0]} on, stay beside the new ones")
     return out
 
 

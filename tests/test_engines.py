@@ -22,6 +22,7 @@ from common.cli import UserError
 from common.engines import platform_problem
 from common.ranges import Graph, Span, resolve
 from tests.helpers import ROOT, call, pngs, refusal, train
+from tests.test_sdxl import write_lora
 
 needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs tensorrt-rtx")
 QUICK = "--device cpu --target sm89 --opt-level 0"
@@ -110,21 +111,23 @@ def test_half_precision_dit_keeps_norms_and_timesteps_wide(dtype, checked, train
 
 @needs_rtx
 def test_sdxl_engines_and_their_exports_in_the_sampler(sdxl, tmp_path, capsys):
-    build(f"--sdxl {sdxl} --out {tmp_path} --height 40:128:168 --width 40:128:168")
+    write_lora(lora := tmp_path / "ink.safetensors", "mid_block.attentions.0.proj_out", 0)
+    build(f"--sdxl {sdxl} --lora {lora}:4 --out {tmp_path} --height 40:128:168 --width 40:128:168")
     job = f"--model {sdxl} --prompt {'x' * 90} --steps 3 --height 168 --width 72 --device cpu --out {tmp_path}"
-    sdxl_sample(f"{job}/torch")
+    sdxl_sample(f"{job}/plain")
+    sdxl_sample(f"{(job := f'--lora {lora}:4 {job}')}/torch")
+    assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "plain")).max() > 5
     job = job.replace("--out", f"--engine {tmp_path} --runtime onnx --out")
     run_ranks(2, sdxl_sample, f"{job}/onnx")
     assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
     assert "--height 40:128:256" in refusal(capsys, sdxl_sample, f"{job}/large --height 256")
     with pytest.raises(RuntimeError, match="can't run in bands"):
-        run_ranks(2, load_in_bands, sdxl, tmp_path)
+        run_ranks(2, load_in_bands, sdxl, tmp_path, f"{lora}:4")
 
 
-def load_in_bands(model, engine):
-    sample_sdxl.SDXLPipeline.from_pretrained(model, device="cpu", engine=engine, runtime="onnx", split_batch=False)(
-        "a cat"
-    )
+def load_in_bands(model, engine, lora):
+    options = dict(device="cpu", lora=lora, engine=engine, runtime="onnx", split_batch=False)
+    sample_sdxl.SDXLPipeline.from_pretrained(model, **options)("a cat")
 
 
 @needs_rtx
