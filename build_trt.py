@@ -24,7 +24,7 @@ from common.builder import Builder
 from common.cli import UserError, log, warn
 from common.dit_files import Weights, load_dit
 from common.engines import TOLERANCE, TYPES, OnnxEngine, TensorRTEngine, gpu_architecture, relative_error
-from common.files import atomic, sweep, write_json
+from common.files import NewerFormat, atomic, sweep, write_json
 from common.manifest import Component, read_manifest
 from common.ranges import Span, describe_interface, read_graph, resolve, span
 from common.records import FORMAT_VERSION, hash_files, onnx_path, read_record, record_path
@@ -98,9 +98,9 @@ def stale(path: Path, wanted: dict[str, Any], force: bool) -> bool:
     """Whether `path` has to be made, saying why or why not."""
     try:
         record = read_record(path)
-    except UserError as error:
-        if "upgrade" in str(error):
-            raise
+    except NewerFormat:
+        raise
+    except UserError:
         record = None
     if record is None:
         if path.exists():
@@ -161,8 +161,10 @@ def build_engine(
             record |= builder.platform | {"engine_hash": hash_files([draft])}
             record["engine_check"] = verify(draft, record, reference, args.device)
         log(f"{plan}: {record['bytes'] / 1e6:.1f} MB for {', '.join(record['targets'])}, in {record['seconds']} s")
-    elif "skipped" in (record := read_record(plan) or {})["engine_check"]:  # built elsewhere, perhaps for this GPU
-        record["engine_check"] = verify(plan, record, reference, args.device)
+    else:
+        record = read_record(plan) or {}
+        if "skipped" in record["engine_check"]:  # built elsewhere, perhaps for this GPU
+            record["engine_check"] = verify(plan, record, reference, args.device)
     write_json(record_path(plan), record)
     if "skipped" in record["engine_check"]:
         log(f"the engine has not been run: {record['engine_check']['skipped']}")

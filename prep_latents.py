@@ -9,7 +9,6 @@ Run the same command again to finish an interrupted job. docs/prep.md has the de
 """
 
 import argparse
-import collections
 import contextlib
 import hashlib
 import math
@@ -36,7 +35,7 @@ from common.members import Skip
 from common.pictures import psnr, to_float
 from common.prefetch import prefetch
 from common.sample_logger import SampleLogger
-from common.samples import CAPTION_FIELDS
+from common.samples import CAPTION_FIELDS, Sample
 from common.shards import ShardWriter
 from common.sources import DEFAULT_SOURCE, Source, find_sources
 from common.sparse import patch_grid
@@ -114,6 +113,7 @@ def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def count_workers(args: argparse.Namespace) -> int:
+    """--workers, or its default."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return args.workers or min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), 16)
 
@@ -134,8 +134,13 @@ def read_batches(
     def scratch(index: int) -> Path:  # a name of our own, since the folder is deleted
         return Path(args.tmp or args.out) / f".prep-{job}-{index:04d}"
 
-    listings = ((i, workers.call(source.open, scratch(i), decoder.fields)) for i, source in sources.items())
-    for index, (samples, skips) in prefetch(listings, args.prefetch):
+    def fetch(index: int) -> tuple[list[Sample], list[Skip]]:
+        try:
+            return sources[index].listing or workers.call(sources[index].open, scratch(index), decoder.fields)
+        except ChildProcessError as error:
+            raise UserError(f"{error} while reading {sources[index].name}: run the command again") from error
+
+    for index, (samples, skips) in zip(sources, prefetch(map(fetch, sources), args.prefetch)):
         report = Report(sources[index].name, sources[index].fingerprint, skipped=list(skips))
         filling: dict[tuple[int, ...], Batch] = {}
         for item in decode_all(decoder, samples, workers, count_workers(args)):
@@ -167,6 +172,7 @@ class Encoder:
         return to_float(pixels.to(self.device, non_blocking=True).permute(0, 4, 1, 2, 3))  # (B, 3, T, H, W)
 
     def start(self, pixels: Tensor) -> tuple[dict[str, Tensor], torch.cuda.Event | None]:
+        """-> arrays on the host, and the event after which they are filled."""
         pixels = self.upload(pixels)
         arrays = {"latents": self.vae.encode(pixels)}
         if self.teacher:
@@ -217,32 +223,23 @@ class Encoder:
 
 def encode_all(batches: Iterator[Batch], encoder: Encoder, cache: Cache, shards: int) -> None:
     """Stays one batch behind the GPU, so that tokenising and writing happen while it works."""
-    writers: dict[int, ShardWriter] = {}
-    queued: collections.deque[tuple[Batch, Any]] = collections.deque()
-    previewed, samples = not cli.is_main(), 0
-
-    def collect() -> None:
-        nonlocal samples
-        batch, started = queued.popleft()
-        if batch.index not in writers:
-            writers[batch.index] = cache.begin(batch.index)
-        if started:
-            encoder.finish(batch, started[0], started[1], writers[batch.index])
-        else:
-            cache.finish(batch.index, writers.pop(batch.index), batch.report)
-        samples += len(batch.keys)
-        bar.set_postfix(samples=samples, refresh=False)
-        bar.update(0 if started else 1)
-
+    writer, behind, previewed, samples = None, None, not cli.is_main(), 0
     with cli.progress(total=shards, unit="shard", miniters=0) as bar:
         for batch in batches:
+            writer = writer or cache.begin(batch.index)
             if batch.keys and not previewed:
                 encoder.preview(batch, cache.out)
                 previewed = True
-            queued.append((batch, encoder.start(batch.pixels) if batch.keys else None))
-            # The end of a shard is collected at once: the next batch may be a whole download away.
-            while len(queued) > bool(batch.keys):
-                collect()
+            started = (batch, *encoder.start(batch.pixels)) if batch.keys else None
+            if behind:
+                encoder.finish(*behind, writer)
+            behind = started
+            if not batch.keys:  # the end of a shard
+                cache.finish(batch.index, writer, batch.report)
+                writer = None
+            samples += len(batch.keys)
+            bar.set_postfix(samples=samples, refresh=False)
+            bar.update(0 if batch.keys else 1)
 
 
 def make_decoder(args: argparse.Namespace, vae: VAE, fields: tuple[str, ...]) -> Decoder:
@@ -276,8 +273,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     gigabytes = sum(sources[i].size for i in wanted) / 1e9
     log(f"{len(wanted)} of {len(sources)} source shards, {gigabytes:,.2f} GB, from {' '.join(args.src[:3])}")
 
+    processes = 1 + (count_workers(args) if args.frames == 1 else 0)  # one fetches; videos are decoded on threads
     with (
-        contextlib.closing(Workers(count_workers(args) + 1)) as workers,  # one more to fetch and list the sources
+        contextlib.closing(Workers(processes)) as workers,
         ranks.launch(args.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
     ):
         encoder = Encoder(args, world.device)

@@ -78,8 +78,10 @@ def load(args: argparse.Namespace, world: ranks.World) -> DiTPipeline:
 
 def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
     tokenizer = pipeline.text_encoder.tokenizer
-    counts = [tokenizer(texts[i : i + 1024])[2:] for i in range(0, len(texts), 1024)]
-    truncated, unknown = map(sum, zip(*counts))
+    truncated = unknown = 0
+    for start in range(0, len(texts), 1024):
+        tokens = tokenizer(texts[start : start + 1024])
+        truncated, unknown = truncated + tokens.truncated, unknown + tokens.unknown
     if truncated:
         warn(f"{truncated} prompts are cut to {tokenizer.length} tokens: shorten them, or raise --t5-len")
     if unknown:
@@ -95,17 +97,20 @@ def write_sheet(out: Path, texts: Sequence[str]) -> None:
     save_png(out / "sheet.png", contact_sheet(tiles, texts))
 
 
-def draw_pictures(args: argparse.Namespace, pipeline: DiTPipeline, texts: Sequence[str], world: ranks.World) -> None:
+def draw_pictures(
+    args: argparse.Namespace, pipeline: DiTPipeline, texts: Sequence[str], shape: Sequence[int], world: ranks.World
+) -> None:
     """Draws and saves every `world.size`-th picture."""
-    mine, (frames, height, width) = range(world.rank, len(texts), world.size), args.shape
+    mine, (frames, height, width) = range(world.rank, len(texts), world.size), shape
     if isinstance(pipeline.dit, Engine):
         tokens = pipeline.text_encoder.tokenizer.length
-        for batch in {min(args.batch, len(mine)), len(mine) % args.batch} - {0}:
+        for batch in {min(args.batch, len(mine)), len(mine) % args.batch} - {0}:  # a full batch, and the last one
             pipeline.dit.admit(batch=batch, frames=frames, height=height, width=width, text_len=tokens)
     # FSDP's gathers and ONNX Runtime's host calls can't be captured.
     graphs = not (args.no_cuda_graph or args.shard or (args.engine and args.runtime == "onnx"))
     pipeline.dit = graphed = Graphed(pipeline.dit, default_capture(world.device, graphs))
-    notes = {name: getattr(args, name) for name in ("model", "negative_prompt", "steps", "guidance", "shift")}
+    notes = {name: getattr(args, name) for name in ("model", "negative_prompt", "steps", "guidance")}
+    notes["shift"] = pipeline.settings["shift"]
 
     starts = range(0, -(-len(texts) // world.size), args.batch)
     with contextlib.closing(graphed), cli.progress(total=len(starts) * args.steps, unit="step") as bar:
@@ -115,7 +120,7 @@ def draw_pictures(args: argparse.Namespace, pipeline: DiTPipeline, texts: Sequen
                 break
             drawn = numbers or [0]  # with --shard, an idle rank still has to hand out its weights
             words, seeds, negative = [texts[i] for i in drawn], [args.seed + i for i in drawn], args.negative_prompt
-            pixels = pipeline(words, seeds, args.shape, args.steps, args.guidance, negative or "", bar.update)
+            pixels = pipeline(words, seeds, shape, args.steps, args.guidance, negative or "", bar.update)
             for i, clip in zip(numbers, pixels):  # (3, T, H, W)
                 path, about = Path(args.out) / f"{i:05d}", {"prompt": texts[i], "seed": args.seed + i} | notes
                 if frames == 1:
@@ -132,12 +137,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     with ranks.launch(args.device) as world:
         pipeline = load(args, world)
         given = (args.frames, args.height, args.width)
-        args.shape = [size or own for size, own in zip(given, pipeline.settings["shape"])]
-        if clips := args.shape[0] > 1:
+        shape = [size or own for size, own in zip(given, pipeline.settings["shape"])]
+        if clips := shape[0] > 1:
             cli.require("av")
         check_prompts(pipeline, list({*texts, args.negative_prompt or ""}))
         ranks.barrier()  # every rank has seen --out empty
-        draw_pictures(args, pipeline, texts, world)
+        draw_pictures(args, pipeline, texts, shape, world)
         ranks.barrier()
         if world.rank == 0 and not clips:
             write_sheet(out, texts)

@@ -90,8 +90,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     ):
         names = ("model", "negative_prompt", "steps", "guidance", "two_pass", "strength")
         notes = chosen | {name: getattr(args, name) for name in names} | {"ranks": pipe.world.size}
+
+        def save(numbers: range, images: list[Image.Image], seconds: float) -> None:
+            for i, picture in zip(numbers, images):
+                save_png(path := out / f"{i:05d}.png", picture, {"prompt": texts[i], "seed": args.seed + i} | notes)
+                log(f"{path}: {seconds:.2f} s")
+
         ranks.barrier()  # every rank has seen --out empty
-        written: list[Future[None]] = []
+        saving: Future[None] | None = None
         for numbers in batches(pipe, texts, args.negative_prompt, args.batch):
             began = time.perf_counter()
             images = pipe(
@@ -106,14 +112,12 @@ def main(argv: Sequence[str] | None = None) -> None:
                 strength=args.strength,
                 two_pass=args.two_pass,
             ).images
-            while written:
-                written.pop().result()
-            for i, picture in zip(numbers, images) if pipe.world.rank == 0 else ():
-                about = {"prompt": texts[i], "seed": args.seed + i} | notes
-                written.append(writer.submit(save_png, out / f"{i:05d}.png", picture, about))
-                log(f"{out / f'{i:05d}.png'}: {(time.perf_counter() - began) / len(numbers):.2f} s")
-        while written:
-            written.pop().result()
+            if saving:
+                saving.result()
+            if pipe.world.rank == 0:
+                saving = writer.submit(save, numbers, images, (time.perf_counter() - began) / len(numbers))
+        if saving:
+            saving.result()
 
 
 if __name__ == "__main__":

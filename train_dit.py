@@ -33,7 +33,7 @@ from common.dataset import Dataset, Order, split_batch
 from common.dit import PRESETS, DiT, DiTConfig
 from common.dit_files import Weights, config_fields, make_config, save_dit
 from common.encoders import TextEncoder, text_width
-from common.flow import FlowScheduler, shift_for
+from common.flow import FlowScheduler
 from common.graphs import prepare_compiler
 from common.metrics import MetricsFile, memory_plan, peak_flops, peak_memory_gib
 from common.objective import Batch, Objective, Recipe, repa_head
@@ -97,7 +97,10 @@ def make_parser() -> cli.Parser:
 
 
 def data_settings(args: argparse.Namespace, dataset: Dataset) -> dict[str, Any]:
-    """What the shards say about their making, with the flags on top. The saved model records it for sampling."""
+    """What the shards say about their making, with the flags on top. The saved model records it for sampling.
+
+    It also settles --repa, whose default depends on them.
+    """
     given = {part: cli.model_name(name) for part in ("vae", "t5", "clip") if (name := getattr(args, part))}
     settings: dict[str, Any] = dataset.settings | given
     if args.vae:
@@ -113,8 +116,7 @@ def data_settings(args: argparse.Namespace, dataset: Dataset) -> dict[str, Any]:
         raise UserError("--repa needs teacher features: make the shards again with --dino")
     t, h, w = max(dataset.buckets, key=lambda extent: len(dataset.buckets[extent]))
     shape = [1 + (t - 1) * settings["temporal"], h * settings["spatial"], w * settings["spatial"]]
-    shift = max(PIXEL_SHIFT, shift_for(shape, settings["patch"])) if settings["vae"] == "pixels" else None
-    return settings | {"shape": shape, "shift": args.shift or shift}
+    return settings | {"shape": shape, "shift": args.shift}
 
 
 def choose_config(args: argparse.Namespace, settings: dict[str, Any], init: Weights | None) -> DiTConfig:
@@ -149,7 +151,7 @@ def settle_defaults(args: argparse.Namespace, config: DiTConfig, samples: int, w
         "lr": rate / (10 if args.init else 1),
         "warmup_steps": min(args.steps // 20, 1000),
         "val_samples": min(samples // 100, 1024) if samples >= 1000 else 0,
-        "reshard_after_forward": 24 * config.num_layers * config.hidden_size**2 > 2e9,
+        "reshard_after_forward": 24 * config.num_layers * config.hidden_size**2 > 2e9,  # the blocks' parameters
     }
     vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
 
@@ -203,15 +205,18 @@ class Run:
 
     def loader(self, steps: range) -> Iterator[tuple[int, list[Batch]]]:
         """Each step's global sample count and this rank's micro-batches, made ahead by a thread."""
-        return prefetch(((len(ids := self.order[s - 1]), self.load(ids, s, self.recipe)) for s in steps), ahead=2)
+        orders = ((step, self.order[step - 1]) for step in steps)
+        return prefetch(((len(ids), self.load(ids, step, self.recipe)) for step, ids in orders), ahead=2)
 
     def step(self, step: int, batches: list[Batch], stop: bool) -> tuple[dict[str, float], bool]:
         """One update. Returns its metrics, and whether any rank was told to stop."""
         args, totals = self.args, torch.zeros(4, device=self.world.device)  # summed over the ranks in one message
         for batch in batches:
-            if len(batches) > 1:  # work is not deferred where a flag asks to save the GPU's memory
+            if len(batches) > 1:
                 more = batch is not batches[-1]
-                fsdp.defer(self.model, more and not args.reshard_after_forward, more and not args.cpu_offload)
+                # Deferring holds GPU memory, which these two flags ask to save.
+                resharding, replica_sum = more and not args.reshard_after_forward, more and not args.cpu_offload
+                fsdp.defer(self.model, resharding, replica_sum)
             losses = self.objective.losses(self.model, batch)
             ((losses[0] + args.repa * losses[1]) * self.world.size).backward()  # FSDP averages over the ranks
             totals[:2] += losses.detach()
@@ -289,7 +294,12 @@ def make_run(args: argparse.Namespace, world: ranks.World) -> Run:
 
     clip = settings["clip"] if config.pooled_dim else None
     encoder = TextEncoder(settings["t5"], settings["t5_len"], clip, settings["clip_len"], world.device, dtype)
-    objective = Objective(dataset, encoder, FlowScheduler(config.prediction, config.patch_size, settings["shift"]))
+    least_shift = PIXEL_SHIFT if settings["vae"] == "pixels" else 1.0
+    if init:  # go on as those weights were trained
+        least_shift = init.record.get("pipeline", {}).get("least_shift", 1.0)
+    objective = Objective(
+        dataset, encoder, FlowScheduler(config.prediction, config.patch_size, args.shift, least_shift)
+    )
     model = build_model(args, config, settings["dino_dim"], mesh, dtype)
     for part in model.values():
         if init and isinstance(part, DiT):
@@ -314,8 +324,7 @@ def resume(run: Run) -> tuple[Checkpoints, int]:
     checkpoints = Checkpoints(out / "checkpoints", run.optimizer.mesh, json.loads(json.dumps(identity)), args.keep)
     if record := checkpoints.restore(run.optimizer.state_dict()):
         run.optimizer.updates = record["updates"]
-        run.settings["shift"] = record.get("shift", args.shift)  # a run keeps the default that it began with
-        run.objective.flow = dataclasses.replace(run.objective.flow, shift=run.settings["shift"])
+        run.objective.flow = dataclasses.replace(run.objective.flow, least_shift=record.get("least_shift", 1.0))
         log(f"resuming after step {record['step']}")
     elif (out / "model").exists():
         raise UserError(f"{out / 'model'} exists and has no checkpoint to resume from: use another --out")
@@ -378,7 +387,7 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
                 cure = "lower --lr, or check the shards"
                 raise UserError(f"the loss is not finite at step {step}, which is not saved: {cure}")
             if saving:
-                extra = {"updates": run.optimizer.updates, "shift": run.settings["shift"]}
+                extra = {"updates": run.optimizer.updates, "least_shift": run.objective.flow.least_shift}
                 checkpoints.save(step, run.optimizer.state_dict(), extra)
             checkpoints.wait(block=last or stopping)
             if stopping and not last:
@@ -417,8 +426,8 @@ def dry_run(args: argparse.Namespace) -> None:
         reshard=args.reshard_after_forward,
     )
     log(f"estimated memory on each rank, without the text encoder: {sum(plan.values()):.1f} GiB")
-    for i, (kind, gib) in enumerate(plan.items()):
-        log(f"  {gib:7.1f} GiB {kind}{' (in host memory)' if args.cpu_offload and i == 0 else ''}")
+    for kind, gib in plan.items():
+        log(f"  {gib:7.1f} GiB {kind}{' (in host memory)' if args.cpu_offload and 'optimizer' in kind else ''}")
 
 
 @cli.command
@@ -436,7 +445,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with ranks.launch(args.device) as world:
         run = make_run(args, world)
         if train(run, *resume(run)):
-            save_dit(folder := Path(args.out) / "model", run.config, run.optimizer.average("dit."), run.settings)
+            pipeline = run.settings | {"least_shift": run.objective.flow.least_shift}
+            save_dit(folder := Path(args.out) / "model", run.config, run.optimizer.average("dit."), pipeline)
             log(f"the model is in {folder}")
 
 

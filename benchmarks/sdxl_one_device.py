@@ -39,6 +39,7 @@ def cold_cache() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
         yield folder
+        del os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
 
 def second_start(cache: str) -> float:

@@ -17,7 +17,7 @@ from common.cli import UserError, differences, is_main, one_line, warn
 from common.files import check_version, read_json, sync, write_json
 from common.fsdp import local
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no least_shift, which is then 1
 
 
 class Checkpoints:

@@ -112,6 +112,7 @@ def decode_all(decoder: Decoder, samples: Sequence[Sample], workers: Workers, at
         yield from interleave(decoder, samples, at_once, window=16)
         return
 
+    # A generator, so that the wait falls on one of interleave's threads.
     def in_a_worker(part: Sequence[Sample]) -> Iterator[list[Item | Skip]]:
         try:
             yield workers.call(_decode_part, decoder, part)

@@ -18,7 +18,7 @@ from common.dit import PRESETS, DiT, DiTConfig
 from common.files import atomic, check_version, read_json, sweep
 from common.records import hash_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no least_shift, which is then 1
 FILE_BYTES = 2 << 30
 FIELDS = {field.name for field in dataclasses.fields(DiTConfig)}
 

@@ -17,7 +17,15 @@ from common.prompts import draw_noise, make_generators
 from common.vae import TILE_ABOVE, VAE
 
 # For a checkpoint that does not say how it was trained.
-UNRECORDED = {"t5_len": 256, "clip": DEFAULT_CLIP, "clip_len": 77, "shape": [1, 1024, 1024], "fps": None, "shift": None}
+UNRECORDED = {
+    "t5_len": 256,
+    "clip": DEFAULT_CLIP,
+    "clip_len": 77,
+    "shape": [1, 1024, 1024],
+    "fps": None,
+    "shift": None,
+    "least_shift": 1.0,
+}
 
 
 @dataclass
@@ -85,6 +93,5 @@ def load_pipeline(
     clip = settings["clip"] if shape.pooled_dim else None
     encoder = TextEncoder(settings["t5"], settings["t5_len"], clip, settings["clip_len"], device, text_dtype)
     dit = dit or load_dit(weights, shape, device=device, dtype=dit_dtype, shard=shard)
-    return DiTPipeline(
-        vae, encoder, FlowScheduler(shape.prediction, shape.patch_size, settings["shift"]), dit, settings
-    )
+    flow = FlowScheduler(shape.prediction, shape.patch_size, settings["shift"], settings["least_shift"])
+    return DiTPipeline(vae, encoder, flow, dit, settings)

@@ -16,6 +16,10 @@ from common.cli import UserError
 MAX_TEXT_BYTES = 1 << 30
 
 
+class NewerFormat(UserError):
+    """A file that a later release wrote, and that must be left as it is."""
+
+
 def sync(path: Path) -> None:
     """Pushes a file, or the files of a folder, to the disk."""
     for file in path.iterdir() if path.is_dir() else [path]:
@@ -90,4 +94,4 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def check_version(record: dict[str, Any], newest: int, path: object) -> None:
     if record.get("format_version", 1) > newest:
-        raise UserError(f"{path} has format version {record['format_version']}: upgrade diffusion-stages to read it")
+        raise NewerFormat(f"{path} has format version {record['format_version']}: upgrade diffusion-stages to read it")

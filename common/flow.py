@@ -13,19 +13,16 @@ from common.tensors import average_with_scatter_add
 CLEAN_SIGMA_FLOOR = 0.2
 
 
-def shift_for(extent: Sequence[int], patch_size: int | Sequence[int]) -> float:
-    """More tokens survive more noise, so above 256 of them sigma moves towards 1 (arXiv 2403.03206)."""
-    return max(1.0, math.sqrt(math.prod(patch_grid(extent, patch_size)) / 256))
-
-
 @dataclass(frozen=True)
 class FlowScheduler:
     prediction: str = "velocity"
     patch_size: tuple[int, ...] = (1, 2, 2)
-    shift: float | None = None  # None: by resolution
+    shift: float | None = None  # None: by resolution, from `least_shift` up
+    least_shift: float = 1.0
 
     def shifted(self, sigma: Tensor, extent: Sequence[int]) -> Tensor:
-        s = self.shift or shift_for(extent, self.patch_size)
+        """More tokens survive more noise, so above 256 of them sigma moves towards 1 (arXiv 2403.03206)."""
+        s = self.shift or max(self.least_shift, math.sqrt(math.prod(patch_grid(extent, self.patch_size)) / 256))
         return s * sigma / (1 + (s - 1) * sigma)
 
     def sigmas(self, steps: int, extent: Sequence[int]) -> Tensor:

@@ -28,11 +28,12 @@ def orthogonalise(x: Tensor) -> Tensor:
     """(K, m, n) -> matrices with singular values near 1, by Muon's five Newton-Schulz steps (Jordan et al., 2024).
 
     A step multiplies x by a polynomial of its Gram matrix. If x is oblong, a run of steps is cheaper on that small
-    square alone, with one product for x at the end. In half precision a long run diverges.
+    square alone, with one product for x at the end. A long run diverges in half precision, and in a GPU's TF32.
     """
     tall, oblong = x.shape[1] > x.shape[2], max(x.shape[1:]) >= 2 * min(x.shape[1:])
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for run in [1] * 5 if not oblong else [2, 2, 1] if x.itemsize == 2 else [5]:
+    runs = [5] if x.is_cpu and x.dtype == torch.float32 else [2, 2, 1]
+    for run in runs if oblong else [1] * 5:
         gram = x.mT @ x if tall else x @ x.mT
         product = factor = _polynomial(gram)
         for _ in range(run - 1):

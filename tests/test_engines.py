@@ -162,6 +162,8 @@ def test_any_onnx_file_is_built_once_and_again_when_stale(tmp_path, capsys):
     assert "source hash changed" in said()
     plan.write_bytes(plan.read_bytes()[:-1])
     assert "file changed" in said()
+    plan.with_suffix(".json").write_text('{"format_version": 99}')
+    assert "upgrade" in refusal(capsys, build, flags)
 
 
 @needs_rtx

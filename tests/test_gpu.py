@@ -122,7 +122,9 @@ def test_compiled_training_follows_the_cpu_and_resumes_exactly(t5, dino, tmp_pat
     assert metric(tmp_path / "cuda") == pytest.approx(metric(tmp_path / "cpu"), rel=0.02)
 
 
-@pytest.mark.parametrize("extra", ["", "--cpu-offload --preview-every 4"])
+@pytest.mark.parametrize(
+    "extra", ["--micro-batch 2", "--hsdp-shard-dim 1 --micro-batch 2", "--cpu-offload --preview-every 4"]
+)
 def test_nccl_training_equals_one_rank(extra, latents, tmp_path):
     flags = "--no-compile --dtype fp32 --token-drop 0.5 --activation-checkpointing"
     train(latents, tmp_path / "one", flags)

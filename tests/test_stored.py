@@ -14,21 +14,26 @@ from tests import interface
 from tests.helpers import ROOT, SCRIPTS, call, metric, pngs, refusal, train
 
 V1 = ROOT / "tests/stored/v1"
+# The version of the checkpoint and the model, and the lower bound of its shift. Shards are all of version 1.
+RUNS = pytest.mark.parametrize(("stored", "least_shift"), [(V1, 1), (V1.with_name("v2"), 5)], ids=["v1", "v2"])
 
 
-def test_version_1_shards_and_checkpoints_resume(tmp_path, capsys):
-    out = shutil.copytree(V1 / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+@RUNS
+def test_stored_shards_and_checkpoints_resume(stored, least_shift, tmp_path, capsys):
+    out = shutil.copytree(stored / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model"))
     train(V1 / "latents", out, f"--model {V1}/config.json --t5 {V1}/t5 --steps 4")
     assert "resuming after step 2" in capsys.readouterr().out
-    assert metric(out) == pytest.approx(metric(V1 / "run"), rel=1e-4)
-    shutil.rmtree(out / "model")  # and from a checkpoint that today's code wrote of that run
-    train(V1 / "latents", out, f"--model {V1}/config.json --t5 {V1}/t5 --steps 5")
-    assert Weights(out).record["pipeline"]["shift"] is None
+    assert metric(out) == pytest.approx(metric(stored / "run"), rel=1e-4)
+    train(V1 / "latents", out, f"--model {V1}/config.json --t5 {V1}/t5 --steps 5")  # from today's checkpoint of it
+    assert Weights(out).record["pipeline"]["least_shift"] == least_shift
 
 
-def test_a_version_1_model_draws_the_same_picture(tmp_path):
-    call(sample_dit, f"--model {V1}/run --t5 {V1}/t5 --prompt cat --steps 4 --out {tmp_path}")
-    assert np.abs(pngs(tmp_path) - pngs(V1 / "samples")).max() <= 1
+@RUNS
+def test_a_stored_model_draws_the_same_picture(stored, least_shift, tmp_path):
+    flags = f"--model {stored}/run --t5 {V1}/t5 --prompt cat --steps 4 --out {tmp_path}"
+    for name, extra in (("default", ""), ("given", f"--shift {least_shift}")):
+        call(sample_dit, f"{flags}/{name} {extra}")
+        assert np.abs(pngs(tmp_path / name) - pngs(stored / "samples")).max() <= 1
 
 
 def test_a_version_1_engine_record_still_fits_its_model():

@@ -17,6 +17,7 @@ import train_dit
 from benchmarks.local_ranks import run_ranks, start_ranks
 from common import fsdp, ranks
 from common.dataset import Dataset, Order, split_batch
+from common.dit_pipeline import load_pipeline
 from common.objective import Objective
 from common.optim import Optimizer, orthogonalise
 from tests.helpers import MICRO, call, error, metric, prep, refusal, train, wait_for, weights, write_pictures
@@ -156,10 +157,12 @@ def test_training_learns_pixels_and_init_continues(t5, tmp_path):
     data = prep(write_pictures(tmp_path / "src", [(32, 32)] * 4), tmp_path / "data", t5).out
     train(data, tmp_path / "a", "--steps 80 --lr 0.01")
     config, losses = json.loads((tmp_path / "a/model/config.json").read_text()), metric(tmp_path / "a")
-    assert (config["patch_size"], config["prediction"], config["pipeline"]["shift"]) == ([1, 8, 8], "clean", 5)
+    assert (config["patch_size"], config["prediction"], config["pipeline"]["least_shift"]) == ([1, 8, 8], "clean", 5)
     assert np.mean(losses[-10:]) < np.mean(losses[:10]) / 2
     train(data, tmp_path / "b", f"--init {tmp_path}/a --lr 0 --optimizer adamw --steps 2")
     assert torch.equal(weights(tmp_path / "b"), weights(tmp_path / "a"))
+    flow = load_pipeline(tmp_path / "b").scheduler  # halfway, sigma is s / (1 + s)
+    assert [float(flow.sigmas(2, (1, side, side))[1]) for side in (32, 1024)] == pytest.approx([5 / 6, 8 / 9])
 
 
 def test_refusals(latents, whole, t5, tmp_path, capsys):
