@@ -5,16 +5,17 @@ python -m benchmarks.sdxl_one_device        # a GPU: full size, 1024 px, fp16. A
 
 import contextlib
 import functools
+import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 
 from benchmarks import models
-from benchmarks.local_ranks import run_ranks
 from benchmarks.timing import Turn, race, show
 from common import ranks
 from common.engines import relative_error
@@ -35,16 +36,16 @@ def stock_pipeline(device: torch.device) -> Any:
 
 
 @contextlib.contextmanager
-def cold_cache() -> Iterator[str]:
+def cold_cache() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
-        yield folder
+        yield
         del os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
 
-def second_start(cache: str) -> float:
+def second_start(threads: int) -> float:
     """Seconds of the first compiled call, in a new process that finds the kernels in the cache."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    torch.set_num_threads(threads)
     with ranks.launch() as world:
         stock = stock_pipeline(world.device)
         stock.vae.float()
@@ -53,7 +54,7 @@ def second_start(cache: str) -> float:
 
 
 def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
-    with cold_cache() as cache, ranks.launch() as world:
+    with cold_cache(), ranks.launch() as world:
         stock, tuned = stock_pipeline(world.device), stock_pipeline(world.device)
         tuned.vae.float()  # as loading does, for force_upcast
         modes = {
@@ -73,7 +74,11 @@ def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
                 rivals[name], began = functools.partial(pipe, PROMPT, **JOB), time.perf_counter()
                 errors[name] = relative_error(rivals[name]().latents, expected)
                 first_call[name] = time.perf_counter() - began
-            first_call["ours, compiled, second start"] = run_ranks(1, second_start, cache)[0]
+            # Started as this process was: one of local_ranks would miss the cache.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                first_call["ours, compiled, second start"] = fresh.submit(
+                    second_start, torch.get_num_threads()
+                ).result()
             with turn():
                 seconds = race(rivals, 3)
     speedups = {name: seconds["diffusers"] / value for name, value in seconds.items()}
@@ -100,6 +105,6 @@ def measure_compiled_peer(turn: Turn = contextlib.nullcontext) -> dict[str, Any]
 
 if __name__ == "__main__":
     if not GPU:
-        torch.set_num_threads(1)  # as the second start has
+        torch.set_num_threads(1)
     show(measure())
     show(measure_compiled_peer())
