@@ -118,6 +118,11 @@ def count_workers(args: argparse.Namespace) -> int:
     return args.workers or min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), 16)
 
 
+def start_workers(args: argparse.Namespace) -> Workers:
+    """One process to fetch, and those that decode pictures. Videos are decoded on threads."""
+    return Workers(1 + (count_workers(args) if args.frames == 1 else 0))
+
+
 def read_batches(
     args: argparse.Namespace,
     sources: dict[int, Source],
@@ -273,9 +278,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     gigabytes = sum(sources[i].size for i in wanted) / 1e9
     log(f"{len(wanted)} of {len(sources)} source shards, {gigabytes:,.2f} GB, from {' '.join(args.src[:3])}")
 
-    processes = 1 + (count_workers(args) if args.frames == 1 else 0)  # one fetches; videos are decoded on threads
     with (
-        contextlib.closing(Workers(processes)) as workers,
+        contextlib.closing(start_workers(args)) as workers,
         ranks.launch(args.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
     ):
         encoder = Encoder(args, world.device)

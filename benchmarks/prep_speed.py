@@ -7,16 +7,13 @@ compares CPU time, pixels and memory, with no model; CPU time and memory include
 On a GPU it compares a whole job with the bare VAE.
 """
 
-import collections
 import contextlib
-import functools
 import io
 import itertools
 import os
 import resource
 import tarfile
 import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -81,7 +78,7 @@ def batches(args: Any, workers: Workers, device: str = "cpu") -> Iterator[prep_l
 
 def our_method(tar: Path, *flags: str) -> Iterator[np.ndarray]:
     args = prep_latents.make_parser().parse_args(["--src", str(tar), "--out", str(tar.parent), *flags])
-    with contextlib.closing(Workers(prep_latents.count_workers(args) + 1)) as workers:
+    with contextlib.closing(prep_latents.start_workers(args)) as workers:
         for batch in batches(args, workers):
             yield from batch.pixels[:, 0].numpy() if batch.keys else ()
 
@@ -102,12 +99,12 @@ def measure_host() -> dict[str, Any]:
             "ours": our_method,
             "ours, exact": lambda tar: our_method(tar, "--exact-decode"),
         }
-
-        def drain(name: str) -> None:
-            collections.deque(methods[name](large), 0)
-
-        passes = {name: functools.partial(drain, name) for name in methods}
-        seconds, own = race(passes, 1, lambda: sum(os.times()[:4])), race(passes, 1, time.process_time)
+        seconds, own = {}, {}  # of CPU time: with the workers, and in this process alone
+        for name, method in methods.items():
+            before = os.times()
+            sum(1 for _ in method(large))
+            spent = np.subtract(os.times(), before)  # user and system, then the children's
+            seconds[name], own[name] = spent[:4].sum(), spent[:2].sum()
         pixels = {name: to_float(torch.from_numpy(np.stack(list(method(small))))) for name, method in methods.items()}
         return {
             "pictures_per_cpu_second": {name: 3000 / value for name, value in seconds.items()},
@@ -132,7 +129,7 @@ def measure_gpu(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
         flags = f"--src {folder}/*.tar --vae {folder}/vae --t5 {models.save_t5(folder / 't5')}"
         flags += f" --clip none --out {folder}/out"
         args = prep_latents.make_parser().parse_args(flags.split())
-        workers = Workers(prep_latents.count_workers(args) + 1)
+        workers = prep_latents.start_workers(args)
         encoder = prep_latents.Encoder(args, torch.device("cuda:0"))
         x = torch.randn(128, 3, 256, 256, device="cuda", dtype=torch.float16)
 
