@@ -22,7 +22,7 @@ from torch import Tensor
 from common import cli, exports, ranks, sdxl_files
 from common.builder import Builder
 from common.cli import UserError, log, warn
-from common.dit_files import Weights, load_dit
+from common.dit_files import Weights, load_dit, read_settings
 from common.engines import TOLERANCE, TYPES, OnnxEngine, TensorRTEngine, gpu_architecture, relative_error
 from common.files import NewerFormat, atomic, sweep, write_json
 from common.manifest import Component, read_manifest
@@ -31,6 +31,7 @@ from common.records import FORMAT_VERSION, hash_files, onnx_path, read_record, r
 from common.vae import VAE
 
 RANGES = ("batch", "frames", "height", "width", "text_len")
+USUAL_PROMPT_TOKENS = 64  # what an engine is tuned for where a template allows thousands
 # Makes an input and a function that gives the right outputs for it, and names that function.
 Reference = Callable[[], tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Tensor]], str]]
 
@@ -51,7 +52,7 @@ def assignment(text: str) -> list[str]:
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="engines")
     add = parser.add_argument_group("what to build").add_mutually_exclusive_group(required=True).add_argument
-    add("--dit", metavar="DIR", help="a model of train_dit.py, or any checkpoint that sample_dit.py takes")
+    add("--dit", metavar="NAME|DIR", help="a model of train_dit.py, or any other that sample_dit.py takes")
     add("--sdxl", metavar="NAME|DIR", help="SDXL's UNet and VAE decoder")
     add("--onnx", type=Path, metavar="FILE", help="any ONNX file")
     add("--manifest", type=Path, metavar="FILE", help="a TOML list of ONNX files")
@@ -63,6 +64,7 @@ def make_parser() -> cli.Parser:
     add("--text-len", type=a_range, help="in tokens; by default up to the DiT's own, or 77:77:231")
     add("--export-only", action="store_true", help="stop after the checked ONNX file; needs no TensorRT")
     sdxl_files.add_flags(add)
+    add("--vae-config", metavar="NAME|DIR", help="with --dit: the model that a bare --vae file is for")
     add = parser.add_argument_group("with --onnx or --manifest").add_argument
     add("--shape", type=assignment, action="append", default=[], metavar="INPUT=RANGExRANGE...", help="for one input")
     add("--axis", type=assignment, action="append", default=[], metavar="AXIS=RANGE", help="for a named dynamic axis")
@@ -86,7 +88,8 @@ def make_parser() -> cli.Parser:
 def check_flags(args: argparse.Namespace) -> None:
     """A flag that does not apply would be ignored, and the engine not be what was asked for."""
     ours = args.dit or args.sdxl
-    applies = dict.fromkeys((*RANGES, "export_only", "config", "vae"), ours) | {"frames": args.dit}
+    applies = dict.fromkeys((*RANGES, "export_only", "config", "vae"), ours)
+    applies |= dict.fromkeys(("frames", "vae_config"), args.dit)
     applies |= {"lora": args.sdxl, "linfusion": args.sdxl, "shape": args.onnx, "axis": args.onnx}
     if idle := [name for name, fits in applies.items() if getattr(args, name) and not fits]:
         raise UserError(f"--{idle[0].replace('_', '-')} does not apply to this kind of source (see --help)")
@@ -230,20 +233,21 @@ def choose_ranges(
 
 
 def build_dit(args: argparse.Namespace, builder: Builder | None, dtype: str) -> None:
+    settings = read_settings(args.dit).with_flags(vae=args.vae, vae_config=args.vae_config)
     weights = Weights(args.dit)
-    config, settings = weights.config(args.config), weights.record.get("pipeline", {})
-    if args.vae:
-        vae = VAE.load(args.vae)
-        settings |= {"spatial": vae.spatial, "temporal": vae.temporal}
-    if "spatial" not in settings:
+    config = weights.config(args.config)
+    if args.vae or (settings.vae and not settings.spatial):
+        settings = settings.measured(settings.load_vae())
+    if not settings.spatial:
         raise UserError(f"'{args.dit}' does not record its VAE, which turns pixels into latent sizes: give --vae")
-    (frames, height, width), tokens = settings.get("shape", (1, 1024, 1024)), settings.get("t5_len", 256)
-    multiples = {name: settings["spatial"] * p for name, p in zip(("height", "width"), config.patch_size[1:])}
+    frames, height, width = settings.shape
+    multiples = {name: settings.spatial * p for name, p in zip(("height", "width"), config.patch_size[1:])}
     lengths = Span(1 if config.patch_size[0] == 1 else frames, frames, frames)
-    text_len = Span(1, tokens, tokens)
+    usual = min(USUAL_PROMPT_TOKENS, settings.t5_len) if settings.template else settings.t5_len
+    text_len = Span(1, usual, settings.t5_len)
     ranges = choose_ranges(args, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=text_len)
     model = load_dit(weights, config, dtype=cli.DTYPES[dtype])
-    export = exports.dit_export(model, ranges, settings["spatial"], settings["temporal"])
+    export = exports.dit_export(model, ranges, settings.spatial, settings.temporal)
     record = {"source_hash": weights.digest(config), "dtype": dtype, "ranges": ranges, "multiples": multiples}
     build_model(args, builder, "dit", export, record)
 

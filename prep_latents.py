@@ -1,6 +1,7 @@
 """Encodes captioned pictures or videos into latent shards for train_dit.py.
 
     python prep_latents.py --src photos/ --out latents
+    python prep_latents.py --src photos/ --model jdopensource/JoyAI-Image-Edit-Diffusers --size 1024 --batch 4
     python prep_latents.py --src 'data/part-{000..099}.tar' --size 512 --buckets --out latents
     torchrun --nproc-per-node 8 prep_latents.py --out latents        # CC12M from the hub, on 8 GPUs
     python prep_latents.py --start 0 --end 50 --out latents          # one job of an array
@@ -30,15 +31,18 @@ from common import cli, ranks
 from common.cache import Cache, Report
 from common.cli import UserError, log
 from common.decoding import Decoder, Item, decode_all, make_buckets
-from common.encoders import DEFAULT_CLIP, DEFAULT_T5, Teacher, Tokenizer
+from common.dit_files import read_settings
+from common.encoders import DEFAULT_CLIP, DEFAULT_T5, Teacher, check_text_encoder
 from common.members import Skip
 from common.pictures import psnr, to_float
 from common.prefetch import prefetch
 from common.sample_logger import SampleLogger
 from common.samples import CAPTION_FIELDS, Sample
+from common.settings import Settings
 from common.shards import ShardWriter
 from common.sources import DEFAULT_SOURCE, Source, find_sources
 from common.sparse import patch_grid
+from common.tokens import Tokenizer
 from common.vae import DEFAULT_VAE, VAE
 from common.workers import Workers
 
@@ -66,7 +70,9 @@ def make_parser() -> cli.Parser:
     add("--fps", type=cli.number(float, 0.01, 1000), help="resample videos to this rate")
     add("--pad-clips", action="store_true", help="keep a video's last, short clip, filled by reflection")
     add = parser.add_argument_group("models").add_argument
-    add("--vae", default=DEFAULT_VAE, metavar="NAME|DIR|pixels", help="pixels stores RGB")
+    add("--model", metavar="NAME|DIR", help="the model to fine-tune; its VAE and encoders become the defaults below")
+    add("--vae", default=DEFAULT_VAE, metavar="NAME|DIR|FILE|pixels", help="pixels stores RGB")
+    add("--vae-config", metavar="NAME|DIR", help="the model that --vae is for: it sets the latents' scale")
     add("--t5", default=DEFAULT_T5, metavar="NAME|DIR", help="a T5, or a decoder model such as Qwen")
     add("--clip", default=DEFAULT_CLIP, metavar="NAME|DIR|none", help="for pooled conditioning")
     add(
@@ -82,7 +88,24 @@ def make_parser() -> cli.Parser:
     add("--batch", type=cli.positive, default=128, help="frames encoded together; lower it if memory runs out")
     add("--prefetch", type=cli.count, default=2, help="source shards fetched ahead")
     add("--workers", type=cli.positive, help="decoding processes; by default a rank's share of the cores, up to 16")
+    parser.set_defaults(template=None)  # only --model sets it
     return parser
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    """With --model, the flags are read a second time, over that model's settings."""
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if not args.model:
+        return args
+    model = read_settings(args.model)
+    if not (model.vae and model.t5):
+        raise UserError(f"'{args.model}' does not record its VAE and text encoder: give --vae and --t5 instead")
+    parser.set_defaults(vae=model.vae, t5=model.t5, t5_len=model.t5_len, template=model.template)
+    parser.set_defaults(clip=model.clip or "none", clip_len=model.clip_len or args.clip_len)
+    args = parser.parse_args(argv)
+    args.vae_config = model.with_flags(vae=args.vae, vae_config=args.vae_config).vae_config
+    return args
 
 
 @dataclass
@@ -166,9 +189,10 @@ class Encoder:
 
     def __init__(self, args: argparse.Namespace, device: torch.device) -> None:
         dtype = cli.pick_dtype(args.dtype, device, half=torch.float16)
-        self.device, self.vae = device, VAE.load(args.vae, device, dtype)
+        self.t5 = Settings(t5=args.t5, t5_len=args.t5_len, template=args.template).load_tokenizer()
+        check_text_encoder(args.t5, args.t5_len)
+        self.device, self.vae = device, VAE.load(args.vae, device, dtype, args.vae_config)
         self.vae.latent_shape(args.frames, args.size, args.size)
-        self.t5 = Tokenizer(args.t5, args.t5_len)
         self.clip = None if args.clip == "none" else Tokenizer(args.clip, args.clip_len)
         self.teacher = Teacher(args.dino, device, dtype) if args.dino else None
         self.grouped = args.buckets or args.frames > 1
@@ -202,9 +226,12 @@ class Encoder:
         if not good.any():
             return
         keys, captions = ([text for text, ok in zip(texts, good) if ok] for texts in (batch.keys, batch.captions))
-        tokens = self.t5(captions)
+        templated = self.t5.dropped > 0
+        tokens = self.t5(captions, trim=templated)
         rows: dict[str, Any] = {name: array.numpy()[good] for name, array in arrays.items()}
         rows |= {"t5_ids": tokens.ids.astype(np.int32), "t5_mask": tokens.mask.astype(np.int8)}
+        if templated:  # its limit is thousands of tokens, so these are padded only to the shard's longest
+            rows |= {name: [row[mask] for row, mask in zip(rows[name], tokens.mask)] for name in ("t5_ids", "t5_mask")}
         rows |= {"clip_ids": self.clip(captions).ids} if self.clip else {}
         frames, height, width = batch.pixels.shape[1:4]
         if frames == 1:
@@ -259,14 +286,14 @@ def make_decoder(args: argparse.Namespace, vae: VAE, fields: tuple[str, ...]) ->
 def describe(args: argparse.Namespace, vae: VAE) -> dict[str, Any]:
     """All that decides the arrays. Later stages read the models' names from here."""
     names = ("size", "buckets", "min_size", "background", "exact_decode", "frames", "fps", "pad_clips")
-    settings = {name: getattr(args, name) for name in (*names, "caption_field", "t5_len", "clip_len")}
-    settings |= {name: cli.model_name(getattr(args, name)) for name in ("vae", "t5", "clip", "dino")}
+    settings = {name: getattr(args, name) for name in (*names, "caption_field", "t5_len", "clip_len", "template")}
+    settings |= {name: cli.model_name(getattr(args, name)) for name in ("vae", "vae_config", "t5", "clip", "dino")}
     return settings | {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    args = make_parser().parse_args(argv)
+    args = parse_flags(argv)
     args.min_size = args.min_size or max(args.size // 4, 1)
     fields = (args.caption_field,) if args.caption_field else CAPTION_FIELDS
     if args.frames > 1:

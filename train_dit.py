@@ -27,13 +27,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from common import cli, fsdp, ranks
-from common.checkpoints import Checkpoints
+from common.checkpoints import Checkpoints, newest_record
 from common.cli import UserError, log, warn
 from common.dataset import Dataset, Order, split_batch
 from common.dit import PRESETS, DiT, DiTConfig
-from common.dit_files import Weights, config_fields, make_config, save_dit
-from common.encoders import TextEncoder, text_width
-from common.flow import FlowScheduler
+from common.dit_files import Weights, config_fields, make_config, read_settings, save_dit
+from common.encoders import text_width
 from common.graphs import prepare_compiler
 from common.metrics import MetricsFile, memory_plan, peak_flops, peak_memory_gib
 from common.objective import Batch, Objective, Recipe, repa_head
@@ -41,12 +40,13 @@ from common.optim import ADAMW_SHARE, Optimizer
 from common.prefetch import prefetch
 from common.prompts import draw_noise, make_generators
 from common.records import hash_tensors
+from common.run_settings import check_captions, choose_settings, some_samples
 from common.sample_logger import TRACKERS, SampleLogger
+from common.settings import Settings
 from common.sparse import patch_grid
 from common.vae import VAE
 
 MAX_BAD_STEPS = 10
-PIXEL_SHIFT = 5.0  # raw pixels are redundant, so what a picture shows is decided at very high noise
 
 
 def make_parser() -> cli.Parser:
@@ -55,10 +55,13 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("data and model").add_argument
     add("--data", type=Path, metavar="DIR", help="latent shards")
     add("--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init")
-    add("--init", metavar="PATH", help="start from these weights: a folder, a file or a hub name")
+    add("--init", metavar="PATH", help="start from this model: a folder, a file or a hub name")
     add("--pooled-clip", action="store_true", help="also condition on CLIP's pooled caption")
-    for name in ("vae", "t5", "clip"):
-        add(f"--{name}", metavar="NAME|DIR", help="for shards that don't name theirs, or if it has moved")
+    add("--vae", metavar="NAME|DIR|FILE", help="for shards that don't name theirs, or if it has moved")
+    add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for")
+    for name in ("t5", "clip"):
+        add(f"--{name}", metavar="NAME|DIR", help="by default that of --init, or else the one that the shards name")
+    add("--t5-len", type=cli.number(int, 2, 8192), help="tokens kept of a caption; as in prep by default")
     add = parser.add_argument_group("recipe").add_argument
     add("--steps", type=cli.positive, default=100_000, help="raise it later to train on")
     add("--batch", type=cli.positive, default=256, help="samples a step, over all ranks")
@@ -71,7 +74,7 @@ def make_parser() -> cli.Parser:
     add("--grad-clip", type=amount, default=1.0, help="largest gradient norm; 0 for no limit")
     add("--ema", type=cli.fraction, default=0.9999, help="decay of the average that is saved and sampled")
     add("--timesteps", choices=["logit-normal", "uniform"], default="logit-normal", help="how sigma is drawn")
-    add("--shift", type=cli.number(float, 0.01), help="by default sqrt(tokens / 256); at least 1, or 5 for pixels")
+    add("--shift", type=cli.number(float, 0.01), help="that of --init, or sqrt(tokens / 256): at least 1, 5 for pixels")
     add("--caption-dropout", type=cli.fraction, default=0.1, help="needed for guidance")
     add("--repa", type=amount, metavar="WEIGHT", help="align with DINOv2; by default 0.5 if the shards have --dino")
     add("--token-drop", type=cli.number(float, 0, 0.95), default=0.0, help="share that skips the middle blocks")
@@ -96,43 +99,46 @@ def make_parser() -> cli.Parser:
     return parser
 
 
-def data_settings(args: argparse.Namespace, dataset: Dataset) -> dict[str, Any]:
-    """What the shards say about their making, with the flags on top. The saved model records it for sampling.
+def follows_init(args: argparse.Namespace) -> bool:
+    """Whether the run takes its text encoding and shift from --init. One begun with version 2 checkpoints doesn't."""
+    record = newest_record(Path(args.out) / "checkpoints")
+    return record is None or record.get("follows_init", False)
 
-    It also settles --repa, whose default depends on them.
-    """
-    given = {part: cli.model_name(name) for part in ("vae", "t5", "clip") if (name := getattr(args, part))}
-    settings: dict[str, Any] = dataset.settings | given
-    if args.vae:
-        vae = VAE.load(args.vae)
-        if vae.channels != settings["channels"]:
-            raise UserError(f"--vae {args.vae} has {vae.channels} channels and the shards have {settings['channels']}")
-        settings |= {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
-    if args.pooled_clip and not settings["clip_len"]:
-        raise UserError("--pooled-clip needs clip_ids: make the shards again without --clip none")
+
+def init_settings(args: argparse.Namespace) -> Settings | None:
+    if not args.init:
+        return None
+    return read_settings(args.init) if follows_init(args) else Settings()
+
+
+def data_settings(args: argparse.Namespace, dataset: Dataset) -> Settings:
+    """How the run reads its shards, which the saved model records for sampling. It also settles --repa."""
+    flags = {name: getattr(args, name) for name in ("vae", "vae_config", "t5", "t5_len", "clip", "shift")}
+    settings = choose_settings(dataset, init_settings(args), **flags)
+    if args.pooled_clip and not settings.clip_len:
+        raise UserError("--pooled-clip needs a CLIP model: give --clip, or make the shards again without --clip none")
     if args.repa is None:
-        args.repa = 0.5 if settings["dino_dim"] else 0.0
-    if args.repa and not settings["dino_dim"]:
+        args.repa = 0.5 if settings.dino_dim else 0.0
+    if args.repa and not settings.dino_dim:
         raise UserError("--repa needs teacher features: make the shards again with --dino")
-    t, h, w = max(dataset.buckets, key=lambda extent: len(dataset.buckets[extent]))
-    shape = [1 + (t - 1) * settings["temporal"], h * settings["spatial"], w * settings["spatial"]]
-    return settings | {"shape": shape, "shift": args.shift}
+    return settings
 
 
-def choose_config(args: argparse.Namespace, settings: dict[str, Any], init: Weights | None) -> DiTConfig:
-    needed = {"out_channels": settings["channels"], "text_dim": text_width(settings["t5"])}
-    needed |= {"pooled_dim": text_width(settings["clip"])} if args.pooled_clip else {}
+def choose_config(args: argparse.Namespace, settings: Settings, init: Weights | None) -> DiTConfig:
+    settings = Settings.read(settings)
+    needed = {"out_channels": settings.channels, "text_dim": text_width(str(settings.t5))}
+    needed |= {"pooled_dim": text_width(str(settings.clip))} if args.pooled_clip else {}
     if init:
         config = init.config(args.model)
     else:
         # A large patch of raw pixels has more noise values than the model has width, so it predicts the picture.
-        fields = {"in_channels": settings["channels"], "patch_size": (1, settings["patch"], settings["patch"])}
-        fields["prediction"] = "clean" if settings["vae"] == "pixels" else "velocity"
+        fields: dict[str, Any] = {"in_channels": settings.channels, "patch_size": (1, settings.patch, settings.patch)}
+        fields["prediction"] = "clean" if settings.vae == "pixels" else "velocity"
         config = make_config(fields | needed | config_fields(args.model or "B"))
     for name, value in needed.items():
         if getattr(config, name) != value:
             raise UserError(f"the model has {name} {getattr(config, name)} and the data needs {value}: match them")
-    if config.pooled_dim and not settings["clip_len"]:
+    if config.pooled_dim and not settings.clip_len:
         raise UserError("the model takes pooled CLIP features: make the shards again without --clip none")
     if config.in_channels < config.out_channels:
         raise UserError(f"the model has in_channels {config.in_channels} and the data needs {config.out_channels}")
@@ -186,7 +192,7 @@ class Run:
 
     args: argparse.Namespace
     world: ranks.World
-    settings: dict[str, Any]
+    settings: Settings
     config: DiTConfig
     model: nn.ModuleDict
     optimizer: Optimizer
@@ -266,7 +272,7 @@ class Run:
         with self.optimizer.averaged():
             text, negative = self.objective.text(batch), self.objective.text(empty)
             guidance = 2 if self.args.caption_dropout else 1
-            latents = self.objective.flow.sample(self.model["dit"], noise, text, negative, 20, guidance)
+            latents = self.objective.flow.sample(self.model["dit"], noise, text, negative, 20, guidance, apart=True)
         try:
             if vae:
                 logger.log("preview", vae.decode(latents), vae.decode(batch["latents"]), step)
@@ -277,7 +283,7 @@ class Run:
         values = {"samples_per_second": samples / seconds, "memory_gib": peak_memory_gib(self.world.device)}
         if peak := peak_flops(self.world.device):
             tokens = math.prod(patch_grid(batches[0]["latents"].shape[2:], self.config.patch_size))
-            flops = 3 * self.config.flops(tokens, self.objective.text_length, self.recipe.kept(tokens))
+            flops = 3 * self.config.flops(tokens, self.objective.text_length_of(batches[0]), self.recipe.kept(tokens))
             values["mfu"] = flops * samples / seconds / (peak * self.world.size)
         return values
 
@@ -285,22 +291,23 @@ class Run:
 def make_run(args: argparse.Namespace, world: ranks.World) -> Run:
     """A run at step 0."""
     dataset = Dataset(args.data)
-    settings, init = data_settings(args, dataset), Weights(args.init) if args.init else None
+    settings = data_settings(args, dataset)
+    check_captions(dataset, settings)
+    init = Weights(args.init) if args.init else None
     config = choose_config(args, settings, init)
     settle_defaults(args, config, len(dataset), world.size)
     args.compile = world.device.type == "cuda" if args.compile is None else args.compile
     order = Order(dataset, args.batch, args.seed, args.val_samples)
     dtype, mesh = cli.pick_dtype(args.dtype, world.device), fsdp.make_mesh(world, args.hsdp_shard_dim)
 
-    clip = settings["clip"] if config.pooled_dim else None
-    encoder = TextEncoder(settings["t5"], settings["t5_len"], clip, settings["clip_len"], world.device, dtype)
-    least_shift = PIXEL_SHIFT if settings["vae"] == "pixels" else 1.0
-    if init:  # go on as those weights were trained
-        least_shift = init.record.get("pipeline", {}).get("least_shift", 1.0)
-    objective = Objective(
-        dataset, encoder, FlowScheduler(config.prediction, config.patch_size, args.shift, least_shift)
-    )
-    model = build_model(args, config, settings["dino_dim"], mesh, dtype)
+    encoder = settings.load_text_encoder(config, world.device, dtype)
+    start = init_settings(args)
+    if start and not start.same_text(encoder, config):
+        cure = "leave out --t5 and --clip, or give the folder that it has moved to"
+        raise UserError(f"--init was trained with the text encoder '{start.t5}', and '{settings.t5}' differs: {cure}")
+    settings = settings.but(text_digest=encoder.digest())
+    objective = Objective(dataset, encoder, settings.flow(config))
+    model = build_model(args, config, settings.dino_dim, mesh, dtype)
     for part in model.values():
         if init and isinstance(part, DiT):
             init.load_into(part)
@@ -317,7 +324,7 @@ def resume(run: Run) -> tuple[Checkpoints, int]:
     """The run's checkpoints, and the step that the newest one restored."""
     args, out = run.args, Path(run.args.out)
     identity = dataclasses.asdict(run.config)
-    identity |= {name: getattr(args, name) for name in ("seed", "batch", "optimizer", "val_samples", "shift")}
+    identity |= {name: getattr(args, name) for name in ("seed", "batch", "optimizer", "val_samples", "shift", "t5_len")}
     identity |= {"data": run.objective.dataset.fingerprint, "text encoder": run.objective.encoder.digest()}
     init = args.init and hash_tensors({"": Weights(args.init).read("proj_out.weight", slice(None))})[:12]
     identity |= {"--init": init, "repa": bool(args.repa)}
@@ -345,7 +352,8 @@ def stop_signals() -> Iterator[list[int]]:
 def preview_vae(run: Run) -> VAE | None:
     if run.args.preview_every and cli.is_main():
         try:
-            return VAE.load(run.settings["vae"], run.world.device, cli.pick_dtype(run.args.dtype, run.world.device))
+            dtype = cli.pick_dtype(run.args.dtype, run.world.device)
+            return Settings.read(run.settings).load_vae(run.world.device, dtype)
         except UserError as error:
             warn(f"training without previews: {error}")
     return None
@@ -357,6 +365,7 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
     steps = range(start + 1, args.steps + 1)
     loader, metrics_file = run.loader(steps), MetricsFile(out / "metrics.jsonl", start)
     bad_steps, good_batches = 0, None
+    lasting = {"least_shift": run.objective.flow.least_shift, "follows_init": follows_init(args)}
     with (
         contextlib.closing(SampleLogger(out / "previews", trackers=args.tracker)) as logger,
         stop_signals() as signals,
@@ -387,8 +396,7 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
                 cure = "lower --lr, or check the shards"
                 raise UserError(f"the loss is not finite at step {step}, which is not saved: {cure}")
             if saving:
-                extra = {"updates": run.optimizer.updates, "least_shift": run.objective.flow.least_shift}
-                checkpoints.save(step, run.optimizer.state_dict(), extra)
+                checkpoints.save(step, run.optimizer.state_dict(), lasting | {"updates": run.optimizer.updates})
             checkpoints.wait(block=last or stopping)
             if stopping and not last:
                 log(f"stopped by a signal and saved step {step}: run the same command to resume")
@@ -400,8 +408,11 @@ def dry_run(args: argparse.Namespace) -> None:
     """Prints what the run would be, on --world-size ranks."""
     if args.data:
         dataset = Dataset(args.data)
-        config = choose_config(args, data_settings(args, dataset), Weights(args.init) if args.init else None)
-        buckets, text = {extent: len(ids) for extent, ids in dataset.buckets.items()}, dataset.settings["t5_len"]
+        settings = data_settings(args, dataset)
+        config = choose_config(args, settings, Weights(args.init) if args.init else None)
+        buckets, text = {extent: len(ids) for extent, ids in dataset.buckets.items()}, settings.t5_len
+        if settings.template and dataset.captioned:  # its limit is far above what captions fill
+            text = max(settings.load_tokenizer().lengths(dataset.captions(some_samples(dataset))))
     else:
         config = Weights(args.init).config(args.model) if args.init else make_config(config_fields(args.model or "B"))
         buckets, text = {(1, 32, 32): 1_000_000}, 32
@@ -445,7 +456,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with ranks.launch(args.device) as world:
         run = make_run(args, world)
         if train(run, *resume(run)):
-            pipeline = run.settings | {"least_shift": run.objective.flow.least_shift}
+            pipeline = run.settings.but(least_shift=run.objective.flow.least_shift)
             save_dit(folder := Path(args.out) / "model", run.config, run.optimizer.average("dit."), pipeline)
             log(f"the model is in {folder}")
 

@@ -12,6 +12,7 @@ from typing import Any
 from common.cli import UserError, differences, log
 from common.files import atomic, read_json, sweep, write_json
 from common.members import Skip
+from common.settings import upgrade
 from common.shards import Shard, ShardWriter
 from common.sources import Source
 
@@ -43,7 +44,7 @@ class Cache:
         return Report(**read_json(path)) if path.exists() else None
 
     def _check_settings(self, found: dict[str, Any]) -> None:
-        if changed := differences(found, self.settings):
+        if changed := differences(upgrade(found), upgrade(self.settings)):
             raise UserError(f"{self.out} was made with other settings ({changed}): restore them, or use another --out")
 
     def pending(self, sources: Sequence[Source], wanted: range) -> list[int]:

@@ -1,5 +1,6 @@
 """Sharded training checkpoints: written behind the training, whole or not at all, and checked when read."""
 
+import contextlib
 import shutil
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,19 @@ from common.cli import UserError, differences, is_main, one_line, warn
 from common.files import check_version, read_json, sync, write_json
 from common.fsdp import local
 
-FORMAT_VERSION = 2  # version 1 has no least_shift, which is then 1
+FORMAT_VERSION = 3  # version 1 has no least_shift, which is then 1; version 2 has no follows_init
+
+
+def _saved(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("step_*") if path.name[5:].isdigit())
+
+
+def newest_record(folder: Path) -> dict[str, Any] | None:
+    """The newest state.json that can be read."""
+    for path in reversed(_saved(folder)):
+        with contextlib.suppress(UserError, OSError):
+            return read_json(path / "state.json")
+    return None
 
 
 class Checkpoints:
@@ -31,9 +44,6 @@ class Checkpoints:
         self._group = dist.new_group(backend="gloo")  # the background's collectives must not mix with training's
         self._pool = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-
-    def _saved(self) -> list[Path]:
-        return sorted(path for path in self.folder.glob("step_*") if path.name[5:].isdigit())
 
     def _checksum(self, state: dict[str, Tensor]) -> tuple[int, bool]:
         """The sum of all bit patterns, which no sharding changes, and whether every value is finite."""
@@ -67,7 +77,7 @@ class Checkpoints:
                 write_json(draft / "state.json", record | extra)
                 sync(draft)
                 draft.rename(self.folder / f"step_{step:09d}")
-                for old in self._saved()[: -self.keep]:
+                for old in _saved(self.folder)[: -self.keep]:
                     shutil.rmtree(old.rename(draft))  # never half-deleted under its own name
 
         self._writing = self._pool.submit(finish)
@@ -86,7 +96,7 @@ class Checkpoints:
 
     def restore(self, state: dict[str, Tensor]) -> dict[str, Any] | None:
         """Fills `state` from the newest sound checkpoint and returns its record; None if there are none."""
-        saved, damaged = self._saved(), list[Path]()
+        saved, damaged = _saved(self.folder), list[Path]()
         for path in reversed(saved):
             record, problem = self._load(path, state)
             if problem:

@@ -2,21 +2,37 @@
 
 import collections
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from common.cli import UserError, differences
-from common.encoders import DEFAULT_CLIP, DEFAULT_T5
-from common.shards import Shard
+from common.encoders import DEFAULT_T5
+from common.settings import Settings, upgrade
+from common.shards import Array, Shard
 from common.vae import DEFAULT_VAE
 
 # What a shard with only the four arrays is taken for.
-BARE = {"vae": DEFAULT_VAE, "t5": DEFAULT_T5, "clip": DEFAULT_CLIP, "spatial": 8, "temporal": 1, "patch": 2}
+BARE = Settings(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
+
+
+def _settings(shard: Shard, arrays: dict[str, Array]) -> Settings:
+    recorded = upgrade(shard.meta.get("settings", {}))
+    settings = BARE.but(**{key: value for key, value in recorded.items() if key in BARE})
+    return settings.but(
+        channels=arrays["latents"].shape[1],
+        t5_len=settings.t5_len if settings.template else arrays["t5_ids"].shape[1],  # a template's rows are unpadded
+        clip_len=arrays["clip_ids"].shape[1] if "clip_ids" in arrays else 0,
+        dino_dim=arrays["dino"].shape[-1] if "dino" in arrays else 0,
+    )
+
+
+def _has_captions(arrays: dict[str, Array]) -> bool:
+    captions = arrays.get("captions")
+    return captions is not None and captions.dtype.kind == "U" and captions.shape == arrays["latents"].shape[:1]
 
 
 class Dataset:
@@ -32,16 +48,10 @@ class Dataset:
         digest = hashlib.sha256()
         for shard in map(Shard, paths):
             for group, arrays in shard.groups.items():
-                count, channels, *extent = arrays["latents"].shape
-                recorded = BARE | shard.meta.get("settings", {})
-                settings = {key: recorded.get(key) for key in (*BARE, "dino", "fps")} | {
-                    "channels": channels,
-                    "t5_len": arrays["t5_ids"].shape[1],
-                    "clip_len": arrays["clip_ids"].shape[1] if "clip_ids" in arrays else 0,
-                    "dino_dim": arrays["dino"].shape[-1] if "dino" in arrays else 0,
-                }
+                count, _, *extent = arrays["latents"].shape
+                settings = _settings(shard, arrays)
                 if not self._groups:
-                    self.settings: dict[str, Any] = settings
+                    self.settings: Settings = settings
                 elif changed := differences(self.settings, settings):
                     raise UserError(f"{shard.path} was not made like {paths[0].name} ({changed}): keep them apart")
                 ranges[(1, *extent)[-3:]].append(np.arange(count) + self._starts[-1])
@@ -51,18 +61,32 @@ class Dataset:
         if not len(self):
             raise UserError(f"the shards in {folder} are empty")
         self.buckets = {extent: ids for extent in sorted(ranges) if len(ids := np.concatenate(ranges[extent]))}
+        self.bare = not any(shard.meta for shard, _ in self._groups)  # no shard says how it was made
+        self.captioned = all(_has_captions(shard.groups[group]) for shard, group in self._groups)
         self.fingerprint = f"{len(self)} samples, {digest.hexdigest()[:12]}"
 
     def __len__(self) -> int:
         return self._starts[-1]
 
+    def _gather(self, ids: np.ndarray, names: Sequence[str]) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """For each shard that has some of `ids`: their places in `ids`, and their rows."""
+        groups = np.searchsorted(self._starts, ids, side="right") - 1
+        for g in np.unique(groups):
+            shard, group = self._groups[g]
+            places = np.flatnonzero(groups == g)
+            yield places, shard.read(group, names, ids[places] - self._starts[g])
+
+    def captions(self, ids: np.ndarray) -> list[str]:
+        out = np.empty(len(ids), object)
+        for places, arrays in self._gather(ids, ["captions"]):
+            out[places] = arrays["captions"]
+        return out.tolist()
+
     def read(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Tensor]:
         """The named arrays of samples from one bucket. Latents are (B, C, T, H, W)."""
-        groups = np.searchsorted(self._starts, ids, side="right") - 1
         out: dict[str, np.ndarray] = {}
-        for g in np.unique(groups):
-            (shard, group), places = self._groups[g], np.flatnonzero(groups == g)
-            for name, rows in shard.read(group, names, ids[places] - self._starts[g]).items():
+        for places, arrays in self._gather(ids, names):
+            for name, rows in arrays.items():
                 rows = rows[:, :, None] if name == "latents" and rows.ndim == 4 else rows
                 if name not in out:
                     out[name] = np.empty((len(ids), *rows.shape[1:]), rows.dtype)

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common.cli import UserError
-from common.sparse import batch_tensor_to_sparse, patch_grid, sparse_to_batched_tensor
+from common.sparse import SparseTensor, batch_tensor_to_sparse, patch_grid, sparse_to_batched_tensor
 
 EPS = 1e-6
 PRESETS = {
@@ -175,12 +176,13 @@ class DiT(nn.Module):
         self.double_blocks = nn.ModuleList(Block(config, i == config.num_layers - 1) for i in range(config.num_layers))
         self.proj_out = nn.Linear(d, config.out_channels * math.prod(config.patch_size))
 
-    def _rope(self, grid: tuple[int, ...], device: torch.device) -> Tensor:
+    def _rope(self, grid: tuple[int, ...], device: torch.device, first_frame: int = 0) -> Tensor:
         """(1, t * h * w, 2, d), from arange alone: linspace, complex numbers and float64 don't export."""
         angles = []
         for axis, (n, dim) in enumerate(zip(grid, self.config.rope_dim_list)):
             rates = 1 / self.config.theta ** (torch.arange(0, dim, 2, device=device).float() / dim)
-            along = torch.arange(n, device=device).float()[:, None] * rates
+            start = 0 if axis else first_frame
+            along = torch.arange(start, start + n, device=device).float()[:, None] * rates
             angles.append(along.view(*(n if i == axis else 1 for i in range(3)), dim // 2).expand(*grid, -1))
         angle = torch.cat(angles, dim=-1).flatten(0, 2)
         cos, sin = angle.cos(), angle.sin()
@@ -197,6 +199,16 @@ class DiT(nn.Module):
             vec = vec + self.condition_embedder.pooled_embedder(pooled.to(dtype))
         return self.condition_embedder.time_proj(F.silu(vec)).unflatten(1, (6, -1))
 
+    def _embed(self, x: Tensor) -> tuple[SparseTensor, Tensor]:
+        """(B, C, T, H, W) -> its patches, and their tokens (B, N, D)."""
+        config, weight = self.config, self.img_in.weight
+        if x.ndim != 5 or x.shape[1] not in (config.in_channels, min(config.in_channels, config.out_channels)):
+            raise ValueError(f"expected (B, {config.in_channels}, T, H, W), got {tuple(x.shape)}")
+        patches = batch_tensor_to_sparse(x.to(weight.dtype), config.patch_size)
+        # The convolution as a matrix product over patch rows, which is much faster than Conv3d.
+        matrix = weight[:, : x.shape[1]].permute(0, 2, 3, 4, 1).flatten(1)
+        return patches, F.linear(patches.feats, matrix, self.img_in.bias).view(x.shape[0], -1, config.hidden_size)
+
     def forward(
         self,
         x: Tensor,
@@ -207,23 +219,29 @@ class DiT(nn.Module):
         *,
         keep: Tensor | None = None,
         features: bool = False,
+        references: Sequence[Tensor] = (),
     ) -> Any:
         """x (B, C, T, H, W), timestep (B,) = 1000 * sigma, text (B, L, text_dim) -> (B, out_channels, T, H, W).
 
         mask (B, L) is false on padding. If the model has extra input channels and x lacks them, they count as
         zeros. keep (B, K) names the tokens that go through the middle blocks. With `features`, the tokens after
-        block `config.tap` are returned too.
+        block `config.tap` are returned too. references are latents (1 or B, C, T, h, w) of any sizes, which follow x
+        as later frames and get no output.
         """
+        if references and keep is not None:
+            raise ValueError("tokens can't be dropped beside references")
         config, weight, batch = self.config, self.img_in.weight, x.shape[0]
-        if x.ndim != 5 or x.shape[1] not in (config.in_channels, min(config.in_channels, config.out_channels)):
-            raise ValueError(f"expected (B, {config.in_channels}, T, H, W), got {tuple(x.shape)}")
-        patches = batch_tensor_to_sparse(x.to(weight.dtype), config.patch_size)
-        # The convolution as a matrix product over patch rows, which is much faster than Conv3d.
-        matrix = weight[:, : x.shape[1]].permute(0, 2, 3, 4, 1).flatten(1)
-        img = F.linear(patches.feats, matrix, self.img_in.bias).view(batch, -1, config.hidden_size)
+        patches, img = self._embed(x)
         txt = self.condition_embedder.text_embedder(text.to(weight.dtype))
         vec = self._condition(timestep, pooled, weight.dtype)
-        rope = whole_rope = self._rope(patch_grid(x.shape[2:], config.patch_size), x.device)
+        grid = patch_grid(x.shape[2:], config.patch_size)
+        rope = whole_rope = self._rope(grid, x.device)
+        targets, frames = img.shape[1], grid[0]
+        for reference in references:
+            grid = patch_grid(reference.shape[2:], config.patch_size)
+            img = torch.cat([img, self._embed(reference)[1].expand(batch, -1, -1)], dim=1)
+            rope = torch.cat([rope, self._rope(grid, x.device, frames)], dim=1)
+            frames += grid[0]
 
         def key_bias(tokens: int) -> Tensor | None:
             if mask is None:
@@ -243,6 +261,7 @@ class DiT(nn.Module):
             img, txt = block(img, txt, vec, rope, bias)
             if i == config.tap:
                 tapped = img
+        img = img[:, :targets] if references else img
         out = self.proj_out(F.layer_norm(img, img.shape[-1:], eps=EPS))
         out = sparse_to_batched_tensor(patches.replace(out.flatten(0, 1)), config.patch_size)
         return (out, tapped) if features else out

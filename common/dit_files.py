@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,14 +13,17 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from common import fsdp, ranks
-from common.cli import UserError, is_main, loading, log
+from common import fsdp, hub, joyai, ranks
+from common.cli import UserError, is_main, loading, log, model_name
 from common.dit import PRESETS, DiT, DiTConfig
 from common.files import atomic, check_version, read_json, sweep
 from common.records import hash_files
+from common.settings import Settings
+from common.tokens import ENCODER_FOLDERS
 
-FORMAT_VERSION = 2  # version 1 has no least_shift, which is then 1
+FORMAT_VERSION = 3  # the earlier ones lack settings, which then have their defaults
 FILE_BYTES = 2 << 30
+MAPPED_BYTES = 256 << 20  # read from a .pt file before it is mapped anew
 FIELDS = {field.name for field in dataclasses.fields(DiTConfig)}
 
 
@@ -51,6 +55,43 @@ def _original_name(key: str) -> str:
     return re.sub(r"\.attn\.(img|txt)_attn_", r".\1_attn_", key)  # diffusers' spelling
 
 
+def _fetch(name: str | Path, **patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if Path(name).exists():
+        return Path(name)
+    if not hub.is_repository(str(name)):
+        raise UserError(f"there is no model at '{name}': give train_dit.py's --out, a file or a hub name")
+    return Path(snapshot_download(str(name), **patterns))  # type: ignore[call-overload]
+
+
+def _weights_folder(path: Path) -> Path:
+    if not path.is_dir():
+        return path.parent
+    return next((path / sub for sub in ("model", "transformer") if (path / sub).is_dir()), path)
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    record = read_json(path) if path.exists() else {}
+    check_version(record, FORMAT_VERSION, path)
+    return record
+
+
+def read_settings(name: str | Path) -> Settings:
+    """What a model of train_dit.py or a published pipeline says about itself. No weights are fetched or read."""
+    with loading("DiT", name):
+        configs = [f"{folder}config.json" for folder in ("", "model/", "transformer/")]
+        path = _fetch(name, allow_patterns=[*configs, *joyai.DESCRIBING_FILES])
+    folder = _weights_folder(path)
+    record = _read_record(folder / "config.json")
+    if "pipeline" in record:
+        return Settings.read(record["pipeline"], folder / "config.json")
+    folder = Path(os.path.abspath(folder))
+    root = folder.parent if folder.name == "transformer" else folder
+    published = joyai.describe(root, str(name if hub.is_repository(str(name)) else model_name(str(root))))
+    return Settings.read(published | {"clip": None, "vae_config": None}, name) if published else Settings()
+
+
 class Weights:
     """The tensors of a folder, a file or a hub repository, under their original names. Nothing is read whole."""
 
@@ -58,27 +99,19 @@ class Weights:
         self.name = str(name)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str]] = {}
+        self._mapping: tuple[Path, dict[str, Tensor]] | None = None
+        self._mapped_bytes = 0
         with loading("DiT", name):
-            path = Path(name) if Path(name).exists() else self._download()
-            if path.is_dir():
-                path = next((path / sub for sub in ("model", "transformer") if (path / sub).is_dir()), path)
-            self.files = self._list(path) if path.is_dir() else [path]
+            # A pipeline's repository also holds a VAE and a text encoder, which are not wanted here.
+            path = _fetch(name, ignore_patterns=["vae/*", *(f"{folder}*/*" for folder in ENCODER_FOLDERS), "*.bin"])
+            self.files = self._list(_weights_folder(path)) if path.is_dir() else [path]
             for file in self.files:
                 for key, shape in self._contents(file).items():
                     if (original := _original_name(key)) in self.shapes:
                         raise UserError(f"{key} is in {file} and in {self._places[original][0]}: give one file")
                     self.shapes[original], self._places[original] = shape, (file, key)
         self.config_path = self.files[0].parent / "config.json"
-        self.record = read_json(self.config_path) if self.config_path.exists() else {}
-        check_version(self.record, FORMAT_VERSION, self.config_path)
-
-    def _download(self) -> Path:
-        from huggingface_hub import snapshot_download
-
-        if not re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", self.name) or self.name.endswith((".pt", ".pth", ".safetensors")):
-            raise UserError(f"there is no model at '{self.name}': give train_dit.py's --out, a file or a hub name")
-        # A pipeline's repository also holds a VAE and a text encoder, which are not wanted here.
-        return Path(snapshot_download(self.name, ignore_patterns=["vae/*", "text_encoder*/*", "*.bin"]))
+        self.record = _read_record(self.config_path)
 
     @staticmethod
     def _list(folder: Path) -> list[Path]:
@@ -103,10 +136,14 @@ class Weights:
             return {key: tuple(opened.get_slice(key).get_shape()) for key in opened.keys()}  # noqa: SIM118
 
     def read(self, name: str, rows: slice) -> Tensor:
-        """Maps the file anew each time, so that pages already read leave this process's memory."""
+        """Maps the file anew as it goes, so that pages already read leave this process's memory."""
         file, key = self._places[name]
-        if file.suffix != ".safetensors":
-            return self._mapped(file)[key][rows]
+        if file.suffix != ".safetensors":  # mapping one of these unpickles its whole index, so not for every tensor
+            if not self._mapping or self._mapping[0] != file or self._mapped_bytes > MAPPED_BYTES:
+                self._mapping, self._mapped_bytes = (file, self._mapped(file)), 0
+            part = self._mapping[1][key][rows]
+            self._mapped_bytes += part.nbytes
+            return part
         with safe_open(file, "pt") as opened:
             return opened.get_slice(key)[rows]
 
@@ -164,6 +201,17 @@ class Weights:
         if extra:
             log(f"img_in.weight inflated with zeros from {have[1]} to {want[1]} input channels")
         log(f"loaded {sum(p.numel() for p in model.parameters()):,} parameters from {self.name}")
+
+
+def sharding(
+    device: torch.device, dtype: torch.dtype, shard_dim: int | None = None, cpu_offload: bool = False
+) -> Callable[[DiT], None]:
+    """A `shard` for sampling. Groups of `shard_dim` ranks, or all, share the weights and gather a block at a time."""
+    if not torch.distributed.is_initialized():
+        raise UserError("sharding and offloading need a process group: call this inside `with ranks.launch():`")
+    world = ranks.World(torch.distributed.get_rank(), torch.distributed.get_world_size(), device)
+    mesh = fsdp.make_mesh(world, shard_dim)
+    return lambda model: fsdp.shard(model, model.double_blocks, mesh, dtype, cpu_offload=cpu_offload)
 
 
 def load_dit(

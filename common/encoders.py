@@ -1,60 +1,30 @@
 """The frozen encoders: captions through T5, a decoder model or CLIP, and pictures through DINOv2."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from common.cli import UserError, loading
+from common.placement import moved
 from common.records import hash_tensors
+from common.tokens import Tokenizer, Tokens, encoder_folder
+
+__all__ = ["Teacher", "TextEncoder", "Tokenizer", "Tokens", "check_text_encoder", "text_config", "text_width"]
 
 DEFAULT_T5 = "google/flan-t5-base"
 DEFAULT_CLIP = "openai/clip-vit-base-patch32"
-
-
-class Tokens(NamedTuple):
-    ids: np.ndarray  # (N, length) int64
-    mask: np.ndarray  # (N, length) bool
-    truncated: int  # how many texts lost their end
-    unknown: int  # how many hold a token outside the vocabulary
-
-
-class Tokenizer:
-    """Texts -> ids of one length, padded on the right."""
-
-    def __init__(self, name: str, length: int) -> None:
-        from transformers import AutoTokenizer
-
-        with loading("tokenizer", name):
-            # split_special_tokens: a caption that contains "</s>" is text, not an end marker.
-            self.inner = AutoTokenizer.from_pretrained(name, split_special_tokens=True)
-        if len(self.inner) <= len(self.inner.all_special_ids) + 1:
-            raise UserError(f"'{name}' has no tokenizer files: save the tokenizer beside the model")
-        self.length = length
-
-    def __call__(self, texts: Sequence[str]) -> Tokens:
-        inner = self.inner
-        pad = next((i for i in (inner.pad_token_id, inner.eos_token_id) if i is not None), 0)
-        ids = np.full((len(texts), self.length), pad, dtype=np.int64)
-        mask = np.zeros(ids.shape, dtype=bool)
-        truncated = unknown = 0
-        for i, row in enumerate(inner(list(texts), verbose=False).input_ids):
-            closed = bool(row) and row[-1] == inner.eos_token_id
-            unknown += inner.unk_token_id in row[: len(row) - closed]  # CLIP's unknown token is its end token
-            if len(row) > self.length:
-                truncated += 1
-                row = row[: self.length - closed] + row[len(row) - closed :]
-            row = row or [pad]  # a decoder's tokenizer gives nothing for "", and attention needs one token
-            ids[i, : len(row)], mask[i, : len(row)] = row, True
-        return Tokens(ids, mask, truncated, unknown)
+T5_KINDS = ("t5", "mt5", "umt5")
+SELF_FEEDING = ("bart", "mbart", "mvp", "plbart")  # encoder-decoders that make their decoder's input themselves
 
 
 def _frozen(loader: Any, what: str, name: str, dtype: torch.dtype) -> Any:
     with loading(what, name):
-        model, report = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        model, report = loader.from_pretrained(encoder_folder(name), dtype=dtype, output_loading_info=True)
     if report["missing_keys"]:
         raise UserError(f"'{name}' is not a complete {what}: it lacks {sorted(report['missing_keys'])[0]}")
     return model.eval().requires_grad_(False)
@@ -64,56 +34,109 @@ def text_config(name: str) -> Any:
     from transformers import AutoConfig
 
     with loading("text encoder", name):
-        return AutoConfig.from_pretrained(name)
+        return AutoConfig.from_pretrained(encoder_folder(name, weights=False))
 
 
 def text_width(name: str) -> int:
     return text_config(name).get_text_config().hidden_size
 
 
+def check_text_encoder(name: str, length: int) -> None:
+    """Refuses, from its config alone, a model that can't turn `length` tokens into a feature for each."""
+    from transformers import MODEL_MAPPING
+
+    config = text_config(name)
+    if config.model_type in T5_KINDS:
+        return
+    kind = MODEL_MAPPING.get(type(config), None)
+    needs_pictures = hasattr(kind, "get_text_features") or getattr(kind, "main_input_name", None) != "input_ids"
+    if needs_pictures or (config.is_encoder_decoder and config.model_type not in SELF_FEEDING):
+        cure = "use a T5, or a decoder model such as Qwen"
+        raise UserError(f"the text encoder '{name}' is a {config.model_type}, which can't be run as --t5: {cure}")
+    positions = getattr(config.get_text_config(), "max_position_embeddings", length)
+    if length > positions:
+        raise UserError(f"the text encoder '{name}' takes at most {positions} tokens: lower --t5-len")
+
+
 class TextEncoder:
-    """Token ids -> the DiT's conditioning: a feature for each token and, with `clip`, a pooled one."""
+    """Token ids -> the DiT's conditioning: a feature for each token and, with `clip`, a pooled one.
+
+    With `offload` the weights stay in host memory, and visit the device for each `encode`.
+    """
+
+    tokenizer_class = Tokenizer
 
     def __init__(
-        self, t5: str, t5_len: int, clip: str | None, clip_len: int, device: torch.device, dtype: torch.dtype
+        self,
+        t5: str,
+        t5_len: int,
+        clip: str | None,
+        clip_len: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        offload: bool = False,
     ) -> None:
         import transformers
 
-        self.device, self.tokenizer = device, Tokenizer(t5, t5_len)
-        if text_config(t5).model_type in ("t5", "mt5", "umt5"):
-            safe = torch.float32 if dtype == torch.float16 else dtype  # T5's activations overflow fp16
-            self.model = _frozen(transformers.AutoModelForTextEncoding, "text encoder", t5, safe)
-        else:
-            model = _frozen(transformers.AutoModel, "text encoder", t5, dtype)
-            self.model = getattr(model, "language_model", model)
-            self.model.config.use_cache = False
-            if hasattr(self.model, "norm"):
-                self.model.norm = torch.nn.Identity()  # JoyAI-Image reads Qwen's last layer before this norm
-        self.model.to(device)
+        self.name, self.device = t5, device
+        self.tokenizer = self.tokenizer_class(t5, t5_len)
+        self.model = self._load(dtype).to("cpu" if offload else device)
         self.clip = _frozen(transformers.CLIPTextModel, "CLIP model", clip, dtype).to(device) if clip else None
         self.clip_tokenizer = Tokenizer(clip, clip_len) if clip else None
+        self._offload = offload
+
+    def _load(self, dtype: torch.dtype) -> Any:
+        import transformers
+
+        if text_config(self.name).model_type in T5_KINDS:
+            safe = torch.float32 if dtype == torch.float16 else dtype  # T5's activations overflow fp16
+            return _frozen(transformers.AutoModelForTextEncoding, "text encoder", self.name, safe)
+        whole = _frozen(transformers.AutoModel, "text encoder", self.name, dtype)
+        language = getattr(whole, "language_model", whole)
+        language.config.use_cache = False
+        if hasattr(language, "norm"):
+            language.norm = torch.nn.Identity()  # JoyAI-Image reads Qwen's last layer before this norm
+        return self._part_to_keep(whole, language)
+
+    def _part_to_keep(self, whole: Any, language: Any) -> Any:
+        return language
 
     def digest(self) -> str:
-        """Tells encoders apart by a little of their weights, whatever their path and precision."""
+        """Tells encoders apart by a little of their weights, whatever their path; alike in fp32 and bf16."""
         tables = [model.get_input_embeddings().weight for model in (self.model, self.clip) if model is not None]
         return hash_tensors({str(i): table[:64].bfloat16() for i, table in enumerate(tables)})[:12]
 
-    def tokenize(self, texts: Sequence[str]) -> dict[str, Tensor]:
+    def tokenize(self, texts: Sequence[str], trim: bool = False) -> dict[str, Tensor]:
         """The arrays of a shard: `t5_ids`, `t5_mask` and, with CLIP, `clip_ids`."""
-        tokens = self.tokenizer(texts)
+        tokens = self.tokenizer(texts, trim)
         arrays = {"t5_ids": tokens.ids, "t5_mask": tokens.mask}
         if self.clip_tokenizer:
             arrays["clip_ids"] = self.clip_tokenizer(texts).ids
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _pooled(self, tokens: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        if self.clip is None:
+            return ()
+        return (self.clip(input_ids=tokens["clip_ids"].to(self.device).long()).pooler_output,)
 
     @torch.no_grad()
     def __call__(self, tokens: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """-> text (B, L, D), mask (B, L) and, with CLIP, pooled (B, P)."""
         ids, mask = tokens["t5_ids"].to(self.device).long(), tokens["t5_mask"].to(self.device).bool()
         text = self.model(input_ids=ids, attention_mask=mask).last_hidden_state
-        if self.clip is None:
-            return text, mask
-        return text, mask, self.clip(input_ids=tokens["clip_ids"].to(self.device).long()).pooler_output
+        start = self.tokenizer.dropped
+        return text[:, start:], mask[:, start:], *self._pooled(tokens)
+
+    @torch.no_grad()
+    def encode(self, texts: Sequence[str], pictures: Sequence[Image.Image] = ()) -> tuple[Tensor, ...]:
+        """As a call, from texts, and padded little. Every text is read together with all the `pictures`."""
+        with moved(self.model, self.device) if self._offload else contextlib.nullcontext():
+            return self._encode(texts, pictures)
+
+    def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> tuple[Tensor, ...]:
+        if pictures:
+            raise UserError(f"the text encoder '{self.name}' can't look at pictures")
+        return self(self.tokenize(texts, trim=True))
 
 
 class Teacher:

@@ -1,5 +1,6 @@
 """Rectified flow: x = (1 - sigma) * picture + sigma * noise, its loss, and Euler sampling."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ class FlowScheduler:
     patch_size: tuple[int, ...] = (1, 2, 2)
     shift: float | None = None  # None: by resolution, from `least_shift` up
     least_shift: float = 1.0
+    rescale_guidance: bool = False  # to the length, over the channels, of the prompt's own prediction
 
     def shifted(self, sigma: Tensor, extent: Sequence[int]) -> Tensor:
         """More tokens survive more noise, so above 256 of them sigma moves towards 1 (arXiv 2403.03206)."""
@@ -48,18 +50,34 @@ class FlowScheduler:
         steps: int,
         guidance: float,
         on_step: Callable[[], object] = lambda: None,
+        apart: bool = False,
     ) -> Tensor:
-        """Noise (B, C, T, H, W) -> latents. `text` and `negative` are what follows the timestep in a model call."""
-        guided = guidance > 1
-        text = [torch.cat(pair) for pair in zip(negative, text)] if guided else text
-        x, sigmas = noise, self.sigmas(steps, noise.shape[2:]).tolist()
-        for sigma, following in zip(sigmas, sigmas[1:]):  # noqa: RUF007
-            both = torch.cat([x, x]) if guided else x
-            output = model(both, both.new_full((len(both),), 1000 * sigma), *text).float()
-            if guided:
-                without, with_text = output.chunk(2)
-                output = without.lerp(with_text, guidance)
+        """Noise (B, C, T, H, W) -> latents. `text` and `negative` are what follows the timestep in a model call.
+
+        The two branches of guidance share a call, unless `apart`; their lengths may then differ.
+        """
+        if guidance <= 1:
+            calls = [text]
+        elif apart:
+            calls = [negative, text]
+        else:
+            calls = [[torch.cat(pair) for pair in zip(negative, text)]]
+
+        def predict(x: Tensor, sigma: float, condition: Sequence[Tensor]) -> Tensor:
+            rows = len(condition[0])
+            return model(torch.cat([x] * (rows // len(x))), x.new_full((rows,), 1000 * sigma), *condition).float()
+
+        x = noise
+        for sigma, following in itertools.pairwise(self.sigmas(steps, noise.shape[2:]).tolist()):
+            branches = [branch for call in calls for branch in predict(x, sigma, call).split(len(x))]
+            output = self._guide(branches[0], branches[1], guidance) if guidance > 1 else branches[0]
             velocity = (x - output) / sigma if self.prediction == "clean" else output
             x = x + (following - sigma) * velocity
             on_step()
         return x
+
+    def _guide(self, without: Tensor, with_text: Tensor, guidance: float) -> Tensor:
+        guided = without.lerp(with_text, guidance)
+        if not self.rescale_guidance:
+            return guided
+        return guided * (with_text.norm(dim=1, keepdim=True) / guided.norm(dim=1, keepdim=True).clamp(min=1e-6))

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from common.cli import UserError, one_line
 
@@ -33,7 +35,7 @@ def default_capture(device: torch.device, enabled: bool = True) -> Capture | Non
 
 
 class Graphed:
-    """`function(*tensors, **options)`, with one graph for each set of shapes and options.
+    """`function(*tensors, **options)`, with one graph for each set of shapes and options. An option may hold tensors.
 
     The first call runs eagerly, which picks kernels, connects NCCL peers and creates any lasting buffers. The
     second is captured and later ones replay it. Each call runs the function exactly once, so it may keep state
@@ -43,26 +45,29 @@ class Graphed:
     def __init__(self, function: Callable[..., Tensor], capture: Capture | None) -> None:
         self.function, self.capture = function, capture
         self._seen: set[Hashable] = set()
-        self.graphs: dict[Hashable, tuple[list[Tensor], Replay, Tensor]] = {}
+        self.graphs: dict[Hashable, tuple[list[Any], Replay, Tensor]] = {}
 
     @torch.no_grad()
-    def __call__(self, *tensors: Tensor, **options: Hashable) -> Tensor:
-        key = (tuple((t.shape, t.dtype) for t in tensors), tuple(sorted(options.items())))
+    def __call__(self, *tensors: Tensor, **options: Any) -> Tensor:
+        options = dict(sorted(options.items()))
+        leaves = tree_leaves((tensors, options))
+        key = (*options, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves))
         if self.capture is None or key not in self._seen:
             self._seen.add(key)
             return self.function(*tensors, **options)
         if key in self.graphs:
             inputs, replay, output = self.graphs[key]
-            for static, tensor in zip(inputs, tensors):
-                static.copy_(tensor)
+            for static, leaf in zip(inputs, leaves):
+                if isinstance(static, Tensor):
+                    static.copy_(leaf)
             replay()
         else:
-            inputs = [tensor.clone() for tensor in tensors]
+            tensors, options = tree_map_only(Tensor, Tensor.clone, (tensors, options))
             try:
-                replay, output = self.capture(lambda: self.function(*inputs, **options))
+                replay, output = self.capture(lambda: self.function(*tensors, **options))
             except RuntimeError as error:
                 raise UserError(f"CUDA graph capture failed: run with --no-cuda-graph [{one_line(error)}]") from error
-            self.graphs[key] = inputs, replay, output
+            self.graphs[key] = tree_leaves((tensors, options)), replay, output
         return output.clone()  # the next replay overwrites it
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from common.flow import FlowScheduler
 from common.sparse import patch_grid
 
 Batch = dict[str, Tensor]
+TABLE_TOKENS = 32_768  # the most that are encoded ahead
 
 
 @dataclass(frozen=True)
@@ -43,27 +44,55 @@ class Objective:
         if len(dataset) <= 100_000:
             self._encode_ahead()
 
+    def _distinct_tokens(self) -> tuple[Batch, Tensor] | None:
+        """The set's different captions, and which of them each sample has, with the empty caption's last."""
+        everyone = np.arange(len(self.dataset))
+        if self.dataset.captioned:
+            captions = [*self.dataset.captions(everyone), ""]
+            numbers = {caption: i for i, caption in enumerate(dict.fromkeys(captions))}
+            if len(numbers) > TABLE_TOKENS // 8:
+                return None
+            return self.encoder.tokenize(list(numbers), trim=True), torch.tensor([numbers[c] for c in captions])
+        tokens = self.dataset.read(everyone, list(self.empty))
+        rows = torch.cat([torch.cat([tokens[name].long(), empty.long()]) for name, empty in self.empty.items()], dim=1)
+        distinct, row_of = rows.unique(dim=0, return_inverse=True)
+        widths = [empty.shape[1] for empty in self.empty.values()]
+        return dict(zip(self.empty, distinct.split(widths, dim=1))), row_of
+
     def _encode_ahead(self) -> None:
         """A small set of captions is encoded once, in a fixed order, and the text encoder leaves the loop."""
-        tokens = self.dataset.read(np.arange(len(self.dataset)), list(self.empty))
-        rows = torch.cat([torch.cat([tokens[name].long(), empty.long()]) for name, empty in self.empty.items()], dim=1)
-        distinct, self._row_of = rows.unique(dim=0, return_inverse=True)  # the empty caption comes last
-        if len(distinct) * self.encoder.tokenizer.length <= 32_768:
-            widths = [empty.shape[1] for empty in self.empty.values()]
-            parts = [self.encoder(dict(zip(self.empty, chunk.split(widths, dim=1)))) for chunk in distinct.split(64)]
-            text, mask, *pooled = (torch.cat(part) for part in zip(*parts))
-            used = int(mask.any(0).nonzero().max()) + 1
-            used += -used % 8 * text.is_cuda  # attention kernels want aligned lengths
-            self._table = (text[:, :used], mask[:, :used], *pooled)
+        found = self._distinct_tokens()
+        if found is None or found[0]["t5_ids"].numel() > TABLE_TOKENS:
+            return
+        tokens, self._row_of = found
+        chunks = zip(*(array.split(64) for array in tokens.values()))
+        parts = [self.encoder(dict(zip(tokens, chunk))) for chunk in chunks]
+        text, mask, *pooled = (torch.cat(part) for part in zip(*parts))
+        used = int(mask.any(0).nonzero().max()) + 1
+        used += -used % 8 * text.is_cuda  # attention kernels want aligned lengths
+        self._table = (text[:, :used], mask[:, :used], *pooled)
 
     @property
     def text_length(self) -> int:
+        """The most text tokens that the model gets."""
         return self._table[0].shape[1] if self._table else self.encoder.tokenizer.length
+
+    def text_length_of(self, batch: Batch) -> int:
+        return self.text_length if self._table else batch["t5_ids"].shape[1] - self.encoder.tokenizer.dropped
+
+    def _captions(self, ids: np.ndarray, dropped: Tensor) -> Batch:
+        """The samples' captions in the form that `text` takes, with the empty one where `dropped`."""
+        if self._table:
+            return {"rows": self._row_of[torch.from_numpy(ids).masked_fill(dropped, -1)]}
+        if self.dataset.captioned:  # the shards' ids may be another encoder's
+            captions = ["" if drop else text for text, drop in zip(self.dataset.captions(ids), dropped.tolist())]
+            return self.encoder.tokenize(captions, trim=True)
+        stored = self.dataset.read(ids, list(self.empty))
+        return {name: torch.where(dropped[:, None], self.empty[name].long(), stored[name].long()) for name in stored}
 
     def draw(self, ids: np.ndarray, weights: np.ndarray, step: int, recipe: Recipe) -> Batch:
         """A micro-batch on the host. Each sample has its own generator, so no split over ranks changes it."""
-        names = ["latents", *(() if self._table else self.empty), *(["dino"] if recipe.repa else [])]
-        batch = self.dataset.read(ids, names)
+        batch = self.dataset.read(ids, ["latents", "dino"] if recipe.repa else ["latents"])
         shape = batch["latents"].shape
         tokens = math.prod(patch_grid(shape[2:], self.flow.patch_size))
         noise, chances, keep = np.empty(shape, np.float32), np.empty((len(ids), 2), np.float32), []
@@ -76,12 +105,7 @@ class Objective:
         sigma = self.flow.shifted(sigma if recipe.timesteps == "uniform" else sigma.sigmoid(), shape[2:])
         batch |= {"noise": torch.from_numpy(noise), "sigma": sigma, "weights": torch.from_numpy(weights)}
         batch |= {"keep": torch.from_numpy(np.stack(keep))} if keep else {}
-        dropped = dropout < recipe.caption_dropout
-        if self._table:
-            batch["rows"] = self._row_of[torch.from_numpy(ids).masked_fill(dropped, -1)]
-        for name, empty in () if self._table else self.empty.items():
-            batch[name] = torch.where(dropped[:, None], empty.long(), batch[name].long())
-        return batch
+        return batch | self._captions(ids, dropout < recipe.caption_dropout)
 
     def text(self, batch: Batch) -> Sequence[Tensor]:
         return [part[batch["rows"]] for part in self._table] if self._table else self.encoder(batch)

@@ -15,6 +15,7 @@ import torch
 from PIL import ExifTags, Image, ImageCms, ImageDraw, ImageFile, ImageFont, ImageOps, PngImagePlugin
 from torch import Tensor
 
+from common.cli import UserError
 from common.files import atomic
 from common.tensors import resize_and_crop
 
@@ -98,6 +99,17 @@ def decode_picture(
     return resize_and_crop(
         _flatten(image, background), target, reduced_from=(height, width, factor) if factor > 1 else None
     )
+
+
+def read_picture(source: Image.Image | str | Path) -> Image.Image:
+    """A user's picture at its own size, as prep would see it: upright, opaque sRGB."""
+    try:
+        image = source if isinstance(source, Image.Image) else open_picture(Path(source))[0]
+        upright = _flatten(ImageOps.exif_transpose(image), WHITE)
+    except (Unusable, OSError, SyntaxError) as error:  # Pillow's PNG reader raises the last
+        raise UserError(f"cannot use the picture {source} ({error})") from error
+    upright.info = {}  # its profile has been applied
+    return upright
 
 
 def to_float(pixels: Tensor) -> Tensor:

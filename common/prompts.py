@@ -14,7 +14,7 @@ MAX_PROMPT_CHARS = 20_000
 MAX_SIDE = 16_384
 
 
-def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batch: int) -> None:
+def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batch: int | None) -> None:
     group = parser.add_argument_group("what to draw")
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for more pictures")
@@ -29,7 +29,8 @@ def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batc
     add("--seed", type=cli.seed, default=0, help="picture i uses seed + i")
     add("--overwrite", action="store_true", help="replace the pictures that --out holds")
     add = parser.add_argument_group("speed").add_argument
-    add("--batch", type=cli.positive, default=batch, help="pictures denoised together")
+    by_size = "" if batch else "; by default 8, or fewer of very large ones"
+    add("--batch", type=cli.positive, default=batch, help=f"pictures denoised together{by_size}")
     add("--no-cuda-graph", action="store_true", help="launch kernels one by one")
     add("--compile", action="store_true", help="fuse kernels with torch.compile; the first start is slower")
     add("--engine", type=Path, metavar="DIR", help="run what build_trt.py left in DIR")

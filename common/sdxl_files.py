@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from common import hub
 from common.cli import UserError, loading, require
 from common.linfusion import DEFAULT_LINFUSION, apply_linfusion
 from common.records import hash_tensors
 from common.sdxl_layers import check_unet
-from common.vae import load_autoencoder, safe_dtype
+from common.vae_files import config_to_borrow, load_autoencoder, safe_dtype
 
 DEFAULT_SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -54,14 +55,19 @@ def _load_stock(name: str, config: str | None, dtype: torch.dtype, parts: dict[s
         if not (Path(name).is_file() and name.lower().endswith(".safetensors")):
             raise UserError(f"'{name}' is not a .safetensors file: check the path, or convert the checkpoint")
         return Stock.from_single_file(name, config=config, **options)
-    first, second = (None, "fp16") if dtype == torch.float32 else ("fp16", None)  # fp16 files halve the download
-    try:
-        return Stock.from_pretrained(name, variant=first, **options)
-    except (OSError, ValueError) as error:
-        try:
-            return Stock.from_pretrained(name, variant=second, **options)
-        except (OSError, ValueError) as other:
-            raise (other if first else error) from None
+    halved = dtype != torch.float32  # fp16 files halve the download
+    return hub.either_variant(lambda variant: Stock.from_pretrained(name, variant=variant, **options), halved)
+
+
+def _load_vae(vae: str, name: str, config: str | None, dtype: torch.dtype) -> Any:
+    """The VAE `vae`, with the normalisation that the model `name` was trained on."""
+    from diffusers.loaders import single_file_utils
+
+    served = name
+    if Path(name).is_file():  # its configs are where diffusers looks for those of its other parts
+        state = single_file_utils.load_single_file_checkpoint(name)
+        served = config or single_file_utils.fetch_diffusers_config(state)["pretrained_model_name_or_path"]
+    return load_autoencoder(vae, dtype, config_to_borrow(vae, served))
 
 
 def load_sdxl(
@@ -82,7 +88,8 @@ def load_sdxl(
     if loras:
         require("peft")
     with loading("SDXL model", name):
-        pipe = _load_stock(str(name), config, dtype, {"vae": load_autoencoder(vae, dtype)} if vae else {})
+        parts = {"vae": _load_vae(str(vae), str(name), config, dtype)} if vae else {}
+        pipe = _load_stock(str(name), config, dtype, parts)
     check_unet(pipe.unet)
     unet = pipe.unet.config
     sizes = unet.projection_class_embeddings_input_dim - pipe.text_encoder_2.config.projection_dim

@@ -18,8 +18,16 @@ from numpy.lib import format as npy
 from common.cli import UserError, one_line
 from common.files import atomic, check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SINCE_VERSION_2 = ("template", "vae_config")  # a shard without these settings is written as version 1
 REQUIRED = ("latents", "t5_ids", "t5_mask")
+
+
+def _stack(rows: Any) -> np.ndarray:
+    if not (rows and isinstance(rows[0], np.ndarray)):
+        return np.array(rows, dtype=str)
+    longest = max(map(len, rows))
+    return np.stack([np.pad(row, (0, longest - len(row))) for row in rows])
 
 
 class ShardWriter:
@@ -28,14 +36,17 @@ class ShardWriter:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._spools: dict[str, tuple[IO[bytes], np.ndarray]] = {}  # the bytes so far, and an empty example
-        self._strings: dict[str, list[str]] = collections.defaultdict(list)
+        self._lists: dict[str, list[Any]] = collections.defaultdict(list)
 
-    def append(self, group: str, arrays: Mapping[str, np.ndarray | Sequence[str]]) -> None:
-        """Adds rows to a group. The group "" has the plain array names, any other has `group/name`."""
+    def append(self, group: str, arrays: Mapping[str, np.ndarray | Sequence[Any]]) -> None:
+        """Adds rows to a group. The group "" has the plain array names, any other has `group/name`.
+
+        Rows given as a list are strings, or arrays of any lengths, which are padded with zeros to the longest.
+        """
         for name, rows in arrays.items():
             name = f"{group}/{name}" if group else name
             if not isinstance(rows, np.ndarray):
-                self._strings[name] += rows
+                self._lists[name] += rows
                 continue
             if name not in self._spools:
                 self._spools[name] = tempfile.TemporaryFile(dir=self.path.parent), rows[:0].copy()  # noqa: SIM115
@@ -53,9 +64,10 @@ class ShardWriter:
                     npy.write_array_header_1_0(file, {"descr": like.dtype.str, "fortran_order": False, "shape": shape})
                     spool.seek(0)
                     shutil.copyfileobj(spool, file, 1 << 22)
-            for name, text in {**self._strings, "meta": json.dumps({"format_version": FORMAT_VERSION, **meta})}.items():
+            version = FORMAT_VERSION if any(map(meta.get("settings", {}).get, SINCE_VERSION_2)) else 1
+            for name, rows in {**self._lists, "meta": json.dumps({"format_version": version, **meta})}.items():
                 with member(name) as file:
-                    npy.write_array(file, np.array(text, dtype=str), allow_pickle=False)
+                    npy.write_array(file, _stack(rows), allow_pickle=False)
 
 
 class Array(NamedTuple):

@@ -2,79 +2,65 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from common.cli import UserError, loading
+from common.cli import UserError
+from common.placement import moved
+from common.vae_files import load_autoencoder, safe_dtype
+
+__all__ = ["DEFAULT_VAE", "TILE_ABOVE", "VAE", "load_autoencoder", "safe_dtype"]
 
 DEFAULT_VAE = "madebyollin/sdxl-vae-fp16-fix"
 TILE_ABOVE = 2048 * 2048  # pixels of a frame that one device takes in one piece
-CLASSES = ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC", "AutoencoderKLWan")
-
-
-def load_autoencoder(name: str, dtype: torch.dtype) -> Any:
-    """The diffusers model in `name` or its `vae` folder; in fp32 if it would overflow in fp16."""
-    import diffusers
-
-    with loading("VAE", name):
-        if Path(name).suffix == ".safetensors":
-            model = diffusers.AutoencoderKL.from_single_file(name)
-            return model.to(safe_dtype(model.config, dtype))
-        folder = None
-        try:
-            config = diffusers.AutoencoderKL.load_config(name)
-        except OSError:
-            folder = "vae"
-            config = diffusers.AutoencoderKL.load_config(name, subfolder=folder)
-        # The config decides: a Tiny checkpoint loads into AutoencoderKL without an error, and without weights.
-        if (kind := config.get("_class_name")) not in CLASSES:
-            raise UserError(f"the VAE '{name}' is a {kind}: use one of {', '.join(CLASSES)}")
-        config.setdefault("force_upcast", kind == "AutoencoderKL")
-        model, report = getattr(diffusers, kind).from_pretrained(
-            name, subfolder=folder, dtype=safe_dtype(config, dtype), output_loading_info=True
-        )
-    if report["missing_keys"]:
-        raise UserError(f"the VAE '{name}' lacks weights such as {sorted(report['missing_keys'])[0]}: fetch it again")
-    return model
-
-
-def safe_dtype(config: Any, dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype == torch.float16 and config.get("force_upcast") else dtype
 
 
 class VAE:
     """Pixels (B, 3, T, H, W) in [-1, 1] <-> latents (B, C, T', H / spatial, W / spatial), both fp32.
 
-    With no model the latents are the pixels. A picture VAE treats each frame alone; Wan's turns 4k + 1 frames
-    into k + 1.
+    With no model the latents are the pixels. A picture VAE treats each frame alone; Wan's and Qwen-Image's turn
+    4k + 1 frames into k + 1.
     """
 
     def __init__(self, model: Any = None) -> None:
         self.model, self.kind = model, type(model).__name__
         self.channels, self.spatial, self.temporal = 3, 1, 1
+        self._fold = 1  # the side of the latent cells that are stacked into channels
         if model is None:
             return
         model.eval().requires_grad_(False)
         config = model.config
-        scale = config.get("scaling_factor", 1.0)
-        if self.kind == "AutoencoderKLWan":
+        if "z_dim" in config:
             self.channels, self.temporal = config.z_dim, 4
             self.spatial = 2 ** (len(config.dim_mult) - 1) * (config.get("patch_size") or 1)
         else:
             levels = config.get("encoder_block_out_channels") or config.block_out_channels
             self.channels, self.spatial = config.latent_channels, 2 ** (len(levels) - 1)
         mean, std = config.get("latents_mean"), config.get("latents_std")
-        if mean is None or std is None:
+        if self.kind == "AutoencoderKLFlux2":  # it normalises each place of a 2 x 2 cell on its own
+            self._fold = config.patch_size[0]
+            self.channels *= self._fold**2
+            self.spatial *= self._fold
+            mean, std = model.bn.running_mean.float(), (model.bn.running_var.float() + config.batch_norm_eps).sqrt()
+        elif mean is None or std is None:
             mean, std = config.get("shift_factor") or 0.0, 1.0
-        self._mean = torch.tensor(mean, device=model.device).view(1, -1, 1, 1, 1)
-        self._scale = scale / torch.tensor(std, device=model.device).view(1, -1, 1, 1, 1)
+        scale = config.get("scaling_factor", 1.0)
+        self._mean = torch.as_tensor(mean, device=model.device).view(1, -1, 1, 1, 1)
+        self._scale = scale / torch.as_tensor(std, device=model.device).view(1, -1, 1, 1, 1)
 
     @classmethod
-    def load(cls, name: str, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> "VAE":
-        return cls(None if name == "pixels" else load_autoencoder(name, dtype).to(device))
+    def load(
+        cls,
+        name: str,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        config: str | None = None,
+    ) -> "VAE":
+        """`config` is as for `load_autoencoder`."""
+        return cls(None if name == "pixels" else load_autoencoder(str(name), dtype, config).to(device))
 
     @property
     def patch(self) -> int:
@@ -107,17 +93,22 @@ class VAE:
 
         def mean(x: Tensor) -> Tensor:
             out = self.model.encode(x)[0]
-            return out if isinstance(out, Tensor) else out.mode()
+            out = out if isinstance(out, Tensor) else out.mode()
+            return F.pixel_unshuffle(out, self._fold) if self._fold > 1 else out
 
         return (self._run(mean, pixels) - self._mean) * self._scale
 
     @torch.no_grad()
     def decode(self, latents: Tensor, decoder: Any = None) -> Tensor:
         """`decoder` stands in for the model's own: it gets the latents with the normalisation undone."""
+
+        def own(z: Tensor) -> Tensor:
+            return self.model.decode(F.pixel_shuffle(z, self._fold) if self._fold > 1 else z)[0]
+
         pixels = latents.float()
         if self.model is not None:
             raw = pixels.to(self._mean.device) / self._scale + self._mean
-            pixels = self._run(decoder or (lambda z: self.model.decode(z)[0]), raw, at_once=1)
+            pixels = self._run(decoder or own, raw, at_once=1)
         if not pixels.isfinite().all():
             raise UserError("the picture holds NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return pixels
@@ -138,11 +129,16 @@ class VAE:
         """A second try for pictures that overflowed."""
         if self.model is None:
             return self.encode(pixels)
-        tensors = [*self.model.parameters(), *self.model.buffers()]
-        kept = [tensor.data for tensor in tensors]
-        try:
-            self.model.float()
+        with moved(self.model, torch.float32):
             return self.encode(pixels)
-        finally:
-            for tensor, data in zip([*self.model.parameters(), *self.model.buffers()], kept):
-                tensor.data = data
+
+    def agrees_with(self, other: "VAE") -> bool:
+        """Whether a model trained on one's latents can take the other's. Names and weights may differ."""
+        if (self.channels, self.spatial, self.temporal) != (other.channels, other.spatial, other.temporal):
+            return False
+        cells = torch.rand(2, 3, 1, 8, 8, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        pictures = F.interpolate(cells, (1, 16 * self.spatial, 16 * self.spatial), mode="trilinear")
+        ours, theirs = self.encode(pictures).cpu(), other.encode(pictures).cpu()
+        # The difference of two pictures too, since a large mean that both share would hide all else.
+        pairs = ((ours, theirs), (ours.diff(dim=0), theirs.diff(dim=0)))
+        return all((a - b).norm() <= 0.25 * b.norm() for a, b in pairs)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import models
+from benchmarks import joyai_models, models
 from tests.helpers import prep, train, write_pictures
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -54,6 +54,23 @@ def vae(shared):
 def sdxl(shared):
     models.sdxl("tiny").save_pretrained(shared / "sdxl")
     return shared / "sdxl"
+
+
+@pytest.fixture(scope="session")
+def upstream():
+    return joyai_models.joyai("tiny")
+
+
+@pytest.fixture(scope="session")
+def joyai(shared, upstream):
+    upstream.save_pretrained(shared / "joyai")
+    return shared / "joyai"
+
+
+@pytest.fixture(scope="session")
+def original(shared, upstream):
+    joyai_models.save_original(upstream, shared / "original")
+    return shared / "original"
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.helpers import ROOT, encoded, picture, write_tar
+import sample_dit
+from tests.helpers import ROOT, call, encoded, picture, pngs, write_pictures, write_tar
 
 COMMIT = "a" * 40
 
@@ -35,9 +36,11 @@ def hub():
                 siblings = [{"rfilename": n, "size": len(d), "blobId": sums[n]} for n, d in server.files.items()]
                 body = json.dumps({"id": "owner/name", "sha": COMMIT, "siblings": siblings}).encode()
             else:
-                name = path.rpartition("/")[2]
-                body, headers["ETag"] = server.files[name], f'"{sums[name]}"'
-                if self.command == "GET":
+                name = path.partition("/resolve/")[2].partition("/")[2]  # after the revision
+                if name not in server.files:
+                    status, headers["X-Error-Code"] = 404, "EntryNotFound"
+                body, headers["ETag"] = server.files.get(name, b""), f'"{sums.get(name)}"'
+                if self.command == "GET" and status == 200:
                     server.downloads.append(name)
                     server.on_download()
                     status = 403 if name in server.flaky and server.downloads.count(name) == 1 else 200
@@ -111,3 +114,17 @@ def test_a_dit_loads_by_hub_name(hub, trained, tmp_path):
     code = "from common.dit_files import load_dit; print(load_dit('owner/name').proj_out.bias.tolist())"
     found = json.loads(run(hub, tmp_path, "-c", code).splitlines()[-1])
     assert torch.equal(torch.tensor(found), load_file(trained / "model.safetensors")["proj_out.bias"])
+
+
+@pytest.mark.parametrize("layout", ["joyai", "original"])
+def test_joyai_loads_by_hub_name_and_prep_fetches_only_its_vae(layout, hub, tmp_path, request):
+    folder = request.getfixturevalue(layout)
+    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    src = write_pictures(tmp_path / "src", [(32, 32)])
+    run(hub, tmp_path, "prep_latents.py", *f"--model owner/name --src {src} --size 32 --out {tmp_path}/data".split())
+    assert {name.split("/")[0] for name in hub.downloads if name.endswith((".safetensors", ".pth"))} == {"vae"}
+
+    job = f"--prompt cat --image {src}/000.png --height 32 --steps 2 --out {tmp_path}"
+    run(hub, tmp_path, "sample_dit.py", *f"--model owner/name {job}/named".split())
+    call(sample_dit, f"--model {folder} {job}/local")
+    assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1

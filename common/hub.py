@@ -1,0 +1,46 @@
+"""Names of models and their parts, on the disk or on the hub."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+REPOSITORY = r"[\w-][\w.-]*/[\w.-]+"
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+
+
+def is_weights_file(name: str) -> bool:
+    return name.lower().endswith(WEIGHT_SUFFIXES)
+
+
+def is_repository(name: str) -> bool:
+    """Whether `name` is OWNER/NAME, and no path."""
+    return bool(re.fullmatch(REPOSITORY, name)) and not is_weights_file(name) and not Path(name).exists()
+
+
+def locate(name: str, weights: bool = True) -> str:
+    """Fetches OWNER/NAME/PART, a folder or a file of a repository, and returns its path. Other names pass through.
+
+    Without `weights`, only a folder's configs and tokenizers are fetched.
+    """
+    from huggingface_hub import snapshot_download
+
+    match = re.fullmatch(f"({REPOSITORY})/(.+)", name)
+    if not match or Path(name.split("/")[0]).exists():
+        return name
+    repository, part = match.groups()
+    unwanted = [] if weights else [f"{part}/*{suffix}" for suffix in WEIGHT_SUFFIXES]
+    return str(Path(snapshot_download(repository, allow_patterns=[part, f"{part}/*"], ignore_patterns=unwanted), part))
+
+
+def either_variant(load: Callable[[str | None], T], prefer_fp16: bool = False) -> T:
+    """`load(variant)`, for a folder that has plain weights, `.fp16.` ones, or both."""
+    errors = {}
+    for variant in ("fp16", None) if prefer_fp16 else (None, "fp16"):
+        try:
+            return load(variant)
+        except (OSError, ValueError) as error:
+            errors[variant] = error
+    raise errors[None]
