@@ -30,7 +30,7 @@ from common.video import save_mp4
 
 SHEET_PICTURES = 64
 BATCH = 8
-BATCH_VALUES = 2**26  # tokens times width in a default batch: about 6 GiB of activations in bf16
+BATCH_VALUES = 2**26  # tokens times width in a default batch: about 4.5 GiB of activations in bf16
 
 
 def make_parser() -> cli.Parser:

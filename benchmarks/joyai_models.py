@@ -13,7 +13,12 @@ from PIL import Image
 from torch import Tensor
 
 from benchmarks.models import WORDS
-from common.joyai_text import PICTURE, chat_template
+from common.dit import DiT, DiTConfig
+from common.dit_pipeline import DiTPipeline
+from common.joyai import PIPELINES, PUBLISHED
+from common.joyai_text import PICTURE, JoyTextEncoder, chat_template
+from common.settings import Settings
+from common.vae import VAE
 
 # The published configs, and the same shrunk. A tiny VAE keeps the published depth, which Wan's own key names assume.
 SIZES: dict[str, dict[str, dict[str, Any]]] = {
@@ -89,8 +94,10 @@ def joyai(size: str, plus: bool = False, tokenizer: Any = None) -> Any:
     if size == "tiny":  # as initialised, the text and the references would barely reach the output
         for parameter in (*dit.parameters(), *encoder.parameters()):
             parameter.data += torch.randn_like(parameter) * 0.1
+    with torch.device("cpu"):
+        scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=4.0)
     pipe = getattr(diffusers, f"{kind}Pipeline")(
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=4.0),
+        scheduler=scheduler,
         vae=vae,
         text_encoder=encoder,
         tokenizer=tokenizer,
@@ -99,6 +106,38 @@ def joyai(size: str, plus: bool = False, tokenizer: Any = None) -> Any:
     )
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def in_bf16(size: str, device: torch.device, plus: bool = False) -> Any:
+    """`joyai`, made on `device` in bf16: in fp32 the full size would not fit on one GPU."""
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with device:
+            return joyai(size, plus)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def share_weights(pipe: Any, folder: Path) -> DiTPipeline:
+    """Our pipeline on the very tensors of `pipe`, so that both fit on one GPU. `folder` gets the tokenizer."""
+
+    class SharedEncoder(JoyTextEncoder):
+        def _load(self, dtype: torch.dtype) -> Any:
+            return self._trim(pipe.text_encoder.model)  # upstream reads the states before the norm too
+
+    for part in (pipe.tokenizer, pipe.processor.image_processor):
+        part.save_pretrained(folder)
+    settings = Settings.read(PUBLISHED | {"editing": PIPELINES[type(pipe).__name__]})
+    names = ("hidden_size", "num_attention_heads", "num_layers", "text_dim", "rope_dim_list")
+    with torch.device("meta"):
+        dit = DiT(DiTConfig(**{name: pipe.transformer.config[name] for name in names}))
+    dit.load_state_dict(_original_dit(pipe), assign=True)
+    encoder = SharedEncoder(str(folder), settings.t5_len, None, 0, pipe.device, pipe.dtype)
+    return DiTPipeline(VAE(pipe.vae), encoder, settings.flow(dit.config), dit, settings)
+
+
+def _original_dit(pipe: Any) -> dict[str, Tensor]:
+    return {key.replace(".attn.", "."): value for key, value in pipe.transformer.state_dict().items()}
 
 
 def _wan_name(key: str) -> str:
@@ -130,8 +169,7 @@ def save_original(pipe: Any, folder: Path) -> None:
     """The layout of the original repository."""
     for part in ("transformer", "vae"):
         (folder / part).mkdir(parents=True)
-    dit = {key.replace(".attn.", "."): value for key, value in pipe.transformer.state_dict().items()}
-    torch.save(dit, folder / "transformer/transformer.pth")
+    torch.save(_original_dit(pipe), folder / "transformer/transformer.pth")
     torch.save({_wan_name(key): value for key, value in pipe.vae.state_dict().items()}, folder / "vae/Wan2.1_VAE.pth")
     for part in (pipe.text_encoder, pipe.tokenizer, pipe.processor.image_processor):
         part.save_pretrained(folder / "JoyAI-Image-Und")

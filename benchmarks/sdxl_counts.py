@@ -5,51 +5,18 @@
 The real layers run with guidance in fp16, as a rank with neighbours on both sides. Nothing is timed.
 """
 
-import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import models
+from benchmarks.counting import FusedAttention, Memory
 from common import ranks, sdxl_layers
 from common.bands import Bands, split_rows
 from common.sdxl_denoiser import Denoiser, Options
-
-
-class Memory(TorchDispatchMode):
-    """The peak of the bytes that operations have made and that are still alive."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.live: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self.peak = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if not func.is_view:
-            self.live.update(
-                {
-                    t.untyped_storage(): t.untyped_storage().nbytes()
-                    for t in tree_leaves(result)
-                    if isinstance(t, torch.Tensor)
-                }
-            )
-            self.peak = max(self.peak, sum(self.live.values()))
-        return result
-
-
-class FusedAttention(torch.overrides.TorchFunctionMode):
-    """The meta device would spell attention out as a full matrix, which no GPU kernel holds."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            return torch.ops.aten._scaled_dot_product_flash_attention(*args)[0]
-        return func(*args, **kwargs or {})
 
 
 @torch.no_grad()

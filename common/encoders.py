@@ -91,7 +91,9 @@ class TextEncoder:
         if text_config(self.name).model_type in T5_KINDS:
             safe = torch.float32 if dtype == torch.float16 else dtype  # T5's activations overflow fp16
             return _frozen(transformers.AutoModelForTextEncoding, "text encoder", self.name, safe)
-        whole = _frozen(transformers.AutoModel, "text encoder", self.name, dtype)
+        return self._trim(_frozen(transformers.AutoModel, "text encoder", self.name, dtype))
+
+    def _trim(self, whole: Any) -> Any:
         language = getattr(whole, "language_model", whole)
         language.config.use_cache = False
         if hasattr(language, "norm"):

@@ -17,6 +17,7 @@ from common.tokens import Tokenizer, companion_folder
 MARKER = re.compile(r"(<\|\w+\|>)")
 PICTURE = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 MAX_STATES = 4096  # of pictures and prompt together; upstream keeps the last ones
+_warn_once = functools.cache(warn)
 
 
 @functools.cache
@@ -85,12 +86,12 @@ class JoyTextEncoder(TextEncoder):
     def _look(self, text: str, patches: Any) -> Tensor:
         """(L, D), for the pictures' tokens and then the text's."""
         sizes = patches.image_grid_thw.prod(1) // self._processor.merge_size**2
-        ids = torch.tensor([self.tokenizer.row_with_pictures(text, sizes.tolist())], device=self.device)
+        ids = torch.tensor([self.tokenizer.row_with_pictures(text, sizes.tolist())]).to(self.device)
         is_picture = ids == self.model.config.image_token_id
         output = self.model(input_ids=ids, mm_token_type_ids=is_picture.int(), **patches)
         states = output.last_hidden_state[0, self.tokenizer.dropped :]
         if len(states) > MAX_STATES:
-            warn(f"the pictures and the prompt make {len(states)} tokens: as upstream, the last {MAX_STATES} are kept")
+            _warn_once(f"the pictures and the prompt make over {MAX_STATES} tokens: as upstream, the last are kept")
         return states[-MAX_STATES:]
 
     def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, SCRIPTS
+from tests.helpers import ROOT, SCRIPTS, picture
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FILES = [*PAGES, *ROOT.glob("examples/*.s*"), *(ROOT / f"{script}.py" for script in SCRIPTS)]
@@ -32,11 +32,14 @@ def test_every_flag_exists(path):
         assert flags(rest) <= known[script]
 
 
-@pytest.mark.parametrize("page", ["common.md", "sample-dit.md", "sdxl.md"])
-def test_python_examples_run(page, trained, sdxl, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["common.md", "sample-dit.md", "joyai.md", "sdxl.md"])
+def test_python_examples_run(page, trained, sdxl, joyai, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    picture(0).save("fox.jpg")
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
     assert "import" in code
+    code = code.replace("jdopensource/JoyAI-Image-Edit-Diffusers", str(joyai)).replace("(1, 768, 1024)", "(1, 32, 32)")
+    code = code.replace("cuda", "cpu")
     exec(code.replace("run/model", str(trained)).replace("stabilityai/stable-diffusion-xl-base-1.0", str(sdxl)), {})
 
 

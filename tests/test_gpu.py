@@ -14,7 +14,7 @@ from benchmarks.local_ranks import run_ranks
 from common import ranks
 from common.graphs import Graphed, default_capture
 from common.sdxl_pipeline import SDXLPipeline
-from tests.helpers import call, error, metric, pngs, prep, train, weights, write_pictures
+from tests.helpers import call, error, metric, picture, pngs, prep, train, weights, write_pictures
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 JOB = dict(height=168, width=104, num_inference_steps=8)
@@ -94,6 +94,22 @@ def test_dit_graphs_equal_eager_and_the_cpu(trained, tmp_path):
     assert np.array_equal(pngs(tmp_path / "graph"), pngs(tmp_path / "eager"))
     for name in ("compiled", "cpu", "shard"):
         assert np.abs(pngs(tmp_path / name) - pngs(tmp_path / "eager")).mean() < 3
+
+
+def sample(flags):
+    torch.backends.cudnn.allow_tf32 = False
+    call(sample_dit, flags)
+
+
+@pytest.mark.parametrize("edit", [False, True])
+def test_joyai_under_graphs_and_offloaded_equals_the_cpu(edit, joyai, tmp_path):
+    picture(0).save(tmp_path / "photo.png")
+    job = f"--model {joyai} --prompt cat --prompt dog --batch 1 --height 32 --width 48 --steps 4 --dtype fp32"
+    job += f" --image {tmp_path}/photo.png" * edit
+    sample(f"{job} --device cpu --out {tmp_path}/cpu")
+    for name, flags in {"graph": "", "offload": "--cpu-offload"}.items():
+        run_ranks(1, sample, f"{job} {flags} --out {tmp_path / name}")
+        assert np.abs(pngs(tmp_path / name) - pngs(tmp_path / "cpu")).max() <= 1
 
 
 def test_prep_on_a_gpu_equals_the_cpu(t5, vae, dino, tmp_path):

@@ -15,7 +15,7 @@ import build_trt
 import prep_latents
 import sample_dit
 import train_dit
-from benchmarks import joyai_models
+from benchmarks import joyai_memory, joyai_models
 from benchmarks.joyai_models import run_upstream
 from benchmarks.local_ranks import run_ranks
 from common import fsdp, ranks
@@ -181,6 +181,13 @@ def test_offloaded_and_sharded_edits_equal_upstream(joyai, original, upstream, t
         assert np.abs(pngs(tmp_path / "out") - expected).max() <= 1
         shutil.rmtree(tmp_path / "out")
     assert max(run_ranks(2, share_of_the_dit, f"--model {original} --shard")) < 0.51
+
+
+def test_the_full_size_model_fits_80_gb_and_offloaded_24():
+    (peaks,) = joyai_memory.measure(["Edit 1024 px"]).values()
+    dit, encoder = 2 * 16.26e9 / 2**30, 2 * 8.1e9 / 2**30
+    assert dit + encoder < peaks["One GPU"] < 70 and encoder < peaks["--cpu-offload"] < 20
+    assert encoder + dit / 8 < peaks["--shard on 8"] < dit
 
 
 def test_each_part_has_its_flag_for_precision(joyai):

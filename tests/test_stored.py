@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 
 import sample_dit
-from common.dit_files import Weights
+from common.dataset import Dataset
+from common.dit_files import Weights, read_settings
 from common.engines import Engine
 from tests import interface
 from tests.helpers import ROOT, SCRIPTS, call, metric, pngs, refusal, train
 
 V1 = ROOT / "tests/stored/v1"
-# The version of the checkpoint and the model, and the lower bound of its shift. Shards are all of version 1.
-RUNS = pytest.mark.parametrize(("stored", "least_shift"), [(V1, 1), (V1.with_name("v2"), 5)], ids=["v1", "v2"])
+V2, V3 = V1.with_name("v2"), V1.with_name("v3")
+# The version of the checkpoint and the model, and the lower bound of its shift. Their shards are of version 1.
+RUNS = pytest.mark.parametrize(("stored", "least_shift"), [(V1, 1), (V2, 5), (V3, 5)], ids=["v1", "v2", "v3"])
 
 
 @RUNS
@@ -34,6 +36,22 @@ def test_a_stored_model_draws_the_same_picture(stored, least_shift, tmp_path):
     for name, extra in (("default", ""), ("given", f"--shift {least_shift}")):
         call(sample_dit, f"{flags}/{name} {extra}")
         assert np.abs(pngs(tmp_path / name) - pngs(stored / "samples")).max() <= 1
+
+
+def test_a_fine_tune_begun_with_version_2_keeps_the_shift_that_it_had(tmp_path):
+    config = shutil.copytree(V2 / "run/model", tmp_path / "start") / "config.json"
+    config.write_text(config.read_text().replace('"shift": null', '"shift": 1.0'))
+    out = shutil.copytree(V2 / "tuned", tmp_path / "run")
+    train(V1 / "latents", out, f"--model {V1}/config.json --t5 {V1}/t5 --steps 4 --init {config.parent}")
+    assert metric(out) == pytest.approx(metric(V2 / "tuned"), rel=1e-4)
+
+
+def test_version_2_shards_and_a_fine_tuned_joyais_settings_open_whole():
+    dataset, stored, everyone = Dataset(V3 / "latents"), np.load(V3 / "latents/shard_0000.npz"), np.arange(3)
+    assert (dataset.settings.template, dataset.settings.t5_len) == ("joyai", 2048)
+    assert dataset.captions(everyone) == ["a", "an the", "the of and"]
+    assert np.array_equal(dataset.read(everyone, ["latents"])["latents"][:, :, 0], stored["latents"])
+    assert read_settings(V3 / "joyai").items() >= json.loads((V3 / "joyai/config.json").read_text())["pipeline"].items()
 
 
 def test_a_version_1_engine_record_still_fits_its_model():

@@ -1,0 +1,63 @@
+"""Running full-size models on the meta device, to count what they would take on a GPU."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+
+def _storages(tree: Any) -> list[Any]:
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class Memory(TorchDispatchMode):
+    """The peak of the bytes that operations have made and that are still alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.live.update(set(_storages(result)) - set(_storages(args)))
+        self.peak = max(self.peak, self.now())
+        return result
+
+    def now(self) -> int:
+        return sum(storage.nbytes() for storage in self.live)  # FSDP frees a storage by resizing it
+
+
+class FusedAttention(torch.overrides.TorchFunctionMode):
+    """The meta device would spell attention out as a full matrix, which no GPU kernel holds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            inputs = args[:3] or [kwargs[name] for name in ("query", "key", "value")]
+            return aten._scaled_dot_product_flash_attention(*inputs)[0]
+        return func(*args, **kwargs)
+
+
+class RealIntegers(TorchDispatchMode):
+    """Keeps ids, masks and grids on the CPU, where code can read them. Any other question gets the answer True."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        on_meta = [leaf.is_meta for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        if func is aten._local_scalar_dense.default and any(on_meta):
+            return True
+        if any(on_meta) and func is not aten.index.Tensor and not func._schema.is_mutable:
+            args = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args)
+        result = func(*args, **kwargs)
+        knowable = not any(on_meta) or func is aten.new_ones.default
+        if knowable and isinstance(result, Tensor) and result.is_meta and not result.is_floating_point():
+            if func is aten.new_ones.default:
+                return torch.ones(result.shape, dtype=result.dtype)
+            return func(*args, **kwargs | {"device": torch.device("cpu")})
+        return result
