@@ -19,16 +19,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import cli, exports, ranks, sdxl_files
-from common.builder import Builder
-from common.cli import UserError, log, warn
-from common.dit_files import Weights, load_dit, read_settings
-from common.engines import TOLERANCE, TYPES, OnnxEngine, TensorRTEngine, gpu_architecture, relative_error
+from common import cli
+from common.console import log, warn
+from common.errors import UserError, one_line
+from common.export.models import dit_export, unet_export, vae_export
+from common.export.onnx import Export, export_checked
 from common.files import NewerFormat, atomic, sweep, write_json
-from common.manifest import Component, read_manifest
-from common.ranges import Span, describe_interface, read_graph, resolve, span
-from common.records import FORMAT_VERSION, hash_files, onnx_path, read_record, record_path
-from common.vae import VAE
+from common.models.dit_files import Weights, load_dit, read_settings
+from common.models.vae import VAE
+from common.runtime import ranks
+from common.runtime.hashes import hash_files
+from common.sdxl import files as sdxl_files
+from common.sdxl.files import load_sdxl
+from common.trt.builder import Builder
+from common.trt.engines import TOLERANCE, TYPES, OnnxEngine, TensorRTEngine, gpu_architecture, relative_error
+from common.trt.manifest import Component, read_manifest
+from common.trt.ranges import Span, describe_interface, read_graph, resolve, span
+from common.trt.records import FORMAT_VERSION, onnx_path, read_record, record_path
 
 RANGES = ("batch", "frames", "height", "width", "text_len")
 USUAL_PROMPT_TOKENS = 64  # what an engine is tuned for where a template allows thousands
@@ -138,11 +145,11 @@ def verify(plan: Path, record: dict[str, Any], reference: Reference, device: tor
         with torch.no_grad():
             expected, oracle_ms = timed(oracle, 3)
     except Exception as error:  # plugin operators, or inputs that can't be random: no reason to lose the engine
-        return {"skipped": f"its reference can't run [{cli.one_line(error)}]"}
+        return {"skipped": f"its reference can't run [{one_line(error)}]"}
     try:
         found, engine_ms = timed(TensorRTEngine(plan, record).run, 10)
     except NotImplementedError as error:
-        return {"skipped": cli.one_line(error)}
+        return {"skipped": one_line(error)}
     error_found = float(torch.tensor([relative_error(a, b) for a, b in zip(found, expected)]).max())
     log(f"engine: {engine_ms:.2f} ms; {name}: {oracle_ms:.2f} ms; relative error {error_found:.1e}")
     if not error_found <= (limit := max(TOLERANCE[record.get("precision", "fp16")], 1e-2)):  # fp32 runs as TF32
@@ -208,11 +215,11 @@ def build_manifest(args: argparse.Namespace, builder: Builder) -> None:
 
 
 def build_model(
-    args: argparse.Namespace, builder: Builder | None, name: str, export: exports.Export, record: dict[str, Any]
+    args: argparse.Namespace, builder: Builder | None, name: str, export: Export, record: dict[str, Any]
 ) -> None:
     onnx = onnx_path(Path(args.out), name)
     if stale(onnx, record, args.force):
-        exports.export_checked(export, onnx, record, args.device)
+        export_checked(export, onnx, record, args.device)
 
     def reference() -> tuple[list[Tensor], Any, str]:
         export.model.to(args.device)
@@ -247,7 +254,7 @@ def build_dit(args: argparse.Namespace, builder: Builder | None, dtype: str) -> 
     text_len = Span(1, usual, settings.t5_len)
     ranges = choose_ranges(args, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=text_len)
     model = load_dit(weights, config, dtype=cli.DTYPES[dtype])
-    export = exports.dit_export(model, ranges, settings.spatial, settings.temporal)
+    export = dit_export(model, ranges, settings.spatial, settings.temporal)
     record = {"source_hash": weights.digest(config), "dtype": dtype, "ranges": ranges, "multiples": multiples}
     build_model(args, builder, "dit", export, record)
 
@@ -255,12 +262,12 @@ def build_dit(args: argparse.Namespace, builder: Builder | None, dtype: str) -> 
 def build_sdxl(args: argparse.Namespace, builder: Builder | None, dtype: str) -> None:
     parts = {name: getattr(args, name) for name in ("config", "vae", "lora", "linfusion")}
     hashes: dict[str, str] = {}
-    pipe = sdxl_files.load_sdxl(args.sdxl, cli.DTYPES[dtype], hashes=hashes, **parts)
+    pipe = load_sdxl(args.sdxl, cli.DTYPES[dtype], hashes=hashes, **parts)
     spatial, window = VAE(pipe.vae).spatial, pipe.tokenizer_2.model_max_length
     native, multiples = pipe.unet.config.sample_size * spatial, {"height": spatial, "width": spatial}
     text_len = Span(window, window, 3 * window)
     ranges = choose_ranges(args, native, native, multiples, batch=Span(1, 1, 1), text_len=text_len)
-    for name, make in (("unet", exports.unet_export), ("vae", exports.vae_export)):
+    for name, make in (("unet", unet_export), ("vae", vae_export)):
         record = {"source_hash": hashes[name], "dtype": dtype, "ranges": ranges, "multiples": multiples}
         build_model(args, builder, name, make(getattr(pipe, name), ranges, spatial), record)
 

@@ -27,24 +27,26 @@ import torch
 from PIL import ImageColor
 from torch import Tensor
 
-from common import cli, ranks
-from common.cache import Cache, Report
-from common.cli import UserError, log
-from common.decoding import Decoder, Item, decode_all, make_buckets
-from common.dit_files import read_settings
-from common.encoders import DEFAULT_CLIP, DEFAULT_T5, Teacher, check_text_encoder
-from common.members import Skip
-from common.pictures import psnr, to_float
-from common.prefetch import prefetch
+from common import cli
+from common.console import is_main, log, progress, warn
+from common.data.captions import CAPTION_FIELDS, Sample
+from common.data.decoding import Decoder, Item, decode_all, make_buckets
+from common.data.ledger import Cache, Report
+from common.data.members import Skip
+from common.data.shards import ShardWriter
+from common.data.sources import DEFAULT_SOURCE, Source, find_sources
+from common.errors import UserError, require
+from common.models.dit_files import read_settings
+from common.models.encoders import DEFAULT_CLIP, DEFAULT_T5, Teacher, check_text_encoder
+from common.models.settings import Settings
+from common.models.tokens import Tokenizer
+from common.models.vae import DEFAULT_VAE, VAE
+from common.pixels import psnr, to_float
+from common.runtime import ranks
+from common.runtime.prefetch import prefetch
+from common.runtime.workers import Workers
 from common.sample_logger import SampleLogger
-from common.samples import CAPTION_FIELDS, Sample
-from common.settings import Settings
-from common.shards import ShardWriter
-from common.sources import DEFAULT_SOURCE, Source, find_sources
 from common.sparse import patch_grid
-from common.tokens import Tokenizer
-from common.vae import DEFAULT_VAE, VAE
-from common.workers import Workers
 
 
 def colour(text: str) -> list[int]:
@@ -247,7 +249,7 @@ class Encoder:
         try:
             decoded = torch.cat([self.vae.decode(self.vae.encode(x[None]).half()) for x in originals]).clamp(-1, 1)
         except UserError as error:
-            return cli.warn(f"no preview: {error}")
+            return warn(f"no preview: {error}")
         labels = [f"{psnr(a, b):.1f} dB: {caption}" for a, b, caption in zip(originals, decoded, batch.captions)]
         path = SampleLogger(out).log("preview", decoded, originals, batch.index, labels)
         log(f"reconstructions have {psnr(originals, decoded):.1f} dB PSNR: see {path}")
@@ -255,8 +257,8 @@ class Encoder:
 
 def encode_all(batches: Iterator[Batch], encoder: Encoder, cache: Cache, shards: int) -> None:
     """Stays one batch behind the GPU, so that tokenising and writing happen while it works."""
-    writer, behind, previewed, samples = None, None, not cli.is_main(), 0
-    with cli.progress(total=shards, unit="shard", miniters=0) as bar:
+    writer, behind, previewed, samples = None, None, not is_main(), 0
+    with progress(total=shards, unit="shard", miniters=0) as bar:
         for batch in batches:
             writer = writer or cache.begin(batch.index)
             if batch.keys and not previewed:
@@ -297,7 +299,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args.min_size = args.min_size or max(args.size // 4, 1)
     fields = (args.caption_field,) if args.caption_field else CAPTION_FIELDS
     if args.frames > 1:
-        cli.require("av")
+        require("av")
     sources = find_sources(args.src, Path(args.out), args.shard_size, fields)
     wanted = range(len(sources))[args.start : args.end]
     if not wanted:

@@ -18,15 +18,19 @@ from pathlib import Path
 
 from PIL import Image
 
-from common import cli, joyai, prompts, ranks
-from common.cli import UserError, log, warn
-from common.dit import DiT
-from common.dit_files import Weights, read_settings, sharding
-from common.dit_pipeline import DiTPipeline, length_class, load_pipeline
-from common.engines import Engine, engine_dtype, load_engine
-from common.graphs import Graphed, default_capture, prepare_compiler
-from common.pictures import contact_sheet, read_picture, save_png, to_pil
-from common.video import save_mp4
+from common import cli
+from common.console import log, progress, warn
+from common.errors import UserError, require
+from common.media.pictures import read_picture
+from common.models import joyai
+from common.models.dit import DiT
+from common.models.dit_files import Weights, read_settings, sharding
+from common.pixels import contact_sheet, save_mp4, save_png, to_pil
+from common.runtime import ranks
+from common.runtime.graphs import Graphed, default_capture, prepare_compiler
+from common.sampling import prompts
+from common.sampling.pipeline import DiTPipeline, length_class, load_pipeline
+from common.trt.engines import Engine, engine_dtype, load_engine
 
 SHEET_PICTURES = 64
 BATCH = 8
@@ -179,7 +183,7 @@ def draw_pictures(
     if args.image:
         notes["images"] = [str(path) for path in args.image]
 
-    with contextlib.closing(graphed), cli.progress(total=len(rounds) * args.steps, unit="step") as bar:
+    with contextlib.closing(graphed), progress(total=len(rounds) * args.steps, unit="step") as bar:
         for numbers in rounds:
             mine = numbers[world.rank :: world.size]
             if not mine and not is_sharded(args):
@@ -207,7 +211,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         pipeline = load(args, world)
         shape = pipeline.choose_shape(pictures, args.frames, args.height, args.width)
         if clips := shape[0] > 1:
-            cli.require("av")
+            require("av")
         if not pictures:  # an edit's prompt is not cut
             check_prompts(pipeline, list({*texts, args.negative_prompt or ""}))
         ranks.barrier()  # every rank has seen --out empty

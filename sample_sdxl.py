@@ -15,12 +15,18 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
-from common import cli, prompts, ranks, sdxl_files
-from common.cli import UserError, log
-from common.pictures import Unusable, open_picture, save_png
-from common.sdxl_denoiser import CHOICES
-from common.sdxl_pipeline import SDXLPipeline
-from common.sdxl_text import count_windows
+from common import cli
+from common.console import log
+from common.errors import UserError
+from common.media.pictures import Unusable, open_picture
+from common.pixels import save_png
+from common.runtime import ranks
+from common.sampling import prompts
+from common.sdxl import files as sdxl_files
+from common.sdxl.denoiser import CHOICES
+from common.sdxl.files import DEFAULT_SDXL, SCHEDULERS
+from common.sdxl.pipeline import SDXLPipeline
+from common.sdxl.text import count_windows
 
 MODEL_FLAGS = ("config", "vae", "lora", "linfusion", "scheduler", "karras")
 MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "cache_interval")
@@ -29,9 +35,9 @@ MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "cache_inte
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="samples")
     add = parser.add_argument_group("model").add_argument
-    add("--model", default=sdxl_files.DEFAULT_SDXL, metavar="NAME|DIR|FILE", help="hub name, folder or .safetensors")
+    add("--model", default=DEFAULT_SDXL, metavar="NAME|DIR|FILE", help="hub name, folder or .safetensors")
     sdxl_files.add_flags(add)
-    add("--scheduler", choices=list(sdxl_files.SCHEDULERS), help="the model's own by default")
+    add("--scheduler", choices=list(SCHEDULERS), help="the model's own by default")
     add("--karras", action="store_true", help="Karras sigmas, for euler and dpmpp_2m")
     prompts.add_flags(parser, steps=50, guidance=5.0, batch=1)
     add = parser.add_argument_group("starting from a picture").add_argument

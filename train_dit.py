@@ -26,25 +26,27 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from common import cli, fsdp, ranks
-from common.checkpoints import Checkpoints, newest_record
-from common.cli import UserError, log, warn
-from common.dataset import Dataset, Order, split_batch
-from common.dit import PRESETS, DiT, DiTConfig
-from common.dit_files import Weights, config_fields, make_config, read_settings, save_dit
-from common.encoders import text_width
-from common.graphs import prepare_compiler
-from common.metrics import MetricsFile, memory_plan, peak_flops, peak_memory_gib
-from common.objective import Batch, Objective, Recipe, repa_head
-from common.optim import ADAMW_SHARE, Optimizer
-from common.prefetch import prefetch
-from common.prompts import draw_noise, make_generators
-from common.records import hash_tensors
-from common.run_settings import check_captions, choose_settings, some_samples
+from common import cli
+from common.console import is_main, log, progress, warn
+from common.data.dataset import Dataset, Order, split_batch
+from common.errors import UserError
+from common.models.dit import PRESETS, DiT, DiTConfig
+from common.models.dit_files import Weights, config_fields, make_config, read_settings, save_dit
+from common.models.encoders import text_width
+from common.models.settings import Settings
+from common.models.vae import VAE
+from common.runtime import fsdp, ranks
+from common.runtime.graphs import prepare_compiler
+from common.runtime.hashes import hash_tensors
+from common.runtime.prefetch import prefetch
 from common.sample_logger import TRACKERS, SampleLogger
-from common.settings import Settings
+from common.sampling.prompts import draw_noise, make_generators
 from common.sparse import patch_grid
-from common.vae import VAE
+from common.training.checkpoints import Checkpoints, newest_record
+from common.training.metrics import MetricsFile, memory_plan, peak_flops, peak_memory_gib
+from common.training.objective import Batch, Objective, Recipe, repa_head
+from common.training.optimizer import ADAMW_SHARE, Optimizer
+from common.training.settings import check_captions, choose_settings, some_samples
 
 MAX_BAD_STEPS = 10
 
@@ -350,7 +352,7 @@ def stop_signals() -> Iterator[list[int]]:
 
 
 def preview_vae(run: Run) -> VAE | None:
-    if run.args.preview_every and cli.is_main():
+    if run.args.preview_every and is_main():
         try:
             dtype = cli.pick_dtype(run.args.dtype, run.world.device)
             return Settings.read(run.settings).load_vae(run.world.device, dtype)
@@ -369,7 +371,7 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
     with (
         contextlib.closing(SampleLogger(out / "previews", trackers=args.tracker)) as logger,
         stop_signals() as signals,
-        cli.progress(steps, initial=start, total=args.steps, unit="step") as bar,
+        progress(steps, initial=start, total=args.steps, unit="step") as bar,
     ):
         for step in bar:
             began, last = time.perf_counter(), step == args.steps

@@ -23,8 +23,8 @@ from diffusers import JoyImageEditTransformer3DModel
 import train_dit
 from benchmarks import models
 from benchmarks.timing import Turn, race, show
-from common import ranks
-from common.dit import DiTConfig
+from common.models.dit import DiTConfig
+from common.runtime import ranks
 
 GPU = torch.cuda.is_available()
 FLAGS = ["--model", "XL", "--batch", "256", "--micro-batch", "128"] if GPU else ["--model", "tiny", "--batch", "8"]

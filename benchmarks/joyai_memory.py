@@ -22,10 +22,10 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks import joyai_models
 from benchmarks.counting import FusedAttention, Memory, RealIntegers
-from common import fsdp
-from common.dit import DiT, DiTConfig
-from common.dit_files import sharding
-from common.dit_pipeline import DiTPipeline
+from common.models.dit import DiT, DiTConfig
+from common.models.dit_files import sharding
+from common.runtime import fsdp
+from common.sampling.pipeline import DiTPipeline
 
 JOBS = {  # side in pixels, words in the prompt, references
     "Draw 1024 px": (1024, 12, 0),

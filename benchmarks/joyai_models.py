@@ -13,12 +13,12 @@ from PIL import Image
 from torch import Tensor
 
 from benchmarks.models import WORDS
-from common.dit import DiT, DiTConfig
-from common.dit_pipeline import DiTPipeline
-from common.joyai import PIPELINES, PUBLISHED
-from common.joyai_text import PICTURE, JoyTextEncoder, chat_template
-from common.settings import Settings
-from common.vae import VAE
+from common.models.dit import DiT, DiTConfig
+from common.models.joyai import PIPELINES, PUBLISHED
+from common.models.joyai_text import PICTURE, JoyTextEncoder, chat_template
+from common.models.settings import Settings
+from common.models.vae import VAE
+from common.sampling.pipeline import DiTPipeline
 
 # The published configs, and the same shrunk. A tiny VAE keeps the published depth, which Wan's own key names assume.
 SIZES: dict[str, dict[str, dict[str, Any]]] = {

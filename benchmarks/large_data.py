@@ -15,11 +15,11 @@ import torch
 from benchmarks import models
 from benchmarks.local_ranks import run_ranks
 from benchmarks.timing import show
-from common import fsdp, ranks
-from common.dataset import Dataset, Order
-from common.dit import PRESETS, DiT, DiTConfig
-from common.dit_files import load_dit, save_dit
-from common.sdxl_pipeline import SDXLPipeline
+from common.data.dataset import Dataset, Order
+from common.models.dit import PRESETS, DiT, DiTConfig
+from common.models.dit_files import load_dit, save_dit
+from common.runtime import fsdp, ranks
+from common.sdxl.pipeline import SDXLPipeline
 
 
 def peak_mb() -> float:

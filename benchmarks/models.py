@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from common import linfusion
+from common.sdxl import linfusion
 
 WORDS = "a an the of and in on red green blue black white square circle dot cat dog photo moving left right up down"
 # Channels, layers a block, transformer depths, heads, text width and the VAE's channels.

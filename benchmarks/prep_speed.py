@@ -29,13 +29,13 @@ import prep_latents
 from benchmarks import models
 from benchmarks.local_ranks import run_ranks
 from benchmarks.timing import Turn, race, show
-from common.cache import Cache
-from common.decoding import Decoder
-from common.pictures import psnr, to_float
-from common.prefetch import prefetch
-from common.samples import CAPTION_FIELDS
-from common.sources import find_sources
-from common.workers import Workers
+from common.data.captions import CAPTION_FIELDS
+from common.data.decoding import Decoder
+from common.data.ledger import Cache
+from common.data.sources import find_sources
+from common.pixels import psnr, to_float
+from common.runtime.prefetch import prefetch
+from common.runtime.workers import Workers
 
 
 def write_tar(path: Path, count: int) -> Path:

@@ -14,9 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import models
 from benchmarks.counting import FusedAttention, Memory
-from common import ranks, sdxl_layers
-from common.bands import Bands, split_rows
-from common.sdxl_denoiser import Denoiser, Options
+from common.runtime import ranks
+from common.sdxl.bands import Bands, split_rows
+from common.sdxl.denoiser import Denoiser, Options
+from common.sdxl.layers import Layers, decode
 
 
 @torch.no_grad()
@@ -39,9 +40,7 @@ def count(pixels: int, world_size: int, options: dict[str, Any], linfusion: bool
             with FlopCounterMode(display=False) as flops, Memory() as memory:
                 denoiser(latents, torch.empty(()), 0, condition, 5.0)
             with Memory() as decoding:
-                sdxl_layers.decode(
-                    vae, latents, sdxl_layers.Layers(Bands(split_rows(side, world_size)) if world_size > 1 else None)
-                )
+                decode(vae, latents, Layers(Bands(split_rows(side, world_size)) if world_size > 1 else None))
     finally:
         dist.destroy_process_group()
     prediction = 2 * latents.numel() * 2 * (world_size - 1) / world_size  # the other ranks' bands of it

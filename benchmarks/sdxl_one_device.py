@@ -17,9 +17,10 @@ import torch
 
 from benchmarks import models
 from benchmarks.timing import Turn, race, show
-from common import ranks
-from common.engines import relative_error
-from common.sdxl_pipeline import Options, SDXLPipeline
+from common.runtime import ranks
+from common.sdxl.denoiser import Options
+from common.sdxl.pipeline import SDXLPipeline
+from common.trt.engines import relative_error
 
 GPU = torch.cuda.is_available()
 PROMPT, SIDE = "a photo of a cat", 1024 if GPU else 256

@@ -21,10 +21,13 @@ from benchmarks import models
 from benchmarks.local_ranks import run_ranks
 from benchmarks.peer import distrifuser
 from benchmarks.time_to_quality import CLASSES, read_split
-from common import cli, ranks
-from common.pictures import contact_sheet, psnr, save_png, to_float
-from common.sdxl_files import load_sdxl
-from common.sdxl_pipeline import Options, SDXLPipeline
+from common import cli
+from common.console import progress
+from common.pixels import contact_sheet, psnr, save_png, to_float
+from common.runtime import ranks
+from common.sdxl.denoiser import Options
+from common.sdxl.files import load_sdxl
+from common.sdxl.pipeline import SDXLPipeline
 from common.tensors import resize_and_crop
 
 STEPS, GUIDANCE = 30, 3.0
@@ -41,7 +44,7 @@ PEERS = {"distrifuser sync": "full_sync", "distrifuser stale": "corrected_async_
 def fit(model: torch.nn.Module, steps: int, loss: Any) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), 1.5e-3, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min((i + 1) / 40, 1, 2 * (1 - i / steps)))
-    for _ in cli.progress(range(steps)):
+    for _ in progress(range(steps)):
         loss().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

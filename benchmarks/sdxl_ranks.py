@@ -13,9 +13,10 @@ from benchmarks import models
 from benchmarks.local_ranks import run_ranks
 from benchmarks.peer import distrifuser
 from benchmarks.timing import race, show
-from common import ranks
-from common.engines import relative_error
-from common.sdxl_pipeline import Options, SDXLPipeline
+from common.runtime import ranks
+from common.sdxl.denoiser import Options
+from common.sdxl.pipeline import SDXLPipeline
+from common.trt.engines import relative_error
 
 SIZE, STEPS = 512, 20
 # Ours, and the peer's name for the same mode.

@@ -25,8 +25,8 @@ from transformers import AutoModel
 
 import prep_latents
 import train_dit
-from common.dit_pipeline import load_pipeline
-from common.pictures import contact_sheet, save_png, to_float, to_pil
+from common.pixels import contact_sheet, save_png, to_float, to_pil
+from common.sampling.pipeline import load_pipeline
 from common.tensors import resize_and_crop
 
 DATA = Path("/usr/share/datasets/fashion-mnist")

@@ -1,1 +1,5 @@
-"""Building blocks of the five scripts, one job a module. docs/architecture.md has the map."""
+"""The library behind the five scripts, also importable as `diffusion_stages`. docs/architecture.md has the map."""
+
+from .compat import imports as _imports
+
+_imports.install(__name__)

@@ -1,27 +1,21 @@
-"""What every command shares: one-line errors, common flags, logging and progress."""
+"""What every command shares: its parser, flag types and precisions, and how it ends on an error."""
 
 import argparse
-import contextlib
 import functools
-import importlib
 import math
 import os
-import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from tqdm import tqdm
+
+from .console import is_main
+from .errors import UserError, explain
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Main = Callable[[Sequence[str] | None], None]
-
-
-class UserError(ValueError):
-    """A mistake that the user can put right. The message names the cause and the cure."""
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
@@ -73,51 +67,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return next(name for name, value in DTYPES.items() if value == dtype)
 
 
-def is_main() -> bool:
-    if torch.distributed.is_initialized():
-        return torch.distributed.get_rank() == 0
-    return os.environ.get("RANK", "0") == "0"
-
-
-def log(message: str) -> None:
-    if is_main():
-        tqdm.write(message)
-        sys.stdout.flush()
-
-
-def warn(message: str) -> None:
-    if is_main():
-        tqdm.write(f"warning: {message}", file=sys.stderr)
-
-
-class _Lines:
-    """Turns tqdm's redraws into the plain lines that suit a log file."""
-
-    def write(self, text: str) -> None:
-        if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
-
-    def flush(self) -> None:
-        pass
-
-
-def progress(iterable: Any = None, **options: Any) -> tqdm:
-    """A bar on a terminal, a line every 15 seconds elsewhere, nothing off rank 0."""
-    if not sys.stderr.isatty():
-        options = {"file": _Lines(), "mininterval": 15, "maxinterval": 600, "delay": 5, "ncols": 0} | options
-    return tqdm(iterable, **options | {"disable": options.get("disable") or not is_main()})
-
-
-def one_line(error: BaseException, limit: int = 300) -> str:
-    return " ".join(str(error).split())[:limit] or type(error).__name__
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    """The entries that differ, in words; empty if there are none."""
-    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    return "; ".join(f"{key} was {old.get(key)!r}, now {new.get(key)!r}" for key in keys)
-
-
 def model_name(name: str | None) -> str | None:
     """A model's name as files record it: a local path is made absolute, to work from any directory."""
     if name in (None, "none"):
@@ -129,39 +78,6 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
     """{"lora": ["a", "b"], "vae": None} -> ["--lora", "a", "--lora", "b"]."""
     pairs = [(k, v) for k, value in values.items() for v in (value if isinstance(value, list | tuple) else [value])]
     return [word for k, v in pairs if v is not None for word in (f"--{k.replace('_', '-')}", str(v))]
-
-
-def require(module: str, package: str | None = None) -> ModuleType:
-    """Imports an optional package."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UserError(f"this needs {module} ({one_line(error)}): pip install {package or module}") from error
-
-
-@contextlib.contextmanager
-def loading(what: str, name: object) -> Iterator[None]:
-    """Reports a model that can't be fetched or read in one line, whichever library failed."""
-    try:
-        yield
-    except (UserError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        cure = "check that it is complete and of the right kind"
-        if not os.path.exists(str(name)):
-            cure = "check the name, the network and `hf auth login`, or give a local folder"
-        raise UserError(f"cannot load the {what} '{name}': {cure} [{one_line(error, 200)}]") from error
-
-
-def _explain(error: Exception) -> str | None:
-    if isinstance(error, UserError | OSError):
-        return str(error)
-    if isinstance(error, torch.OutOfMemoryError):
-        return f"out of GPU memory: lower the batch or the size, or use more GPUs [{one_line(error, 120)}]"
-    lost = re.search("Connection (closed|reset)|Timed out waiting|Broken pipe", str(error))
-    if isinstance(error, torch.distributed.DistError) or (isinstance(error, RuntimeError) and lost):
-        return f"lost contact with another rank: see its log, then run the command again [{one_line(error)}]"
-    return None
 
 
 def command(main: Main) -> Callable[..., None]:
@@ -179,7 +95,7 @@ def command(main: Main) -> Callable[..., None]:
         except KeyboardInterrupt:
             raise SystemExit(130) from None
         except Exception as error:
-            message = _explain(error)
+            message = explain(error)
             if message is None:
                 raise
             if os.environ.get("LOCAL_RANK", "0") != "0":

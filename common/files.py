@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common.cli import UserError
+from .errors import UserError
 
 MAX_TEXT_BYTES = 1 << 30
 

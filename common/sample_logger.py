@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.cli import is_main, require
-from common.pictures import contact_sheet, save_png, to_pil, to_uint8
-from common.tensors import crop_tensors_to_match
-from common.video import save_mp4
+from .console import is_main
+from .errors import require
+from .pixels import contact_sheet, save_mp4, save_png, to_pil, to_uint8
+from .tensors import crop_tensors_to_match
 
 TRACKERS = ("tensorboard", "wandb")
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import prep_latents
 import train_dit
 from benchmarks.models import WORDS
-from common.engines import relative_error
+from common.trt.engines import relative_error
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl"]

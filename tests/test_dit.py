@@ -19,14 +19,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import sample_dit
 from benchmarks import models
 from benchmarks.local_ranks import run_ranks
-from common import dit_files
-from common.cli import UserError
-from common.dit import PRESETS, DiT, DiTConfig
-from common.dit_files import load_dit, save_dit
-from common.dit_pipeline import load_pipeline
-from common.encoders import TextEncoder
-from common.flow import FlowScheduler
-from common.graphs import Graphed
+from common.errors import UserError
+from common.models import dit_files
+from common.models.dit import PRESETS, DiT, DiTConfig
+from common.models.dit_files import load_dit, save_dit
+from common.models.encoders import TextEncoder
+from common.runtime.graphs import Graphed
+from common.sampling.flow import FlowScheduler
+from common.sampling.pipeline import load_pipeline
 from tests.helpers import call, error, pngs, refusal
 from tests.recorder import capture
 

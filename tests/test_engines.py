@@ -17,10 +17,10 @@ import build_trt
 import sample_dit
 import sample_sdxl
 from benchmarks.local_ranks import run_ranks
-from common import exports
-from common.cli import UserError
-from common.engines import platform_problem
-from common.ranges import Graph, Span, resolve
+from common.errors import UserError
+from common.export.onnx import Export, export_checked
+from common.trt.engines import platform_problem
+from common.trt.ranges import Graph, Span, resolve
 from tests.helpers import ROOT, call, pngs, refusal, train
 from tests.test_sdxl import write_lora
 
@@ -140,9 +140,9 @@ def test_fp16_sdxl_with_linfusion_builds(sdxl, linfusion, tmp_path, capsys):
 
 def test_an_export_that_differs_is_not_kept(tmp_path):
     model = torch.nn.Linear(3, 3)
-    export = exports.Export(model, lambda x: model(x) + torch.compiler.is_exporting(), {"x": [2, 3]}, lambda _: 0)
+    export = Export(model, lambda x: model(x) + torch.compiler.is_exporting(), {"x": [2, 3]}, lambda _: 0)
     with pytest.raises(UserError, match="differs from PyTorch"):
-        exports.export_checked(export, tmp_path / "x/model.onnx", {}, torch.device("cpu"))
+        export_checked(export, tmp_path / "x/model.onnx", {}, torch.device("cpu"))
     assert not list(tmp_path.iterdir())
 
 

@@ -11,9 +11,9 @@ import build_trt
 import sample_dit
 import sample_sdxl
 from benchmarks.local_ranks import run_ranks
-from common import ranks
-from common.graphs import Graphed, default_capture
-from common.sdxl_pipeline import SDXLPipeline
+from common.runtime import ranks
+from common.runtime.graphs import Graphed, default_capture
+from common.sdxl.pipeline import SDXLPipeline
 from tests.helpers import call, error, metric, picture, pngs, prep, train, weights, write_pictures
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

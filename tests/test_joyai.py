@@ -18,11 +18,11 @@ import train_dit
 from benchmarks import joyai_memory, joyai_models
 from benchmarks.joyai_models import run_upstream
 from benchmarks.local_ranks import run_ranks
-from common import fsdp, ranks
-from common.dataset import Dataset
-from common.dit_files import read_settings
-from common.dit_pipeline import length_class, load_pipeline
-from common.tokens import round_length
+from common.data.dataset import Dataset
+from common.models.dit_files import read_settings
+from common.models.tokens import round_length
+from common.runtime import fsdp, ranks
+from common.sampling.pipeline import length_class, load_pipeline
 from tests.helpers import call, error, metric, picture, pngs, refusal, write_pictures
 from tests.recorder import capture
 

@@ -23,15 +23,15 @@ from PIL import Image, ImageCms
 
 from benchmarks import models
 from benchmarks.local_ranks import run_ranks, start_ranks
-from common.cli import UserError
-from common.decoding import Decoder, decode_all, make_buckets
-from common.encoders import Tokenizer
-from common.members import list_folder
-from common.pictures import decode_picture, open_picture, psnr, to_float
-from common.samples import CAPTION_FIELDS, pair
-from common.vae import VAE
-from common.video import save_mp4
-from common.workers import Workers
+from common.data.captions import CAPTION_FIELDS, pair
+from common.data.decoding import Decoder, decode_all, make_buckets
+from common.data.members import list_folder
+from common.errors import UserError
+from common.media.pictures import decode_picture, open_picture
+from common.models.tokens import Tokenizer
+from common.models.vae import VAE
+from common.pixels import psnr, save_mp4, to_float
+from common.runtime.workers import Workers
 from tests.helpers import encoded, error, metric, picture, prep, refusal, train, wait_for, write_pictures, write_tar
 
 PNG = encoded(picture(0))

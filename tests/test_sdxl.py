@@ -18,13 +18,15 @@ import sample_sdxl
 from benchmarks import models, sdxl_counts
 from benchmarks.local_ranks import run_ranks
 from benchmarks.peer import distrifuser
-from common import linfusion as linear
-from common import ranks, sdxl_layers
-from common.bands import split_rows
-from common.cli import UserError
-from common.pictures import psnr
-from common.sdxl_files import SCHEDULERS, load_sdxl
-from common.sdxl_pipeline import SDXLPipeline
+from common.errors import UserError
+from common.pixels import psnr
+from common.runtime import ranks
+from common.sdxl import linfusion as linear
+from common.sdxl.bands import split_rows
+from common.sdxl.files import SCHEDULERS, load_sdxl
+from common.sdxl.layers import Layers, moments, normalise
+from common.sdxl.pipeline import SDXLPipeline
+from common.sdxl.unet import UNet, text_keys_and_values, tune
 from tests.helpers import call, error, picture, pngs, refusal
 from tests.recorder import capture
 
@@ -181,7 +183,7 @@ def test_cached_steps_reuse_the_deep_features(sdxl):
 def test_statistics_are_safe_in_fp16():
     norm, x = torch.nn.GroupNorm(2, 8).requires_grad_(False), (torch.randn(1, 8, 16, 16) * 400 + 2000).half()
     wanted = norm(x.float())
-    assert error(sdxl_layers.normalise(norm.half(), x, sdxl_layers.moments(x, 2), False), wanted) < 1e-3
+    assert error(normalise(norm.half(), x, moments(x, 2), False), wanted) < 1e-3
 
 
 @pytest.mark.parametrize("hidden", [None, -1, 8])
@@ -287,19 +289,16 @@ def test_tuning_copies_no_weights_and_compiles_whole():
     size = sum(p.nbytes for p in unet.parameters())
     with Operations() as theirs:
         wanted = unet(x, t, text, added_cond_kwargs={"text_embeds": pooled, "time_ids": ids})[0]
-    sdxl_layers.tune(unet)
+    tune(unet)
     storages = {
         p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in [*unet.parameters(), *unet.buffers()]
     }
-    inputs, model = (
-        (x, t, sdxl_layers.text_keys_and_values(unet, text), pooled, ids),
-        sdxl_layers.UNet(unet, sdxl_layers.Layers()),
-    )
+    inputs, model = ((x, t, text_keys_and_values(unet, text), pooled, ids), UNet(unet, Layers()))
     with Operations() as ours:
         assert error(model(*inputs), wanted) < 1e-5
     assert sum(storages.values()) == size and ours.count < theirs.count
     with torch.compiler.set_stance(force_backend="aot_eager"), torch._dynamo.config.patch(recompile_limit=64):
-        assert error(sdxl_layers.UNet(unet, sdxl_layers.Layers(compiled=True))(*inputs), wanted) < 1e-5
+        assert error(UNet(unet, Layers(compiled=True))(*inputs), wanted) < 1e-5
 
 
 def test_command_line_pictures_depend_on_neither_batch_nor_ranks(sdxl, vae, tmp_path):

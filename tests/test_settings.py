@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 import build_trt
 import sample_dit
 from benchmarks import models
-from common.cli import UserError
-from common.dit_files import read_settings
-from common.objective import Objective
-from common.settings import Settings
+from common.errors import UserError
+from common.models.dit_files import read_settings
+from common.models.settings import Settings
+from common.training.objective import Objective
 from tests.helpers import call, metric, prep, refusal, train, weights, write_pictures
 
 

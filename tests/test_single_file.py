@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 from benchmarks import models
-from common.sdxl_files import load_sdxl
+from common.sdxl.files import load_sdxl
 
 
 def rename(key, rules):

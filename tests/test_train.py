@@ -15,11 +15,11 @@ from safetensors.torch import load_file, save_file
 
 import train_dit
 from benchmarks.local_ranks import run_ranks, start_ranks
-from common import fsdp, ranks
-from common.dataset import Dataset, Order, split_batch
-from common.dit_pipeline import load_pipeline
-from common.objective import Objective
-from common.optim import Optimizer, orthogonalise
+from common.data.dataset import Dataset, Order, split_batch
+from common.runtime import fsdp, ranks
+from common.sampling.pipeline import load_pipeline
+from common.training.objective import Objective
+from common.training.optimizer import Optimizer, orthogonalise
 from tests.helpers import MICRO, call, error, metric, prep, refusal, train, wait_for, weights, write_pictures
 
 EVERYTHING = "--repa 0.5 --token-drop 0.5 --pooled-clip --caption-dropout 0.3 --val-samples 3 --save-every 2"

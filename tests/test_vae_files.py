@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks import models
-from common.sdxl_files import load_sdxl
-from common.vae import VAE
+from common.models.vae import VAE
+from common.sdxl.files import load_sdxl
 from tests.helpers import error, prep, refusal, write_pictures
 from tests.test_single_file import VAE as LDM_NAMES
 from tests.test_single_file import rename

@@ -1,0 +1,1 @@
+"""What keeps programs working that were written against earlier releases. Nothing new belongs here."""

@@ -1,0 +1,108 @@
+"""The import hook that answers to released module names, and to the library's second name."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+LIBRARY = __name__.removesuffix(".compat.imports")
+
+# A released module -> the module that it is now, and then "module:names" for what has gone elsewhere.
+RELEASED = {
+    "bands": ["sdxl.bands"],
+    "builder": ["trt.builder"],
+    "cache": ["data.ledger"],
+    "checkpoints": ["training.checkpoints"],
+    "cli": ["cli", "console:log,progress,warn", "errors:differences,loading,one_line,require"],
+    "dataset": ["data.dataset"],
+    "decoding": ["data.decoding"],
+    "dit": ["models.dit"],
+    "dit_files": ["models.dit_files"],
+    "dit_pipeline": ["sampling.pipeline"],
+    "encoders": ["models.encoders", "models.tokens:Tokens"],
+    "engines": ["trt.engines"],
+    "exports": ["export.onnx", "export.models:dit_export,unet_export,vae_export"],
+    "flow": ["sampling.flow"],
+    "fsdp": ["runtime.fsdp"],
+    "graphs": ["runtime.graphs"],
+    "linfusion": ["sdxl.linfusion"],
+    "manifest": ["trt.manifest"],
+    "members": ["data.members"],
+    "metrics": ["training.metrics"],
+    "objective": ["training.objective"],
+    "optim": ["training.optimizer"],
+    "pictures": ["media.pictures", "pixels:contact_sheet,psnr,save_png,to_float,to_pil,to_uint8"],
+    "prefetch": ["runtime.prefetch"],
+    "prompts": ["sampling.prompts"],
+    "ranges": ["trt.ranges"],
+    "ranks": ["runtime.ranks"],
+    "records": ["trt.records", "runtime.hashes:hash_files,hash_tensors"],
+    "samples": ["data.captions", "data.members:MemberFile,list_folder,list_tar"],
+    "sdxl_denoiser": ["sdxl.denoiser"],
+    "sdxl_files": ["sdxl.files"],
+    "sdxl_layers": ["sdxl.layers", "sdxl.unet:SUPPORTED,UNet,check_unet,text_keys_and_values,transformer_blocks,tune"],
+    "sdxl_pipeline": ["sdxl.pipeline"],
+    "sdxl_text": ["sdxl.text"],
+    "shards": ["data.shards"],
+    "sources": ["data.sources"],
+    "vae": ["models.vae", "models.vae_files:CLASSES,safe_dtype"],
+    "video": ["media.video", "pixels:save_mp4"],
+    "workers": ["runtime.workers"],
+}
+
+
+def _give_back(module: ModuleType, gone: Sequence[str]) -> None:
+    for entry in gone:
+        place, names = entry.split(":")
+        home = importlib.import_module(f"{LIBRARY}.{place}")
+        for name in names.split(","):
+            setattr(module, name, getattr(home, name))
+
+
+class _Alias:
+    """Loads nothing: the import gives the very module that `target` is."""
+
+    def __init__(self, target: str, gone: Sequence[str]) -> None:
+        self.target, self.gone = target, gone
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        module = importlib.import_module(self.target)
+        _give_back(module, self.gone)
+        sys.modules[placeholder.__name__] = module
+
+
+class _StillInPlace(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _give_back(module, RELEASED[self.name.partition(".")[2]][1:])
+
+
+class _Finder:
+    def __init__(self, package: str) -> None:
+        self.package = package
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package, _, inner = name.partition(".")
+        if package != self.package or not inner:
+            return None
+        now, *gone = RELEASED.get(inner, [inner])
+        real = f"{LIBRARY}.{now}"
+        if real != name:
+            loader: Any = _Alias(real, gone)
+            return ModuleSpec(name, loader) if importlib.util.find_spec(real) else None
+        spec = PathFinder.find_spec(name, path)
+        if spec and gone:
+            spec.loader = _StillInPlace(name, str(spec.origin))
+        return spec
+
+
+def install(package: str) -> None:
+    """Makes `package` a name of the library, under which its modules have both today's and their released names."""
+    sys.modules[package] = sys.modules[LIBRARY]
+    sys.meta_path.insert(0, _Finder(package))

@@ -1,0 +1,43 @@
+"""Lines and progress bars, which only rank 0 prints."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+
+def is_main() -> bool:
+    if torch.distributed.is_initialized():
+        return torch.distributed.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"
+
+
+def log(message: str) -> None:
+    if is_main():
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    if is_main():
+        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+class _Lines:
+    """Turns tqdm's redraws into the plain lines that suit a log file."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
+
+
+def progress(iterable: Any = None, **options: Any) -> tqdm:
+    """A bar on a terminal, a line every 15 seconds elsewhere, nothing off rank 0."""
+    if not sys.stderr.isatty():
+        options = {"file": _Lines(), "mininterval": 15, "maxinterval": 600, "delay": 5, "ncols": 0} | options
+    return tqdm(iterable, **options | {"disable": options.get("disable") or not is_main()})

@@ -1,0 +1,136 @@
+"""Latent shards as a training set. Every batch follows from the seed and the step alone."""
+
+import collections
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import UserError, differences
+from ..models.encoders import DEFAULT_T5
+from ..models.settings import Settings, upgrade
+from ..models.vae import DEFAULT_VAE
+from .shards import Array, Shard
+
+# What a shard with only the four arrays is taken for.
+BARE = Settings(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
+
+
+def _settings(shard: Shard, arrays: dict[str, Array]) -> Settings:
+    recorded = upgrade(shard.meta.get("settings", {}))
+    settings = BARE.but(**{key: value for key, value in recorded.items() if key in BARE})
+    return settings.but(
+        channels=arrays["latents"].shape[1],
+        t5_len=settings.t5_len if settings.template else arrays["t5_ids"].shape[1],  # a template's rows are unpadded
+        clip_len=arrays["clip_ids"].shape[1] if "clip_ids" in arrays else 0,
+        dino_dim=arrays["dino"].shape[-1] if "dino" in arrays else 0,
+    )
+
+
+def _has_captions(arrays: dict[str, Array]) -> bool:
+    captions = arrays.get("captions")
+    return captions is not None and captions.dtype.kind == "U" and captions.shape == arrays["latents"].shape[:1]
+
+
+class Dataset:
+    """All shards of a folder. Samples are numbered in file order; a bucket holds those of one latent shape."""
+
+    def __init__(self, folder: Path) -> None:
+        paths = sorted(folder.glob("[!.]*.npz")) if folder.is_dir() else []
+        if not paths:
+            raise UserError(f"--data {folder} is not a folder with .npz shards: make them with prep_latents.py")
+        self._groups: list[tuple[Shard, str]] = []
+        self._starts = [0]
+        ranges = collections.defaultdict(list)
+        digest = hashlib.sha256()
+        for shard in map(Shard, paths):
+            for group, arrays in shard.groups.items():
+                count, _, *extent = arrays["latents"].shape
+                settings = _settings(shard, arrays)
+                if not self._groups:
+                    self.settings: Settings = settings
+                elif changed := differences(self.settings, settings):
+                    raise UserError(f"{shard.path} was not made like {paths[0].name} ({changed}): keep them apart")
+                ranges[(1, *extent)[-3:]].append(np.arange(count) + self._starts[-1])
+                self._groups.append((shard, group))
+                self._starts.append(self._starts[-1] + count)
+                digest.update(repr([(arrays[name].shape, arrays[name].crc) for name in ("latents", "t5_ids")]).encode())
+        if not len(self):
+            raise UserError(f"the shards in {folder} are empty")
+        self.buckets = {extent: ids for extent in sorted(ranges) if len(ids := np.concatenate(ranges[extent]))}
+        self.bare = not any(shard.meta for shard, _ in self._groups)  # no shard says how it was made
+        self.captioned = all(_has_captions(shard.groups[group]) for shard, group in self._groups)
+        self.fingerprint = f"{len(self)} samples, {digest.hexdigest()[:12]}"
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _gather(self, ids: np.ndarray, names: Sequence[str]) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """For each shard that has some of `ids`: their places in `ids`, and their rows."""
+        groups = np.searchsorted(self._starts, ids, side="right") - 1
+        for g in np.unique(groups):
+            shard, group = self._groups[g]
+            places = np.flatnonzero(groups == g)
+            yield places, shard.read(group, names, ids[places] - self._starts[g])
+
+    def captions(self, ids: np.ndarray) -> list[str]:
+        out = np.empty(len(ids), object)
+        for places, arrays in self._gather(ids, ["captions"]):
+            out[places] = arrays["captions"]
+        return out.tolist()
+
+    def read(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Tensor]:
+        """The named arrays of samples from one bucket. Latents are (B, C, T, H, W)."""
+        out: dict[str, np.ndarray] = {}
+        for places, arrays in self._gather(ids, names):
+            for name, rows in arrays.items():
+                rows = rows[:, :, None] if name == "latents" and rows.ndim == 4 else rows
+                if name not in out:
+                    out[name] = np.empty((len(ids), *rows.shape[1:]), rows.dtype)
+                out[name][places] = rows
+        return {name: torch.from_numpy(array) for name, array in out.items()}
+
+
+class Order:
+    """Which samples make each global batch. An epoch shows each once, so a bucket's last batch may be short."""
+
+    def __init__(self, dataset: Dataset, batch: int, seed: int, held_out: int) -> None:
+        if held_out >= len(dataset):
+            raise UserError(f"--val-samples {held_out} leaves none of the {len(dataset)} samples to train on")
+        held = np.zeros(len(dataset), dtype=bool)
+        held[np.random.default_rng(0).choice(len(dataset), held_out, replace=False)] = True  # alike for all seeds
+        self.batch, self.seed = batch, seed
+        self.buckets = [ids[~held[ids]] for ids in dataset.buckets.values()]
+        self.validation = [b for ids in dataset.buckets.values() for b in self._cut(ids[held[ids]])]
+        self.steps_per_epoch = sum(-(-len(ids) // batch) for ids in self.buckets)
+        self._epoch, self._batches = -1, list[np.ndarray]()
+
+    def _cut(self, ids: np.ndarray) -> list[np.ndarray]:
+        return [ids[i : i + self.batch] for i in range(0, len(ids), self.batch)]
+
+    def __getitem__(self, step: int) -> np.ndarray:
+        """The samples of a step, counted from 0."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            rng = np.random.default_rng([self.seed, epoch])
+            batches = [b for ids in self.buckets for b in self._cut(rng.permutation(ids))]
+            self._epoch, self._batches = epoch, [batches[i] for i in rng.permutation(len(batches))]
+        return self._batches[position]
+
+
+def split_batch(ids: np.ndarray, rank: int, ranks: int, micro: int, pad: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+    """A rank's micro-batches, as (samples, weights that sum to 1 over all ranks).
+
+    All ranks get the same number, since each is a round of collectives: a rank with nothing left repeats a
+    sample at weight 0. With `pad` every micro-batch is full, which spares a compiled model new shapes.
+    """
+    mine, parts = ids[rank::ranks], []
+    for start in range(0, -(-len(ids) // ranks), micro):
+        part = mine[start : start + micro]
+        size = micro if pad else max(len(part), 1)
+        weights = (np.arange(size) < len(part)) / len(ids)
+        parts.append((np.concatenate([part, ids[:1].repeat(size - len(part))]), weights.astype(np.float32)))
+    return parts

@@ -1,0 +1,58 @@
+"""Failures that a user can put right, each told in one line that names the cause and the cure."""
+
+import contextlib
+import importlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+
+class UserError(ValueError):
+    """A mistake that the user can put right. The message names the cause and the cure."""
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    return " ".join(str(error).split())[:limit] or type(error).__name__
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """The entries that differ, in words; empty if there are none."""
+    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    return "; ".join(f"{key} was {old.get(key)!r}, now {new.get(key)!r}" for key in keys)
+
+
+def require(module: str, package: str | None = None) -> ModuleType:
+    """Imports an optional package."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"this needs {module} ({one_line(error)}): pip install {package or module}") from error
+
+
+@contextlib.contextmanager
+def loading(what: str, name: object) -> Iterator[None]:
+    """Reports a model that can't be fetched or read in one line, whichever library failed."""
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cure = "check that it is complete and of the right kind"
+        if not os.path.exists(str(name)):
+            cure = "check the name, the network and `hf auth login`, or give a local folder"
+        raise UserError(f"cannot load the {what} '{name}': {cure} [{one_line(error, 200)}]") from error
+
+
+def explain(error: Exception) -> str | None:
+    if isinstance(error, UserError | OSError):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError):
+        return f"out of GPU memory: lower the batch or the size, or use more GPUs [{one_line(error, 120)}]"
+    lost = re.search("Connection (closed|reset)|Timed out waiting|Broken pipe", str(error))
+    if isinstance(error, torch.distributed.DistError) or (isinstance(error, RuntimeError) and lost):
+        return f"lost contact with another rank: see its log, then run the command again [{one_line(error)}]"
+    return None

@@ -1,0 +1,1 @@
+"""Our models in other tools' formats, each checked against PyTorch."""

@@ -1,0 +1,173 @@
+"""A model as an ONNX file with dynamic shapes, which is compared with PyTorch before it is kept."""
+
+import contextlib
+import json
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..cli import dtype_name
+from ..console import log
+from ..errors import UserError, one_line, require
+from ..files import atomic, sweep
+from ..trt.engines import TOLERANCE, OnnxEngine, relative_error
+from ..trt.ranges import POINTS, Span, describe_interface, read_graph
+from ..trt.records import FORMAT_VERSION, record_path
+
+
+class Axis(NamedTuple):
+    """A dynamic dimension, whose size is `multiple` times a number in `units`."""
+
+    name: str
+    units: Span
+    multiple: int = 1
+
+
+@dataclass
+class Export:
+    """A model, the function of it to export, and that function's inputs."""
+
+    model: nn.Module
+    run: Callable[..., Tensor]
+    inputs: dict[str, list[int | Axis]]
+    attention: Callable[[dict[str, int]], int]  # units of each axis -> entries of the largest attention matrix
+
+    def units(self, point: str) -> dict[str, int]:
+        return {d.name: getattr(d.units, point) for dims in self.inputs.values() for d in dims if isinstance(d, Axis)}
+
+    def shape(self, name: str, units: dict[str, int]) -> list[int]:
+        return [units[d.name] * d.multiple if isinstance(d, Axis) else d for d in self.inputs[name]]
+
+    def example(self, units: dict[str, int]) -> list[Tensor]:
+        """Seeded inputs like those of sampling. Floats are fp32 whatever the precision inside."""
+        generator, tensors = torch.Generator().manual_seed(0), []
+        for name in self.inputs:
+            x = torch.randn(self.shape(name, units), generator=generator)
+            if name in ("timestep", "time_ids"):
+                x = x.sigmoid() * 1000
+            tensors.append((x < 1).index_fill(1, torch.tensor(0), True) if name == "mask" else x)
+        return tensors
+
+
+class _NormsInFp32(TorchFunctionMode):
+    """A strongly typed engine does what the graph says, and a variance overflows fp16."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (F.layer_norm, F.group_norm):
+            return func(*args, **kwargs or {})
+
+        def wide(value: Any) -> Any:
+            return value.float() if isinstance(value, Tensor) else value
+
+        return func(*map(wide, args), **{key: wide(value) for key, value in kwargs.items()}).to(args[0].dtype)
+
+
+class _Wrapper(nn.Module):
+    def __init__(self, export: Export) -> None:
+        super().__init__()
+        self.model, self.run = export.model, export.run
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        with _NormsInFp32():
+            return self.run(*inputs).float()
+
+
+def _write(export: Export, path: Path) -> None:
+    axes = {d.name: d for dims in export.inputs.values() for d in dims if isinstance(d, Axis)}
+    free = {name: axis for name, axis in axes.items() if axis.units.min < axis.units.max}
+    dims = {name: torch.export.Dim(name) for name in free}
+    dims = {name: dim if free[name].multiple == 1 else free[name].multiple * dim for name, dim in dims.items()}
+    dynamic = tuple(
+        {i: dims[d.name] for i, d in enumerate(shape) if isinstance(d, Axis) and d.name in dims}
+        for shape in export.inputs.values()
+    )
+    # Traced small, but above 1 at every level and with no two axes alike: either would be frozen into the graph.
+    units = export.units("opt") | {name: 2 if name == "batch" else 9 + 4 * i for i, name in enumerate(free)}
+    example = tuple(export.example(units))
+    for name in ("torch.onnx", "onnxscript", "onnx_ir", "torch.export"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            _Wrapper(export).eval(), example, input_names=list(export.inputs), output_names=["output"],
+            dynamic_shapes=(dynamic,), opset_version=20, verbose=False,
+        )  # fmt: skip
+    assert program is not None
+    program.save(path)  # weights go into model.onnx.data if they would pass protobuf's 2 GB
+
+
+def _compare(export: Export, path: Path, tolerance: float, device: torch.device) -> dict[str, Any]:
+    """Relative errors at the smallest, usual and largest shapes, shrunk until ONNX Runtime's attention fits."""
+    session, errors = OnnxEngine(path), {}
+    room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+    smallest = export.units("min")
+    for point in POINTS:
+        units = export.units(point)
+        while export.attention(units) * 8 > room and units != smallest:
+            name = next(n for n in sorted(units, key=lambda n: (n != "batch", -units[n])) if units[n] > smallest[n])
+            units[name] = max(smallest[name], units[name] * 3 // 4)
+        shape = "x".join(map(str, export.shape(next(iter(export.inputs)), units)))
+        if export.attention(units) * 8 > room:
+            raise UserError(
+                f"the smallest shape, {shape}, is too large to check in this machine's memory: lower the minimum"
+            )
+        inputs = export.example(units)
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 alone is 2e-3 off
+            export.model.to(device)
+            expected = export.run(*(x.to(device) for x in inputs))
+        error = relative_error(session(*inputs), expected)
+        if not error <= tolerance:
+            raise UserError(
+                f"the export differs from PyTorch by {error:.1e} at {shape} (limit {tolerance}): try --dtype fp32"
+            )
+        errors[point] = {"shape": shape, "error": error}
+    return errors
+
+
+@contextlib.contextmanager
+def _in_fp32(model: nn.Module) -> Iterator[None]:
+    dtype = next(model.parameters()).dtype
+    try:
+        nn.Module.to(model, "cpu", torch.float32)
+        yield
+    finally:
+        nn.Module.to(model, dtype)  # exact, since the values came from it
+
+
+def export_checked(export: Export, path: Path, record: dict[str, Any], device: torch.device) -> None:
+    """Writes the folder of `path` with the export and its record, or nothing if the two models disagree."""
+    for package in ("onnxscript", "onnxruntime"):
+        require(package)
+    dtype = dtype_name(next(export.model.parameters()).dtype)
+    sweep(path.parent)
+    with atomic(path.parent) as folder:
+        folder.mkdir()
+        _write(export, draft := folder / path.name)
+        try:
+            check = {"checked": f"the {dtype} export", "errors": _compare(export, draft, TOLERANCE[dtype], device)}
+        except NotImplementedError as error:
+            twin = folder.parent / "fp32.onnx"
+            log(f"ONNX Runtime can't run {dtype} here [{one_line(error, 120)}]")
+            with _in_fp32(export.model):
+                _write(export, twin)
+                errors = _compare(export, twin, TOLERANCE["fp32"], torch.device("cpu"))
+            check = {"checked": f"an fp32 export of the same weights, not the {dtype} one", "errors": errors}
+        spans = {
+            name: [Span(*sizes) for sizes in zip(*(export.shape(name, export.units(p)) for p in POINTS))]
+            for name in export.inputs
+        }
+        record = {"format_version": FORMAT_VERSION, **record, "precision": dtype, "onnx_check": check}
+        record_path(draft).write_text(
+            json.dumps(record | describe_interface(read_graph(draft), spans), indent=1) + "\n"
+        )
+    found = ", ".join(f"{entry['error']:.1e} at {entry['shape']}" for entry in check["errors"].values())  # type: ignore[attr-defined]
+    log(f"ONNX Runtime against PyTorch, on {check['checked']}: {found}")

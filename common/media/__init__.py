@@ -1,0 +1,1 @@
+"""Reading picture and video files as a good viewer shows them."""

@@ -1,0 +1,1 @@
+"""The DiT, the VAEs and the text encoders, their files, and the settings that say which of them belong together."""

@@ -1,0 +1,269 @@
+"""Reading a DiT from any checkpoint, a few rows at a time, and writing a model folder."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..cli import model_name
+from ..console import is_main, log
+from ..errors import UserError, loading
+from ..files import atomic, check_version, read_json, sweep
+from ..runtime import fsdp, ranks
+from ..runtime.hashes import hash_files
+from . import hub, joyai
+from .dit import PRESETS, DiT, DiTConfig
+from .settings import Settings
+from .tokens import ENCODER_FOLDERS
+
+FORMAT_VERSION = 3  # the earlier ones lack settings, which then have their defaults
+FILE_BYTES = 2 << 30
+MAPPED_BYTES = 256 << 20  # read from a .pt file before it is mapped anew
+FIELDS = {field.name for field in dataclasses.fields(DiTConfig)}
+
+
+def config_fields(spec: str) -> dict[str, Any]:
+    """The fields that a preset or a JSON file sets."""
+    presets = {name.lower(): fields for name, fields in PRESETS.items()}
+    if spec.lower() in presets:
+        return dict(presets[spec.lower()])
+    if not Path(spec).is_file():
+        raise UserError(f"'{spec}' is neither a JSON file nor one of the presets {', '.join(PRESETS)}")
+    record = read_json(Path(spec))
+    check_version(record, FORMAT_VERSION, spec)
+    if record.pop("rope_type", "rope") != "rope":
+        raise UserError(f"{spec}: only rope_type 'rope' is supported")
+    if unknown := [key for key in record if key not in {*FIELDS, "format_version", "pipeline"} and key[:1] != "_"]:
+        raise UserError(f"{spec} has the unknown key '{unknown[0]}': the keys are {', '.join(sorted(FIELDS))}")
+    return {key: value for key, value in record.items() if key in FIELDS and value is not None}
+
+
+def make_config(fields: Mapping[str, Any]) -> DiTConfig:
+    try:
+        return DiTConfig(**fields)
+    except TypeError as error:
+        raise UserError(f"bad model config: {error}") from error
+
+
+def _original_name(key: str) -> str:
+    key = re.sub(r"^(module\.|_orig_mod\.)+", "", key)  # left by DDP and torch.compile
+    return re.sub(r"\.attn\.(img|txt)_attn_", r".\1_attn_", key)  # diffusers' spelling
+
+
+def _fetch(name: str | Path, **patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if Path(name).exists():
+        return Path(name)
+    if not hub.is_repository(str(name)):
+        raise UserError(f"there is no model at '{name}': give train_dit.py's --out, a file or a hub name")
+    return Path(snapshot_download(str(name), **patterns))  # type: ignore[call-overload]
+
+
+def _weights_folder(path: Path) -> Path:
+    if not path.is_dir():
+        return path.parent
+    return next((path / sub for sub in ("model", "transformer") if (path / sub).is_dir()), path)
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    record = read_json(path) if path.exists() else {}
+    check_version(record, FORMAT_VERSION, path)
+    return record
+
+
+def read_settings(name: str | Path) -> Settings:
+    """What a model of train_dit.py or a published pipeline says about itself. No weights are fetched or read."""
+    with loading("DiT", name):
+        configs = [f"{folder}config.json" for folder in ("", "model/", "transformer/")]
+        path = _fetch(name, allow_patterns=[*configs, *joyai.DESCRIBING_FILES])
+    folder = _weights_folder(path)
+    record = _read_record(folder / "config.json")
+    if "pipeline" in record:
+        return Settings.read(record["pipeline"], folder / "config.json")
+    folder = Path(os.path.abspath(folder))
+    root = folder.parent if folder.name == "transformer" else folder
+    published = joyai.describe(root, str(name if hub.is_repository(str(name)) else model_name(str(root))))
+    return Settings.read(published | {"clip": None, "vae_config": None}, name) if published else Settings()
+
+
+class Weights:
+    """The tensors of a folder, a file or a hub repository, under their original names. Nothing is read whole."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._mapping: tuple[Path, dict[str, Tensor]] | None = None
+        self._mapped_bytes = 0
+        with loading("DiT", name):
+            # A pipeline's repository also holds a VAE and a text encoder, which are not wanted here.
+            path = _fetch(name, ignore_patterns=["vae/*", *(f"{folder}*/*" for folder in ENCODER_FOLDERS), "*.bin"])
+            self.files = self._list(_weights_folder(path)) if path.is_dir() else [path]
+            for file in self.files:
+                for key, shape in self._contents(file).items():
+                    if (original := _original_name(key)) in self.shapes:
+                        raise UserError(f"{key} is in {file} and in {self._places[original][0]}: give one file")
+                    self.shapes[original], self._places[original] = shape, (file, key)
+        self.config_path = self.files[0].parent / "config.json"
+        self.record = _read_record(self.config_path)
+
+    @staticmethod
+    def _list(folder: Path) -> list[Path]:
+        if index := next(folder.glob("*.safetensors.index.json"), None):
+            return [folder / Path(file).name for file in sorted(set(read_json(index)["weight_map"].values()))]
+        files = sorted(folder.glob("[!.]*.safetensors")) or sorted(
+            [*folder.glob("[!.]*.pt"), *folder.glob("[!.]*.pth")]
+        )
+        if not files:
+            raise UserError(f"{folder} holds no .safetensors or .pt weights: if it is a run, let training finish")
+        return files
+
+    @staticmethod
+    def _mapped(file: Path) -> dict[str, Tensor]:
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        return state["model"] if isinstance(state.get("model"), dict) else state
+
+    def _contents(self, file: Path) -> dict[str, tuple[int, ...]]:
+        if file.suffix != ".safetensors":
+            return {key: tuple(tensor.shape) for key, tensor in self._mapped(file).items()}
+        with safe_open(file, "pt") as opened:
+            return {key: tuple(opened.get_slice(key).get_shape()) for key in opened.keys()}  # noqa: SIM118
+
+    def read(self, name: str, rows: slice) -> Tensor:
+        """Maps the file anew as it goes, so that pages already read leave this process's memory."""
+        file, key = self._places[name]
+        if file.suffix != ".safetensors":  # mapping one of these unpickles its whole index, so not for every tensor
+            if not self._mapping or self._mapping[0] != file or self._mapped_bytes > MAPPED_BYTES:
+                self._mapping, self._mapped_bytes = (file, self._mapped(file)), 0
+            part = self._mapping[1][key][rows]
+            self._mapped_bytes += part.nbytes
+            return part
+        with safe_open(file, "pt") as opened:
+            return opened.get_slice(key)[rows]
+
+    def fields(self) -> dict[str, Any]:
+        """The config beside the weights or, without one, all that their shapes tell."""
+        if "hidden_size" in self.record:
+            return config_fields(str(self.config_path))
+        try:
+            width, channels, pt, ph, pw = self.shapes["img_in.weight"]
+            return {
+                "hidden_size": width,
+                "num_attention_heads": width // self.shapes["double_blocks.0.img_attn_q_norm.weight"][0],
+                "num_layers": 1 + max(int(k.split(".")[1]) for k in self.shapes if k.startswith("double_blocks.")),
+                "in_channels": channels,
+                "out_channels": self.shapes["proj_out.weight"][0] // (pt * ph * pw),
+                "text_dim": self.shapes["condition_embedder.text_embedder.linear_1.weight"][1],
+                "patch_size": (pt, ph, pw),
+                "mlp_width_ratio": self.shapes["double_blocks.0.img_mlp.net.2.weight"][1] / width,
+                "pooled_dim": self.shapes.get("condition_embedder.pooled_embedder.linear_1.weight", (0, 0))[1],
+            }
+        except KeyError as error:
+            raise UserError(f"'{self.name}' is not a checkpoint of this DiT: it has no {error}") from error
+
+    def config(self, spec: str | None = None) -> DiTConfig:
+        """The checkpoint's config, with the fields of a preset or JSON file on top."""
+        fields = self.fields()
+        fields.setdefault("out_channels", fields.get("in_channels", 0))  # it must not follow an inflated input
+        return make_config(fields | (config_fields(spec) if spec else {}))
+
+    def digest(self, config: DiTConfig) -> str:
+        """What identifies this model to an engine."""
+        return hash_files(self.files, dataclasses.asdict(config))
+
+    def load_into(self, model: DiT) -> None:
+        """Strict, except that extra input channels start at zero."""
+        wanted = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        have, want = self.shapes.get("img_in.weight", ()), wanted["img_in.weight"]
+        extra = want[1] - have[1] if have[:1] + have[2:] == want[:1] + want[2:] else 0
+        found = self.shapes | ({"img_in.weight": want} if extra > 0 else {})
+        problems = [
+            f"{key} is {found.get(key, 'absent')} in the checkpoint and {wanted.get(key, 'absent')} in the model"
+            for key in {**wanted, **found}
+            if found.get(key) != wanted.get(key)
+        ]
+        if problems:
+            raise UserError(
+                f"'{self.name}' does not fit the model in {len(problems)} tensors: {'; '.join(problems[:6])}"
+            )
+
+        def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
+            part = self.read(name, rows)
+            return torch.nn.functional.pad(part, (0, 0) * 3 + (0, extra)) if name == "img_in.weight" else part
+
+        fsdp.fill(model, source)
+        if extra:
+            log(f"img_in.weight inflated with zeros from {have[1]} to {want[1]} input channels")
+        log(f"loaded {sum(p.numel() for p in model.parameters()):,} parameters from {self.name}")
+
+
+def sharding(
+    device: torch.device, dtype: torch.dtype, shard_dim: int | None = None, cpu_offload: bool = False
+) -> Callable[[DiT], None]:
+    """A `shard` for sampling. Groups of `shard_dim` ranks, or all, share the weights and gather a block at a time."""
+    if not torch.distributed.is_initialized():
+        raise UserError("sharding and offloading need a process group: call this inside `with ranks.launch():`")
+    world = ranks.World(torch.distributed.get_rank(), torch.distributed.get_world_size(), device)
+    mesh = fsdp.make_mesh(world, shard_dim)
+    return lambda model: fsdp.shard(model, model.double_blocks, mesh, dtype, cpu_offload=cpu_offload)
+
+
+def load_dit(
+    name: str | Path | Weights,
+    config: DiTConfig | str | None = None,
+    *,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    shard: Callable[[DiT], None] | None = None,
+) -> DiT:
+    """A DiT from a folder, a .safetensors or .pt file, or a hub name.
+
+    config: a DiTConfig, or a preset or JSON file whose fields replace the checkpoint's own.
+    shard: called on the model while it is on the meta device; each rank then reads only its own rows.
+    """
+    weights = name if isinstance(name, Weights) else Weights(name)
+    if not isinstance(config, DiTConfig):
+        config = weights.config(config)
+    with torch.device("meta"):
+        model = DiT(config).to(dtype)
+    if shard:
+        shard(model)
+    weights.load_into(model.to_empty(device=device))
+    return model.eval()
+
+
+def save_dit(folder: Path, config: DiTConfig, tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]) -> None:
+    """Writes a model folder, holding one file's tensors at a time. All ranks call; rank 0 writes."""
+    parts: list[list[str]] = [[]]
+    size = 0
+    for name, tensor in tensors.items():
+        if (size := size + tensor.nbytes) > FILE_BYTES and parts[-1]:
+            parts.append([])
+            size = tensor.nbytes
+        parts[-1].append(name)
+    if not is_main():
+        for tensor in tensors.values():
+            fsdp.gather(tensor)
+    else:
+        sweep(folder)
+        with atomic(folder) as draft:
+            draft.mkdir()
+            files: dict[str, str] = {}
+            for i, names in enumerate(parts, start=1):
+                file = f"model-{i:05d}-of-{len(parts):05d}.safetensors" if parts[1:] else "model.safetensors"
+                save_file({name: fsdp.gather(tensors[name]).cpu().contiguous() for name in names}, draft / file)
+                files |= dict.fromkeys(names, file)
+            if parts[1:]:
+                (draft / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}, indent=1))
+            record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config), "pipeline": pipeline}
+            (draft / "config.json").write_text(json.dumps(record, indent=1) + "\n")
+    ranks.barrier()

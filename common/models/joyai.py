@@ -1,0 +1,88 @@
+"""JoyAI-Image as published: what its two layouts say about the model, and how it sizes reference pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ..console import warn
+from ..errors import UserError
+from ..files import read_json
+from .vae_files import WAN_FILE
+
+TEMPLATE = "joyai"
+PIPELINES = {"JoyImageEditPipeline": "edit", "JoyImageEditPlusPipeline": "edit-plus"}
+ORIGINAL_ENCODER = "JoyAI-Image-Und"
+SCHEDULER = "scheduler/scheduler_config.json"
+DESCRIBING_FILES = ("model_index.json", SCHEDULER, f"{ORIGINAL_ENCODER}/config.json")
+MAX_REFERENCES = 16  # Edit-Plus is published for up to 6
+# The original layout has these in infer_config.py, which is code and is never run.
+PUBLISHED = {"t5_len": 2048, "shift": 4.0, "template": TEMPLATE, "rescale_guidance": True}
+OTHER_SCHEDULES = (
+    "use_dynamic_shifting",
+    "shift_terminal",
+    "invert_sigmas",
+    "stochastic_sampling",
+    "use_karras_sigmas",
+    "use_exponential_sigmas",
+    "use_beta_sigmas",
+)
+
+
+def _scheduler_shift(path: Path) -> float:
+    config = read_json(path) if path.exists() else {}
+    unapplied = [key for key in OTHER_SCHEDULES if config.get(key)]
+    for key, usual in (("_class_name", "FlowMatchEulerDiscreteScheduler"), ("num_train_timesteps", 1000)):
+        if config.get(key, usual) != usual:
+            unapplied.append(f"{key} {config[key]}")
+    if unapplied:
+        warn(f"{path} asks for {', '.join(unapplied)}, which is not applied: the steps are Euler's, with a fixed shift")
+    return config.get("shift", PUBLISHED["shift"])
+
+
+def describe(root: Path, name: str) -> dict[str, Any] | None:
+    """The settings of the pipeline in `root`, with its parts named under `name`; None if it holds no pipeline."""
+    if (root / "model_index.json").exists():
+        index = read_json(root / "model_index.json")
+        kind = index.get("_class_name")
+        if kind not in PIPELINES:
+            raise UserError(f"'{name}' is a {kind}, and the pipelines that can be run are {' and '.join(PIPELINES)}")
+        return PUBLISHED | {
+            "vae": f"{name}/vae",
+            "t5": f"{name}/text_encoder",
+            "t5_len": index.get("text_token_max_length", PUBLISHED["t5_len"]),
+            "shift": _scheduler_shift(root / SCHEDULER),
+            "editing": PIPELINES[kind],
+        }
+    if (root / ORIGINAL_ENCODER).exists() or (root / WAN_FILE).exists():
+        # Edit and Edit-Plus have the same files in this layout.
+        return PUBLISHED | {"vae": f"{name}/{WAN_FILE}", "t5": f"{name}/{ORIGINAL_ENCODER}", "editing": "either"}
+    return None
+
+
+def is_plus(editing: str | None, references: int) -> bool:
+    """Whether Edit-Plus's rules hold for this many references. Refuses more than the model takes."""
+    if references and editing is None:
+        raise UserError("this model was not trained to edit: leave out --image, or use JoyAI-Image-Edit")
+    if references > 1 and editing == "edit":
+        raise UserError(f"this model edits one picture, not {references}: use JoyAI-Image-Edit-Plus for several")
+    if references > MAX_REFERENCES:
+        raise UserError(f"{references} pictures are over the limit of {MAX_REFERENCES} references")
+    return editing == "edit-plus" or references > 1
+
+
+def _sizer() -> Any:
+    from diffusers.pipelines.joyimage.image_processor import JoyImageEditImageProcessor
+
+    return JoyImageEditImageProcessor()
+
+
+def nearest_bucket(picture: Image.Image) -> tuple[int, int]:
+    """(height, width), of about a megapixel."""
+    return _sizer().get_default_height_width(picture)
+
+
+def fit_references(pictures: Sequence[Image.Image], target: Sequence[int], plus: bool) -> list[Image.Image]:
+    """Edit crops its reference to the target's (height, width). Edit-Plus gives each one its own bucket."""
+    return [_sizer().resize_center_crop(picture, nearest_bucket(picture) if plus else target) for picture in pictures]

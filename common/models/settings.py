@@ -1,0 +1,144 @@
+"""What belongs with a DiT's weights: its VAE, its text encoding and its schedule. The record also decides what fits.
+
+It travels from shards to checkpoints to models, and every default is here.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, get_type_hints
+
+import torch
+
+from ..cli import model_name
+from ..console import warn
+from ..errors import UserError
+from ..sampling.flow import FlowScheduler
+from . import joyai
+from .dit import DiTConfig
+from .encoders import DEFAULT_CLIP, TextEncoder, text_config, text_width
+from .joyai_text import JoyTextEncoder
+from .tokens import Tokenizer
+from .vae import VAE
+from .vae_files import config_to_borrow
+
+TEXT_ENCODERS = {None: TextEncoder, joyai.TEMPLATE: JoyTextEncoder}
+# Records without `vae_config` come from releases in which diffusers gave a bare VAE file this model's config.
+GUESSED_VAE_CONFIG = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+
+
+def upgrade(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings from a shard or model of any version, with today's meaning."""
+    guessed = "vae_config" not in recorded and str(recorded.get("vae")).endswith(".safetensors")
+    return {**recorded, "vae_config": GUESSED_VAE_CONFIG} if guessed else dict(recorded)
+
+
+@dataclass(frozen=True, eq=False)
+class Settings(dict[str, Any]):
+    """It is also the dict of its fields, which is how it is stored. None and 0 mean unknown or absent."""
+
+    vae: str | None = None
+    vae_config: str | None = None  # the model whose config or normalisation the VAE takes
+    channels: int = 0
+    spatial: int = 0  # pixels along the side of a latent cell
+    temporal: int = 0
+    patch: int = 0  # the side of a DiT patch that suits the latents
+
+    t5: str | None = None  # any text encoder, despite the name
+    t5_len: int = 256
+    template: str | None = None  # a key of TEXT_ENCODERS
+    clip: str | None = DEFAULT_CLIP
+    clip_len: int = 77
+    text_digest: str | None = None  # of the encoders that the model was trained with
+
+    dino: str | None = None
+    dino_dim: int = 0
+
+    shape: list | tuple = field(default_factory=lambda: [1, 1024, 1024])  # the (frames, height, width) seen most
+    fps: float | int | None = None
+    shift: float | int | None = None  # None: by resolution, from `least_shift` up
+    least_shift: float | int = 1.0
+    rescale_guidance: bool = False
+    editing: str | None = None  # "edit", "edit-plus" or "either"
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "__dict__", self)  # so `settings.shift` and `settings["shift"]` are one value
+        return self
+
+    @classmethod
+    def read(cls, recorded: Mapping[str, Any], where: object = "the settings") -> Self:
+        types = get_type_hints(cls)
+        if unknown := [key for key in recorded if key not in types]:
+            warn(f"{where}: {', '.join(unknown)} is no setting, and is not applied")
+        known = {key: value for key, value in upgrade(recorded).items() if key in types}
+        for key, value in known.items():
+            if not isinstance(value, types[key]) or (key == "template" and value not in TEXT_ENCODERS):
+                raise UserError(f"{where}: {key} can't be {value!r}")
+        return cls(**known)
+
+    def but(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def with_flags(self, **flags: Any) -> Self:
+        """With the flags that were given. Another VAE keeps the normalisation that the model was trained on."""
+        given = {name: value for name, value in flags.items() if value is not None}
+        given |= {name: model_name(str(given[name])) for name in ("vae", "vae_config", "t5", "clip") if name in given}
+        if given.get("vae", self.vae) != self.vae and "vae_config" not in given:
+            given["vae_config"] = config_to_borrow(given["vae"], self.vae_config or self.vae)
+        return self.but(**given)
+
+    def load_vae(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VAE:
+        return VAE.load(str(self.vae), device, dtype, self.vae_config)
+
+    def measured(self, vae: VAE) -> Self:
+        return self.but(channels=vae.channels, spatial=vae.spatial, temporal=vae.temporal, patch=vae.patch)
+
+    def load_tokenizer(self) -> Tokenizer:
+        return TEXT_ENCODERS[self.template].tokenizer_class(str(self.t5), self.t5_len)
+
+    def load_text_encoder(
+        self, config: DiTConfig, device: torch.device, dtype: torch.dtype, offload: bool = False
+    ) -> TextEncoder:
+        clip = self.clip if config.pooled_dim else None
+        return TEXT_ENCODERS[self.template](str(self.t5), self.t5_len, clip, self.clip_len, device, dtype, offload)
+
+    def flow(self, config: DiTConfig) -> FlowScheduler:
+        return FlowScheduler(config.prediction, config.patch_size, self.shift, self.least_shift, self.rescale_guidance)
+
+    def check_fits(self, config: DiTConfig) -> None:
+        """Refuses a VAE or a text encoder of another width than the DiT's."""
+        if self.channels != config.out_channels:
+            raise UserError(f"the DiT makes {config.out_channels} channels and --vae {self.vae} takes {self.channels}")
+        width = text_width(str(self.t5))
+        if width != config.text_dim:
+            raise UserError(f"the DiT takes text {config.text_dim} wide and --t5 {self.t5} gives {width}")
+
+    def reads_as_joyai(self) -> bool:
+        """Whether the text encoder is of JoyAI-Image's kind."""
+        return text_config(str(self.t5)).model_type == "qwen3_vl"
+
+    def same_latents(self, other: "Settings") -> bool:
+        """Whether the two VAEs give the same latents. One that has moved can't be compared, and gets a warning."""
+        if (self.vae, self.vae_config) == (other.vae, other.vae_config):
+            return True
+        try:
+            return self.load_vae().agrees_with(other.load_vae())
+        except UserError as error:
+            warn(f"'{other.vae}' is taken to be the same VAE as '{self.vae}', unchecked: {error}")
+            return True
+
+    def same_text(self, encoder: TextEncoder, config: DiTConfig) -> bool:
+        """Whether `encoder` is the one that the model was trained with, wherever it lies now."""
+        if encoder.model.dtype == torch.float16:  # rounded twice, its digest would be another
+            return True
+        if self.text_digest:
+            return encoder.digest() == self.text_digest
+        if self.t5 in (None, encoder.name):
+            return True
+        try:
+            own = self.load_text_encoder(config, torch.device("cpu"), torch.bfloat16)
+        except UserError as error:
+            warn(f"'{encoder.name}' is taken to be the same text encoder as '{self.t5}', unchecked: {error}")
+            return True
+        return encoder.digest() == own.digest()

@@ -1,0 +1,96 @@
+"""Texts to token ids, and finding an encoder's tokenizer."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import UserError, loading
+from . import hub
+
+ENCODER_FOLDERS = ("text_encoder", "JoyAI-Image-Und")  # within a pipeline's folder
+T5_END = 1  # the id of </s> in every T5 vocabulary
+
+
+def _within_pipeline(name: str) -> str:
+    return next((str(Path(name, part)) for part in ENCODER_FOLDERS if Path(name, part).is_dir()), str(name))
+
+
+def encoder_folder(name: str, weights: bool = True) -> str:
+    """What transformers can load, for an encoder's name or its pipeline's folder."""
+    return hub.locate(_within_pipeline(name), weights)
+
+
+def companion_folder(name: str, kind: str) -> str:
+    """Where an encoder's "tokenizer" or "processor" is. A diffusers pipeline keeps them in folders beside it."""
+    name = _within_pipeline(name)
+    beside = re.sub(r"(?<![^/])text_encoder(_\d)?/?$", rf"{kind}\1", name)
+    has_its_own = Path(name, "tokenizer_config.json").exists() and not Path(beside).exists()
+    return hub.locate(name if has_its_own else beside, weights=False)
+
+
+def round_length(tokens: int) -> int:
+    """The next of 16, 24, 32, 48, 64, 96, ...: few shapes to compile and capture, and under a third of padding."""
+    power = max(16, 1 << (tokens - 1).bit_length())
+    return power * 3 // 4 if 16 < tokens <= power * 3 // 4 else power
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray  # (N, length) int64
+    mask: np.ndarray  # (N, length) bool
+    truncated: int  # how many texts lost their end
+    unknown: int  # how many hold a token outside the vocabulary
+
+
+class Tokenizer:
+    """Texts -> ids of one length, padded on the right."""
+
+    dropped = 0  # leading tokens that the encoder reads and the DiT doesn't; `length` counts those after them
+
+    def __init__(self, name: str, length: int) -> None:
+        from transformers import AutoTokenizer
+
+        with loading("tokenizer", name):
+            # split_special_tokens: a caption that contains "</s>" is text, not an end marker.
+            self.inner = AutoTokenizer.from_pretrained(companion_folder(name, "tokenizer"), split_special_tokens=True)
+        if len(self.inner) <= len(self.inner.all_special_ids) + 1:
+            raise UserError(f"'{name}' has no tokenizer files: save the tokenizer beside the model")
+        self.length = length
+
+    def rows(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, uncut."""
+        return self.inner(list(texts), verbose=False).input_ids
+
+    def lengths(self, texts: Sequence[str]) -> list[int]:
+        """How many tokens of each text the DiT gets."""
+        return [min(max(len(row) - self.dropped, 1), self.length) for row in self.rows(texts)]
+
+    def __call__(self, texts: Sequence[str], trim: bool = False) -> Tokens:
+        """With `trim`, the padding ends at the longest text's `round_length`."""
+        inner, rows = self.inner, self.rows(texts)
+        pad = next((i for i in (inner.pad_token_id, inner.eos_token_id) if i is not None), 0)
+        needed = round_length(max(map(len, rows)) - self.dropped) if trim else self.length
+        width = self.dropped + min(needed, self.length)
+        ids = np.full((len(texts), width), pad, dtype=np.int64)
+        mask = np.zeros(ids.shape, dtype=bool)
+        truncated = unknown = 0
+        for i, row in enumerate(rows):
+            closed = bool(row) and row[-1] == inner.eos_token_id
+            unknown += inner.unk_token_id in row[: len(row) - closed]  # CLIP's unknown token is its end token
+            if len(row) > width:
+                truncated += 1
+                row = row[: width - closed] + row[len(row) - closed :]
+            row = row or [pad]  # a decoder's tokenizer gives nothing for "", and attention needs one token
+            ids[i, : len(row)], mask[i, : len(row)] = row, True
+        return Tokens(ids, mask, truncated, unknown)
+
+    def could_have_made(self, rows: Sequence[list[int]]) -> bool:
+        """Whether ids that came without their texts look like this tokenizer's."""
+        if self.dropped or max(max(row, default=0) for row in rows) >= len(self.inner) + 128:  # T5 has spare ids
+            return False
+        if self.inner.eos_token_id == T5_END and self.rows([""]) == [[T5_END]]:
+            return True
+        again = self.rows(self.inner.batch_decode(rows, skip_special_tokens=True))
+        return 2 * sum(row == other and row[-1:] != [T5_END] for row, other in zip(rows, again)) > len(rows)

@@ -1,0 +1,142 @@
+"""One encode/decode pair for every supported VAE, with latents normalised as its own pipeline does it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import UserError
+from ..runtime.placement import moved
+from .vae_files import load_autoencoder
+
+DEFAULT_VAE = "madebyollin/sdxl-vae-fp16-fix"
+TILE_ABOVE = 2048 * 2048  # pixels of a frame that one device takes in one piece
+
+
+class VAE:
+    """Pixels (B, 3, T, H, W) in [-1, 1] <-> latents (B, C, T', H / spatial, W / spatial), both fp32.
+
+    With no model the latents are the pixels. A picture VAE treats each frame alone; Wan's and Qwen-Image's turn
+    4k + 1 frames into k + 1.
+    """
+
+    def __init__(self, model: Any = None) -> None:
+        self.model, self.kind = model, type(model).__name__
+        self.channels, self.spatial, self.temporal = 3, 1, 1
+        self._fold = 1  # the side of the latent cells that are stacked into channels
+        if model is None:
+            return
+        model.eval().requires_grad_(False)
+        config = model.config
+        if "z_dim" in config:
+            self.channels, self.temporal = config.z_dim, 4
+            self.spatial = 2 ** (len(config.dim_mult) - 1) * (config.get("patch_size") or 1)
+        else:
+            levels = config.get("encoder_block_out_channels") or config.block_out_channels
+            self.channels, self.spatial = config.latent_channels, 2 ** (len(levels) - 1)
+        mean, std = config.get("latents_mean"), config.get("latents_std")
+        if self.kind == "AutoencoderKLFlux2":  # it normalises each place of a 2 x 2 cell on its own
+            self._fold = config.patch_size[0]
+            self.channels *= self._fold**2
+            self.spatial *= self._fold
+            mean, std = model.bn.running_mean.float(), (model.bn.running_var.float() + config.batch_norm_eps).sqrt()
+        elif mean is None or std is None:
+            mean, std = config.get("shift_factor") or 0.0, 1.0
+        scale = config.get("scaling_factor", 1.0)
+        self._mean = torch.as_tensor(mean, device=model.device).view(1, -1, 1, 1, 1)
+        self._scale = scale / torch.as_tensor(std, device=model.device).view(1, -1, 1, 1, 1)
+
+    @classmethod
+    def load(
+        cls,
+        name: str,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        config: str | None = None,
+    ) -> "VAE":
+        """`config` is as for `load_autoencoder`."""
+        return cls(None if name == "pixels" else load_autoencoder(str(name), dtype, config).to(device))
+
+    @property
+    def patch(self) -> int:
+        """The side of a DiT patch that suits these latents: 16 pixels a token, or 8 for raw pixels."""
+        return 8 if self.model is None else 1 if self.spatial >= 16 else 2
+
+    def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
+        """(C, T, H, W). Refuses sizes of which the VAE would silently drop a part."""
+        if (frames - 1) % self.temporal:
+            below = frames - (frames - 1) % self.temporal
+            raise UserError(f"this VAE takes 4k+1 frames, not {frames}: use --frames {below} or {below + 4}")
+        if height % self.spatial or width % self.spatial:
+            raise UserError(f"this VAE needs sides that are multiples of {self.spatial}, not {height}x{width}")
+        return self.channels, 1 + (frames - 1) // self.temporal, height // self.spatial, width // self.spatial
+
+    def _run(self, function: Any, x: Tensor, at_once: int | None = None) -> Tensor:
+        x = x.to(self.model.device, self.model.dtype)
+        if self.temporal > 1:
+            return function(x).float()
+        frames = x.transpose(1, 2).flatten(0, 1).contiguous()
+        frames = torch.cat([function(part) for part in frames.split(at_once or len(frames))])
+        return frames.unflatten(0, (len(x), -1)).transpose(1, 2).float()
+
+    @torch.no_grad()
+    def encode(self, pixels: Tensor) -> Tensor:
+        """The posterior mean, normalised."""
+        self.latent_shape(*pixels.shape[2:])
+        if self.model is None:
+            return pixels.float()
+
+        def mean(x: Tensor) -> Tensor:
+            out = self.model.encode(x)[0]
+            out = out if isinstance(out, Tensor) else out.mode()
+            return F.pixel_unshuffle(out, self._fold) if self._fold > 1 else out
+
+        return (self._run(mean, pixels) - self._mean) * self._scale
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor, decoder: Any = None) -> Tensor:
+        """`decoder` stands in for the model's own: it gets the latents with the normalisation undone."""
+
+        def own(z: Tensor) -> Tensor:
+            return self.model.decode(F.pixel_shuffle(z, self._fold) if self._fold > 1 else z)[0]
+
+        pixels = latents.float()
+        if self.model is not None:
+            raw = pixels.to(self._mean.device) / self._scale + self._mean
+            pixels = self._run(decoder or own, raw, at_once=1)
+        if not pixels.isfinite().all():
+            raise UserError("the picture holds NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
+        return pixels
+
+    @contextlib.contextmanager
+    def tiled(self, enabled: bool = True) -> Iterator[None]:
+        """Works in overlapping tiles, which bounds the memory and changes the result slightly."""
+        if not enabled or self.model is None:
+            yield
+            return
+        self.model.enable_tiling()
+        try:
+            yield
+        finally:
+            self.model.disable_tiling()
+
+    def encode_in_fp32(self, pixels: Tensor) -> Tensor:
+        """A second try for pictures that overflowed."""
+        if self.model is None:
+            return self.encode(pixels)
+        with moved(self.model, torch.float32):
+            return self.encode(pixels)
+
+    def agrees_with(self, other: "VAE") -> bool:
+        """Whether a model trained on one's latents can take the other's. Names and weights may differ."""
+        if (self.channels, self.spatial, self.temporal) != (other.channels, other.spatial, other.temporal):
+            return False
+        cells = torch.rand(2, 3, 1, 8, 8, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        pictures = F.interpolate(cells, (1, 16 * self.spatial, 16 * self.spatial), mode="trilinear")
+        ours, theirs = self.encode(pictures).cpu(), other.encode(pictures).cpu()
+        # The difference of two pictures too, since a large mean that both share would hide all else.
+        pairs = ((ours, theirs), (ours.diff(dim=0), theirs.diff(dim=0)))
+        return all((a - b).norm() <= 0.25 * b.norm() for a, b in pairs)

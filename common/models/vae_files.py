@@ -1,0 +1,154 @@
+"""Reading a VAE from a folder, a pipeline, the hub or a bare file, with the config that gives its latents meaning."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..console import log, warn
+from ..errors import UserError, loading
+from ..files import read_json
+from . import hub
+
+CLASSES = (
+    "AutoencoderKL",
+    "AutoencoderTiny",
+    "AutoencoderDC",
+    "AutoencoderKLWan",
+    "AutoencoderKLQwenImage",
+    "AutoencoderKLFlux2",
+)
+NORMALISATION = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
+# Tiny works on latents that are normalised already, and FLUX.2's statistics are among its weights.
+SELF_NORMALISED = ("AutoencoderTiny", "AutoencoderKLFlux2")
+WAN_FILE = "vae/Wan2.1_VAE.pth"
+WAN_KEY = "decoder.middle.0.residual.0.gamma"  # in Wan's own spelling, not in diffusers'
+
+
+def _locate(name: str, weights: bool) -> str:
+    path = hub.locate(name, weights)
+    return str(Path(path, WAN_FILE)) if Path(path, WAN_FILE).is_file() else path
+
+
+def _read_file(path: str) -> dict[str, torch.Tensor]:
+    from diffusers.loaders.single_file_utils import load_single_file_checkpoint
+
+    if not Path(path).is_file():
+        raise UserError(f"there is no VAE at '{path}'")
+    return load_single_file_checkpoint(path)  # maps the file, and unpickles nothing but tensors
+
+
+def _folder_config(path: str) -> tuple[dict[str, Any], str | None]:
+    """The config of a VAE's or a pipeline's folder, and the subfolder that it is in."""
+    from diffusers import AutoencoderKL
+
+    try:
+        return AutoencoderKL.load_config(path), None
+    except OSError:
+        return AutoencoderKL.load_config(path, subfolder="vae"), "vae"
+
+
+def _file_config(path: str) -> dict[str, Any]:
+    """SD 1.5's and SDXL's files have the same keys and shapes, and other scales: nothing may be guessed from those."""
+    state = _read_file(path)
+    beside = Path(path).with_name("config.json")
+    if beside.is_file() and (config := read_json(beside)).get("_class_name") in CLASSES:
+        return config
+    if WAN_KEY in state and state["conv2.weight"].shape[0] == 16:  # Wan 2.1, whose statistics are the class's defaults
+        return {"_class_name": "AutoencoderKLWan", "base_dim": state["encoder.conv1.weight"].shape[0]}
+    cure = "give --vae-config the model that it is for, or put its config.json beside it"
+    raise UserError(f"the file '{path}' does not say how its latents are scaled: {cure}")
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """The whole config of a VAE, of a pipeline's VAE, or in a JSON file."""
+    import diffusers
+
+    with loading("VAE", name):
+        path = _locate(name, weights=False)
+        config = _file_config(path) if hub.is_weights_file(path) else _folder_config(path)[0]
+    # The config decides: a Tiny checkpoint loads into AutoencoderKL without an error, and without weights.
+    kind = config.get("_class_name")
+    if kind not in CLASSES:
+        raise UserError(f"the VAE '{name}' is a {kind}: use one of {', '.join(CLASSES)}")
+    with torch.device("meta"):
+        defaults = getattr(diffusers, kind).from_config(config).config
+    return dict(defaults) | config
+
+
+def _normalisation(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: config.get(key) for key in NORMALISATION} | {"scaling_factor": config.get("scaling_factor", 1.0)}
+
+
+def _channels(config: dict[str, Any]) -> int:
+    return config.get("latent_channels") or config["z_dim"]
+
+
+def config_to_borrow(name: str, served: str | None) -> str | None:
+    """`served`, a model or its VAE, if the VAE `name` needs its config in order to stand in for it."""
+    if served in (None, name) or "pixels" in (name, served):
+        return None
+    try:
+        theirs = read_config(str(served))
+    except UserError:
+        warn(f"the VAE of '{served}' can't be read, so '{name}' is not checked against its normalisation")
+        return None
+    if hub.is_weights_file(name):
+        return served
+    own = read_config(name)
+    if {own["_class_name"], theirs["_class_name"]} & {*SELF_NORMALISED} or _channels(own) != _channels(theirs):
+        return None
+    if _normalisation(own) == _normalisation(theirs):
+        return None
+    log(f"the latents of '{name}' are normalised as '{served}' does it")
+    return served
+
+
+def _load_file(path: str, config: dict[str, Any]) -> Any:
+    import diffusers
+    from diffusers.loaders import single_file_utils
+
+    with torch.device("meta"):
+        model = getattr(diffusers, config["_class_name"]).from_config(config)
+    state = _read_file(path)
+    if WAN_KEY in state:
+        state = single_file_utils.convert_wan_vae_to_diffusers(state)
+    elif any("decoder.mid.block_1" in key for key in state):
+        state = single_file_utils.convert_ldm_vae_checkpoint(state, config)
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+def _load_folder(name: str, path: str, kind: str, dtype: torch.dtype) -> Any:
+    import diffusers
+
+    options = {"subfolder": _folder_config(path)[1], "dtype": dtype, "output_loading_info": True}
+    load = getattr(diffusers, kind).from_pretrained
+    model, report = hub.either_variant(lambda variant: load(path, variant=variant, **options))
+    if report["missing_keys"]:
+        raise UserError(f"the VAE '{name}' lacks weights such as {sorted(report['missing_keys'])[0]}: fetch it again")
+    return model
+
+
+def load_autoencoder(name: str, dtype: torch.dtype, config: str | None = None) -> Any:
+    """The diffusers model in `name` or its `vae` folder; in fp32 if it would overflow in fp16.
+
+    config: a model, a VAE or a JSON file. A bare file takes its whole config, and a folder its normalisation.
+    """
+    with loading("VAE", name):
+        path = _locate(name, weights=True)
+        if hub.is_weights_file(path):
+            model = _load_file(path, read_config(config or name))
+            return torch.nn.Module.to(model, safe_dtype(model.config, dtype))
+        own = read_config(name)
+        model = _load_folder(name, path, own["_class_name"], safe_dtype(own, dtype))
+    if config:
+        theirs = read_config(config)
+        if own["_class_name"] in SELF_NORMALISED or _channels(own) != _channels(theirs):
+            raise UserError(f"the VAE '{name}' can't take the normalisation of '{config}': they are of other kinds")
+        model.register_to_config(**_normalisation(theirs))
+    return model
+
+
+def safe_dtype(config: Any, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float16 and config.get("force_upcast") else dtype

@@ -1,0 +1,79 @@
+"""Pixel tensors as 8 bits, and as what people look at: PNG files, MP4 files and contact sheets."""
+
+import json
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+from torch import Tensor
+
+from .errors import require
+from .files import atomic
+
+
+def to_float(pixels: Tensor) -> Tensor:
+    """uint8 -> fp32 in [-1, 1]."""
+    return pixels.float() / 127.5 - 1
+
+
+def to_uint8(pixels: Tensor) -> Tensor:
+    """[-1, 1] -> uint8, which passes unchanged."""
+    if pixels.dtype == torch.uint8:
+        return pixels
+    return ((pixels.detach().float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+def to_pil(pixels: Tensor) -> Image.Image:
+    """(1 or 3, H, W), uint8 or in [-1, 1] -> RGB."""
+    return Image.fromarray(to_uint8(pixels).expand(3, -1, -1).permute(1, 2, 0).contiguous().cpu().numpy())
+
+
+def psnr(a: Tensor, b: Tensor) -> float:
+    """In dB, between pictures in [-1, 1]; 100 for equal ones."""
+    return 10 * math.log10(4 / max(float((a.float() - b.float()).square().mean()), 4e-10))
+
+
+def save_png(path: Path, image: Image.Image, notes: Mapping[str, Any] | None = None) -> None:
+    """`notes` become text chunks: strings as they are, other values as JSON."""
+    info = PngImagePlugin.PngInfo()
+    for key, value in (notes or {}).items():
+        info.add_text(key, value if isinstance(value, str) else json.dumps(value))
+    with atomic(path) as draft:
+        image.save(draft, "PNG", pnginfo=info, compress_level=1)  # higher levels take seconds at 4K
+
+
+def contact_sheet(images: Sequence[Image.Image], labels: Sequence[str] = (), columns: int = 0) -> Image.Image:
+    """A grid with a label under each picture. Small pictures are enlarged, without smoothing, to fit one."""
+    columns = columns or math.ceil(math.sqrt(len(images)))
+    width, height = max(i.width for i in images), max(i.height for i in images)
+    zoom = math.ceil(96 / width) if labels else 1
+    cell_w, cell_h = width * zoom + 4, height * zoom + (32 if labels else 4)
+    sheet = Image.new("RGB", (columns * cell_w, math.ceil(len(images) / columns) * cell_h), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(11)
+    for i, image in enumerate(images):
+        x, y = i % columns * cell_w + 2, i // columns * cell_h + 2
+        sheet.paste(image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST), (x, y))
+        if labels:
+            lines = textwrap.wrap(labels[i], cell_w // 6, max_lines=2, placeholder="...")
+            draw.text((x + width * zoom / 2, y + height * zoom + 1), "\n".join(lines), "black", font, "ma", 1, "center")
+    return sheet
+
+
+def save_mp4(path: Path, clip: Tensor, fps: float, notes: Mapping[str, Any] | None = None) -> None:
+    """(1 or 3, T, H, W), uint8 or in [-1, 1] -> H.264. `notes` go into the comment tag as JSON."""
+    av = require("av")
+    clip = to_uint8(clip).expand(3, -1, -1, -1).cpu()
+    clip = F.pad(clip, (0, clip.shape[3] % 2, 0, clip.shape[2] % 2), mode="replicate")  # 4:2:0 needs even sides
+    with atomic(path) as draft, av.open(str(draft), "w", format="mp4") as container:
+        container.metadata["comment"] = json.dumps(dict(notes or {}))
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "16"})
+        stream.height, stream.width, stream.pix_fmt = clip.shape[2], clip.shape[3], "yuv420p"
+        for pixels in clip.permute(1, 2, 3, 0).contiguous().numpy():
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())

@@ -1,0 +1,1 @@
+"""Processes and devices: ranks, sharding, CUDA graphs, background work, and hashes of weights. It knows no model."""

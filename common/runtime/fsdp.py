@@ -1,0 +1,103 @@
+"""Sharding a model with FSDP2, and giving each shard its first values without building the whole."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Iterable
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from ..errors import UserError
+from .ranks import World
+
+# Modulation and output start at zero, so each block begins as the identity and a new input has no effect.
+ZERO_AT_START = ("bias", "modulate_table", "time_proj.weight", "proj_out.weight", "pooled_embedder.linear_2.weight")
+
+
+def shard_count(world_size: int, shard_dim: int | None) -> int:
+    if world_size % (shard_dim or world_size):
+        raise UserError(f"--hsdp-shard-dim {shard_dim} must divide the {world_size} ranks")
+    return shard_dim or world_size
+
+
+def make_mesh(world: World, shard_dim: int | None = None) -> DeviceMesh:
+    """One axis for FSDP, or (replicas, shards) for HSDP."""
+    shards = shard_count(world.size, shard_dim)
+    if shards == world.size:
+        return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
+    return init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("replicate", "shard"))
+
+
+def shard(
+    model: nn.Module,
+    blocks: Iterable[nn.Module],
+    mesh: DeviceMesh,
+    dtype: torch.dtype,
+    reshard_after_forward: bool = True,
+    cpu_offload: bool = False,
+    pin_memory: bool = True,
+) -> None:
+    """Weights keep their dtype in the shards and are gathered as `dtype`; gradients are reduced in fp32."""
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no output is edited in place
+    # Casting the inputs would round the timestep and the RoPE table.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy(pin_memory and mesh.device_type == "cuda") if cpu_offload else OffloadPolicy()
+    for module in (*blocks, model):
+        again = reshard_after_forward and module is not model
+        fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=again)
+
+
+def reshard(model: nn.Module) -> None:
+    """Drops the gathered weights that a forward pass without a backward pass leaves behind."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def defer(model: nn.Module, resharding: bool, replica_sum: bool) -> None:
+    """What the next backward pass leaves to a later micro-batch's, which saves gathering and summing again."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_reshard_after_backward(not resharding, recurse=False)
+            module.set_requires_all_reduce(not replica_sum, recurse=False)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows, sharing their memory."""
+    # Not to_local(): the optimizer asks thousands of times a step, while the GPU waits.
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data
+
+
+def gather(tensor: Tensor) -> Tensor:
+    """The whole tensor. All ranks must call."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
+
+
+def fill(model: nn.Module, source: Callable[[str, torch.Size, slice], Tensor]) -> None:
+    """Sets each parameter, sharded or not, to `source(name, whole shape, this rank's rows)`."""
+    for name, parameter in model.named_parameters():
+        mine, start = local(parameter), 0
+        if isinstance(parameter, DTensor):
+            mesh = parameter.device_mesh
+            start = mesh.get_local_rank("shard") * -(-len(parameter) // mesh.shape[-1])
+        if len(mine):
+            mine.copy_(source(name, parameter.shape, slice(start, start + len(mine))))
+
+
+def random_weights(seed: int, device: torch.device) -> Callable[[str, torch.Size, slice], Tensor]:
+    """A source for `fill`. Each tensor is drawn whole from its own seed, so sharding doesn't change the model."""
+
+    def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
+        if name.endswith((*ZERO_AT_START, "norm.weight")):
+            return torch.tensor(float(name.endswith("norm.weight")))
+        generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        bound = (6 / (shape[0] + shape[1:].numel())) ** 0.5  # Xavier
+        return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)[rows]
+
+    return source

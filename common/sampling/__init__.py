@@ -1,0 +1,1 @@
+"""Prompts, guidance and solvers, which both samplers share, and the DiT's pipeline."""

@@ -1,0 +1,218 @@
+"""A DiT with its VAE, text encoder and scheduler: prompts and reference pictures in, pixels out."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from ..console import warn
+from ..errors import UserError
+from ..media.pictures import read_picture
+from ..models import joyai
+from ..models.dit import DiT
+from ..models.dit_files import Weights, load_dit, read_settings, sharding
+from ..models.encoders import TextEncoder
+from ..models.settings import Settings
+from ..models.tokens import round_length
+from ..models.vae import TILE_ABOVE, VAE
+from ..pixels import to_float
+from ..trt.engines import Engine
+from .flow import FlowScheduler
+from .prompts import draw_noise, make_generators
+
+Picture = Image.Image | str | Path
+OVERRIDES = ("vae", "vae_config", "t5", "t5_len", "clip", "clip_len", "shift", "least_shift", "shape", "fps")
+
+
+def length_class(tokens: int) -> int:
+    """Texts of one class are padded to one length and run together. Beside a picture's tokens, that costs little."""
+    return round_length(tokens) // 128
+
+
+def _round_up(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+@dataclass
+class DiTPipeline:
+    vae: VAE
+    text_encoder: TextEncoder
+    scheduler: FlowScheduler
+    dit: Callable[..., Tensor]  # the DiT, or a stand-in with its signature: a graph, an engine
+    settings: Settings
+    text_lengths: tuple[int, int] | None = None  # the shortest and longest text that a stand-in takes
+
+    def __post_init__(self) -> None:
+        self.settings = Settings.read(self.settings)
+
+    def __call__(
+        self,
+        prompts: Sequence[str],
+        seeds: Sequence[int],
+        shape: Sequence[int] | None = None,
+        steps: int = 30,
+        guidance: float = 4.0,
+        negative_prompt: str | None = None,
+        on_step: Callable[[], object] = lambda: None,
+        images: Picture | Sequence[Picture] = (),
+    ) -> Tensor:
+        """(B, 3, T, H, W) in [-1, 1], for shape = (T, H, W). Every prompt edits all the `images`."""
+        pictures = self.read_references(images)
+        shape = shape or self.choose_shape(pictures)
+        latents = self.denoise(prompts, seeds, shape, steps, guidance, negative_prompt, on_step, pictures)
+        _, height, width = shape
+        with self.vae.tiled(height * width > TILE_ABOVE):
+            pixels = torch.cat([self.vae.decode(latent[None]) for latent in latents])
+        return pixels[..., :height, :width].clamp(-1, 1)
+
+    def read_references(self, images: Picture | Sequence[Picture]) -> list[Image.Image]:
+        images = [images] if isinstance(images, Picture) else images
+        joyai.is_plus(self.settings.editing, len(images))
+        return [read_picture(image) for image in images]
+
+    def choose_shape(
+        self,
+        pictures: Sequence[Image.Image] = (),
+        frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+    ) -> list[int]:
+        """(T, H, W). What is not given is the model's own or, for an edit, follows the last picture."""
+        own = self.settings.shape
+        if pictures and (height or width):
+            aspect = pictures[-1].height / pictures[-1].width
+            unit = self.vae.spatial * self.vae.patch
+            sides = (width * aspect if width else 0, height / aspect if height else 0)
+            own = [1, *(max(round(side / unit), 1) * unit for side in sides)]
+        elif pictures:
+            own = [1, *joyai.nearest_bucket(pictures[-1])]
+        return [given or default for given, default in zip((frames, height, width), own)]
+
+    def fit_references(self, pictures: Sequence[Image.Image], shape: Sequence[int]) -> list[Image.Image]:
+        """The pictures as the model sees them."""
+        if pictures and shape[0] > 1:
+            raise UserError("an edit is one picture: leave out --frames")
+        return joyai.fit_references(pictures, shape[1:], joyai.is_plus(self.settings.editing, len(pictures)))
+
+    def denoise(
+        self,
+        prompts: Sequence[str],
+        seeds: Sequence[int],
+        shape: Sequence[int] | None = None,
+        steps: int = 30,
+        guidance: float = 4.0,
+        negative_prompt: str | None = None,
+        on_step: Callable[[], object] = lambda: None,
+        images: Picture | Sequence[Picture] = (),
+    ) -> Tensor:
+        """A call without the decoding: normalised latents (B, C, T', H', W')."""
+        if len(prompts) != len(seeds):
+            raise ValueError(f"{len(prompts)} prompts need as many seeds, not {len(seeds)}")
+        pictures = self.read_references(images)
+        frames, height, width = shape = shape or self.choose_shape(pictures)
+        pictures = self.fit_references(pictures, shape)
+        if negative_prompt is None:
+            negative_prompt = " " if joyai.is_plus(self.settings.editing, len(pictures)) else ""
+
+        unit = self.vae.spatial
+        latent_shape = self.vae.latent_shape(frames, _round_up(height, unit), _round_up(width, unit))
+        noise = draw_noise(latent_shape, make_generators(seeds)).to(self.text_encoder.device)
+        text, negative, apart = self._condition(prompts, negative_prompt, pictures)
+        model = self.dit
+        if pictures:
+            model = functools.partial(model, references=[self._encode_reference(picture) for picture in pictures])
+        return self.scheduler.sample(model, noise, text, negative, steps, guidance, on_step, apart)
+
+    def _encode_reference(self, picture: Image.Image) -> Tensor:
+        """(1, C, 1, h, w). Odd sides are filled out where the target's are, so that the two stay aligned."""
+        pixels = to_float(torch.from_numpy(np.array(picture))).permute(2, 0, 1)[None]  # (1, 3, H, W)
+        spare = (0, -picture.width % self.vae.spatial, 0, -picture.height % self.vae.spatial)
+        with self.vae.tiled(picture.height * picture.width > TILE_ABOVE):
+            return self.vae.encode(F.pad(pixels, spare, mode="replicate")[:, :, None])
+
+    def padded_length(self, tokens: int) -> int:
+        """What the DiT computes for a text of so many tokens."""
+        least, most = self.text_lengths or (1, self.text_encoder.tokenizer.length)
+        return max(min(round_length(tokens), most), least, tokens)
+
+    def _condition(
+        self, prompts: Sequence[str], negative: str, pictures: Sequence[Image.Image]
+    ) -> tuple[list[Tensor], list[Tensor], bool]:
+        """What follows the timestep in a model call, for each branch of guidance, and whether the two run apart."""
+        distinct = list(dict.fromkeys([negative, *prompts]))
+        states, mask, *pooled = self.text_encoder.encode(distinct, pictures)
+        counts = mask.sum(1).tolist()
+
+        def select(rows: list[int], alongside: list[int]) -> list[Tensor]:
+            longest = max(counts[row] for row in rows + alongside)
+            length = _round_up(longest, 64) if pictures else self.padded_length(longest)
+            spare = length - mask.shape[1]  # a negative amount crops
+            return [F.pad(states[rows], (0, 0, 0, spare)), F.pad(mask[rows], (0, spare)), *(p[rows] for p in pooled)]
+
+        rows = [distinct.index(prompt) for prompt in prompts]
+        negative_rows = [0] * len(prompts)
+        lengths = self.text_encoder.tokenizer.lengths(distinct)
+        apart = length_class(lengths[0]) != length_class(max(lengths[row] for row in rows))
+        if apart:
+            return select(rows, []), select(negative_rows, []), True
+        return select(rows, negative_rows), select(negative_rows, rows), False
+
+
+def _stand_in_lengths(dit: Callable[..., Tensor], settings: Settings) -> tuple[int, int]:
+    if isinstance(dit, Engine) and "ranges" in dit.record:
+        least, _, most = dit.record["ranges"]["text_len"]
+        return least, most
+    return (1 if settings.template else settings.t5_len), settings.t5_len  # it may have been made for one length
+
+
+def load_pipeline(
+    name: str | Path,
+    config: str | None = None,
+    *,
+    device: torch.device | str = "cpu",
+    dit_dtype: torch.dtype = torch.float32,
+    vae_dtype: torch.dtype = torch.float32,
+    text_dtype: torch.dtype = torch.float32,
+    shard: Callable[[DiT], None] | None = None,
+    dit: Callable[..., Tensor] | None = None,
+    cpu_offload: bool = False,
+    **overrides: Any,
+) -> DiTPipeline:
+    """Loads the DiT as `load_dit` does, with the VAE and text encoder that belong to it.
+
+    dit: runs in the DiT's place, whose weights then stay on the disk.
+    cpu_offload: the DiT and the text encoder wait in host memory. Call it inside `ranks.launch`; a `shard` must
+        offload too, as `sharding` does.
+    overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len` and `shift` replace the recorded ones.
+    """
+    if unknown := set(overrides) - set(OVERRIDES):
+        raise TypeError(f"unknown arguments {sorted(unknown)}")
+    device = torch.device(device)
+    recorded = read_settings(name)
+    weights = Weights(name)
+    shape = weights.config(config)
+    settings = recorded.with_flags(**overrides)
+    if not (settings.vae and settings.t5):
+        raise UserError(f"'{name}' does not record its VAE and text encoder: give --vae and --t5")
+    if not recorded.t5 and settings.reads_as_joyai():
+        cure = "if it is JoyAI-Image, give the whole pipeline's folder, with these weights in transformer/"
+        warn(f"'{name}' does not say how it was trained, so no template is applied: {cure}")
+    vae = settings.load_vae(device, vae_dtype)
+    settings = settings.measured(vae)
+    settings.check_fits(shape)
+    encoder = settings.load_text_encoder(shape, device, text_dtype, cpu_offload)
+    if not recorded.same_text(encoder, shape):
+        warn(f"'{settings.t5}' is not the text encoder that the model was trained with")
+    if dit:
+        return DiTPipeline(vae, encoder, settings.flow(shape), dit, settings, _stand_in_lengths(dit, settings))
+    if cpu_offload and not shard:
+        shard = sharding(device, dit_dtype, shard_dim=1, cpu_offload=True)
+    model = load_dit(weights, shape, device="cpu" if cpu_offload else device, dtype=dit_dtype, shard=shard)
+    return DiTPipeline(vae, encoder, settings.flow(shape), model, settings)

@@ -1,0 +1,1 @@
+"""SDXL with each picture spread over the ranks, from its files to its pipeline."""

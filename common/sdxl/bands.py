@@ -1,0 +1,194 @@
+"""A picture cut into horizontal bands, one for each rank, and all that the ranks tell each other about it.
+
+A layer needs three things from other bands: the row above and below (convolutions), GroupNorm statistics, and
+keys and values (attention). In a synchronous step it waits for them. In a stale step it reads what arrived
+during the step before, and its own values travel behind the layers that follow (DistriFusion, arXiv 2402.19481).
+"""
+
+import collections
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import UserError
+
+LAYERS_PER_MESSAGE = 32  # stale exchanges that start together
+SMALL_BYTES = 1 << 17  # above this, packing a message costs more than sending it alone
+Swap = tuple[int, Tensor, Tensor]  # a peer, what to send it, and where its answer goes
+
+
+def split_rows(rows: int, parts: int, unit: int = 1) -> list[int]:
+    """The most even band heights whose cuts lie on multiples of `unit`, so that every level halves alike."""
+    units = -(-rows // unit)
+    if parts > units:
+        raise UserError(
+            f"a latent side of {rows} makes at most {units} bands, not {parts}: use fewer ranks or a larger picture"
+        )
+    heights = [(units + i) // parts * unit for i in range(parts)]
+    heights[-1] -= units * unit - rows
+    return heights
+
+
+def gather_bands(band: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+    """Every rank's band, whose lengths along `axis` are `sizes`."""
+    if len(sizes) == 1:
+        return [band]
+    shape = list(band.shape)
+    shape[axis] = max(sizes)
+    padded, whole = band.new_zeros(shape), band.new_empty(len(sizes), *shape)
+    padded.narrow(axis, 0, band.shape[axis]).copy_(band)
+    dist.all_gather(list(whole), padded)
+    return [part.narrow(axis, 0, size) for part, size in zip(whole, sizes)]
+
+
+class Bands:
+    """One rank's view.
+
+    remember: keep each layer's buffers between steps, which stale steps need.
+    extrapolate: carry stale rows on along their last step's change. They are most of the error at a seam.
+    """
+
+    def __init__(
+        self, heights: Sequence[int], group: Any = None, remember: bool = False, extrapolate: bool = True
+    ) -> None:
+        self.heights, self.group, self.remember, self.extrapolate = list(heights), group, remember, extrapolate
+        self.index, self.count = dist.get_rank(group), len(heights)
+        self.start = sum(heights[: self.index])
+        self.level = 0  # how often the picture has been halved
+        self.stale = False
+        self.received = 0  # bytes
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._shares: dict[int, Tensor] = {}
+        self._queued: list[list[Swap]] = []
+        self._travelling: list[tuple[list[Any], object]] = []  # each with what must stay alive until it arrives
+        self._unpack: list[tuple[Tensor, list[Tensor]]] = []
+
+    def _rows(self) -> list[int]:
+        return [-(-height // 2**self.level) for height in self.heights]
+
+    def _buffer(self, key: Hashable, like: Tensor, *shape: int) -> Tensor:
+        # Queued receives may start now: the layers that read their buffers have been launched.
+        if len(self._queued) >= LAYERS_PER_MESSAGE:
+            self._start()
+        if not self.remember:
+            return like.new_empty(shape)
+        if key not in self._buffers:
+            self._buffers[key] = like.new_empty(shape)
+        return self._buffers[key]
+
+    def _start(self) -> None:
+        """Starts the queued swaps. A message costs more than its bytes, so a peer's small ones travel as one."""
+        parcels: dict[Hashable, list[Swap]] = collections.defaultdict(list)
+        for i, (peer, mine, theirs) in enumerate(itertools.chain(*self._queued)):
+            small = max(mine.nbytes, theirs.nbytes) <= SMALL_BYTES  # both ends must decide alike
+            parcels[(peer, mine.dtype) if small else i].append((peer, mine, theirs))
+        self._queued, ops = [], []
+        for swaps in parcels.values():
+            peer, mine, theirs = swaps[0]
+            if len(swaps) > 1:
+                places = [place.view(-1) for _, _, place in swaps]
+                mine, theirs = torch.cat([part.view(-1) for _, part, _ in swaps]), mine.new_empty(sum(map(len, places)))
+                self._unpack.append((theirs, places))
+            ops.append(dist.P2POp(dist.irecv, theirs, group=self.group, group_peer=peer))
+            ops.append(dist.P2POp(dist.isend, mine, group=self.group, group_peer=peer))
+        if ops:
+            self._travelling.append((dist.batch_isend_irecv(ops), ops))
+
+    def finish(self) -> None:
+        """Waits for all exchanges. A step ends with this, since a CUDA graph must contain its own waits."""
+        self._start()
+        for works, _ in self._travelling:
+            for work in works:
+                work.wait()
+        for parcel, places in self._unpack:
+            torch._foreach_copy_(places, parcel.split([len(place) for place in places]))
+        self._travelling, self._unpack = [], []
+
+    def _exchange(self, swaps: list[Swap]) -> None:
+        self._queued.append(swaps)
+        self.received += sum(theirs.nbytes for _, _, theirs in swaps)
+        if not self.stale:
+            self.finish()
+
+    def _with_all(self, parts: Sequence[Tensor]) -> list[Swap]:
+        return [(peer, parts[self.index], parts[peer]) for peer in range(self.count) if peer != self.index]
+
+    def _edges(self, layer: Hashable, x: Tensor) -> tuple[Tensor, list[Swap]]:
+        """(2, B, 1, W, C), where the rows above and below arrive, and the swaps that bring them."""
+        theirs, ours = self._buffer((layer, "edges"), x, 2, 2, x.shape[0], 1, x.shape[3], x.shape[1])
+        swaps = []
+        for side, (peer, row) in enumerate(((self.index - 1, x[:, :, :1]), (self.index + 1, x[:, :, -1:]))):
+            if 0 <= peer < self.count:
+                swaps.append((peer, ours[side].copy_(row.permute(0, 2, 3, 1)), theirs[side]))
+        return theirs, swaps
+
+    @staticmethod
+    def _extend(x: Tensor, rows: Tensor) -> Tensor:
+        return torch.cat([rows[0], x.permute(0, 2, 3, 1), rows[1]], dim=1).permute(0, 3, 1, 2)  # channels-last
+
+    def halo(self, layer: Hashable, x: Tensor) -> Tensor:
+        """(B, C, h, W) -> (B, C, h + 2, W), with the neighbours' rows. Follow it with `clear_border`."""
+        rows, swaps = self._edges(layer, x)
+        older = self._buffer((layer, "older"), x, *rows.shape) if self.remember and self.extrapolate else None
+        self._exchange(swaps)
+        if older is None:
+            return self._extend(x, rows)
+        extended = self._extend(x, older.lerp(rows, 2) if self.stale else rows)
+        older.copy_(rows)
+        return extended
+
+    def clear_border(self, x: Tensor) -> Tensor:
+        """Zeros the halo rows that lie outside the picture, as a convolution's padding would."""
+        for row in [0] * (self.index == 0) + [-1] * (self.index == self.count - 1):
+            x[:, :, row].zero_()
+        return x
+
+    def statistics(self, layer: Hashable, moments: Tensor, x: Tensor, halo: bool) -> tuple[Tensor, Tensor]:
+        """This band's fp32 (mean, variance), (2, B, groups) -> the picture's; and x, with a halo if asked.
+
+        GroupNorm, SiLU and a convolution follow each other. Raw rows can travel with the statistics and be
+        normalised on arrival, which makes one wait of two. Stale rows should keep their own step's statistics.
+        """
+        rows, swaps = self._edges(layer, x) if halo else (x, [])
+        table = self._buffer((layer, "moments"), moments, self.count, *moments.shape)
+        if self.level not in self._shares:  # made once, since a graph can't capture a copy from the host
+            self._shares[self.level] = moments.new_tensor(self._rows()).view(-1, 1, 1) / sum(self._rows())
+        known = table
+        if self.stale:
+            # The other bands are taken to have drifted as this one has. A ratio keeps their variances positive.
+            (mean, variance), (old_mean, old_variance) = moments, table[self.index]
+            growth = (variance + 1e-6) / (old_variance + 1e-6)
+            known = torch.stack([table[:, 0] + (mean - old_mean), table[:, 1] * growth], dim=1)
+        table[self.index] = moments
+        self._exchange(swaps + self._with_all(table.unbind()))
+        (means, variances), shares = known.unbind(1), self._shares[self.level]
+        mean = (means * shares).sum(0)
+        variance = ((variances + (means - mean).square()) * shares).sum(0)
+        return torch.stack([mean, variance]), self._extend(x, rows) if halo else x
+
+    def gather(self, layer: Hashable, tokens: Tensor) -> Tensor:
+        """(B, this band's tokens, D) -> (B, the picture's tokens, D)."""
+        rows = self._rows()
+        counts = [tokens.shape[1] // rows[self.index] * n for n in rows]
+        whole = self._buffer(layer, tokens, sum(counts), tokens.shape[0], tokens.shape[2])  # a band is contiguous
+        parts = [whole[a:b] for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+        parts[self.index].copy_(tokens.transpose(0, 1))
+        self._exchange(self._with_all(parts))
+        return whole.transpose(0, 1)
+
+    def average(self, layer: Hashable, value: Tensor) -> Tensor:
+        """A mean over this band's tokens -> the mean over the picture's."""
+        rows = self._rows()
+        share = value * (rows[self.index] / sum(rows))
+        total, mine = self._buffer(layer, share, 2, *share.shape)
+        result = total - mine + share if self.stale else total
+        mine.copy_(share)
+        self._travelling.append(([dist.all_reduce(total.copy_(share), group=self.group, async_op=True)], total))
+        self.received += total.nbytes * 2 * (self.count - 1) // self.count  # in a ring
+        if not self.stale:
+            self.finish()
+        return result

@@ -1,0 +1,113 @@
+"""One guided noise prediction, divided over the ranks by guidance branch and by band."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from ..runtime.graphs import Capture, Graphed
+from ..runtime.ranks import World
+from .bands import Bands, gather_bands, split_rows
+from .layers import Layers
+from .unet import UNet, text_keys_and_values
+
+CHOICES = {
+    "parallelism": ("patch", "naive_patch"),
+    "sync": ("stale", "exact"),
+    "split_scheme": ("row", "col", "alternate"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """How the work is done. sample_sdxl.py has a flag for each."""
+
+    parallelism: Literal["patch", "naive_patch"] = "patch"
+    sync: Literal["stale", "exact"] = "stale"
+    warmup_steps: int = 4  # synchronous steps after the first, which always is
+    split_batch: bool = True
+    split_scheme: Literal["row", "col", "alternate"] = "row"
+    cache_interval: int = 1
+    cuda_graph: bool = True
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise UserError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        if self.warmup_steps < 0 or self.cache_interval < 1:
+            raise UserError("warmup_steps must be at least 0, and cache_interval at least 1")
+        if self.split_scheme != "row" and self.parallelism == "patch":
+            raise UserError(f"--split-scheme {self.split_scheme} needs --parallelism naive_patch")
+
+    def branches(self, ranks: int, guided: bool) -> int:
+        """Into how many groups the ranks fall: the first half takes the negative prompt, the second the prompt."""
+        return 2 if guided and self.split_batch and ranks % 2 == 0 else 1
+
+    def cuts(self, size: Sequence[int], bands: int, unit: int) -> list[tuple[int, list[int]]]:
+        """(axis, band lengths) for each way that the latent is cut."""
+        axes = {"row": [2], "col": [3], "alternate": [2, 3]}[self.split_scheme]
+        return [(axis, split_rows(size[axis - 2], bands, unit)) for axis in axes]
+
+
+class Denoiser:
+    """For latents of one shape. It holds their stale activations and graphs, and serves any number of prompts.
+
+    half: this rank's half of the ranks, as a process group.
+    engine: stands in for the UNet, and takes the text itself in place of its keys and values.
+    noisy: the scheduler adds fresh noise at each step, so that activations follow no trend.
+    """
+
+    def __init__(
+        self,
+        unet: Any,
+        size: Sequence[int],
+        guided: bool,
+        world: World,
+        half: Any,
+        options: Options,
+        capture: Capture | None,
+        engine: Callable[..., Tensor] | None = None,
+        noisy: bool = False,
+    ) -> None:
+        self.unet, self.guided, self.options, self.engine = unet, guided, options, engine
+        self.branches = options.branches(world.size, guided)
+        count = world.size // self.branches
+        self.branch, self.band = divmod(world.rank, count)
+        self.cuts = options.cuts(size, count, 2**unet.num_upsamplers)
+        self.bands = None
+        if count > 1 and options.parallelism == "patch":
+            group = half if self.branches == 2 else None
+            self.bands = Bands(self.cuts[0][1], group, remember=options.sync == "stale", extrapolate=not noisy)
+        model = engine or UNet(unet, Layers(self.bands, options.compile), keep_deep=options.cache_interval > 1)
+        self.model = Graphed(model, capture)
+
+    def condition(self, text: Tensor, pooled: Tensor, time_ids: Tensor) -> tuple[Tensor, ...]:
+        """Once for each prompt. With guidance the first half of the rows is the negative prompt's."""
+        text, pooled, time_ids = (t.chunk(self.branches)[self.branch] for t in (text, pooled, time_ids))
+        return text if self.engine else text_keys_and_values(self.unet, text), pooled, time_ids
+
+    def __call__(
+        self, latents: Tensor, timestep: Tensor, step: int, condition: Sequence[Tensor], guidance: float
+    ) -> Tensor:
+        """The whole prediction in fp32, the same on every rank. Step 0 uses nothing from before."""
+        options, phase = self.options, {}
+        if self.bands and options.sync == "stale":
+            # Synchronous steps fill the same buffers as stale ones, so the first stale step needs no graph of its own.
+            phase["stale"] = step > options.warmup_steps
+        if options.cache_interval > 1:
+            phase["shallow"] = step % options.cache_interval > 0
+        axis, lengths = self.cuts[step // options.cache_interval % len(self.cuts)]
+        sample = latents if self.bands else latents.split(lengths, axis)[self.band]
+        sample = torch.cat([sample, sample]) if self.guided and self.branches == 1 else sample
+        band = self.model(sample, timestep.expand(len(sample)), *condition, **phase)
+
+        parts = gather_bands(band, lengths * self.branches, axis)
+        output = torch.cat([torch.cat(parts[i : i + len(lengths)], axis) for i in range(0, len(parts), len(lengths))])
+        if not self.guided:
+            return output.float()
+        without, with_text = output.float().chunk(2)
+        return without + guidance * (with_text - without)

@@ -1,0 +1,1 @@
+"""A training run: its flags, set-up, objective, optimizer, loop, checkpoints and metrics."""

@@ -1,0 +1,129 @@
+"""Sharded training checkpoints: written behind the training, whole or not at all, and checked when read."""
+
+import contextlib
+import shutil
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..console import is_main, warn
+from ..errors import UserError, differences, one_line
+from ..files import check_version, read_json, sync, write_json
+from ..runtime import ranks
+from ..runtime.fsdp import local
+
+FORMAT_VERSION = 3  # version 1 has no least_shift, which is then 1; version 2 has no follows_init
+
+
+def _saved(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("step_*") if path.name[5:].isdigit())
+
+
+def newest_record(folder: Path) -> dict[str, Any] | None:
+    """The newest state.json that can be read."""
+    for path in reversed(_saved(folder)):
+        with contextlib.suppress(UserError, OSError):
+            return read_json(path / "state.json")
+    return None
+
+
+class Checkpoints:
+    """`folder/step_N/` holds each rank's safetensors file and state.json. DCP's default format is a pickle.
+
+    identity: what a run must share with a checkpoint to resume from it.
+    """
+
+    def __init__(self, folder: Path, mesh: DeviceMesh, identity: dict[str, Any], keep: int) -> None:
+        self.folder, self.mesh, self.identity, self.keep = folder, mesh, identity, keep
+        self._group = dist.new_group(backend="gloo")  # the background's collectives must not mix with training's
+        self._pool = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def _checksum(self, state: dict[str, Tensor]) -> tuple[int, bool]:
+        """The sum of all bit patterns, which no sharding changes, and whether every value is finite."""
+        shards = [local(tensor) for tensor in state.values()]
+        sums = torch.stack([torch.stack([s.view(torch.int32).sum(), (~s.isfinite()).sum()]) for s in shards]).sum(0)
+        sums = sums.cpu() * (self.mesh.ndim == 1 or self.mesh.get_local_rank("replicate") == 0)
+        dist.all_reduce(sums)
+        return int(sums[0]), not sums[1]
+
+    def save(self, step: int, state: dict[str, Tensor], extra: dict[str, Any]) -> None:
+        """Returns once the state is copied to host memory."""
+        self.wait()
+        checksum, finite = self._checksum(state)
+        if not finite:
+            raise UserError(
+                f"the weights are not finite at step {step}, so nothing was saved: lower --lr and run again"
+            )
+        draft = self.folder / ".draft"
+        if is_main():
+            shutil.rmtree(draft, ignore_errors=True)
+        ranks.barrier()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # DCP's notes on its own deprecated internals
+            writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
+            written: Any = dcp.async_save(state, storage_writer=writer, process_group=self._group)
+        record = {"format_version": FORMAT_VERSION, "step": step, "checksum": checksum, "identity": self.identity}
+
+        def finish() -> None:
+            written.result()  # by now every rank has written
+            if is_main():
+                write_json(draft / "state.json", record | extra)
+                sync(draft)
+                draft.rename(self.folder / f"step_{step:09d}")
+                for old in _saved(self.folder)[: -self.keep]:
+                    shutil.rmtree(old.rename(draft))  # never half-deleted under its own name
+
+        self._writing = self._pool.submit(finish)
+
+    def wait(self, block: bool = True) -> None:
+        """Raises what went wrong in the background."""
+        if self._writing and (block or self._writing.done()):
+            writing, self._writing = self._writing, None
+            try:
+                writing.result()
+            except dcp.CheckpointException as error:
+                cause = one_line(next(iter(error.failures.values()))[0])
+                raise UserError(
+                    f"cannot write a checkpoint in {self.folder} ({cause}): fix that and run again"
+                ) from error
+
+    def restore(self, state: dict[str, Tensor]) -> dict[str, Any] | None:
+        """Fills `state` from the newest sound checkpoint and returns its record; None if there are none."""
+        saved, damaged = _saved(self.folder), list[Path]()
+        for path in reversed(saved):
+            record, problem = self._load(path, state)
+            if problem:
+                warn(f"{path} is damaged ({problem})")
+                damaged.append(path)
+                continue
+            ranks.barrier()
+            for bad in damaged if is_main() else ():  # set aside, or the same step could not be saved again
+                shutil.rmtree(aside := bad.with_suffix(".damaged"), ignore_errors=True)
+                bad.rename(aside)
+            return record
+        if saved:
+            raise UserError(f"every checkpoint in {self.folder} is damaged: restore one, or use another --out")
+        return None
+
+    def _load(self, path: Path, state: dict[str, Tensor]) -> tuple[dict[str, Any], str]:
+        try:
+            record = read_json(path / "state.json")
+            identity, checksum = record["identity"], record["checksum"]
+        except (UserError, OSError, KeyError) as error:
+            return {}, one_line(error)
+        check_version(record, FORMAT_VERSION, path)
+        if changed := differences(identity, self.identity):
+            raise UserError(f"{path} is from another run ({changed}): restore that, or use another --out")
+        try:
+            dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(path)), process_group=self._group)
+        except dcp.CheckpointException as error:
+            return {}, one_line(next(iter(error.failures.values()))[0])
+        return record, "" if self._checksum(state)[0] == checksum else "its checksum differs"

@@ -1,0 +1,130 @@
+"""What a training step computes: each sample's noise, timestep and dropout, and its loss."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..data.dataset import Dataset
+from ..models.dit import DiTConfig
+from ..models.encoders import TextEncoder
+from ..sampling.flow import FlowScheduler
+from ..sparse import patch_grid
+
+Batch = dict[str, Tensor]
+TABLE_TOKENS = 32_768  # the most that are encoded ahead
+
+
+@dataclass(frozen=True)
+class Recipe:
+    seed: int = 0
+    timesteps: str = "logit-normal"
+    caption_dropout: float = 0.0
+    token_drop: float = 0.0
+    repa: float = 0.0
+
+    def kept(self, tokens: int) -> int:
+        return max(1, round(tokens * (1 - self.token_drop)))
+
+
+def repa_head(config: DiTConfig, teacher_dim: int) -> nn.Module:
+    inner = 2 * config.hidden_size
+    return nn.Sequential(nn.Linear(config.hidden_size, inner), nn.SiLU(), nn.Linear(inner, teacher_dim))
+
+
+class Objective:
+    def __init__(self, dataset: Dataset, encoder: TextEncoder, flow: FlowScheduler) -> None:
+        self.dataset, self.encoder, self.flow = dataset, encoder, flow
+        self.empty = encoder.tokenize([""])
+        self._table: tuple[Tensor, ...] = ()
+        if len(dataset) <= 100_000:
+            self._encode_ahead()
+
+    def _distinct_tokens(self) -> tuple[Batch, Tensor] | None:
+        """The set's different captions, and which of them each sample has, with the empty caption's last."""
+        everyone = np.arange(len(self.dataset))
+        if self.dataset.captioned:
+            captions = [*self.dataset.captions(everyone), ""]
+            numbers = {caption: i for i, caption in enumerate(dict.fromkeys(captions))}
+            if len(numbers) > TABLE_TOKENS // 8:
+                return None
+            return self.encoder.tokenize(list(numbers), trim=True), torch.tensor([numbers[c] for c in captions])
+        tokens = self.dataset.read(everyone, list(self.empty))
+        rows = torch.cat([torch.cat([tokens[name].long(), empty.long()]) for name, empty in self.empty.items()], dim=1)
+        distinct, row_of = rows.unique(dim=0, return_inverse=True)
+        widths = [empty.shape[1] for empty in self.empty.values()]
+        return dict(zip(self.empty, distinct.split(widths, dim=1))), row_of
+
+    def _encode_ahead(self) -> None:
+        """A small set of captions is encoded once, in a fixed order, and the text encoder leaves the loop."""
+        found = self._distinct_tokens()
+        if found is None or found[0]["t5_ids"].numel() > TABLE_TOKENS:
+            return
+        tokens, self._row_of = found
+        chunks = zip(*(array.split(64) for array in tokens.values()))
+        parts = [self.encoder(dict(zip(tokens, chunk))) for chunk in chunks]
+        text, mask, *pooled = (torch.cat(part) for part in zip(*parts))
+        used = int(mask.any(0).nonzero().max()) + 1
+        used += -used % 8 * text.is_cuda  # attention kernels want aligned lengths
+        self._table = (text[:, :used], mask[:, :used], *pooled)
+
+    @property
+    def text_length(self) -> int:
+        """The most text tokens that the model gets."""
+        return self._table[0].shape[1] if self._table else self.encoder.tokenizer.length
+
+    def text_length_of(self, batch: Batch) -> int:
+        return self.text_length if self._table else batch["t5_ids"].shape[1] - self.encoder.tokenizer.dropped
+
+    def _captions(self, ids: np.ndarray, dropped: Tensor) -> Batch:
+        """The samples' captions in the form that `text` takes, with the empty one where `dropped`."""
+        if self._table:
+            return {"rows": self._row_of[torch.from_numpy(ids).masked_fill(dropped, -1)]}
+        if self.dataset.captioned:  # the shards' ids may be another encoder's
+            captions = ["" if drop else text for text, drop in zip(self.dataset.captions(ids), dropped.tolist())]
+            return self.encoder.tokenize(captions, trim=True)
+        stored = self.dataset.read(ids, list(self.empty))
+        return {name: torch.where(dropped[:, None], self.empty[name].long(), stored[name].long()) for name in stored}
+
+    def draw(self, ids: np.ndarray, weights: np.ndarray, step: int, recipe: Recipe) -> Batch:
+        """A micro-batch on the host. Each sample has its own generator, so no split over ranks changes it."""
+        batch = self.dataset.read(ids, ["latents", "dino"] if recipe.repa else ["latents"])
+        shape = batch["latents"].shape
+        tokens = math.prod(patch_grid(shape[2:], self.flow.patch_size))
+        noise, chances, keep = np.empty(shape, np.float32), np.empty((len(ids), 2), np.float32), []
+        for i, sample in enumerate(ids.tolist()):
+            rng = np.random.default_rng([recipe.seed, step, sample, 1])
+            chances[i] = rng.random(), rng.random() if recipe.timesteps == "uniform" else rng.standard_normal()
+            rng.standard_normal(dtype=np.float32, out=noise[i])
+            keep += [np.sort(rng.permutation(tokens)[: recipe.kept(tokens)])] if recipe.token_drop else []
+        dropout, sigma = torch.from_numpy(chances).unbind(1)
+        sigma = self.flow.shifted(sigma if recipe.timesteps == "uniform" else sigma.sigmoid(), shape[2:])
+        batch |= {"noise": torch.from_numpy(noise), "sigma": sigma, "weights": torch.from_numpy(weights)}
+        batch |= {"keep": torch.from_numpy(np.stack(keep))} if keep else {}
+        return batch | self._captions(ids, dropout < recipe.caption_dropout)
+
+    def text(self, batch: Batch) -> Sequence[Tensor]:
+        return [part[batch["rows"]] for part in self._table] if self._table else self.encoder(batch)
+
+    def losses(self, model: nn.ModuleDict, batch: Batch) -> Tensor:
+        """This micro-batch's share of the step's (flow loss, alignment loss)."""
+        batch = {name: tensor.to(self.encoder.device, non_blocking=True) for name, tensor in batch.items()}
+        clean, noise, sigma = batch["latents"].float(), batch["noise"], batch["sigma"].view(-1, 1, 1, 1, 1)
+        keep, aligned = batch.get("keep"), "dino" in batch
+        output = model["dit"](
+            clean.lerp(noise, sigma), 1000 * batch["sigma"], *self.text(batch), keep=keep, features=aligned
+        )
+        alignment = torch.zeros_like(batch["sigma"])
+        if aligned:
+            output, features = output
+            teacher, grid = batch["dino"].float(), patch_grid(clean.shape[2:], self.flow.patch_size)
+            if teacher.shape[1:4] != grid:  # the model has another patch size than prep assumed
+                teacher = F.adaptive_avg_pool3d(teacher.movedim(-1, 1), grid).movedim(1, -1)  # type: ignore[arg-type]
+            teacher = teacher.flatten(1, 3)  # (B, N, D)
+            teacher = teacher if keep is None else teacher.take_along_dim(keep[..., None], dim=1)
+            alignment = 1 - F.cosine_similarity(model["repa"](features).float(), teacher, dim=-1).mean(1)
+        return (torch.stack([self.flow.loss(output, clean, noise, sigma), alignment]) * batch["weights"]).sum(1)

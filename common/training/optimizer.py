@@ -1,0 +1,171 @@
+"""Muon, AdamW and an EMA, on each rank's own rows of FSDP2 parameters."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim.adamw import adamw
+
+from ..runtime.fsdp import local, reshard
+
+MOMENTUM = 0.95
+ADAMW_SHARE = 1 / 3  # of Muon's rate. At the full rate the embeddings learn to ignore the text.
+CHUNK_ELEMENTS = 1 << 27  # of whole matrices that one rank holds at a time
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    result = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+    result.diagonal(dim1=1, dim2=2).add_(3.4445)
+    return result
+
+
+def orthogonalise(x: Tensor) -> Tensor:
+    """(K, m, n) -> matrices with singular values near 1, by Muon's five Newton-Schulz steps (Jordan et al., 2024).
+
+    A step multiplies x by a polynomial of its Gram matrix. If x is oblong, a run of steps is cheaper on that small
+    square alone, with one product for x at the end. A long run diverges in half precision, and in a GPU's TF32.
+    """
+    tall, oblong = x.shape[1] > x.shape[2], max(x.shape[1:]) >= 2 * min(x.shape[1:])
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    runs = [5] if x.is_cpu and x.dtype == torch.float32 else [2, 2, 1]
+    for run in runs if oblong else [1] * 5:
+        gram = x.mT @ x if tall else x @ x.mT
+        product = factor = _polynomial(gram)
+        for _ in range(run - 1):
+            gram = factor @ gram @ factor
+            factor = _polynomial(gram)
+            product = product @ factor if tall else factor @ product
+        x = x @ product if tall else product @ x
+    return x
+
+
+def takes_muon(name: str, parameter: Tensor) -> bool:
+    return parameter.ndim == 2 and "double_blocks" in name
+
+
+class Optimizer:
+    """AdamW, or Muon on the blocks' matrices and AdamW on the rest.
+
+    torch.optim.Muon runs its iteration on the sharded tensors: over ten collectives a matrix, and an update that
+    depends on the sharding. Here one all-to-all deals whole matrices out to the ranks and another returns them.
+    """
+
+    def __init__(
+        self, model: nn.Module, mesh: DeviceMesh, muon: bool, dtype: torch.dtype, weight_decay: float = 0.0
+    ) -> None:
+        self.model, self.mesh, self.dtype, self.weight_decay = model, mesh, dtype, weight_decay
+        self.parameters = dict(model.named_parameters())
+        trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        self._by_shape: dict[torch.Size, list[str]] = collections.defaultdict(list)
+        self._adam: list[str] = []
+        for name, p in trained.items():
+            (self._by_shape[p.shape] if muon and takes_muon(name, p) else self._adam).append(name)
+        self.state: dict[str, Tensor] = {f"model.{name}": p.detach() for name, p in self.parameters.items()}
+        self.state |= {f"ema.{name}": p.detach().clone() for name, p in self.parameters.items()}
+        self.state |= {f"momentum.{name}": torch.zeros_like(p) for name, p in trained.items()}
+        self.state |= {f"variance.{name}": torch.zeros_like(trained[name]) for name in self._adam}
+        self._local = {key: local(tensor) for key, tensor in self.state.items()}
+        self._device = next(iter(self._local.values())).device  # the host, with CPU offload
+        self._gradients: dict[str, Tensor] = {}
+        self.updates = 0  # fewer than the steps, if some were skipped
+
+    def _rows(self, kind: str, names: list[str]) -> list[Tensor]:
+        if kind == "model":  # asked for each time: FSDP moves the shards when it first pins or pads them
+            return [local(self.parameters[name]) for name in names]
+        return [self._local[f"{kind}.{name}"] for name in names]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Every lasting tensor, sharing its memory."""
+        return self.state | {f"model.{name}": p.detach() for name, p in self.parameters.items()}
+
+    def average(self, prefix: str) -> dict[str, Tensor]:
+        """The EMA of the parameters under `prefix`."""
+        return {n.removeprefix(prefix): self.state[f"ema.{n}"] for n in self.parameters if n.startswith(prefix)}
+
+    def collect_gradients(self) -> Tensor:
+        """Takes the gradients off the model. Returns this rank's part of their squared norm, summed over ranks."""
+        self._gradients = {name: local(p.grad) for name, p in self.parameters.items() if p.grad is not None}
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        norms = torch.stack(torch._foreach_norm([g for g in self._gradients.values() if g.numel()]))
+        return norms.square().sum() * self.mesh.shape[-1] / self.mesh.size()
+
+    def _orthogonalise_shards(self, updates: list[Tensor], shape: torch.Size) -> Tensor:
+        ranks, device = self.mesh.shape[-1], self.mesh.device_type
+        x = torch.empty(len(updates), *updates[0].shape, dtype=self.dtype, device=self._device)
+        torch._foreach_copy_(x.unbind(), updates)
+        x = x.to(device)
+        if ranks == 1:
+            return orthogonalise(x)
+        (count, mine, columns), rows = x.shape, -(-shape[0] // ranks)
+        x = F.pad(x, (0, 0, 0, rows - mine, 0, -count % ranks))  # zero rows and zero matrices stay zero
+        dealt, group = torch.empty_like(x), self.mesh.get_group("shard")
+        dist.all_to_all_single(dealt, x, group=group)
+        whole = dealt.view(ranks, -1, rows, columns).transpose(0, 1).flatten(1, 2)  # (count / ranks, m, n)
+        dealt = orthogonalise(whole).unflatten(1, (ranks, rows)).transpose(0, 1).contiguous().view_as(x)
+        dist.all_to_all_single(x, dealt, group=group)
+        return x[:count, :mine]
+
+    @torch.no_grad()
+    def step(self, lr: float, gradient_scale: float, ema_decay: float) -> None:
+        """Applies the collected gradients, times `gradient_scale`."""
+        gradients, self._gradients = self._gradients, {}
+        self.updates += 1
+        if gradient_scale != 1:
+            torch._foreach_mul_(list(gradients.values()), gradient_scale)
+        if self.weight_decay:
+            matrices = [name for name in gradients if name.endswith("weight") and gradients[name].ndim > 1]
+            torch._foreach_mul_(self._rows("model", matrices), 1 - lr * self.weight_decay)
+
+        for shape, group in self._by_shape.items():
+            chunk = self.mesh.shape[-1] * max(1, CHUNK_ELEMENTS // shape.numel())
+            for names in (group[i : i + chunk] for i in range(0, len(group), chunk)):
+                grads, momenta = [gradients.pop(name) for name in names], self._rows("momentum", names)
+                torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
+                torch._foreach_lerp_(grads, momenta, MOMENTUM)  # Nesterov
+                updates = self._orthogonalise_shards(grads, shape).to(self._device, torch.float32)
+                # Scaled to AdamW's typical update size (arXiv 2502.16982).
+                torch._foreach_add_(self._rows("model", names), updates.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5)
+
+        names = [name for name in self._adam if gradients[name].numel()]
+        weights, grads = self._rows("model", names), [gradients[name] for name in names]
+        steps = list(torch.full((len(names),), self.updates - 1.0, device=self._device).unbind())
+        adam_lr = lr * ADAMW_SHARE if self._by_shape else lr
+        adamw(
+            weights, grads, self._rows("momentum", names), self._rows("variance", names), [], steps,
+            fused=True, amsgrad=False, beta1=0.9, beta2=0.95, lr=adam_lr, weight_decay=0.0, eps=1e-8, maximize=False,
+        )  # fmt: skip
+
+        # The average starts short, so that it forgets the random start.
+        names = list(self.parameters)
+        decay = min(ema_decay, self.updates / (self.updates + 9))
+        torch._foreach_lerp_(self._rows("ema", names), self._rows("model", names), 1 - decay)
+
+    def skip(self) -> None:
+        self._gradients = {}
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Runs the model with the EMA weights, swapped in place: a second sharded model would cost their memory."""
+
+        def swap() -> None:
+            reshard(self.model)
+            if self.mesh.device_type == "cuda":
+                torch.cuda.synchronize()  # with CPU offload, the GPU may still be reading these weights
+            names = list(self.parameters)
+            for weight, average in zip(self._rows("model", names), self._rows("ema", names)):
+                kept = weight.clone()
+                weight.copy_(average)
+                average.copy_(kept)
+
+        swap()
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # not worth compiling new shapes for
+                yield
+        finally:
+            swap()
