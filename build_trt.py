@@ -13,6 +13,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 
 from common import cli
+from common.compat.imports import keep_released_helpers
 from common.console import log, warn
 from common.errors import UserError, one_line
 from common.export.models import dit_export, unet_export, vae_export
@@ -54,6 +56,41 @@ def assignment(text: str) -> list[str]:
     if "=" not in text:
         raise argparse.ArgumentTypeError(f"write it as NAME=RANGE, not '{text}'")
     return text.rsplit("=", 1)
+
+
+@dataclass(frozen=True)
+class Flags:
+    out: str
+    device: torch.device
+    dtype: str
+
+    # One of these four is given, and the others are None.
+    dit: str
+    sdxl: str
+    onnx: Path
+    manifest: Path
+
+    batch: Span | None
+    height: Span | None
+    width: Span | None
+    frames: Span | None
+    text_len: Span | None
+    export_only: bool
+    config: str | None
+    vae: str | None
+    vae_config: str | None
+    lora: Sequence[str]
+    linfusion: str | None
+
+    shape: Sequence[tuple[str, str]]
+    axis: Sequence[tuple[str, str]]
+    root: Path
+    component: str
+
+    workspace_gib: float
+    opt_level: int
+    target: Sequence[str]
+    force: bool
 
 
 def make_parser() -> cli.Parser:
@@ -92,15 +129,15 @@ def make_parser() -> cli.Parser:
     return parser
 
 
-def check_flags(args: argparse.Namespace) -> None:
+def check_flags(flags: Flags) -> None:
     """A flag that does not apply would be ignored, and the engine not be what was asked for."""
-    ours = args.dit or args.sdxl
-    applies = dict.fromkeys((*RANGES, "export_only", "config", "vae"), ours)
-    applies |= dict.fromkeys(("frames", "vae_config"), args.dit)
-    applies |= {"lora": args.sdxl, "linfusion": args.sdxl, "shape": args.onnx, "axis": args.onnx}
-    if idle := [name for name, fits in applies.items() if getattr(args, name) and not fits]:
+    ours = flags.dit or flags.sdxl
+    applies: dict[str, object] = dict.fromkeys((*RANGES, "export_only", "config", "vae"), ours)
+    applies |= dict.fromkeys(("frames", "vae_config"), flags.dit)
+    applies |= {"lora": flags.sdxl, "linfusion": flags.sdxl, "shape": flags.onnx, "axis": flags.onnx}
+    if idle := [name for name, fits in applies.items() if getattr(flags, name) and not fits]:
         raise UserError(f"--{idle[0].replace('_', '-')} does not apply to this kind of source (see --help)")
-    if args.dtype != "auto" and not ours:
+    if flags.dtype != "auto" and not ours:
         raise UserError("--dtype does not apply: an engine has the precision of its ONNX file")
 
 
@@ -158,29 +195,29 @@ def verify(plan: Path, record: dict[str, Any], reference: Reference, device: tor
 
 
 def build_engine(
-    args: argparse.Namespace, builder: Builder, onnx: Path, plan: Path, record: dict[str, Any], reference: Reference
+    flags: Flags, builder: Builder, onnx: Path, plan: Path, record: dict[str, Any], reference: Reference
 ) -> None:
     record = {"format_version": FORMAT_VERSION} | record | builder.settings
     decisive = {key: value for key, value in record.items() if key not in ("onnx_check", "outputs")}
-    if stale(plan, decisive, args.force):
+    if stale(plan, decisive, flags.force):
         sweep(plan)
         with atomic(plan) as draft:
             began = time.perf_counter()
             builder.build(onnx, record["inputs"], draft, plan.parent / "timing.cache", graphed="ranges" in record)
             record |= {"seconds": round(time.perf_counter() - began, 2), "bytes": draft.stat().st_size}
             record |= builder.platform | {"engine_hash": hash_files([draft])}
-            record["engine_check"] = verify(draft, record, reference, args.device)
+            record["engine_check"] = verify(draft, record, reference, flags.device)
         log(f"{plan}: {record['bytes'] / 1e6:.1f} MB for {', '.join(record['targets'])}, in {record['seconds']} s")
     else:
         record = read_record(plan) or {}
         if "skipped" in record["engine_check"]:  # built elsewhere, perhaps for this GPU
-            record["engine_check"] = verify(plan, record, reference, args.device)
+            record["engine_check"] = verify(plan, record, reference, flags.device)
     write_json(record_path(plan), record)
     if "skipped" in record["engine_check"]:
         log(f"the engine has not been run: {record['engine_check']['skipped']}")
 
 
-def build_component(args: argparse.Namespace, builder: Builder, component: Component) -> None:
+def build_component(flags: Flags, builder: Builder, component: Component) -> None:
     graph = read_graph(component.onnx)
     interface = describe_interface(graph, resolve(graph, component.shapes, component.axes))
     record: dict[str, Any] = {"source_hash": hash_files(graph.files)} | interface
@@ -193,101 +230,102 @@ def build_component(args: argparse.Namespace, builder: Builder, component: Compo
         ]
         return inputs, OnnxEngine(component.onnx).run, "ONNX Runtime on the CPU"
 
-    build_engine(args, builder, component.onnx, component.engine, record, reference)
+    build_engine(flags, builder, component.onnx, component.engine, record, reference)
 
 
-def build_manifest(args: argparse.Namespace, builder: Builder) -> None:
-    components, missing, failed = read_manifest(args.manifest, args.root, args.component), [], []
+def build_manifest(flags: Flags, builder: Builder) -> None:
+    components, missing, failed = read_manifest(flags.manifest, flags.root, flags.component), [], []
     for component in components:
         if not component.onnx.is_file():
             warn(f"{component.name} is not built: {component.onnx} is missing")
             missing.append(component.name)
             continue
         try:
-            build_component(args, builder, component)
+            build_component(flags, builder, component)
         except UserError as error:
             print(f"error: {component.name}: {error}", file=sys.stderr)
             failed.append(component.name)
     if failed:
         raise UserError(f"{', '.join(failed)} failed; {len(components) - len(missing) - len(failed)} others are ready")
     if len(missing) == len(components):
-        raise UserError(f"nothing was built: none of the ONNX files is under --root {args.root}")
+        raise UserError(f"nothing was built: none of the ONNX files is under --root {flags.root}")
 
 
-def build_model(
-    args: argparse.Namespace, builder: Builder | None, name: str, export: Export, record: dict[str, Any]
-) -> None:
-    onnx = onnx_path(Path(args.out), name)
-    if stale(onnx, record, args.force):
-        export_checked(export, onnx, record, args.device)
+def build_model(flags: Flags, builder: Builder | None, name: str, export: Export, record: dict[str, Any]) -> None:
+    onnx = onnx_path(Path(flags.out), name)
+    if stale(onnx, record, flags.force):
+        export_checked(export, onnx, record, flags.device)
 
     def reference() -> tuple[list[Tensor], Any, str]:
-        export.model.to(args.device)
+        export.model.to(flags.device)
         return export.example(export.units("opt")), lambda inputs: [export.run(*inputs)], "PyTorch"
 
     if builder:
-        build_engine(args, builder, onnx, Path(args.out) / f"{name}.plan", read_record(onnx) or {}, reference)
+        build_engine(flags, builder, onnx, Path(flags.out) / f"{name}.plan", read_record(onnx) or {}, reference)
     export.model.cpu()
 
 
 def choose_ranges(
-    args: argparse.Namespace, height: int, width: int, multiples: dict[str, int], **defaults: Span
+    flags: Flags, height: int, width: int, multiples: dict[str, int], **defaults: Span
 ) -> dict[str, Span]:
     for name, size in (("height", height), ("width", width)):
         unit = multiples[name]
         defaults[name] = Span(*(max(round(size * scale / unit), 1) * unit for scale in (0.5, 1, 1.5)))
-    return {name: getattr(args, name) or defaults[name] for name in RANGES if name in defaults}
+    return {name: getattr(flags, name) or defaults[name] for name in RANGES if name in defaults}
 
 
-def build_dit(args: argparse.Namespace, builder: Builder | None, dtype: str) -> None:
-    settings = read_settings(args.dit).with_flags(vae=args.vae, vae_config=args.vae_config)
-    weights = Weights(args.dit)
-    config = weights.config(args.config)
-    if args.vae or (settings.vae and not settings.spatial):
+def build_dit(flags: Flags, builder: Builder | None, dtype: str) -> None:
+    settings = read_settings(flags.dit).with_flags(vae=flags.vae, vae_config=flags.vae_config)
+    weights = Weights(flags.dit)
+    config = weights.config(flags.config)
+    if flags.vae or (settings.vae and not settings.spatial):
         settings = settings.measured(settings.load_vae())
     if not settings.spatial:
-        raise UserError(f"'{args.dit}' does not record its VAE, which turns pixels into latent sizes: give --vae")
+        raise UserError(f"'{flags.dit}' does not record its VAE, which turns pixels into latent sizes: give --vae")
     frames, height, width = settings.shape
     multiples = {name: settings.spatial * p for name, p in zip(("height", "width"), config.patch_size[1:])}
     lengths = Span(1 if config.patch_size[0] == 1 else frames, frames, frames)
     usual = min(USUAL_PROMPT_TOKENS, settings.t5_len) if settings.template else settings.t5_len
     text_len = Span(1, usual, settings.t5_len)
-    ranges = choose_ranges(args, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=text_len)
+    ranges = choose_ranges(flags, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=text_len)
     model = load_dit(weights, config, dtype=cli.DTYPES[dtype])
     export = dit_export(model, ranges, settings.spatial, settings.temporal)
     record = {"source_hash": weights.digest(config), "dtype": dtype, "ranges": ranges, "multiples": multiples}
-    build_model(args, builder, "dit", export, record)
+    build_model(flags, builder, "dit", export, record)
 
 
-def build_sdxl(args: argparse.Namespace, builder: Builder | None, dtype: str) -> None:
-    parts = {name: getattr(args, name) for name in ("config", "vae", "lora", "linfusion")}
+def build_sdxl(flags: Flags, builder: Builder | None, dtype: str) -> None:
+    parts = {name: getattr(flags, name) for name in ("config", "vae", "lora", "linfusion")}
     hashes: dict[str, str] = {}
-    pipe = load_sdxl(args.sdxl, cli.DTYPES[dtype], hashes=hashes, **parts)
+    pipe = load_sdxl(flags.sdxl, cli.DTYPES[dtype], hashes=hashes, **parts)
     spatial, window = VAE(pipe.vae).spatial, pipe.tokenizer_2.model_max_length
     native, multiples = pipe.unet.config.sample_size * spatial, {"height": spatial, "width": spatial}
     text_len = Span(window, window, 3 * window)
-    ranges = choose_ranges(args, native, native, multiples, batch=Span(1, 1, 1), text_len=text_len)
+    ranges = choose_ranges(flags, native, native, multiples, batch=Span(1, 1, 1), text_len=text_len)
     for name, make in (("unet", unet_export), ("vae", vae_export)):
         record = {"source_hash": hashes[name], "dtype": dtype, "ranges": ranges, "multiples": multiples}
-        build_model(args, builder, name, make(getattr(pipe, name), ranges, spatial), record)
+        build_model(flags, builder, name, make(getattr(pipe, name), ranges, spatial), record)
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    args = make_parser().parse_args(argv)
-    check_flags(args)
-    args.device = ranks.pick_device(args.device)
-    builder = None if args.export_only else Builder(args.device, args.target, args.workspace_gib, args.opt_level)
-    if args.dit or args.sdxl:
-        chosen = cli.pick_dtype(args.dtype, args.device, half=torch.bfloat16 if args.dit else torch.float16)
-        (build_dit if args.dit else build_sdxl)(args, builder, cli.dtype_name(chosen))
-    elif builder and args.manifest:
-        build_manifest(args, builder)
+    parsed = vars(make_parser().parse_args(argv))
+    device = ranks.pick_device(parsed.pop("device"))
+    flags = Flags(**parsed, device=device)
+    check_flags(flags)
+    builder = None if flags.export_only else Builder(flags.device, flags.target, flags.workspace_gib, flags.opt_level)
+    if flags.dit or flags.sdxl:
+        chosen = cli.pick_dtype(flags.dtype, flags.device, half=torch.bfloat16 if flags.dit else torch.float16)
+        (build_dit if flags.dit else build_sdxl)(flags, builder, cli.dtype_name(chosen))
+    elif builder and flags.manifest:
+        build_manifest(flags, builder)
     elif builder:
-        name = args.onnx.stem
-        plan = Path(args.out) / f"{name}.plan"
-        build_component(args, builder, Component(name, args.onnx, plan, dict(args.shape), dict(args.axis)))
+        name = flags.onnx.stem
+        plan = Path(flags.out) / f"{name}.plan"
+        build_component(flags, builder, Component(name, flags.onnx, plan, dict(flags.shape), dict(flags.axis)))
 
 
 if __name__ == "__main__":
     main()
+else:
+    keep_released_helpers("build_trt", globals())

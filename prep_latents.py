@@ -9,7 +9,6 @@
 Run the same command again to finish an interrupted job. docs/prep.md has the details.
 """
 
-import argparse
 import contextlib
 import hashlib
 import math
@@ -28,14 +27,16 @@ from PIL import ImageColor
 from torch import Tensor
 
 from common import cli
+from common.compat.imports import keep_released_helpers
 from common.console import is_main, log, progress, warn
 from common.data.captions import CAPTION_FIELDS, Sample
 from common.data.decoding import Decoder, Item, decode_all, make_buckets
 from common.data.ledger import Cache, Report
 from common.data.members import Skip
 from common.data.shards import ShardWriter
-from common.data.sources import DEFAULT_SOURCE, Source, find_sources
+from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources
 from common.errors import UserError, require
+from common.models import hub
 from common.models.dit_files import read_settings
 from common.models.encoders import DEFAULT_CLIP, DEFAULT_T5, Teacher, check_text_encoder
 from common.models.settings import Settings
@@ -51,6 +52,43 @@ from common.sparse import patch_grid
 
 def colour(text: str) -> list[int]:
     return list(ImageColor.getrgb(text)[:3])
+
+
+@dataclass(frozen=True)
+class Flags:
+    out: str
+    device: str
+    dtype: str
+
+    src: Sequence[str]
+    start: int
+    end: int | None
+    shard_size: int
+    caption_field: str | None
+    tmp: Path | None
+
+    size: int
+    buckets: bool
+    min_size: int
+    background: Sequence[int]
+    exact_decode: bool
+    frames: int
+    fps: float | None
+    pad_clips: bool
+
+    model: str | None
+    vae: str
+    vae_config: str | None
+    t5: str
+    t5_len: int
+    template: str | None
+    clip: str
+    clip_len: int
+    dino: str | None
+
+    batch: int
+    prefetch: int
+    workers: int | None
 
 
 def make_parser() -> cli.Parser:
@@ -94,20 +132,32 @@ def make_parser() -> cli.Parser:
     return parser
 
 
-def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse_flags(argv: Sequence[str] | None) -> Flags:
     """With --model, the flags are read a second time, over that model's settings."""
     parser = make_parser()
-    args = parser.parse_args(argv)
-    if not args.model:
-        return args
-    model = read_settings(args.model)
-    if not (model.vae and model.t5):
-        raise UserError(f"'{args.model}' does not record its VAE and text encoder: give --vae and --t5 instead")
-    parser.set_defaults(vae=model.vae, t5=model.t5, t5_len=model.t5_len, template=model.template)
-    parser.set_defaults(clip=model.clip or "none", clip_len=model.clip_len or args.clip_len)
-    args = parser.parse_args(argv)
-    args.vae_config = model.with_flags(vae=args.vae, vae_config=args.vae_config).vae_config
-    return args
+    parsed = parser.parse_args(argv)
+    settled: dict[str, Any] = {"min_size": parsed.min_size or max(parsed.size // 4, 1)}
+    if parsed.model:
+        model = read_settings(parsed.model)
+        if not (model.vae and model.t5):
+            raise UserError(f"'{parsed.model}' does not record its VAE and text encoder: give --vae and --t5 instead")
+        parser.set_defaults(vae=model.vae, t5=model.t5, t5_len=model.t5_len, template=model.template)
+        parser.set_defaults(clip=model.clip or "none", clip_len=model.clip_len or parsed.clip_len)
+        parsed = parser.parse_args(argv)
+        settled["vae_config"] = model.with_flags(vae=parsed.vae, vae_config=parsed.vae_config).vae_config
+    return Flags(**vars(parsed) | settled)
+
+
+def check_other_vae(flags: Flags, vae: VAE) -> None:
+    """--vae beside --model. Training would find this out only after the whole pass."""
+    model = read_settings(str(flags.model))
+    if flags.vae == model.vae or hub.is_gone(str(model.vae)):
+        return
+    own = model.load_vae()
+    if own.channels != vae.channels:
+        raise UserError(f"--model takes {own.channels} latent channels and --vae gives {vae.channels}: leave out --vae")
+    if not own.agrees_with(vae):
+        warn(f"--vae gives other latents than '{model.vae}': a fine-tune has to learn them anew")
 
 
 @dataclass
@@ -137,20 +187,20 @@ def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, math.prod(shape)), dtype=torch.uint8).view(shape)
 
 
-def count_workers(args: argparse.Namespace) -> int:
+def count_workers(flags: Flags) -> int:
     """--workers, or its default."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return args.workers or min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), 16)
+    return flags.workers or min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), 16)
 
 
-def start_workers(args: argparse.Namespace) -> Workers:
+def start_workers(flags: Flags) -> Workers:
     """One process to fetch, and those that decode pictures. Videos are decoded on threads."""
-    return Workers(1 + (count_workers(args) if args.frames == 1 else 0))
+    return Workers(1 + (count_workers(flags) if flags.frames == 1 else 0))
 
 
 def read_batches(
-    args: argparse.Namespace,
-    sources: dict[int, Source],
+    flags: Flags,
+    sources: dict[int, SourceShard],
     decoder: Decoder,
     device: torch.device,
     workers: Workers | None = None,
@@ -159,26 +209,29 @@ def read_batches(
     if device.type == "cuda":
         torch.cuda.set_device(device)  # this runs in a thread of its own, which would pin memory through GPU 0
     workers = workers or Workers(0)
-    job = hashlib.sha256(os.fsencode(Path(args.out).resolve())).hexdigest()[:8]
+    job = hashlib.sha256(os.fsencode(Path(flags.out).resolve())).hexdigest()[:8]
 
     def scratch(index: int) -> Path:  # a name of our own, since the folder is deleted
-        return Path(args.tmp or args.out) / f".prep-{job}-{index:04d}"
+        return Path(flags.tmp or flags.out) / f".prep-{job}-{index:04d}"
 
     def fetch(index: int) -> tuple[list[Sample], list[Skip]]:
+        source = sources[index]
+        if not source.slow_to_open:
+            return source.open(scratch(index), decoder.fields)
         try:
-            return sources[index].listing or workers.call(sources[index].open, scratch(index), decoder.fields)
+            return workers.call(source.open, scratch(index), decoder.fields)
         except ChildProcessError as error:
-            raise UserError(f"{error} while reading {sources[index].name}: run the command again") from error
+            raise UserError(f"{error} while reading {source.name}: run the command again") from error
 
-    for index, (samples, skips) in zip(sources, prefetch(map(fetch, sources), args.prefetch)):
+    for index, (samples, skips) in zip(sources, prefetch(map(fetch, sources), flags.prefetch)):
         report = Report(sources[index].name, sources[index].fingerprint, skipped=list(skips))
         filling: dict[tuple[int, ...], Batch] = {}
-        for item in decode_all(decoder, samples, workers, count_workers(args)):
+        for item in decode_all(decoder, samples, workers, count_workers(flags)):
             if isinstance(item, Skip):
                 report.skipped.append(item)
                 continue
             if (shape := item.pixels.shape) not in filling:
-                filling[shape] = Batch(index, report, allocate((max(args.batch // shape[0], 1), *shape), device))
+                filling[shape] = Batch(index, report, allocate((max(flags.batch // shape[0], 1), *shape), device))
             if filling[shape].add(item):
                 yield filling.pop(shape)
         shutil.rmtree(scratch(index), ignore_errors=True)
@@ -189,15 +242,16 @@ def read_batches(
 class Encoder:
     """The models, and a batch's way through them: `start` queues the GPU's work and `finish` collects it."""
 
-    def __init__(self, args: argparse.Namespace, device: torch.device) -> None:
-        dtype = cli.pick_dtype(args.dtype, device, half=torch.float16)
-        self.t5 = Settings(t5=args.t5, t5_len=args.t5_len, template=args.template).load_tokenizer()
-        check_text_encoder(args.t5, args.t5_len)
-        self.device, self.vae = device, VAE.load(args.vae, device, dtype, args.vae_config)
-        self.vae.latent_shape(args.frames, args.size, args.size)
-        self.clip = None if args.clip == "none" else Tokenizer(args.clip, args.clip_len)
-        self.teacher = Teacher(args.dino, device, dtype) if args.dino else None
-        self.grouped = args.buckets or args.frames > 1
+    def __init__(self, flags: Flags, device: torch.device) -> None:
+        dtype = cli.pick_dtype(flags.dtype, device, half=torch.float16)
+        self.t5 = Settings(t5=flags.t5, t5_len=flags.t5_len, template=flags.template).load_tokenizer()
+        check_text_encoder(flags.t5, flags.t5_len)
+        self.device = device
+        self.vae = VAE.load(flags.vae, device, dtype, flags.vae_config)
+        self.vae.latent_shape(flags.frames, flags.size, flags.size)
+        self.clip = None if flags.clip == "none" else Tokenizer(flags.clip, flags.clip_len)
+        self.teacher = Teacher(flags.dino, device, dtype) if flags.dino else None
+        self.grouped = flags.buckets or flags.frames > 1
 
     def upload(self, pixels: Tensor) -> Tensor:
         return to_float(pixels.to(self.device, non_blocking=True).permute(0, 4, 1, 2, 3))  # (B, 3, T, H, W)
@@ -257,7 +311,10 @@ class Encoder:
 
 def encode_all(batches: Iterator[Batch], encoder: Encoder, cache: Cache, shards: int) -> None:
     """Stays one batch behind the GPU, so that tokenising and writing happen while it works."""
-    writer, behind, previewed, samples = None, None, not is_main(), 0
+    writer = None
+    behind = None
+    previewed = not is_main()
+    samples = 0
     with progress(total=shards, unit="shard", miniters=0) as bar:
         for batch in batches:
             writer = writer or cache.begin(batch.index)
@@ -276,50 +333,53 @@ def encode_all(batches: Iterator[Batch], encoder: Encoder, cache: Cache, shards:
             bar.update(0 if batch.keys else 1)
 
 
-def make_decoder(args: argparse.Namespace, vae: VAE, fields: tuple[str, ...]) -> Decoder:
+def make_decoder(flags: Flags, vae: VAE, fields: tuple[str, ...]) -> Decoder:
     align = vae.spatial * vae.patch
-    if args.buckets and args.size % align:
-        raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {args.size}")
-    shapes = make_buckets(args.size, align) if args.buckets else [(args.size, args.size)]
-    background = tuple(args.background)
-    return Decoder(shapes, args.min_size, args.exact_decode, background, args.frames, args.fps, args.pad_clips, fields)
+    if flags.buckets and flags.size % align:
+        raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {flags.size}")
+    shapes = make_buckets(flags.size, align) if flags.buckets else [(flags.size, flags.size)]
+    red, green, blue = flags.background
+    return Decoder(
+        shapes, flags.min_size, flags.exact_decode, (red, green, blue), flags.frames, flags.fps, flags.pad_clips, fields
+    )
 
 
-def describe(args: argparse.Namespace, vae: VAE) -> dict[str, Any]:
+def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
     """All that decides the arrays. Later stages read the models' names from here."""
     names = ("size", "buckets", "min_size", "background", "exact_decode", "frames", "fps", "pad_clips")
-    settings = {name: getattr(args, name) for name in (*names, "caption_field", "t5_len", "clip_len", "template")}
-    settings |= {name: cli.model_name(getattr(args, name)) for name in ("vae", "vae_config", "t5", "clip", "dino")}
+    settings = {name: getattr(flags, name) for name in (*names, "caption_field", "t5_len", "clip_len", "template")}
+    settings |= {name: cli.model_name(getattr(flags, name)) for name in ("vae", "vae_config", "t5", "clip", "dino")}
     return settings | {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse_flags(argv)
-    args.min_size = args.min_size or max(args.size // 4, 1)
-    fields = (args.caption_field,) if args.caption_field else CAPTION_FIELDS
-    if args.frames > 1:
+    flags = parse_flags(argv)
+    fields = (flags.caption_field,) if flags.caption_field else CAPTION_FIELDS
+    if flags.frames > 1:
         require("av")
-    sources = find_sources(args.src, Path(args.out), args.shard_size, fields)
-    wanted = range(len(sources))[args.start : args.end]
+    sources = find_sources(flags.src, Path(flags.out), flags.shard_size, fields)
+    wanted = range(len(sources))[flags.start : flags.end]
     if not wanted:
         raise UserError(f"--start and --end select none of the {len(sources)} source shards, which count from 0")
     gigabytes = sum(sources[i].size for i in wanted) / 1e9
-    log(f"{len(wanted)} of {len(sources)} source shards, {gigabytes:,.2f} GB, from {' '.join(args.src[:3])}")
+    log(f"{len(wanted)} of {len(sources)} source shards, {gigabytes:,.2f} GB, from {' '.join(flags.src[:3])}")
 
     with (
-        contextlib.closing(start_workers(args)) as workers,
-        ranks.launch(args.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
+        contextlib.closing(start_workers(flags)) as workers,
+        ranks.launch(flags.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
     ):
-        encoder = Encoder(args, world.device)
-        decoder = make_decoder(args, encoder.vae, fields)
-        cache = Cache(Path(args.out), describe(args, encoder.vae))
+        encoder = Encoder(flags, world.device)
+        if flags.model:
+            check_other_vae(flags, encoder.vae)
+        decoder = make_decoder(flags, encoder.vae, fields)
+        cache = Cache(Path(flags.out), describe(flags, encoder.vae))
         pending = cache.pending(sources, wanted)
         ranks.barrier()  # every rank must see the same folder before any writes to it
         if len(pending) < len(wanted):
             log(f"{len(wanted) - len(pending)} are done already")
         mine = {index: sources[index] for index in pending[world.rank :: world.size]}
-        batches = read_batches(args, mine, decoder, world.device, workers)
+        batches = read_batches(flags, mine, decoder, world.device, workers)
         encode_all(prefetch(batches, 1), encoder, cache, len(mine))
         ranks.barrier()
         if world.rank == 0:
@@ -328,3 +388,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
+else:
+    keep_released_helpers("prep_latents", globals())

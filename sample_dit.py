@@ -9,22 +9,24 @@
 Leaves 00000.png, ... (.mp4 for clips) and a labelled sheet.png. docs/sample-dit.md has the details.
 """
 
-import argparse
 import collections
 import contextlib
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image
 
 from common import cli
+from common.compat.imports import keep_released_helpers
 from common.console import log, progress, warn
 from common.errors import UserError, require
 from common.media.pictures import read_picture
 from common.models import joyai
 from common.models.dit import DiT
 from common.models.dit_files import Weights, read_settings, sharding
+from common.models.tokens import companion_folder
 from common.pixels import contact_sheet, save_mp4, save_png, to_pil
 from common.runtime import ranks
 from common.runtime.graphs import Graphed, default_capture, prepare_compiler
@@ -35,6 +37,28 @@ from common.trt.engines import Engine, engine_dtype, load_engine
 SHEET_PICTURES = 64
 BATCH = 8
 BATCH_VALUES = 2**26  # tokens times width in a default batch: about 4.5 GiB of activations in bf16
+
+
+@dataclass(frozen=True)
+class Flags(prompts.SamplerFlags):
+    model: str
+    config: str | None
+    vae: str | None
+    vae_config: str | None
+    t5: str | None
+    t5_len: int | None
+    clip: str | None
+    shift: float | None
+    image: Sequence[Path]
+    editing: str | None
+    cpu_offload: bool
+    shard: bool
+    hsdp_shard_dim: int | None
+    dit_dtype: str | None
+    text_dtype: str | None
+    vae_dtype: str | None
+    frames: int | None
+    fps: float | None
 
 
 def make_parser() -> cli.Parser:
@@ -49,6 +73,7 @@ def make_parser() -> cli.Parser:
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; as in training by default")
     add = parser.add_argument_group("editing").add_argument
     add("--image", type=Path, action="append", default=[], metavar="FILE", help="a reference; repeat it for Edit-Plus")
+    add("--editing", choices=list(joyai.PIPELINES.values()), help="which model it is, if its layout doesn't say")
     add = parser.add_argument_group("memory").add_argument
     add("--cpu-offload", action="store_true", help="keep the weights in host memory: the 16B model on a 24 GB GPU")
     add("--shard", action="store_true", help="spread the weights over the ranks, for a model too large for one GPU")
@@ -62,51 +87,55 @@ def make_parser() -> cli.Parser:
     return parser
 
 
-def is_sharded(args: argparse.Namespace) -> bool:
-    return bool(args.shard or args.hsdp_shard_dim)
+def is_sharded(flags: Flags) -> bool:
+    return bool(flags.shard or flags.hsdp_shard_dim)
 
 
-def open_engine(args: argparse.Namespace, world: ranks.World) -> Engine:
+def open_engine(flags: Flags, folder: Path, world: ranks.World) -> Engine:
     for flag in ("shard", "hsdp_shard_dim", "cpu_offload", "compile", "image"):
-        if getattr(args, flag):
+        if getattr(flags, flag):
             raise UserError(f"--engine runs the model as it was built: leave out --{flag.replace('_', '-')}")
-    flags = cli.as_flags({"dit": args.model, "config": args.config, "vae": args.vae, "vae_config": args.vae_config})
-    weights = Weights(args.model)
-    engine_dtype(args.engine, "dit", args.runtime, args.dit_dtype or args.dtype, flags)
-    digest = weights.digest(weights.config(args.config))
-    return load_engine(args.engine, "dit", args.runtime, world.device, digest, flags)
+    source = cli.as_flags(
+        {"dit": flags.model, "config": flags.config, "vae": flags.vae, "vae_config": flags.vae_config}
+    )
+    weights = Weights(flags.model)
+    engine_dtype(folder, "dit", flags.runtime, flags.dit_dtype or flags.dtype, source)
+    digest = weights.digest(weights.config(flags.config))
+    return load_engine(folder, "dit", flags.runtime, world.device, digest, source)
 
 
-def load(args: argparse.Namespace, world: ranks.World) -> DiTPipeline:
-    engine = open_engine(args, world) if args.engine else None
-    dit_dtype = cli.pick_dtype(args.dit_dtype or args.dtype, world.device)
+def load(flags: Flags, world: ranks.World) -> DiTPipeline:
+    engine = open_engine(flags, flags.engine, world) if flags.engine else None
+    dit_dtype = cli.pick_dtype(flags.dit_dtype or flags.dtype, world.device)
     pipeline = load_pipeline(
-        args.model,
-        args.config,
+        flags.model,
+        flags.config,
         device=world.device,
         dit_dtype=dit_dtype,
-        vae_dtype=cli.pick_dtype(args.vae_dtype or args.dtype, world.device),
-        text_dtype=cli.pick_dtype(args.text_dtype or args.dtype, world.device),
-        shard=sharding(world.device, dit_dtype, args.hsdp_shard_dim, args.cpu_offload) if is_sharded(args) else None,
+        vae_dtype=cli.pick_dtype(flags.vae_dtype or flags.dtype, world.device),
+        text_dtype=cli.pick_dtype(flags.text_dtype or flags.dtype, world.device),
+        shard=sharding(world.device, dit_dtype, flags.hsdp_shard_dim, flags.cpu_offload) if is_sharded(flags) else None,
         dit=engine,
-        cpu_offload=args.cpu_offload,
-        **{name: getattr(args, name) for name in ("vae", "vae_config", "t5", "t5_len", "clip", "shift")},
+        cpu_offload=flags.cpu_offload,
+        **{name: getattr(flags, name) for name in ("vae", "vae_config", "t5", "t5_len", "clip", "shift", "editing")},
     )
-    if args.compile and isinstance(pipeline.dit, DiT):
+    if flags.compile and isinstance(pipeline.dit, DiT):
         prepare_compiler()
         for block in pipeline.dit.double_blocks:
             block.compile(fullgraph=True, dynamic=False)
     return pipeline
 
 
-def read_references(args: argparse.Namespace) -> list[Image.Image]:
+def read_references(flags: Flags) -> list[Image.Image]:
     """Before the model is loaded, which takes minutes."""
-    if args.image:
-        joyai.is_plus(read_settings(args.model).editing, len(args.image))
+    if flags.image:
+        settings = read_settings(flags.model).with_flags(t5=flags.t5, editing=flags.editing)
+        joyai.is_plus(settings.editing, len(flags.image))
+        companion_folder(str(settings.t5), "processor")
     for flag in ("frames", "t5_len"):
-        if args.image and (getattr(args, flag) or 1) > 1:
+        if flags.image and (getattr(flags, flag) or 1) > 1:
             raise UserError(f"--{flag.replace('_', '-')} does not apply to an edit: leave it out")
-    return [read_picture(path) for path in args.image]
+    return [read_picture(path) for path in flags.image]
 
 
 def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
@@ -114,7 +143,8 @@ def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
     truncated = unknown = 0
     for start in range(0, len(texts), 1024):
         tokens = tokenizer(texts[start : start + 1024], trim=True)
-        truncated, unknown = truncated + tokens.truncated, unknown + tokens.unknown
+        truncated += tokens.truncated
+        unknown += tokens.unknown
     if truncated:
         warn(f"{truncated} prompts are cut to {tokenizer.length} tokens: shorten them, or raise --t5-len")
     if unknown:
@@ -122,7 +152,8 @@ def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
 
 
 def count_tokens(pipeline: DiTPipeline, texts: Sequence[str]) -> dict[str, int]:
-    distinct, lengths = list(set(texts)), []
+    distinct = list(set(texts))
+    lengths = []
     for start in range(0, len(distinct), 1024):
         lengths += pipeline.text_encoder.tokenizer.lengths(distinct[start : start + 1024])
     return dict(zip(distinct, lengths))
@@ -157,7 +188,7 @@ def write_sheet(out: Path, texts: Sequence[str]) -> None:
 
 
 def draw_pictures(
-    args: argparse.Namespace,
+    flags: Flags,
     pipeline: DiTPipeline,
     texts: Sequence[str],
     shape: Sequence[int],
@@ -166,8 +197,8 @@ def draw_pictures(
 ) -> None:
     """Draws and saves every `world.size`-th picture of each round."""
     frames, height, width = shape
-    tokens = count_tokens(pipeline, [*texts, args.negative_prompt or ""])
-    batch = args.batch or default_batch(pipeline, shape, pictures, max(tokens.values()))
+    tokens = count_tokens(pipeline, [*texts, flags.negative_prompt or ""])
+    batch = flags.batch or default_batch(pipeline, shape, pictures, max(tokens.values()))
     rounds = plan_rounds([tokens[text] for text in texts], batch * world.size)
     if isinstance(pipeline.dit, Engine):
         text_len = pipeline.padded_length(max(tokens.values()))
@@ -175,47 +206,52 @@ def draw_pictures(
             pipeline.dit.admit(batch=size, frames=frames, height=height, width=width, text_len=text_len)
     # FSDP's gathers and ONNX Runtime's host calls can't be captured.
     graphs = not (
-        args.no_cuda_graph or is_sharded(args) or args.cpu_offload or (args.engine and args.runtime == "onnx")
+        flags.no_cuda_graph or is_sharded(flags) or flags.cpu_offload or (flags.engine and flags.runtime == "onnx")
     )
     pipeline.dit = graphed = Graphed(pipeline.dit, default_capture(world.device, graphs))
-    notes = {name: getattr(args, name) for name in ("model", "negative_prompt", "steps", "guidance")}
+    notes = {name: getattr(flags, name) for name in ("model", "negative_prompt", "steps", "guidance")}
     notes["shift"] = pipeline.settings.shift
-    if args.image:
-        notes["images"] = [str(path) for path in args.image]
+    if flags.image:
+        notes["images"] = [str(path) for path in flags.image]
 
-    with contextlib.closing(graphed), progress(total=len(rounds) * args.steps, unit="step") as bar:
+    with contextlib.closing(graphed), progress(total=len(rounds) * flags.steps, unit="step") as bar:
         for numbers in rounds:
             mine = numbers[world.rank :: world.size]
-            if not mine and not is_sharded(args):
+            if not mine and not is_sharded(flags):
                 continue
             drawn = mine or numbers[:1]  # with --shard, an idle rank still has to hand out its weights
-            words, seeds = [texts[i] for i in drawn], [args.seed + i for i in drawn]
+            words = [texts[i] for i in drawn]
+            seeds = [flags.seed + i for i in drawn]
             pixels = pipeline(
-                words, seeds, shape, args.steps, args.guidance, args.negative_prompt, bar.update, pictures
+                words, seeds, shape, flags.steps, flags.guidance, flags.negative_prompt, bar.update, pictures
             )
             for i, clip in zip(mine, pixels):  # (3, T, H, W)
-                path, about = Path(args.out) / f"{i:05d}", {"prompt": texts[i], "seed": args.seed + i} | notes
+                path = Path(flags.out) / f"{i:05d}"
+                about = {"prompt": texts[i], "seed": flags.seed + i} | notes
                 if frames == 1:
                     save_png(path.with_suffix(".png"), to_pil(clip[:, 0]), about)
                 else:
-                    save_mp4(path.with_suffix(".mp4"), clip, args.fps or pipeline.settings.fps or 16, about)
+                    save_mp4(path.with_suffix(".mp4"), clip, flags.fps or pipeline.settings.fps or 16, about)
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    args = make_parser().parse_args(argv)
-    texts = prompts.read_prompts(args)
-    out = prompts.claim_output(args, len(texts))
-    pictures = read_references(args)
-    with ranks.launch(args.device) as world:
-        pipeline = load(args, world)
-        shape = pipeline.choose_shape(pictures, args.frames, args.height, args.width)
-        if clips := shape[0] > 1:
+    flags = Flags(**vars(make_parser().parse_args(argv)))
+    texts = prompts.read_prompts(flags)
+    out = prompts.claim_output(flags, len(texts))
+    pictures = read_references(flags)
+    with ranks.launch(flags.device) as world:
+        pipeline = load(flags, world)
+        shape = pipeline.choose_shape(pictures, flags.frames, flags.height, flags.width)
+        clips = shape[0] > 1
+        if clips:
             require("av")
+        elif flags.fps:
+            warn("--fps is not applied: it needs --frames above 1")
         if not pictures:  # an edit's prompt is not cut
-            check_prompts(pipeline, list({*texts, args.negative_prompt or ""}))
+            check_prompts(pipeline, list({*texts, flags.negative_prompt or ""}))
         ranks.barrier()  # every rank has seen --out empty
-        draw_pictures(args, pipeline, texts, shape, world, pictures)
+        draw_pictures(flags, pipeline, texts, shape, world, pictures)
         ranks.barrier()
         if world.rank == 0 and not clips:
             write_sheet(out, texts)
@@ -224,3 +260,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
+else:
+    keep_released_helpers("sample_dit", globals())

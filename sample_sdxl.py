@@ -11,6 +11,7 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image, ImageOps
@@ -30,6 +31,27 @@ from common.sdxl.text import count_windows
 
 MODEL_FLAGS = ("config", "vae", "lora", "linfusion", "scheduler", "karras")
 MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "cache_interval")
+
+
+@dataclass(frozen=True)
+class Flags(prompts.SamplerFlags):
+    model: str
+    config: str | None
+    vae: str | None
+    lora: Sequence[str]
+    linfusion: str | None
+    scheduler: str | None
+    karras: bool
+    batch: int
+    init_image: Path | None
+    two_pass: bool
+    strength: float
+    parallelism: str
+    sync: str
+    warmup_steps: int
+    split_scheme: str
+    no_split_batch: bool
+    cache_interval: int
 
 
 def make_parser() -> cli.Parser:
@@ -61,6 +83,15 @@ def read_image(path: Path) -> Image.Image:
         raise UserError(f"cannot use --init-image {path} ({error})") from error
 
 
+def choose_size(flags: Flags, image: Image.Image | None) -> tuple[int | None, int | None]:
+    """(height, width); None for the model's own."""
+    if (flags.height or 0) % 8 or (flags.width or 0) % 8:
+        raise UserError("--height and --width must be multiples of 8")
+    if image is None:
+        return flags.height, flags.width
+    return flags.height or max(image.height // 8, 1) * 8, flags.width or max(image.width // 8, 1) * 8
+
+
 def batches(pipe: SDXLPipeline, texts: Sequence[str], negative: str | None, size: int) -> Iterator[range]:
     """Runs of pictures whose prompts need as many text windows: padding a short prompt would change its picture."""
     windows = {text: count_windows(pipe.stock, text, negative) for text in set(texts)}
@@ -71,52 +102,48 @@ def batches(pipe: SDXLPipeline, texts: Sequence[str], negative: str | None, size
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    args = make_parser().parse_args(argv)
-    texts = prompts.read_prompts(args)
-    out = prompts.claim_output(args, len(texts))
-    image = read_image(args.init_image) if args.init_image else None
-    if image:
-        args.height = args.height or max(image.height // 8, 1) * 8
-        args.width = args.width or max(image.width // 8, 1) * 8
-    if (args.height or 0) % 8 or (args.width or 0) % 8:
-        raise UserError("--height and --width must be multiples of 8")
-    chosen = {name: getattr(args, name) for name in (*MODEL_FLAGS, *MODE_FLAGS, "dtype", "compile")}
+    flags = Flags(**vars(make_parser().parse_args(argv)))
+    texts = prompts.read_prompts(flags)
+    out = prompts.claim_output(flags, len(texts))
+    image = read_image(flags.init_image) if flags.init_image else None
+    height, width = choose_size(flags, image)
+    chosen = {name: getattr(flags, name) for name in (*MODEL_FLAGS, *MODE_FLAGS, "dtype", "compile")}
 
     with (
         SDXLPipeline.from_pretrained(
-            args.model,
-            device=args.device,
-            split_batch=not args.no_split_batch,
-            cuda_graph=not args.no_cuda_graph,
-            engine=args.engine,
-            runtime=args.runtime,
+            flags.model,
+            device=flags.device,
+            split_batch=not flags.no_split_batch,
+            cuda_graph=not flags.no_cuda_graph,
+            engine=flags.engine,
+            runtime=flags.runtime,
             **chosen,
         ) as pipe,
         ThreadPoolExecutor(1) as writer,  # a PNG is compressed while the next picture is drawn
     ):
         names = ("model", "negative_prompt", "steps", "guidance", "two_pass", "strength")
-        notes = chosen | {name: getattr(args, name) for name in names} | {"ranks": pipe.world.size}
+        notes = chosen | {name: getattr(flags, name) for name in names} | {"ranks": pipe.world.size}
 
         def save(numbers: range, images: list[Image.Image], seconds: float) -> None:
             for i, picture in zip(numbers, images):
-                save_png(path := out / f"{i:05d}.png", picture, {"prompt": texts[i], "seed": args.seed + i} | notes)
+                save_png(path := out / f"{i:05d}.png", picture, {"prompt": texts[i], "seed": flags.seed + i} | notes)
                 log(f"{path}: {seconds:.2f} s")
 
         ranks.barrier()  # every rank has seen --out empty
         saving: Future[None] | None = None
-        for numbers in batches(pipe, texts, args.negative_prompt, args.batch):
+        for numbers in batches(pipe, texts, flags.negative_prompt, flags.batch):
             began = time.perf_counter()
             images = pipe(
                 [texts[i] for i in numbers],
-                negative_prompt=args.negative_prompt,
-                height=args.height,
-                width=args.width,
-                num_inference_steps=args.steps,
-                guidance_scale=args.guidance,
-                seed=args.seed + numbers[0],
+                negative_prompt=flags.negative_prompt,
+                height=height,
+                width=width,
+                num_inference_steps=flags.steps,
+                guidance_scale=flags.guidance,
+                seed=flags.seed + numbers[0],
                 image=image,
-                strength=args.strength,
-                two_pass=args.two_pass,
+                strength=flags.strength,
+                two_pass=flags.two_pass,
             ).images
             if saving:
                 saving.result()

@@ -24,7 +24,10 @@ import train_dit
 from benchmarks import models
 from benchmarks.timing import Turn, race, show
 from common.models.dit import DiTConfig
+from common.models.dit_family import DIT
 from common.runtime import ranks
+from common.training.flags import Flags
+from common.training.setup import set_up
 
 GPU = torch.cuda.is_available()
 FLAGS = ["--model", "XL", "--batch", "256", "--micro-batch", "128"] if GPU else ["--model", "tiny", "--batch", "8"]
@@ -44,8 +47,8 @@ def write_data(folder: Path) -> list[str]:
     return ["--data", str(folder), "--t5", t5, "--val-samples", "0"]
 
 
-def ours(flags: Sequence[str], world: ranks.World, steps: int) -> tuple[dict[str, float], DiTConfig]:
-    run = train_dit.make_run(train_dit.make_parser().parse_args(flags), world)
+def ours(flags: Sequence[str], world: ranks.World, steps: int) -> tuple[dict[str, float], Any]:
+    run = set_up(Flags(**vars(train_dit.make_parser().parse_args(flags))), DIT, world)
     loader, rows = run.loader(range(1, steps + 1)), []
     for step in range(1, steps + 1):
         began = time.perf_counter()

@@ -18,6 +18,7 @@ from common.models.joyai import PIPELINES, PUBLISHED
 from common.models.joyai_text import PICTURE, JoyTextEncoder, chat_template
 from common.models.settings import Settings
 from common.models.vae import VAE
+from common.sampling.flow import FlowScheduler
 from common.sampling.pipeline import DiTPipeline
 
 # The published configs, and the same shrunk. A tiny VAE keeps the published depth, which Wan's own key names assume.
@@ -133,7 +134,7 @@ def share_weights(pipe: Any, folder: Path) -> DiTPipeline:
         dit = DiT(DiTConfig(**{name: pipe.transformer.config[name] for name in names}))
     dit.load_state_dict(_original_dit(pipe), assign=True)
     encoder = SharedEncoder(str(folder), settings.t5_len, None, 0, pipe.device, pipe.dtype)
-    return DiTPipeline(VAE(pipe.vae), encoder, settings.flow(dit.config), dit, settings)
+    return DiTPipeline(VAE(pipe.vae), encoder, FlowScheduler.for_model(dit.config, settings), dit, settings)
 
 
 def _original_dit(pipe: Any) -> dict[str, Tensor]:

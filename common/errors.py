@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+__all__ = ["UserError"]
+
 
 class UserError(ValueError):
     """A mistake that the user can put right. The message names the cause and the cure."""
@@ -34,13 +36,16 @@ def require(module: str, package: str | None = None) -> ModuleType:
 
 
 @contextlib.contextmanager
-def loading(what: str, name: object) -> Iterator[None]:
-    """Reports a model that can't be fetched or read in one line, whichever library failed."""
+def loading(what: str, name: object, flag: str | None = None) -> Iterator[None]:
+    """Reports a model that can't be fetched or read in one line, whichever library failed. `flag` sets it."""
     try:
         yield
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if os.path.isabs(str(name)) and not os.path.exists(str(name)):
+            cure = f"restore it, or give {flag} its new place" if flag else "check the path"
+            raise UserError(f"cannot load the {what} '{name}', which does not exist: {cure}") from error
         cure = "check that it is complete and of the right kind"
         if not os.path.exists(str(name)):
             cure = "check the name, the network and `hf auth login`, or give a local folder"

@@ -6,11 +6,11 @@ import shutil
 
 import numpy as np
 import pytest
+
+import sample_dit
 from common.dataset import Dataset
 from common.dit_files import Weights, read_settings
 from common.engines import Engine
-
-import sample_dit
 from tests import interface
 from tests.helpers import ROOT, SCRIPTS, call, metric, pngs, refusal, train
 

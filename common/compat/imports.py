@@ -1,9 +1,11 @@
 """The import hook that answers to released module names, and to the library's second name."""
 
+import functools
 import importlib
 import importlib.util
+import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
@@ -21,17 +23,17 @@ RELEASED = {
     "decoding": ["data.decoding"],
     "dit": ["models.dit"],
     "dit_files": ["models.dit_files"],
-    "dit_pipeline": ["sampling.pipeline"],
+    "dit_pipeline": ["sampling.pipeline", "compat.records:UNRECORDED"],
     "encoders": ["models.encoders", "models.tokens:Tokens"],
     "engines": ["trt.engines"],
     "exports": ["export.onnx", "export.models:dit_export,unet_export,vae_export"],
     "flow": ["sampling.flow"],
-    "fsdp": ["runtime.fsdp"],
+    "fsdp": ["runtime.fsdp", "compat.training:random_weights", "models.dit:ZERO_AT_START"],
     "graphs": ["runtime.graphs"],
     "linfusion": ["sdxl.linfusion"],
     "manifest": ["trt.manifest"],
     "members": ["data.members"],
-    "metrics": ["training.metrics"],
+    "metrics": ["training.metrics", "compat.training:memory_plan"],
     "objective": ["training.objective"],
     "optim": ["training.optimizer"],
     "pictures": ["media.pictures", "pixels:contact_sheet,psnr,save_png,to_float,to_pil,to_uint8"],
@@ -47,19 +49,34 @@ RELEASED = {
     "sdxl_pipeline": ["sdxl.pipeline"],
     "sdxl_text": ["sdxl.text"],
     "shards": ["data.shards"],
-    "sources": ["data.sources"],
+    "sources": ["data.sources", "compat.records:Source"],
     "vae": ["models.vae", "models.vae_files:CLASSES,safe_dtype"],
     "video": ["media.video", "pixels:save_mp4"],
     "workers": ["runtime.workers"],
 }
+# The scripts' helpers whose parameter `flags` was `args`.
+TOOK_ARGS = {
+    "build_trt": (
+        "build_component build_dit build_engine build_manifest build_model build_sdxl check_flags choose_ranges"
+    ),
+    "prep_latents": "Encoder.__init__ count_workers describe make_decoder read_batches start_workers",
+    "sample_dit": "draw_pictures load",
+}
+LEFT_THE_SCRIPT = {
+    "train_dit": [
+        "compat.training:Run,build_model,choose_config,data_settings,dry_run,learning_rate,make_run,settle_defaults",
+        "training.loop:MAX_BAD_STEPS,preview_vae,stop_signals",
+        "training.settings:PIXEL_SHIFT",
+    ]
+}
 
 
-def _give_back(module: ModuleType, gone: Sequence[str]) -> None:
+def _give_back(namespace: dict[str, Any], gone: Sequence[str]) -> None:
     for entry in gone:
         place, names = entry.split(":")
         home = importlib.import_module(f"{LIBRARY}.{place}")
         for name in names.split(","):
-            setattr(module, name, getattr(home, name))
+            namespace[name] = getattr(home, name)
 
 
 class _Alias:
@@ -73,14 +90,14 @@ class _Alias:
 
     def exec_module(self, placeholder: ModuleType) -> None:
         module = importlib.import_module(self.target)
-        _give_back(module, self.gone)
+        _give_back(vars(module), self.gone)
         sys.modules[placeholder.__name__] = module
 
 
 class _StillInPlace(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _give_back(module, RELEASED[self.name.partition(".")[2]][1:])
+        _give_back(vars(module), RELEASED[self.name.partition(".")[2]][1:])
 
 
 class _Finder:
@@ -106,3 +123,28 @@ def install(package: str) -> None:
     """Makes `package` a name of the library, under which its modules have both today's and their released names."""
     sys.modules[package] = sys.modules[LIBRARY]
     sys.meta_path.insert(0, _Finder(package))
+
+
+def _taking_args(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with its parameter `flags` under the name `args`."""
+    today = inspect.signature(function)
+    released = today.replace(
+        parameters=[p.replace(name="args") if p.name == "flags" else p for p in today.parameters.values()]
+    )
+
+    @functools.wraps(function)
+    def call(*positional: Any, **named: Any) -> Any:
+        return function(*positional, **{"flags" if key == "args" else key: value for key, value in named.items()})
+
+    call.__signature__ = released  # type: ignore[attr-defined]
+    return call
+
+
+def keep_released_helpers(script: str, namespace: dict[str, Any]) -> None:
+    """For a script that is imported, not run. Its helpers took the parser's namespace, which has the flags' fields."""
+    for owner, name in (path.rpartition(".")[::2] for path in TOOK_ARGS.get(script, "").split()):
+        if owner:
+            setattr(namespace[owner], name, _taking_args(getattr(namespace[owner], name)))
+        else:
+            namespace[name] = _taking_args(namespace[name])
+    _give_back(namespace, LEFT_THE_SCRIPT.get(script, ()))

@@ -15,7 +15,7 @@ from ..files import atomic, read_json, sweep, write_json
 from ..models.settings import upgrade
 from .members import Skip
 from .shards import Shard, ShardWriter
-from .sources import Source
+from .sources import SourceShard
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Cache:
         if changed := differences(upgrade(found), upgrade(self.settings)):
             raise UserError(f"{self.out} was made with other settings ({changed}): restore them, or use another --out")
 
-    def pending(self, sources: Sequence[Source], wanted: range) -> list[int]:
+    def pending(self, sources: Sequence[SourceShard], wanted: range) -> list[int]:
         """Which of `wanted` are missing or out of date. Refuses a folder that holds other work."""
         finished = set()
         for path in sorted(self.out.glob("shard_*.npz")):

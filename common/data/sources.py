@@ -1,5 +1,6 @@
 """From --src to numbered source shards: parts of a folder, tars, and tars on the hub."""
 
+import abc
 import bz2
 import fnmatch
 import glob
@@ -14,7 +15,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from braceexpand import braceexpand
 
@@ -30,38 +31,92 @@ TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2|txz)$", re.IGNORECASE)
 OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
+Listing = tuple[list[Sample], list[Skip]]
+
+
 @dataclass
-class Source:
+class SourceShard(abc.ABC):
     """What becomes one output shard."""
 
     name: str
     fingerprint: str  # changes when the content does
     size: int
-    listing: tuple[list[Sample], list[Skip]] | None = None  # a part of a folder
-    hub: tuple[str, str, str] | None = None  # repository, file, commit
 
-    def open(self, scratch: Path, fields: tuple[str, ...]) -> tuple[list[Sample], list[Skip]]:
+    slow_to_open: ClassVar[bool] = True  # worth a process of its own
+
+    @abc.abstractmethod
+    def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
         """Lists the samples. Downloads and unpacked copies go to `scratch`, which the caller removes."""
-        if self.listing is not None:
-            return self.listing
-        path = _download(*self.hub, scratch) if self.hub else Path(self.name)
-        with open(path, "rb") as file:
-            head = file.read(262)
-        opener = next((o for magic, o in OPENERS.items() if head.startswith(magic) and head[257:] != b"ustar"), None)
-        damage = []
-        if opener:  # a sample's members may lie far apart, and only a plain tar can be read out of order
-            scratch.mkdir(parents=True, exist_ok=True)
-            with opener(path) as packed, open(path := scratch / "unpacked", "wb") as plain:
-                while True:
-                    try:
-                        chunk = packed.read1(1 << 20)
-                    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                        damage, chunk = [Skip(self.name, "cut-off tar", one_line(error))], b""
-                    if not plain.write(chunk):
-                        break
-        archives, skips = list_tar(path, self.name)
-        samples, unpaired = pair(archives, fields)
-        return samples, damage + [s for s in skips if not (damage and s.name == self.name)] + unpaired
+
+
+@dataclass
+class FolderPart(SourceShard):
+    """Some samples of a folder, which was listed in order to cut it into parts."""
+
+    listing: Listing
+
+    slow_to_open = False
+
+    def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
+        return self.listing
+
+
+@dataclass
+class Tar(SourceShard):
+    """A tar on the disk, whose name is its path."""
+
+    def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
+        return _read_tar(Path(self.name), self.name, scratch, fields)
+
+
+class HubFile(NamedTuple):
+    repository: str
+    file: str
+    commit: str
+
+
+@dataclass
+class HubTar(SourceShard):
+    hub: HubFile
+
+    def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
+        return _read_tar(_download(*self.hub, scratch), self.name, scratch, fields)
+
+
+def _opener(path: Path) -> Callable[..., Any] | None:
+    """What decompresses the tar; None for a plain one, whose first name may begin like a signature."""
+    with open(path, "rb") as file:
+        head = file.read(262)
+    if head[257:] == b"ustar":
+        return None
+    return next((opener for magic, opener in OPENERS.items() if head.startswith(magic)), None)
+
+
+def _unpack(packed: Any, path: Path) -> Exception | None:
+    """Writes all that can be read. Returns what stopped the reading early."""
+    with open(path, "wb") as plain:
+        while True:
+            try:
+                chunk = packed.read1(1 << 20)
+            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+                return error
+            if not plain.write(chunk):
+                return None
+
+
+def _read_tar(path: Path, name: str, scratch: Path, fields: tuple[str, ...]) -> Listing:
+    damage = None
+    opener = _opener(path)
+    if opener:  # a sample's members may lie far apart, and only a plain tar can be read out of order
+        scratch.mkdir(parents=True, exist_ok=True)
+        with opener(path) as packed:
+            path = scratch / "unpacked"
+            damage = _unpack(packed, path)
+    archives, skips = list_tar(path, name)
+    if damage:  # the cause, in place of the symptom that list_tar sees
+        skips = [Skip(name, "cut-off tar", one_line(damage)), *(skip for skip in skips if skip.name != name)]
+    samples, unpaired = pair(archives, fields)
+    return samples, skips + unpaired
 
 
 def _download(repo: str, file: str, commit: str, scratch: Path) -> Path:
@@ -88,7 +143,7 @@ def _braces(pattern: str) -> list[str]:
     return names
 
 
-def _hub_sources(url: str) -> list[Source]:
+def _hub_sources(url: str) -> list[SourceShard]:
     from huggingface_hub import HfApi
 
     if not (match := re.fullmatch(r"hf://datasets/([^/]+/[^/]+)(?:/(.*))?", url)):
@@ -100,25 +155,23 @@ def _hub_sources(url: str) -> list[Source]:
         cure = "check the name, the network and `hf auth login`, or give local data with --src"
         raise UserError(f"cannot list the dataset {repo}: {cure} [{one_line(error, 200)}]") from error
     files = {file.rfilename: file for file in info.siblings or () if TAR.search(file.rfilename)}
-    sources = []
+    sources: list[SourceShard] = []
     for pattern in _braces(match[2] or "*"):
         names = [pattern] if pattern in files else sorted(fnmatch.filter(files, pattern))
         if not names:
             raise UserError(f"the dataset {repo} has no tar that matches {pattern}")
         for name in names:
-            hub = (repo, name, str(info.sha))
-            sources.append(
-                Source(f"hf://datasets/{repo}/{name}", str(files[name].blob_id), files[name].size or 0, hub=hub)
-            )
+            hub = HubFile(repo, name, str(info.sha))
+            sources.append(HubTar(f"hf://datasets/{repo}/{name}", str(files[name].blob_id), files[name].size or 0, hub))
     return sources
 
 
-def _tar_source(path: Path) -> Source:
+def _tar_source(path: Path) -> SourceShard:
     stat = path.stat()
-    return Source(str(path.absolute()), f"{stat.st_size}-{stat.st_mtime_ns}", stat.st_size)
+    return Tar(str(path.absolute()), f"{stat.st_size}-{stat.st_mtime_ns}", stat.st_size)
 
 
-def _folder_sources(folder: Path, out: Path, shard_size: int, fields: tuple[str, ...]) -> list[Source]:
+def _folder_sources(folder: Path, out: Path, shard_size: int, fields: tuple[str, ...]) -> list[SourceShard]:
     members, skips = list_folder(folder, ignore=out)
     if lost := next((skip for skip in skips if TAR.search(skip.name)), None):
         raise UserError(f"cannot read {folder / lost.name} ({lost.reason}): restore or remove it")
@@ -129,17 +182,18 @@ def _folder_sources(folder: Path, out: Path, shard_size: int, fields: tuple[str,
             warn(f"{len(others)} files of {folder} are neither pictures nor tars: {', '.join(others[:10])}")
         return sources
     for start in range(0, len(samples), shard_size):
-        part, left_out = samples[start : start + shard_size], [] if start else skips + unpaired
+        part = samples[start : start + shard_size]
+        left_out = [] if start else skips + unpaired
         state = [([(m.name, m.size, m.modified) for m in (s.media, *s.sidecars)], s.listed_caption) for s in part]
         fingerprint = hashlib.sha256(ascii((state, left_out)).encode()).hexdigest()[:24]
         name = f"{folder.resolve()}#{start // shard_size}"
-        sources.append(Source(name, fingerprint, sum(s.media.size for s in part), (part, left_out)))
+        sources.append(FolderPart(name, fingerprint, sum(s.media.size for s in part), (part, left_out)))
     return sources
 
 
-def find_sources(patterns: Sequence[str], out: Path, shard_size: int, fields: tuple[str, ...]) -> list[Source]:
+def find_sources(patterns: Sequence[str], out: Path, shard_size: int, fields: tuple[str, ...]) -> list[SourceShard]:
     """The source shards, in an order that every rank and array job agrees on."""
-    sources = []
+    sources: list[SourceShard] = []
     for pattern in patterns:
         if pattern.startswith("hf://"):
             sources += _hub_sources(pattern)

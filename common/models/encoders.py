@@ -16,6 +16,7 @@ from .tokens import Tokenizer, encoder_folder
 
 DEFAULT_T5 = "google/flan-t5-base"
 DEFAULT_CLIP = "openai/clip-vit-base-patch32"
+FINGERPRINT_VALUES = 1 << 16  # of each matrix
 T5_KINDS = ("t5", "mt5", "umt5")
 SELF_FEEDING = ("bart", "mbart", "mvp", "plbart")  # encoder-decoders that make their decoder's input themselves
 
@@ -31,7 +32,7 @@ def _frozen(loader: Any, what: str, name: str, dtype: torch.dtype) -> Any:
 def text_config(name: str) -> Any:
     from transformers import AutoConfig
 
-    with loading("text encoder", name):
+    with loading("text encoder", name, "--t5"):
         return AutoConfig.from_pretrained(encoder_folder(name, weights=False))
 
 
@@ -102,9 +103,15 @@ class TextEncoder:
         return language
 
     def digest(self) -> str:
-        """Tells encoders apart by a little of their weights, whatever their path; alike in fp32 and bf16."""
+        """Of a few embeddings, alike in fp32 and bf16. Checkpoints of every version record it."""
         tables = [model.get_input_embeddings().weight for model in (self.model, self.clip) if model is not None]
         return hash_tensors({str(i): table[:64].bfloat16() for i, table in enumerate(tables)})[:12]
+
+    def fingerprint(self) -> str:
+        """Tells encoders apart, also from their fine-tunes, by signs in every matrix: no precision changes those."""
+        weights = [weight for model in (self.model, self.clip) if model is not None for weight in model.parameters()]
+        signs = [weight.flatten()[:FINGERPRINT_VALUES].signbit() for weight in weights if weight.ndim > 1]
+        return hash_tensors({}, sorted(hash_tensors({"": part}) for part in signs))[:12]  # names may change
 
     def tokenize(self, texts: Sequence[str], trim: bool = False) -> dict[str, Tensor]:
         """The arrays of a shard: `t5_ids`, `t5_mask` and, with CLIP, `clip_ids`."""

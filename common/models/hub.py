@@ -20,6 +20,31 @@ def is_repository(name: str) -> bool:
     return bool(re.fullmatch(REPOSITORY, name)) and not is_weights_file(name) and not Path(name).exists()
 
 
+def is_gone(name: str) -> bool:
+    """Whether `name` is a recorded path, which is absolute, with nothing there."""
+    return Path(name).is_absolute() and not Path(name).exists()
+
+
+def _in_repository(name: str, file: str) -> bool:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    known = try_to_load_from_cache(name, file)  # a node without a network would wait long for each question
+    if known is not None:
+        return isinstance(known, str)
+    try:
+        hf_hub_download(name, file)
+    except Exception:  # loading the model will report a cause other than a missing file
+        return False
+    return True
+
+
+def has_part(name: str, part: str) -> bool:
+    """Whether the folder or repository `name` is a pipeline with a model in `part`."""
+    if not is_repository(name):
+        return Path(name, part).is_dir()
+    return not _in_repository(name, "config.json") and _in_repository(name, f"{part}/config.json")
+
+
 def locate(name: str, weights: bool = True) -> str:
     """Fetches OWNER/NAME/PART, a folder or a file of a repository, and returns its path. Other names pass through.
 
@@ -28,7 +53,7 @@ def locate(name: str, weights: bool = True) -> str:
     from huggingface_hub import snapshot_download
 
     match = re.fullmatch(f"({REPOSITORY})/(.+)", name)
-    if not match or Path(name.split("/")[0]).exists():
+    if not match or Path(match[1]).exists():
         return name
     repository, part = match.groups()
     unwanted = [] if weights else [f"{part}/*{suffix}" for suffix in WEIGHT_SUFFIXES]

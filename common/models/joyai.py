@@ -9,14 +9,15 @@ from PIL import Image
 from ..console import warn
 from ..errors import UserError
 from ..files import read_json
+from .tokens import ORIGINAL_ENCODER
 from .vae_files import WAN_FILE
 
 TEMPLATE = "joyai"
 PIPELINES = {"JoyImageEditPipeline": "edit", "JoyImageEditPlusPipeline": "edit-plus"}
-ORIGINAL_ENCODER = "JoyAI-Image-Und"
 SCHEDULER = "scheduler/scheduler_config.json"
 DESCRIBING_FILES = ("model_index.json", SCHEDULER, f"{ORIGINAL_ENCODER}/config.json")
 MAX_REFERENCES = 16  # Edit-Plus is published for up to 6
+MAX_ASPECT = 200  # the limit of Qwen's picture processor
 # The original layout has these in infer_config.py, which is code and is never run.
 PUBLISHED = {"t5_len": 2048, "shift": 4.0, "template": TEMPLATE, "rescale_guidance": True}
 OTHER_SCHEDULES = (
@@ -31,6 +32,8 @@ OTHER_SCHEDULES = (
 
 
 def _scheduler_shift(path: Path) -> float:
+    if not path.exists():
+        warn(f"{path} is missing, so the shift is taken to be the original's, {PUBLISHED['shift']}")
     config = read_json(path) if path.exists() else {}
     unapplied = [key for key in OTHER_SCHEDULES if config.get(key)]
     for key, usual in (("_class_name", "FlowMatchEulerDiscreteScheduler"), ("num_train_timesteps", 1000)):
@@ -64,7 +67,8 @@ def describe(root: Path, name: str) -> dict[str, Any] | None:
 def is_plus(editing: str | None, references: int) -> bool:
     """Whether Edit-Plus's rules hold for this many references. Refuses more than the model takes."""
     if references and editing is None:
-        raise UserError("this model was not trained to edit: leave out --image, or use JoyAI-Image-Edit")
+        cure = "leave out --image, or give JoyAI-Image-Edit's whole folder"
+        raise UserError(f"this model was not trained to edit, or lacks the files that say so: {cure}")
     if references > 1 and editing == "edit":
         raise UserError(f"this model edits one picture, not {references}: use JoyAI-Image-Edit-Plus for several")
     if references > MAX_REFERENCES:
@@ -85,4 +89,6 @@ def nearest_bucket(picture: Image.Image) -> tuple[int, int]:
 
 def fit_references(pictures: Sequence[Image.Image], target: Sequence[int], plus: bool) -> list[Image.Image]:
     """Edit crops its reference to the target's (height, width). Edit-Plus gives each one its own bucket."""
+    if pictures and not plus and max(target) > MAX_ASPECT * min(target):
+        raise UserError(f"an edit's sides may differ {MAX_ASPECT}-fold at most, not {target[0]}x{target[1]}")
     return [_sizer().resize_center_crop(picture, nearest_bucket(picture) if plus else target) for picture in pictures]

@@ -13,7 +13,6 @@ import torch
 from ..cli import model_name
 from ..console import warn
 from ..errors import UserError
-from ..sampling.flow import FlowScheduler
 from . import joyai
 from .dit import DiTConfig
 from .encoders import DEFAULT_CLIP, TextEncoder, text_config, text_width
@@ -49,7 +48,7 @@ class Settings(dict[str, Any]):
     template: str | None = None  # a key of TEXT_ENCODERS
     clip: str | None = DEFAULT_CLIP
     clip_len: int = 77
-    text_digest: str | None = None  # of the encoders that the model was trained with
+    text_digest: str | None = None  # the fingerprint of the encoders that the model was trained with
 
     dino: str | None = None
     dino_dim: int = 0
@@ -98,13 +97,10 @@ class Settings(dict[str, Any]):
         return TEXT_ENCODERS[self.template].tokenizer_class(str(self.t5), self.t5_len)
 
     def load_text_encoder(
-        self, config: DiTConfig, device: torch.device, dtype: torch.dtype, offload: bool = False
+        self, pooled: bool, device: torch.device, dtype: torch.dtype, offload: bool = False
     ) -> TextEncoder:
-        clip = self.clip if config.pooled_dim else None
+        clip = self.clip if pooled else None
         return TEXT_ENCODERS[self.template](str(self.t5), self.t5_len, clip, self.clip_len, device, dtype, offload)
-
-    def flow(self, config: DiTConfig) -> FlowScheduler:
-        return FlowScheduler(config.prediction, config.patch_size, self.shift, self.least_shift, self.rescale_guidance)
 
     def check_fits(self, config: DiTConfig) -> None:
         """Refuses a VAE or a text encoder of another width than the DiT's."""
@@ -118,6 +114,12 @@ class Settings(dict[str, Any]):
         """Whether the text encoder is of JoyAI-Image's kind."""
         return text_config(str(self.t5)).model_type == "qwen3_vl"
 
+    def warn_if_joyai(self, weights: object) -> None:
+        """For weights that record no settings of their own."""
+        if self.reads_as_joyai():
+            cure = "if it is JoyAI-Image, give the whole pipeline's folder, with these weights in transformer/"
+            warn(f"'{weights}' does not say how it was trained, so no template is applied: {cure}")
+
     def same_latents(self, other: "Settings") -> bool:
         """Whether the two VAEs give the same latents. One that has moved can't be compared, and gets a warning."""
         if (self.vae, self.vae_config) == (other.vae, other.vae_config):
@@ -128,17 +130,15 @@ class Settings(dict[str, Any]):
             warn(f"'{other.vae}' is taken to be the same VAE as '{self.vae}', unchecked: {error}")
             return True
 
-    def same_text(self, encoder: TextEncoder, config: DiTConfig) -> bool:
+    def same_text(self, encoder: TextEncoder) -> bool:
         """Whether `encoder` is the one that the model was trained with, wherever it lies now."""
-        if encoder.model.dtype == torch.float16:  # rounded twice, its digest would be another
-            return True
         if self.text_digest:
-            return encoder.digest() == self.text_digest
+            return encoder.fingerprint() == self.text_digest
         if self.t5 in (None, encoder.name):
             return True
         try:
-            own = self.load_text_encoder(config, torch.device("cpu"), torch.bfloat16)
+            own = self.load_text_encoder(encoder.clip is not None, torch.device("cpu"), torch.bfloat16)
         except UserError as error:
             warn(f"'{encoder.name}' is taken to be the same text encoder as '{self.t5}', unchecked: {error}")
             return True
-        return encoder.digest() == own.digest()
+        return encoder.fingerprint() == own.fingerprint()

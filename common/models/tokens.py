@@ -10,12 +10,13 @@ import numpy as np
 from ..errors import UserError, loading
 from . import hub
 
-ENCODER_FOLDERS = ("text_encoder", "JoyAI-Image-Und")  # within a pipeline's folder
+ORIGINAL_ENCODER = "JoyAI-Image-Und"
+ENCODER_FOLDERS = ("text_encoder", ORIGINAL_ENCODER)  # within a pipeline's folder
 T5_END = 1  # the id of </s> in every T5 vocabulary
 
 
 def _within_pipeline(name: str) -> str:
-    return next((str(Path(name, part)) for part in ENCODER_FOLDERS if Path(name, part).is_dir()), str(name))
+    return next((str(Path(name, part)) for part in ENCODER_FOLDERS if hub.has_part(str(name), part)), str(name))
 
 
 def encoder_folder(name: str, weights: bool = True) -> str:
@@ -28,6 +29,8 @@ def companion_folder(name: str, kind: str) -> str:
     name = _within_pipeline(name)
     beside = re.sub(r"(?<![^/])text_encoder(_\d)?/?$", rf"{kind}\1", name)
     has_its_own = Path(name, "tokenizer_config.json").exists() and not Path(beside).exists()
+    if not has_its_own and Path(name).exists() and not Path(beside).exists():
+        raise UserError(f"{beside} is missing, which the text encoder beside it needs: fetch it again")
     return hub.locate(name if has_its_own else beside, weights=False)
 
 
@@ -52,7 +55,7 @@ class Tokenizer:
     def __init__(self, name: str, length: int) -> None:
         from transformers import AutoTokenizer
 
-        with loading("tokenizer", name):
+        with loading("tokenizer", name, "--t5 or --clip"):
             # split_special_tokens: a caption that contains "</s>" is text, not an end marker.
             self.inner = AutoTokenizer.from_pretrained(companion_folder(name, "tokenizer"), split_special_tokens=True)
         if len(self.inner) <= len(self.inner.all_special_ids) + 1:

@@ -9,6 +9,7 @@ from ..console import log, warn
 from ..errors import UserError, loading
 from ..files import read_json
 from . import hub
+from .tokens import ORIGINAL_ENCODER
 
 CLASSES = (
     "AutoencoderKL",
@@ -26,6 +27,8 @@ WAN_KEY = "decoder.middle.0.residual.0.gamma"  # in Wan's own spelling, not in d
 
 
 def _locate(name: str, weights: bool) -> str:
+    if hub.is_repository(name) and hub.has_part(name, ORIGINAL_ENCODER):
+        name = f"{name}/{WAN_FILE}"
     path = hub.locate(name, weights)
     return str(Path(path, WAN_FILE)) if Path(path, WAN_FILE).is_file() else path
 
@@ -64,7 +67,7 @@ def read_config(name: str) -> dict[str, Any]:
     """The whole config of a VAE, of a pipeline's VAE, or in a JSON file."""
     import diffusers
 
-    with loading("VAE", name):
+    with loading("VAE", name, "--vae"):
         path = _locate(name, weights=False)
         config = _file_config(path) if hub.is_weights_file(path) else _folder_config(path)[0]
     # The config decides: a Tiny checkpoint loads into AutoencoderKL without an error, and without weights.
@@ -122,9 +125,12 @@ def _load_file(path: str, config: dict[str, Any]) -> Any:
 def _load_folder(name: str, path: str, kind: str, dtype: torch.dtype) -> Any:
     import diffusers
 
-    options = {"subfolder": _folder_config(path)[1], "dtype": dtype, "output_loading_info": True}
+    subfolder = _folder_config(path)[1]
+    options = {"subfolder": subfolder, "dtype": dtype, "output_loading_info": True}
     load = getattr(diffusers, kind).from_pretrained
-    model, report = hub.either_variant(lambda variant: load(path, variant=variant, **options))
+    files = list(Path(path, subfolder or "").glob("diffusion_pytorch_model*"))
+    only_fp16 = bool(files) and all(".fp16" in file.name for file in files)  # or diffusers prints an error first
+    model, report = hub.either_variant(lambda variant: load(path, variant=variant, **options), only_fp16)
     if report["missing_keys"]:
         raise UserError(f"the VAE '{name}' lacks weights such as {sorted(report['missing_keys'])[0]}: fetch it again")
     return model
@@ -135,7 +141,7 @@ def load_autoencoder(name: str, dtype: torch.dtype, config: str | None = None) -
 
     config: a model, a VAE or a JSON file. A bare file takes its whole config, and a folder its normalisation.
     """
-    with loading("VAE", name):
+    with loading("VAE", name, "--vae"):
         path = _locate(name, weights=True)
         if hub.is_weights_file(path):
             model = _load_file(path, read_config(config or name))

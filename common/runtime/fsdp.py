@@ -1,5 +1,6 @@
 """Sharding a model with FSDP2, and giving each shard its first values without building the whole."""
 
+import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterable
@@ -14,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from ..errors import UserError
 from .ranks import World
 
-# Modulation and output start at zero, so each block begins as the identity and a new input has no effect.
-ZERO_AT_START = ("bias", "modulate_table", "time_proj.weight", "proj_out.weight", "pooled_embedder.linear_2.weight")
+# (a parameter's name, its whole shape, this rank's rows) -> the values of those rows
+Source = Callable[[str, torch.Size, slice], Tensor]
 
 
 def shard_count(world_size: int, shard_dim: int | None) -> int:
@@ -79,23 +80,32 @@ def gather(tensor: Tensor) -> Tensor:
     return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
 
 
-def fill(model: nn.Module, source: Callable[[str, torch.Size, slice], Tensor]) -> None:
-    """Sets each parameter, sharded or not, to `source(name, whole shape, this rank's rows)`."""
+def fill(model: nn.Module, source: Source) -> None:
+    """Sets each parameter, sharded or not."""
     for name, parameter in model.named_parameters():
-        mine, start = local(parameter), 0
+        mine = local(parameter)
+        start = 0
         if isinstance(parameter, DTensor):
             mesh = parameter.device_mesh
-            start = mesh.get_local_rank("shard") * -(-len(parameter) // mesh.shape[-1])
+            start = mesh.get_local_rank("shard") * math.ceil(len(parameter) / mesh.shape[-1])
         if len(mine):
             mine.copy_(source(name, parameter.shape, slice(start, start + len(mine))))
 
 
-def random_weights(seed: int, device: torch.device) -> Callable[[str, torch.Size, slice], Tensor]:
-    """A source for `fill`. Each tensor is drawn whole from its own seed, so sharding doesn't change the model."""
+def _zero_bias(name: str) -> float | None:
+    return 0.0 if name.endswith("bias") else None
+
+
+def seeded_weights(seed: int, device: torch.device, constant: Callable[[str], float | None] = _zero_bias) -> Source:
+    """Each tensor is drawn whole from its own seed, so sharding doesn't change the model.
+
+    constant: a parameter's name -> what it is filled with instead, or None.
+    """
 
     def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
-        if name.endswith((*ZERO_AT_START, "norm.weight")):
-            return torch.tensor(float(name.endswith("norm.weight")))
+        value = constant(name)
+        if value is not None:
+            return torch.tensor(value)
         generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         bound = (6 / (shape[0] + shape[1:].numel())) ** 0.5  # Xavier
         return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)[rows]

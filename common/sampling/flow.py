@@ -1,17 +1,39 @@
-"""Rectified flow: x = (1 - sigma) * picture + sigma * noise, its loss, and Euler sampling."""
+"""Rectified flow: x = (1 - sigma) * picture + sigma * noise, its schedule and loss, and sampling with it."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from ..models.settings import Settings
 from ..sparse import batch_tensor_to_sparse, patch_grid
 from ..tensors import average_with_scatter_add
+from .guidance import Branches, guide
+from .solvers import euler
 
 CLEAN_SIGMA_FLOOR = 0.2
+
+
+def prompted(model: Callable[..., Tensor], prompts: Sequence[Sequence[Tensor]], apart: bool = False) -> Branches:
+    """`model` under each of `prompts`, which are what follows the timestep in a call.
+
+    They share one call, unless `apart`; their lengths may then differ.
+    """
+    calls = prompts if apart else [[torch.cat(parts) for parts in zip(*prompts)]]
+
+    def branches(x: Tensor, sigma: float, step: int) -> list[Tensor]:
+        predictions: list[Tensor] = []
+        for condition in calls:
+            rows = len(condition[0])
+            copies = torch.cat([x] * (rows // len(x)))
+            timestep = x.new_full((rows,), 1000 * sigma)
+            predictions += model(copies, timestep, *condition).float().split(len(x))
+        return predictions
+
+    return branches
 
 
 @dataclass(frozen=True)
@@ -21,6 +43,12 @@ class FlowScheduler:
     shift: float | None = None  # None: by resolution, from `least_shift` up
     least_shift: float = 1.0
     rescale_guidance: bool = False  # to the length, over the channels, of the prompt's own prediction
+
+    @classmethod
+    def for_model(cls, config: Any, settings: Settings) -> Self:
+        """`config` has the model's `prediction` and `patch_size`."""
+        schedule = (settings.shift, settings.least_shift, settings.rescale_guidance)
+        return cls(config.prediction, config.patch_size, *schedule)
 
     def shifted(self, sigma: Tensor, extent: Sequence[int]) -> Tensor:
         """More tokens survive more noise, so above 256 of them sigma moves towards 1 (arXiv 2403.03206)."""
@@ -52,32 +80,12 @@ class FlowScheduler:
         on_step: Callable[[], object] = lambda: None,
         apart: bool = False,
     ) -> Tensor:
-        """Noise (B, C, T, H, W) -> latents. `text` and `negative` are what follows the timestep in a model call.
+        """Noise (B, C, T, H, W) -> latents. `text`, `negative` and `apart` are as for `prompted`."""
+        branches = prompted(model, [negative, text] if guidance > 1 else [text], apart)
+        guided = guide(branches, guidance, self.rescale_guidance)
 
-        The two branches of guidance share a call, unless `apart`; their lengths may then differ.
-        """
-        if guidance <= 1:
-            calls = [text]
-        elif apart:
-            calls = [negative, text]
-        else:
-            calls = [[torch.cat(pair) for pair in zip(negative, text)]]
+        def velocity(x: Tensor, sigma: float, step: int) -> Tensor:
+            output = guided(x, sigma, step)
+            return (x - output) / sigma if self.prediction == "clean" else output
 
-        def predict(x: Tensor, sigma: float, condition: Sequence[Tensor]) -> Tensor:
-            rows = len(condition[0])
-            return model(torch.cat([x] * (rows // len(x))), x.new_full((rows,), 1000 * sigma), *condition).float()
-
-        x = noise
-        for sigma, following in itertools.pairwise(self.sigmas(steps, noise.shape[2:]).tolist()):
-            branches = [branch for call in calls for branch in predict(x, sigma, call).split(len(x))]
-            output = self._guide(branches[0], branches[1], guidance) if guidance > 1 else branches[0]
-            velocity = (x - output) / sigma if self.prediction == "clean" else output
-            x = x + (following - sigma) * velocity
-            on_step()
-        return x
-
-    def _guide(self, without: Tensor, with_text: Tensor, guidance: float) -> Tensor:
-        guided = without.lerp(with_text, guidance)
-        if not self.rescale_guidance:
-            return guided
-        return guided * (with_text.norm(dim=1, keepdim=True) / guided.norm(dim=1, keepdim=True).clamp(min=1e-6))
+        return euler(velocity, noise, self.sigmas(steps, noise.shape[2:]).tolist(), on_step)

@@ -25,10 +25,10 @@ from ..models.vae import TILE_ABOVE, VAE
 from ..pixels import to_float
 from ..trt.engines import Engine
 from .flow import FlowScheduler
-from .prompts import draw_noise, make_generators
+from .prompts import MAX_SIDE, draw_noise, make_generators
 
 Picture = Image.Image | str | Path
-OVERRIDES = ("vae", "vae_config", "t5", "t5_len", "clip", "clip_len", "shift", "least_shift", "shape", "fps")
+OVERRIDES = ("vae", "vae_config", "t5", "t5_len", "clip", "clip_len", "shift", "least_shift", "shape", "fps", "editing")
 
 
 def length_class(tokens: int) -> int:
@@ -73,7 +73,7 @@ class DiTPipeline:
         return pixels[..., :height, :width].clamp(-1, 1)
 
     def read_references(self, images: Picture | Sequence[Picture]) -> list[Image.Image]:
-        images = [images] if isinstance(images, Picture) else images
+        images = [images] if isinstance(images, Picture) else images or ()
         joyai.is_plus(self.settings.editing, len(images))
         return [read_picture(image) for image in images]
 
@@ -91,6 +91,8 @@ class DiTPipeline:
             unit = self.vae.spatial * self.vae.patch
             sides = (width * aspect if width else 0, height / aspect if height else 0)
             own = [1, *(max(round(side / unit), 1) * unit for side in sides)]
+            if max(own) > MAX_SIDE:
+                raise UserError(f"this picture's aspect makes a side of {max(own)} pixels: give --height and --width")
         elif pictures:
             own = [1, *joyai.nearest_bucket(pictures[-1])]
         return [given or default for given, default in zip((frames, height, width), own)]
@@ -113,6 +115,7 @@ class DiTPipeline:
         images: Picture | Sequence[Picture] = (),
     ) -> Tensor:
         """A call without the decoding: normalised latents (B, C, T', H', W')."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
         if len(prompts) != len(seeds):
             raise ValueError(f"{len(prompts)} prompts need as many seeds, not {len(seeds)}")
         pictures = self.read_references(images)
@@ -190,7 +193,8 @@ def load_pipeline(
     dit: runs in the DiT's place, whose weights then stay on the disk.
     cpu_offload: the DiT and the text encoder wait in host memory. Call it inside `ranks.launch`; a `shard` must
         offload too, as `sharding` does.
-    overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len` and `shift` replace the recorded ones.
+    overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len`, `shift` and `editing` replace the recorded
+        ones. `t5_len` does not cut an edit's prompt.
     """
     if unknown := set(overrides) - set(OVERRIDES):
         raise TypeError(f"unknown arguments {sorted(unknown)}")
@@ -201,18 +205,22 @@ def load_pipeline(
     settings = recorded.with_flags(**overrides)
     if not (settings.vae and settings.t5):
         raise UserError(f"'{name}' does not record its VAE and text encoder: give --vae and --t5")
-    if not recorded.t5 and settings.reads_as_joyai():
-        cure = "if it is JoyAI-Image, give the whole pipeline's folder, with these weights in transformer/"
-        warn(f"'{name}' does not say how it was trained, so no template is applied: {cure}")
+    if not recorded.t5:
+        settings.warn_if_joyai(name)
+    if overrides.get("clip") and not shape.pooled_dim:
+        warn("--clip is not applied: this model takes no pooled CLIP features")
+    if overrides.get("editing") and not recorded.editing:
+        raise UserError("--editing does not apply: this model was not trained to edit")
     vae = settings.load_vae(device, vae_dtype)
     settings = settings.measured(vae)
     settings.check_fits(shape)
-    encoder = settings.load_text_encoder(shape, device, text_dtype, cpu_offload)
-    if not recorded.same_text(encoder, shape):
+    encoder = settings.load_text_encoder(bool(shape.pooled_dim), device, text_dtype, cpu_offload)
+    if not recorded.same_text(encoder):
         warn(f"'{settings.t5}' is not the text encoder that the model was trained with")
+    flow = FlowScheduler.for_model(shape, settings)
     if dit:
-        return DiTPipeline(vae, encoder, settings.flow(shape), dit, settings, _stand_in_lengths(dit, settings))
+        return DiTPipeline(vae, encoder, flow, dit, settings, _stand_in_lengths(dit, settings))
     if cpu_offload and not shard:
         shard = sharding(device, dit_dtype, shard_dim=1, cpu_offload=True)
     model = load_dit(weights, shape, device="cpu" if cpu_offload else device, dtype=dit_dtype, shard=shard)
-    return DiTPipeline(vae, encoder, settings.flow(shape), model, settings)
+    return DiTPipeline(vae, encoder, flow, model, settings)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,12 +16,39 @@ MAX_PROMPT_CHARS = 20_000
 MAX_SIDE = 16_384
 
 
+@dataclass(frozen=True)
+class SamplerFlags:
+    """What every parser has, and what `add_flags` adds."""
+
+    out: str
+    device: str
+    dtype: str
+
+    prompt: Sequence[str] | None
+    prompts: Path | None
+    negative_prompt: str | None
+    per_prompt: int
+    height: int | None
+    width: int | None
+    steps: int
+    guidance: float
+    seed: int
+    overwrite: bool
+
+    batch: int | None
+    no_cuda_graph: bool
+    compile: bool
+    engine: Path | None
+    runtime: str
+
+
 def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batch: int | None) -> None:
     group = parser.add_argument_group("what to draw")
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for more pictures")
     source.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt a line")
-    add, side = group.add_argument, cli.number(int, 1, MAX_SIDE)
+    add = group.add_argument
+    side = cli.number(int, 1, MAX_SIDE)
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     add("--per-prompt", type=cli.number(int, 1, 100_000), default=1, help="pictures for each prompt")
     add("--height", type=side, help="in pixels; the model's own by default")
@@ -38,9 +66,9 @@ def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batc
     add("--runtime", choices=["tensorrt", "onnx"], default="tensorrt", help="onnx runs DIR's export in ONNX Runtime")
 
 
-def read_prompts(args: argparse.Namespace) -> list[str]:
+def read_prompts(args: SamplerFlags) -> list[str]:
     """One prompt for each picture of the run."""
-    lines = [] if args.prompt else read_text(args.prompts, 64 << 20).split("\n")
+    lines = read_text(args.prompts, 64 << 20).split("\n") if args.prompts and not args.prompt else []
     prompts = args.prompt or [" ".join(words) for line in lines if (words := line.split())]  # as prep does captions
     if not prompts:
         raise UserError(f"{args.prompts} holds no prompts: write one on each line")
@@ -49,10 +77,12 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
             raise UserError(f"the prompt {prompt[:40]!r}... is over {MAX_PROMPT_CHARS} characters: shorten it")
         if prompt.encode(errors="replace").decode() != prompt:
             raise UserError(f"the prompt {prompt[:40]!r} is not valid UTF-8: set the terminal to UTF-8")
+    if args.negative_prompt and args.guidance <= 1:
+        warn("--negative-prompt is not applied: it needs a --guidance above 1")
     return [prompt for prompt in prompts for _ in range(args.per_prompt)]
 
 
-def claim_output(args: argparse.Namespace, count: int | None = None) -> Path:
+def claim_output(args: SamplerFlags, count: int | None = None) -> Path:
     """--out, unless it holds pictures and --overwrite is not given. `count`: how many this run will write."""
     out = Path(args.out)
     out.mkdir(parents=True, exist_ok=True)

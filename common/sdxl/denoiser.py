@@ -1,5 +1,6 @@
-"""One guided noise prediction, divided over the ranks by guidance branch and by band."""
+"""One step's noise predictions, divided over the ranks by guidance branch and by band."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..errors import UserError
 from ..runtime.graphs import Capture, Graphed
 from ..runtime.ranks import World
+from ..sampling.guidance import guide
 from .bands import Bands, gather_bands, split_rows
 from .layers import Layers
 from .unet import UNet, text_keys_and_values
@@ -73,7 +75,10 @@ class Denoiser:
         engine: Callable[..., Tensor] | None = None,
         noisy: bool = False,
     ) -> None:
-        self.unet, self.guided, self.options, self.engine = unet, guided, options, engine
+        self.unet = unet
+        self.guided = guided
+        self.options = options
+        self.engine = engine
         self.branches = options.branches(world.size, guided)
         count = world.size // self.branches
         self.branch, self.band = divmod(world.rank, count)
@@ -90,11 +95,10 @@ class Denoiser:
         text, pooled, time_ids = (t.chunk(self.branches)[self.branch] for t in (text, pooled, time_ids))
         return text if self.engine else text_keys_and_values(self.unet, text), pooled, time_ids
 
-    def __call__(
-        self, latents: Tensor, timestep: Tensor, step: int, condition: Sequence[Tensor], guidance: float
-    ) -> Tensor:
-        """The whole prediction in fp32, the same on every rank. Step 0 uses nothing from before."""
-        options, phase = self.options, {}
+    def predict(self, latents: Tensor, timestep: Tensor, step: int, condition: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The whole prediction of each guidance branch in fp32, alike on all ranks. Step 0 uses nothing from before."""
+        options = self.options
+        phase = {}
         if self.bands and options.sync == "stale":
             # Synchronous steps fill the same buffers as stale ones, so the first stale step needs no graph of its own.
             phase["stale"] = step > options.warmup_steps
@@ -102,12 +106,16 @@ class Denoiser:
             phase["shallow"] = step % options.cache_interval > 0
         axis, lengths = self.cuts[step // options.cache_interval % len(self.cuts)]
         sample = latents if self.bands else latents.split(lengths, axis)[self.band]
-        sample = torch.cat([sample, sample]) if self.guided and self.branches == 1 else sample
+        if self.guided and self.branches == 1:
+            sample = torch.cat([sample, sample])
         band = self.model(sample, timestep.expand(len(sample)), *condition, **phase)
 
-        parts = gather_bands(band, lengths * self.branches, axis)
-        output = torch.cat([torch.cat(parts[i : i + len(lengths)], axis) for i in range(0, len(parts), len(lengths))])
-        if not self.guided:
-            return output.float()
-        without, with_text = output.float().chunk(2)
-        return without + guidance * (with_text - without)
+        parts = gather_bands(band, lengths * self.branches, axis)  # the first group of ranks, then the second
+        wholes = [torch.cat(parts[i : i + len(lengths)], axis) for i in range(0, len(parts), len(lengths))]
+        return torch.cat(wholes).float().split(len(latents))
+
+    def __call__(
+        self, latents: Tensor, timestep: Tensor, step: int, condition: Sequence[Tensor], guidance: float
+    ) -> Tensor:
+        """The guided prediction."""
+        return guide(functools.partial(self.predict, condition=condition), guidance)(latents, timestep, step)

@@ -7,7 +7,6 @@ with SDXLPipeline.from_pretrained("stabilityai/stable-diffusion-xl-base-1.0", sy
 import atexit
 import contextlib
 import functools
-import inspect
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +25,9 @@ from ..models.vae import TILE_ABOVE, VAE
 from ..pixels import to_float, to_pil
 from ..runtime import ranks
 from ..runtime.graphs import default_capture, prepare_compiler
+from ..sampling.guidance import guide
 from ..sampling.prompts import draw_noise, make_generators
+from ..sampling.solvers import follow_scheduler
 from ..tensors import resize_and_crop
 from ..trt.engines import Engine, engine_dtype, load_engine
 from .bands import Bands, gather_bands, split_rows
@@ -51,7 +52,10 @@ class SDXLPipeline:
         self, stock: Any, world: ranks.World, options: Options | None = None, engines: dict[str, Engine] | None = None
     ) -> None:
         """`stock` is a diffusers StableDiffusionXLPipeline, whose modules are moved and tuned in place."""
-        self.stock, self.world, self.options, self.engines = stock, world, options or Options(), engines or {}
+        self.stock = stock
+        self.world = world
+        self.options = options or Options()
+        self.engines = engines or {}
         for model in (stock.text_encoder, stock.text_encoder_2, stock.vae, None if self.engines else stock.unet):
             if model is not None:
                 model.to(world.device)
@@ -59,7 +63,8 @@ class SDXLPipeline:
             tune(stock.unet)
         if self.options.compile:
             prepare_compiler()
-        self.vae, self.scheduler = VAE(stock.vae), stock.scheduler
+        self.vae = VAE(stock.vae)
+        self.scheduler = stock.scheduler
         self.native = stock.unet.config.sample_size * self.vae.spatial
         self.capture = default_capture(world.device, self.options.cuda_graph)
         self._half = dist.new_subgroups(world.size // 2)[0] if world.size > 2 and world.size % 2 == 0 else None
@@ -165,7 +170,8 @@ class SDXLPipeline:
         strength: float = 1.0,
     ) -> Tensor:
         """From noise, or from the latents `start` noised to `strength`. Every rank steps the whole latent alike."""
-        scheduler, device = self.scheduler, self.world.device
+        scheduler = self.scheduler
+        device = self.world.device
         channels, _, *extent = self.vae.latent_shape(1, *size)
         noise = draw_noise((channels, *extent), generators).to(device)
         scheduler.set_timesteps(steps)  # on the host, where the scheduler reads them without waiting for the GPU
@@ -177,16 +183,17 @@ class SDXLPipeline:
             latents = noise * scheduler.init_noise_sigma
         else:
             latents = scheduler.add_noise(start.expand_as(noise), noise, timesteps[:1].repeat(len(noise)))
-        stochastic = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
 
         denoiser = self._denoiser(latents.shape, guidance > 1, adds_noise(scheduler))
         time_ids = noise.new_tensor([*size, 0, 0, *size]).repeat(len(text[0]), 1)  # original size, crop, target size
         condition = denoiser.condition(text[0], text[1], time_ids)
         on_device = timesteps.to(device, torch.float32)  # float: Karras timesteps are fractional
-        for step, timestep in enumerate(progress(timesteps, **self._progress)):
-            scaled = scheduler.scale_model_input(latents, timestep)
-            prediction = denoiser(scaled, on_device[step], step, condition, guidance)
-            latents = scheduler.step(prediction, timestep, latents, **stochastic, return_dict=False)[0]
+
+        def branches(x: Tensor, _: Tensor, step: int) -> Sequence[Tensor]:
+            return denoiser.predict(x, on_device[step], step, condition)
+
+        steps_shown = progress(timesteps, **self._progress)
+        latents = follow_scheduler(guide(branches, guidance), latents, scheduler, steps_shown, generators)
         if not latents.isfinite().all():
             raise UserError("the UNet gave NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return latents

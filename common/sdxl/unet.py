@@ -1,7 +1,7 @@
 """The forward pass of SDXL's UNet, over diffusers' own modules and weights."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -53,13 +53,80 @@ def text_keys_and_values(unet: nn.Module, text: Tensor) -> Tensor:
     )
 
 
+class Context(NamedTuple):
+    """What every stage of one step is given."""
+
+    time: Tensor  # (B, D)
+    text_kv: dict[Any, Tensor]  # of each transformer block
+
+
+class _Stage(NamedTuple):
+    resnet: Any
+    transformer: Any  # or None
+
+
+def _stages(block: Any) -> list[_Stage]:
+    return [_Stage(*pair) for pair in itertools.zip_longest(block.resnets, getattr(block, "attentions", ()))]
+
+
 class UNet:
-    """A UNet2DConditionModel's noise prediction, for this rank's band."""
+    """A UNet2DConditionModel's noise prediction, for this rank's band: `embed`, `down`, `up` and `head`."""
 
     def __init__(self, unet: Any, layers: Layers, keep_deep: bool = False) -> None:
-        self.unet, self.layers, self.keep_deep = unet, layers, keep_deep
+        self.unet = unet
+        self.layers = layers
+        self.keep_deep = keep_deep
         self._blocks = transformer_blocks(unet)
         self._deep: dict[torch.Size, Tensor] = {}
+
+    def _run(self, stage: _Stage, x: Tensor, context: Context) -> Tensor:
+        x = self.layers.resnet(stage.resnet, x, context.time)
+        return x if stage.transformer is None else self.layers.transformer(stage.transformer, x, context.text_kv)
+
+    def _descend(self, levels: int) -> None:
+        if self.layers.bands:
+            self.layers.bands.level += levels
+
+    def embed(self, timestep: Tensor, text_kv: Tensor, pooled: Tensor, time_ids: Tensor) -> Context:
+        unet = self.unet
+        sizes = unet.add_time_proj(time_ids.flatten()).view(time_ids.shape[0], -1).to(pooled.dtype)
+        time = unet.time_embedding(unet.time_proj(timestep).to(pooled.dtype))
+        time = F.silu(time + unet.add_embedding(torch.cat([pooled, sizes], 1)))
+        widths = [2 * block.attn2.to_k.out_features for block in self._blocks]
+        return Context(time, dict(zip(self._blocks, text_kv.split(widths, dim=-1))))
+
+    def down(self, x: Tensor, context: Context) -> tuple[Tensor, list[Tensor]]:
+        """The output of `conv_in` -> that of the middle block, and the skips after `x`, from the outermost on."""
+        skips = []
+        for block in self.unet.down_blocks:
+            for stage in _stages(block):
+                x = self._run(stage, x, context)
+                skips.append(x)
+            for halve in block.downsamplers or ():
+                x = self.layers.conv(halve.conv, x)
+                skips.append(x)
+                self._descend(1)
+        for stage in _stages(self.unet.mid_block) if self.unet.mid_block else ():
+            x = self._run(stage, x, context)
+        return x, skips
+
+    def up(self, x: Tensor, skips: list[Tensor], context: Context) -> Tensor:
+        """What `down` gives -> the deep features, which `head` takes. It empties `skips`, to free them as it goes."""
+        for block in self.unet.up_blocks:
+            for stage in _stages(block)[: len(skips)]:  # the last of all is the head's
+                x = self._run(stage, torch.cat([x, skips.pop()], dim=1), context)
+            for double in block.upsamplers or ():
+                # Doubling and cropping equals diffusers' resize to an odd size, with no branch on the size.
+                height, width = skips[-1].shape[2:]
+                x = F.interpolate(x, scale_factor=2.0).narrow(2, 0, height).narrow(3, 0, width)
+                self._descend(-1)
+                x = self.layers.conv(double.conv, x)
+        return x
+
+    def head(self, deep: Tensor, outer: Tensor, context: Context) -> Tensor:
+        """The deep features and the output of `conv_in` -> the prediction."""
+        x = self._run(_stages(self.unet.up_blocks[-1])[-1], torch.cat([deep, outer], dim=1), context)
+        return self.layers.norm(self.unet.conv_norm_out, x, self.unet.conv_out)
 
     def __call__(
         self, sample: Tensor, timestep: Tensor, text_kv: Tensor, pooled: Tensor, time_ids: Tensor,
@@ -69,51 +136,18 @@ class UNet:
 
         shallow: only the outermost layers run, on the deep features of the last full step (DeepCache).
         """
-        unet, layers, bands, dtype = self.unet, self.layers, self.layers.bands, pooled.dtype
-        keys = dict(zip(self._blocks, text_kv.split([2 * b.attn2.to_k.out_features for b in self._blocks], dim=-1)))
-        sizes = unet.add_time_proj(time_ids.flatten()).view(time_ids.shape[0], -1).to(dtype)
-        time = unet.time_embedding(unet.time_proj(timestep).to(dtype))
-        time = F.silu(time + unet.add_embedding(torch.cat([pooled, sizes], 1)))
+        bands = self.layers.bands
         if bands:
             bands.stale = stale
-
-        def stages(block: Any) -> list[tuple[Any, Any]]:
-            return list(itertools.zip_longest(block.resnets, getattr(block, "attentions", ())))
-
-        def run(stage: tuple[Any, Any], x: Tensor) -> Tensor:
-            x = layers.resnet(stage[0], x, time)
-            return x if stage[1] is None else layers.transformer(stage[1], x, keys)
-
-        def move(levels: int) -> None:
-            if bands:
-                bands.level += levels
-
-        skips = [layers.conv_in(unet.conv_in, sample.to(dtype))]
-        outer = stages(unet.up_blocks[-1])[-1]
+        context = self.embed(timestep, text_kv, pooled, time_ids)
+        outer = self.layers.conv_in(self.unet.conv_in, sample.to(pooled.dtype))
         if shallow:
-            x = self._deep[sample.shape]
+            deep = self._deep[sample.shape]
         else:
-            for block in unet.down_blocks:
-                for stage in stages(block):
-                    skips.append(run(stage, skips[-1]))
-                for down in block.downsamplers or ():
-                    skips.append(layers.conv(down.conv, skips[-1]))
-                    move(1)
-            x = skips[-1]
-            for stage in stages(unet.mid_block) if unet.mid_block else ():
-                x = run(stage, x)
-            for block in unet.up_blocks:
-                for stage in stages(block):
-                    x = x if stage == outer else run(stage, torch.cat([x, skips.pop()], dim=1))
-                for up in block.upsamplers or ():
-                    # Doubling and cropping equals diffusers' resize to an odd size, with no branch on the size.
-                    height, width = skips[-1].shape[2:]
-                    x = F.interpolate(x, scale_factor=2.0).narrow(2, 0, height).narrow(3, 0, width)
-                    move(-1)
-                    x = layers.conv(up.conv, x)
+            deep = self.up(*self.down(outer, context), context)
             if self.keep_deep:  # in place, since graphs replay into fixed addresses
-                self._deep.setdefault(sample.shape, x).copy_(x)
-        x = layers.norm(unet.conv_norm_out, run(outer, torch.cat([x, skips.pop()], dim=1)), unet.conv_out)
+                self._deep.setdefault(sample.shape, deep).copy_(deep)
+        prediction = self.head(deep, outer, context)
         if bands:
             bands.finish()
-        return x
+        return prediction

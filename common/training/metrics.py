@@ -1,4 +1,4 @@
-"""What a training run reports: metrics.jsonl, a GPU's utilisation, and the plan of a dry run."""
+"""What a training run reports: metrics.jsonl, and a GPU's utilisation and memory."""
 
 import json
 import math
@@ -10,8 +10,6 @@ import torch
 
 from ..console import is_main
 from ..files import atomic
-from ..models.dit import DiT, DiTConfig
-from .optimizer import takes_muon
 
 # Dense bf16 TFLOP/s from NVIDIA's datasheets. The first name found in the GPU's own decides.
 PEAK_TFLOPS = {
@@ -52,25 +50,3 @@ class MetricsFile:
         if is_main():
             with open(self.path, "a") as file:  # NaN is not JSON
                 print(json.dumps({k: v if math.isfinite(v) else None for k, v in values.items()}), file=file)
-
-
-def memory_plan(
-    config: DiTConfig, *, shards: int, tokens: int, dtype: torch.dtype, muon: bool, recompute: bool, reshard: bool
-) -> dict[str, float]:
-    """The GiB that one rank needs, by kind, for `tokens` picture and text tokens in a micro-batch."""
-    with torch.device("meta"):
-        model = DiT(config)
-    total = sum(p.numel() for p in model.parameters())
-    adam = sum(p.numel() for name, p in model.named_parameters() if not (muon and takes_muon(name, p)))
-    block, layers = sum(p.numel() for p in model.double_blocks[0].parameters()), config.num_layers
-    # Widths that a compiled block keeps for each token: its inputs, norms, q, k, v and the MLP's two layers.
-    kept = 13 + 2 * config.mlp_width_ratio
-    widths = layers + 2 * kept if recompute else (layers + 1) * kept
-    sizes = {
-        "weights, gradients, optimizer and EMA": 4 * (4 * total + adam) / shards,
-        "gathered weights and gradients": dtype.itemsize
-        * (total - layers * block + (3 if reshard else layers + 1) * block)
-        + 4 * block,
-        "activations": dtype.itemsize * tokens * config.hidden_size * widths,
-    }
-    return {name: size / 2**30 for name, size in sizes.items()}

@@ -1,8 +1,10 @@
 """What a training step computes: each sample's noise, timestep and dropout, and its loss."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.dataset import Dataset
-from ..models.dit import DiTConfig
 from ..models.encoders import TextEncoder
+from ..models.family import Config
 from ..sampling.flow import FlowScheduler
 from ..sparse import patch_grid
 
 Batch = dict[str, Tensor]
+# The keys of the trained ModuleDict, and so the prefixes of a checkpoint's tensors.
+DENOISER = "dit"
+REPA_HEAD = "repa"
 TABLE_TOKENS = 32_768  # the most that are encoded ahead
 
 
@@ -31,14 +36,20 @@ class Recipe:
         return max(1, round(tokens * (1 - self.token_drop)))
 
 
-def repa_head(config: DiTConfig, teacher_dim: int) -> nn.Module:
+def repa_head(config: Config, teacher_dim: int) -> nn.Module:
     inner = 2 * config.hidden_size
     return nn.Sequential(nn.Linear(config.hidden_size, inner), nn.SiLU(), nn.Linear(inner, teacher_dim))
 
 
 class Objective:
-    def __init__(self, dataset: Dataset, encoder: TextEncoder, flow: FlowScheduler) -> None:
-        self.dataset, self.encoder, self.flow = dataset, encoder, flow
+    def __init__(
+        self, dataset: Dataset, encoder: TextEncoder, flow: FlowScheduler, predict: Callable[..., Any] = operator.call
+    ) -> None:
+        """`predict` is a `Family`'s."""
+        self.dataset = dataset
+        self.encoder = encoder
+        self.flow = flow
+        self.predict = predict
         self.empty = encoder.tokenize([""])
         self._table: tuple[Tensor, ...] = ()
         if len(dataset) <= 100_000:
@@ -95,36 +106,50 @@ class Objective:
         batch = self.dataset.read(ids, ["latents", "dino"] if recipe.repa else ["latents"])
         shape = batch["latents"].shape
         tokens = math.prod(patch_grid(shape[2:], self.flow.patch_size))
-        noise, chances, keep = np.empty(shape, np.float32), np.empty((len(ids), 2), np.float32), []
+        uniform = recipe.timesteps == "uniform"
+        noise = np.empty(shape, np.float32)
+        chances = np.empty((len(ids), 2), np.float32)  # of caption dropout, and of sigma
+        keep = []
         for i, sample in enumerate(ids.tolist()):
             rng = np.random.default_rng([recipe.seed, step, sample, 1])
-            chances[i] = rng.random(), rng.random() if recipe.timesteps == "uniform" else rng.standard_normal()
+            chances[i, 0] = rng.random()
+            chances[i, 1] = rng.random() if uniform else rng.standard_normal()
             rng.standard_normal(dtype=np.float32, out=noise[i])
-            keep += [np.sort(rng.permutation(tokens)[: recipe.kept(tokens)])] if recipe.token_drop else []
+            if recipe.token_drop:
+                keep.append(np.sort(rng.permutation(tokens)[: recipe.kept(tokens)]))
         dropout, sigma = torch.from_numpy(chances).unbind(1)
-        sigma = self.flow.shifted(sigma if recipe.timesteps == "uniform" else sigma.sigmoid(), shape[2:])
+        sigma = self.flow.shifted(sigma if uniform else sigma.sigmoid(), shape[2:])
         batch |= {"noise": torch.from_numpy(noise), "sigma": sigma, "weights": torch.from_numpy(weights)}
-        batch |= {"keep": torch.from_numpy(np.stack(keep))} if keep else {}
+        if keep:
+            batch["keep"] = torch.from_numpy(np.stack(keep))
         return batch | self._captions(ids, dropout < recipe.caption_dropout)
 
     def text(self, batch: Batch) -> Sequence[Tensor]:
         return [part[batch["rows"]] for part in self._table] if self._table else self.encoder(batch)
 
+    def _misalignment(self, projected: Tensor, batch: Batch) -> Tensor:
+        """(B,): one minus the mean cosine between the model's projected tokens (B, K, D) and the teacher's."""
+        teacher = batch["dino"].float()  # (B, t, h, w, D)
+        grid = patch_grid(batch["latents"].shape[2:], self.flow.patch_size)
+        if teacher.shape[1:4] != grid:  # the model has another patch size than prep assumed
+            teacher = F.adaptive_avg_pool3d(teacher.movedim(-1, 1), grid).movedim(1, -1)  # type: ignore[arg-type]
+        teacher = teacher.flatten(1, 3)
+        if "keep" in batch:
+            teacher = teacher.take_along_dim(batch["keep"][..., None], dim=1)
+        return 1 - F.cosine_similarity(projected.float(), teacher, dim=-1).mean(1)
+
     def losses(self, model: nn.ModuleDict, batch: Batch) -> Tensor:
         """This micro-batch's share of the step's (flow loss, alignment loss)."""
         batch = {name: tensor.to(self.encoder.device, non_blocking=True) for name, tensor in batch.items()}
-        clean, noise, sigma = batch["latents"].float(), batch["noise"], batch["sigma"].view(-1, 1, 1, 1, 1)
-        keep, aligned = batch.get("keep"), "dino" in batch
-        output = model["dit"](
-            clean.lerp(noise, sigma), 1000 * batch["sigma"], *self.text(batch), keep=keep, features=aligned
-        )
-        alignment = torch.zeros_like(batch["sigma"])
-        if aligned:
-            output, features = output
-            teacher, grid = batch["dino"].float(), patch_grid(clean.shape[2:], self.flow.patch_size)
-            if teacher.shape[1:4] != grid:  # the model has another patch size than prep assumed
-                teacher = F.adaptive_avg_pool3d(teacher.movedim(-1, 1), grid).movedim(1, -1)  # type: ignore[arg-type]
-            teacher = teacher.flatten(1, 3)  # (B, N, D)
-            teacher = teacher if keep is None else teacher.take_along_dim(keep[..., None], dim=1)
-            alignment = 1 - F.cosine_similarity(model["repa"](features).float(), teacher, dim=-1).mean(1)
-        return (torch.stack([self.flow.loss(output, clean, noise, sigma), alignment]) * batch["weights"]).sum(1)
+        clean = batch["latents"].float()
+        sigma = batch["sigma"].view(-1, 1, 1, 1, 1)
+        inputs = (clean.lerp(batch["noise"], sigma), 1000 * batch["sigma"], *self.text(batch))
+        options = {"keep": batch["keep"]} if "keep" in batch else {}
+        if "dino" in batch:
+            output, features = self.predict(model[DENOISER], *inputs, **options, features=True)
+            alignment = self._misalignment(model[REPA_HEAD](features), batch)
+        else:
+            output = self.predict(model[DENOISER], *inputs, **options)
+            alignment = torch.zeros_like(batch["sigma"])
+        flow = self.flow.loss(output, clean, batch["noise"], sigma)
+        return (torch.stack([flow, alignment]) * batch["weights"]).sum(1)

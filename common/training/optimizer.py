@@ -2,7 +2,8 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -44,27 +45,39 @@ def orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
+def block_matrices(model: nn.Module, blocks: Iterable[nn.Module]) -> set[str]:
+    """The names, within `model`, of the parameters that suit Muon."""
+    inside = {id(parameter) for block in blocks for parameter in block.parameters()}
+    return {name for name, parameter in model.named_parameters() if parameter.ndim == 2 and id(parameter) in inside}
+
+
 def takes_muon(name: str, parameter: Tensor) -> bool:
+    """What `muon=True` means: `block_matrices` of a DiT."""
     return parameter.ndim == 2 and "double_blocks" in name
 
 
 class Optimizer:
-    """AdamW, or Muon on the blocks' matrices and AdamW on the rest.
+    """AdamW, or Muon on the matrices that `muon` names and AdamW on the rest.
 
     torch.optim.Muon runs its iteration on the sharded tensors: over ten collectives a matrix, and an update that
     depends on the sharding. Here one all-to-all deals whole matrices out to the ranks and another returns them.
     """
 
     def __init__(
-        self, model: nn.Module, mesh: DeviceMesh, muon: bool, dtype: torch.dtype, weight_decay: float = 0.0
+        self, model: nn.Module, mesh: DeviceMesh, muon: set[str] | bool, dtype: torch.dtype, weight_decay: float = 0.0
     ) -> None:
-        self.model, self.mesh, self.dtype, self.weight_decay = model, mesh, dtype, weight_decay
+        self.model = model
+        self.mesh = mesh
+        self.dtype = dtype
+        self.weight_decay = weight_decay
         self.parameters = dict(model.named_parameters())
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        if isinstance(muon, bool):
+            muon = {name for name, p in trained.items() if muon and takes_muon(name, p)}
         self._by_shape: dict[torch.Size, list[str]] = collections.defaultdict(list)
         self._adam: list[str] = []
         for name, p in trained.items():
-            (self._by_shape[p.shape] if muon and takes_muon(name, p) else self._adam).append(name)
+            (self._by_shape[p.shape] if name in muon else self._adam).append(name)
         self.state: dict[str, Tensor] = {f"model.{name}": p.detach() for name, p in self.parameters.items()}
         self.state |= {f"ema.{name}": p.detach().clone() for name, p in self.parameters.items()}
         self.state |= {f"momentum.{name}": torch.zeros_like(p) for name, p in trained.items()}
@@ -96,15 +109,17 @@ class Optimizer:
         return norms.square().sum() * self.mesh.shape[-1] / self.mesh.size()
 
     def _orthogonalise_shards(self, updates: list[Tensor], shape: torch.Size) -> Tensor:
-        ranks, device = self.mesh.shape[-1], self.mesh.device_type
+        ranks = self.mesh.shape[-1]
         x = torch.empty(len(updates), *updates[0].shape, dtype=self.dtype, device=self._device)
         torch._foreach_copy_(x.unbind(), updates)
-        x = x.to(device)
+        x = x.to(self.mesh.device_type)
         if ranks == 1:
             return orthogonalise(x)
-        (count, mine, columns), rows = x.shape, -(-shape[0] // ranks)
+        count, mine, columns = x.shape
+        rows = math.ceil(shape[0] / ranks)
         x = F.pad(x, (0, 0, 0, rows - mine, 0, -count % ranks))  # zero rows and zero matrices stay zero
-        dealt, group = torch.empty_like(x), self.mesh.get_group("shard")
+        dealt = torch.empty_like(x)
+        group = self.mesh.get_group("shard")
         dist.all_to_all_single(dealt, x, group=group)
         whole = dealt.view(ranks, -1, rows, columns).transpose(0, 1).flatten(1, 2)  # (count / ranks, m, n)
         dealt = orthogonalise(whole).unflatten(1, (ranks, rows)).transpose(0, 1).contiguous().view_as(x)

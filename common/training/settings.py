@@ -1,18 +1,32 @@
 """A training run's settings, from its shards, the model that it starts from, and the flags."""
 
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
-from ..console import warn
+from ..console import log, warn
 from ..data.dataset import Dataset
 from ..errors import UserError
-from ..models.encoders import check_text_encoder
+from ..models import hub, joyai
+from ..models.dit_files import read_settings
+from ..models.encoders import TextEncoder, check_text_encoder
 from ..models.settings import Settings
+from .checkpoints import newest_record
+from .flags import Flags
 
 PIXEL_SHIFT = 5.0  # raw pixels are redundant, so what a picture shows is decided at very high noise
 DEFAULT_VAE_CHANNELS = 4
 CHECKED_CAPTIONS = 1024
+
+
+def follows_init(flags: Flags) -> bool:
+    """Whether the run takes its text encoding and shift from --init. One begun with version 2 checkpoints doesn't."""
+    record = newest_record(Path(flags.out) / "checkpoints")
+    return record is None or record.get("follows_init", False)
+
+
+def recorded_by_init(flags: Flags) -> Settings:
+    return read_settings(flags.init) if flags.init and follows_init(flags) else Settings()
 
 
 def _choose_vae(dataset: Dataset, model: Settings, vae: str | None, vae_config: str | None) -> Settings:
@@ -36,38 +50,60 @@ def _choose_vae(dataset: Dataset, model: Settings, vae: str | None, vae_config: 
             cure = f"make them with prep_latents.py --model, or pass --vae {chosen.vae} to retrain it on these"
             raise UserError(f"{problem}: {cure}")
         warn(f"{problem}: it has to learn them anew")
+    if model.vae and hub.is_gone(str(chosen.vae)):  # the model's folder has moved since prep
+        return chosen.but(vae=model.vae, vae_config=model.vae_config)
     return chosen
 
 
-def _choose_text(settings: Settings, dataset: Dataset, model: Settings, flags: dict[str, Any]) -> Settings:
+def _choose_text(settings: Settings, dataset: Dataset, model: Settings, flags: Flags) -> Settings:
     if model.t5:  # the captions are read as the model learned to read them, whatever prep was told
         settings = settings.but(t5=model.t5, template=model.template, clip=model.clip or settings.clip)
         if model.template or dataset.settings.template:
             settings = settings.but(t5_len=model.t5_len)
-    settings = settings.with_flags(**flags)
-    if flags["t5"] and settings.template and not model.t5 and not settings.reads_as_joyai():
+    settings = settings.with_flags(t5=flags.t5, t5_len=flags.t5_len, clip=flags.clip)
+    if flags.t5 and settings.template and not model.t5 and not settings.reads_as_joyai():
         settings = settings.but(template=None)
     if dataset.captioned and settings.clip and not settings.clip_len:
         settings = settings.but(clip_len=model.clip_len or Settings.clip_len)
-    if flags["t5_len"] and not dataset.captioned:
+    if flags.t5_len and not dataset.captioned:
         raise UserError("--t5-len does not apply: the shards have token ids and no captions")
     check_text_encoder(str(settings.t5), settings.t5_len)
     return settings
 
 
-def choose_settings(dataset: Dataset, model: Settings | None, **flags: Any) -> Settings:
-    """model: what --init records. flags: `vae`, `vae_config`, `t5`, `t5_len`, `clip` and `shift`, None if not given."""
-    start = model or Settings()
-    settings = _choose_vae(dataset, start, flags["vae"], flags["vae_config"])
-    settings = _choose_text(settings, dataset, start, {name: flags[name] for name in ("t5", "t5_len", "clip")})
+def _guess_conventions(init: str, settings: Settings) -> Settings:
+    """For weights that came without their pipeline's files."""
+    if settings.template == joyai.TEMPLATE:
+        log(f"'{init}' does not say how it was trained: it is taken for JoyAI-Image, for which the shards were made")
+        return Settings.read(joyai.PUBLISHED | {"editing": "either"})
+    settings.warn_if_joyai(init)
+    return Settings()
+
+
+def choose_settings(flags: Flags, dataset: Dataset, start: Settings) -> Settings:
+    """How the run reads its shards, which the saved model records for sampling. `start` is `recorded_by_init`."""
+    settings = _choose_vae(dataset, start, flags.vae, flags.vae_config)
+    settings = _choose_text(settings, dataset, start, flags)
+    if flags.init and not start.t5:
+        start = _guess_conventions(flags.init, settings)
+    if flags.pooled_clip and not settings.clip_len:
+        raise UserError("--pooled-clip needs a CLIP model: give --clip, or make the shards again without --clip none")
+    if flags.repa and not settings.dino_dim:
+        raise UserError("--repa needs teacher features: make the shards again with --dino")
     t, h, w = max(dataset.buckets, key=lambda extent: len(dataset.buckets[extent]))
     return settings.but(
         shape=[1 + (t - 1) * settings.temporal, h * settings.spatial, w * settings.spatial],
-        shift=flags["shift"] or start.shift,
-        least_shift=PIXEL_SHIFT if settings.vae == "pixels" and model is None else start.least_shift,
+        shift=flags.shift or start.shift,
+        least_shift=PIXEL_SHIFT if settings.vae == "pixels" and not flags.init else start.least_shift,
         rescale_guidance=start.rescale_guidance,
         editing=start.editing,
     )
+
+
+def check_encoder(start: Settings, encoder: TextEncoder) -> None:
+    if not start.same_text(encoder):
+        cure = "leave out --t5 and --clip, or give the folder that it has moved to"
+        raise UserError(f"--init was trained with the text encoder '{start.t5}', and '{encoder.name}' differs: {cure}")
 
 
 def some_samples(dataset: Dataset) -> np.ndarray:
@@ -80,7 +116,8 @@ def check_captions(dataset: Dataset, settings: Settings) -> None:
     made = dataset.settings
     if dataset.captioned and all(settings[key] == made[key] for key in ("t5", "t5_len", "template")):
         return  # prep has counted the captions that are cut
-    tokenizer, samples = settings.load_tokenizer(), some_samples(dataset)
+    tokenizer = settings.load_tokenizer()
+    samples = some_samples(dataset)
     if dataset.captioned:
         if cut := tokenizer(dataset.captions(samples), trim=True).truncated:
             warn(f"{cut} of {len(samples)} captions looked at are cut to {settings.t5_len} tokens: raise --t5-len")

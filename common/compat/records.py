@@ -1,0 +1,28 @@
+"""Released records that today's code has no use for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..data.sources import FolderPart, HubFile, HubTar, Listing, SourceShard, Tar
+from ..models.settings import Settings
+
+UNRECORDED = {key: Settings()[key] for key in ("t5_len", "clip", "clip_len", "shape", "fps", "shift", "least_shift")}
+
+
+@dataclass
+class Source(SourceShard):
+    """Any kind of source in one class."""
+
+    listing: Listing | None = None
+    hub: tuple[str, str, str] | None = None
+
+    def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
+        shared = (self.name, self.fingerprint, self.size)
+        if self.listing is not None:
+            return FolderPart(*shared, self.listing).open(scratch, fields)
+        kind = HubTar(*shared, HubFile(*self.hub)) if self.hub else Tar(*shared)
+        return kind.open(scratch, fields)
+
+
+# Whatever `find_sources` gave had both fields.
+SourceShard.listing = SourceShard.hub = None  # type: ignore[attr-defined]

@@ -1,0 +1,150 @@
+"""One double-stream block of the DiT, with the parameter names of JoyAI-Image."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+if TYPE_CHECKING:
+    from .dit import DiTConfig
+
+EPS = 1e-6
+
+
+class QKV(NamedTuple):
+    """Each is (B, tokens, heads, d). Queries and keys are normalised, and rotated to their positions."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+# (picture, text, bias (B, 1, 1, N + L) or None) -> what the picture's tokens get (B, N, D), and the text's (B, L, D)
+Attention = Callable[[QKV, QKV, Tensor | None], tuple[Tensor, Tensor]]
+
+
+def joint_attention(img: QKV, txt: QKV, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Every token attends to both streams."""
+    q, k, v = (torch.cat(pair, dim=1).transpose(1, 2) for pair in zip(img, txt))  # (B, heads, N + L, d)
+    attended = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+    on_img, on_txt = attended.split([img.q.shape[1], txt.q.shape[1]], dim=1)
+    return on_img, on_txt
+
+
+def named(**parts: nn.Module | nn.Parameter) -> Any:
+    """A module that only gives its parts the names that the published checkpoints use."""
+    module = nn.Module()
+    for name, part in parts.items():
+        setattr(module, name, part)
+    return module
+
+
+class _Stream(NamedTuple):
+    """The layers of the picture's tokens, or of the text's. A block holds them as img_NAME and txt_NAME."""
+
+    mod: Any
+    attn_qkv: Any
+    attn_q_norm: Any
+    attn_k_norm: Any
+    attn_proj: Any
+    mlp: Any
+
+
+def _new_stream(width: int, heads: int, inner: int) -> _Stream:
+    net = nn.Sequential(named(proj=nn.Linear(width, inner)), nn.GELU("tanh"), nn.Linear(inner, width))
+    return _Stream(
+        mod=named(modulate_table=nn.Parameter(torch.zeros(1, 6, width))),
+        attn_qkv=nn.Linear(width, 3 * width),
+        attn_q_norm=nn.RMSNorm(width // heads),
+        attn_k_norm=nn.RMSNorm(width // heads),
+        attn_proj=nn.Linear(width, width),
+        mlp=named(net=net),
+    )
+
+
+class _Modulation(NamedTuple):
+    """How the timestep steers one branch of a stream. Each is (B, 1, D)."""
+
+    shift: Tensor
+    scale: Tensor
+    gate: Tensor
+
+
+def _modulations(stream: _Stream, vec: Tensor) -> tuple[_Modulation, _Modulation]:
+    """Of the attention, and of the MLP."""
+    rows = (stream.mod.modulate_table + vec).chunk(6, dim=1)
+    return _Modulation(*rows[:3]), _Modulation(*rows[3:])
+
+
+def _modulate(x: Tensor, mod: _Modulation) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], eps=EPS) * (1 + mod.scale) + mod.shift
+
+
+def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """x (B, N, heads, d) in fp32; rope (1 or B, N, 2, d) holds cosines and signed sines of interleaved pairs."""
+    swapped = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    return x * rope[:, :, :1] + swapped * rope[:, :, 1:]
+
+
+def _project(stream: _Stream, x: Tensor, heads: int, rope: Tensor | None) -> QKV:
+    q, k, v = stream.attn_qkv(x).unflatten(-1, (3, heads, -1)).unbind(2)
+
+    def normalise(x: Tensor, norm: Any) -> Tensor:
+        x = F.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), EPS)
+        return (x if rope is None else _rotate(x, rope)).to(v.dtype)
+
+    return QKV(normalise(q, stream.attn_q_norm), normalise(k, stream.attn_k_norm), v)
+
+
+def _update(stream: _Stream, x: Tensor, attended: Tensor, attn_mod: _Modulation, mlp_mod: _Modulation) -> Tensor:
+    x = x + stream.attn_proj(attended) * attn_mod.gate
+    up, gelu, down = stream.mlp.net
+    return x + down(gelu(up.proj(_modulate(x, mlp_mod)))) * mlp_mod.gate
+
+
+class Block(nn.Module):
+    """Picture and text tokens have their own weights and meet in one attention."""
+
+    recompute = False  # activation checkpointing
+
+    def __init__(self, config: "DiTConfig", last: bool) -> None:
+        super().__init__()
+        self.heads = config.num_attention_heads
+        self.last = last
+        self.attention: Attention = joint_attention
+        inner = int(config.hidden_size * config.mlp_width_ratio)
+        for prefix in ("img", "txt"):
+            for name, layer in _new_stream(config.hidden_size, self.heads, inner)._asdict().items():
+                self.add_module(f"{prefix}_{name}", layer)
+        if last:  # nothing reads its text output; those weights stay for the checkpoints' sake
+            unused = self._stream("txt")
+            unused.attn_proj.requires_grad_(False)
+            unused.mlp.requires_grad_(False)
+
+    def _stream(self, prefix: str) -> _Stream:
+        return _Stream(*(getattr(self, f"{prefix}_{name}") for name in _Stream._fields))
+
+    def _run(self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        img_layers = self._stream("img")
+        txt_layers = self._stream("txt")
+        img_attn_mod, img_mlp_mod = _modulations(img_layers, vec)
+        txt_attn_mod, txt_mlp_mod = _modulations(txt_layers, vec)
+
+        img_qkv = _project(img_layers, _modulate(img, img_attn_mod), self.heads, rope)
+        txt_qkv = _project(txt_layers, _modulate(txt, txt_attn_mod), self.heads, None)
+        on_img, on_txt = self.attention(img_qkv, txt_qkv, bias)
+        del img_qkv, txt_qkv  # before the MLP, where the memory peaks
+
+        img = _update(img_layers, img, on_img, img_attn_mod, img_mlp_mod)
+        if not self.last:
+            txt = _update(txt_layers, txt, on_txt, txt_attn_mod, txt_mlp_mod)
+        return img, txt
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Tensor]:
+        """img (B, N, D), txt (B, L, D), vec (B, 6, D), rope, bias (B, 1, 1, N + L) -> img, txt."""
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self._run, *inputs, use_reentrant=False)
+        return self._run(*inputs)

@@ -1,0 +1,92 @@
+"""The DiT as the trainer sees it."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import UserError
+from ..runtime import fsdp
+from ..runtime.hashes import hash_tensors
+from .dit import DiT, DiTConfig
+from .dit_files import Weights, config_fields, make_config, save_dit
+from .encoders import TextEncoder, text_width
+from .family import Family, Request
+from .settings import Settings
+
+DEFAULT_PRESET = "B"
+
+
+def _widths(request: Request, settings: Settings) -> dict[str, int]:
+    """The fields of the config that the data decides."""
+    widths = {"out_channels": settings.channels, "text_dim": text_width(str(settings.t5))}
+    if request.pooled:
+        widths["pooled_dim"] = text_width(str(settings.clip))
+    return widths
+
+
+def _new_fields(settings: Settings) -> dict[str, Any]:
+    return {
+        "in_channels": settings.channels,
+        "patch_size": (1, settings.patch, settings.patch),
+        # A large patch of raw pixels has more noise values than the model has width, so it predicts the picture.
+        "prediction": "clean" if settings.vae == "pixels" else "velocity",
+    }
+
+
+def _configure(request: Request, settings: Settings | None) -> DiTConfig:
+    needed = _widths(request, settings) if settings else {}
+    if request.init:
+        config = Weights(request.init).config(request.shape)
+    else:
+        suited = _new_fields(settings) if settings else {}
+        config = make_config(suited | needed | config_fields(request.shape or DEFAULT_PRESET))
+    for name, value in needed.items():
+        if getattr(config, name) != value:
+            raise UserError(f"the model has {name} {getattr(config, name)} and the data needs {value}: match them")
+    if settings and config.pooled_dim and not settings.clip_len:
+        raise UserError("the model takes pooled CLIP features: make the shards again without --clip none")
+    if settings and config.in_channels < config.out_channels:
+        raise UserError(f"the model has in_channels {config.in_channels} and the data needs {config.out_channels}")
+    if request.token_drop and not config.route:
+        raise UserError("--token-drop needs a model with at least 3 layers")
+    return config
+
+
+def _blocks(model: DiT) -> Sequence[nn.Module]:
+    return list(model.double_blocks)
+
+
+def _recompute(model: Any) -> None:
+    for block in model.double_blocks:
+        block.recompute = True
+
+
+def _load(model: DiT, init: str | None, seed: int, device: torch.device) -> None:
+    if init:
+        Weights(init).load_into(model)
+    else:
+        fsdp.fill(model, fsdp.seeded_weights(seed, device, model.start_value))
+
+
+def _fingerprint(init: str) -> str:
+    return hash_tensors({"": Weights(init).read("proj_out.weight", slice(None))})[:12]
+
+
+def _load_text_encoder(settings: Settings, config: DiTConfig, device: torch.device, dtype: torch.dtype) -> TextEncoder:
+    return settings.load_text_encoder(bool(config.pooled_dim), device, dtype)
+
+
+DIT = Family(
+    configure=_configure,
+    build=DiT,
+    blocks=_blocks,
+    recompute=_recompute,
+    load=_load,
+    fingerprint=_fingerprint,
+    load_text_encoder=_load_text_encoder,
+    predict=operator.call,
+    save=save_dit,
+)

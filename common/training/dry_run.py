@@ -1,0 +1,103 @@
+"""What a run would be and need, worked out with no GPU."""
+
+import math
+
+import torch
+from torch import nn
+
+from ..cli import DTYPES
+from ..console import log
+from ..data.dataset import Dataset
+from ..models.family import Config, Family
+from ..models.settings import Settings
+from ..runtime import fsdp
+from ..sparse import patch_grid
+from .flags import Flags
+from .optimizer import block_matrices
+from .plan import make_plan
+from .settings import choose_settings, recorded_by_init, some_samples
+from .setup import configure
+
+
+def _size(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def estimate_memory(
+    family: Family,
+    config: Config,
+    *,
+    shards: int,
+    tokens: int,
+    dtype: torch.dtype,
+    muon: bool,
+    recompute: bool,
+    reshard: bool,
+) -> dict[str, float]:
+    """The GiB that one rank needs, by kind, for `tokens` picture and text tokens in a micro-batch."""
+    with torch.device("meta"):
+        model = family.build(config)
+    blocks = family.blocks(model)
+    total = _size(model)
+    largest = max(map(_size, blocks))
+    in_blocks = sum(map(_size, blocks))
+    with_muon = block_matrices(model, blocks) if muon else set()
+    with_adam = sum(parameter.numel() for name, parameter in model.named_parameters() if name not in with_muon)
+
+    gathered = total - in_blocks + 3 * largest if reshard else total + largest
+    saved = config.saved_widths()
+    widths = len(blocks) + 2 * saved if recompute else (len(blocks) + 1) * saved
+    sizes = {
+        "weights, gradients, optimizer and EMA": 4 * (4 * total + with_adam) / shards,
+        "gathered weights and gradients": dtype.itemsize * gathered + 4 * largest,
+        "activations": dtype.itemsize * tokens * config.hidden_size * widths,
+    }
+    return {name: size / 2**30 for name, size in sizes.items()}
+
+
+def _text_tokens(dataset: Dataset, settings: Settings) -> int:
+    if settings.template and dataset.captioned:  # its limit is far above what captions fill
+        return max(settings.load_tokenizer().lengths(dataset.captions(some_samples(dataset))))
+    return settings.t5_len
+
+
+def print_plan(flags: Flags, family: Family) -> None:
+    """For a run on --world-size ranks."""
+    if flags.data:
+        dataset = Dataset(flags.data)
+        settings = choose_settings(flags, dataset, recorded_by_init(flags))
+        buckets = {extent: len(ids) for extent, ids in dataset.buckets.items()}
+        text = _text_tokens(dataset, settings)
+    else:
+        settings = None
+        buckets = {(1, 32, 32): 1_000_000}
+        text = 32
+        log("no --data: assuming a million 256 px pictures, the published channels and text width, 32 text tokens")
+    config = configure(flags, family, settings)
+    samples = sum(buckets.values())
+    ranks = flags.world_size
+    plan = make_plan(flags, family, config, samples=samples, ranks=ranks, has_teacher=False, on_gpu=True)
+    shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim)
+    rounds = math.ceil(min(flags.batch, samples) / (ranks * plan.micro_batch))
+
+    with torch.device("meta"):
+        log(f"{_size(family.build(config)):,} parameters: {config}")
+    log(f"{ranks} ranks: {ranks // shards} replicas of {shards} shards")
+    log(f"batch {flags.batch}: {rounds} micro-batches of {plan.micro_batch} on each rank")
+    tokens = {extent: math.prod(patch_grid(extent, config.patch_size)) for extent in buckets}
+    for extent, count in buckets.items():
+        steps = math.ceil(count / flags.batch)
+        log(f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {steps:,} steps")
+    memory = estimate_memory(
+        family,
+        config,
+        shards=shards,
+        tokens=plan.micro_batch * (max(tokens.values()) + text),
+        dtype=DTYPES.get(flags.dtype, torch.bfloat16),
+        muon=flags.optimizer == "muon",
+        recompute=flags.activation_checkpointing,
+        reshard=plan.reshard_after_forward,
+    )
+    log(f"estimated memory on each rank, without the text encoder: {sum(memory.values()):.1f} GiB")
+    for kind, gib in memory.items():
+        log(f"  {gib:7.1f} GiB {kind}{' (in host memory)' if flags.cpu_offload and 'optimizer' in kind else ''}")

@@ -1,0 +1,65 @@
+"""The values of the flags whose defaults depend on the model, the data and the ranks."""
+
+import math
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from ..models.family import Config, Family
+from .flags import Flags
+from .optimizer import ADAMW_SHARE
+
+T = TypeVar("T")
+
+RESHARD_ABOVE = 2e9  # parameters in the blocks
+
+
+@dataclass(frozen=True)
+class Plan:
+    micro_batch: int
+    lr: float
+    warmup_steps: int
+    val_samples: int
+    reshard_after_forward: bool
+    repa: float
+    compile: bool
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def repa_weight(flags: Flags, has_teacher: bool) -> float:
+    return _given(flags.repa, 0.5 if has_teacher else 0.0)
+
+
+def _default_lr(flags: Flags, width: int) -> float:
+    """Tuned on the tiny model, and scaled so that XL with AdamW gets about the customary 1e-4."""
+    rate = 0.012 * (1 if flags.optimizer == "muon" else ADAMW_SHARE) * min(1, 128 / width) ** 1.5
+    return rate / 10 if flags.init else rate
+
+
+def make_plan(
+    flags: Flags, family: Family, config: Config, *, samples: int, ranks: int, has_teacher: bool, on_gpu: bool
+) -> Plan:
+    with torch.device("meta"):
+        blocks = family.blocks(family.build(config))
+    in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
+    share = math.ceil(min(flags.batch, samples) / ranks)
+    return Plan(
+        micro_batch=min(flags.micro_batch or share, share),
+        lr=_given(flags.lr, _default_lr(flags, config.hidden_size)),
+        warmup_steps=_given(flags.warmup_steps, min(flags.steps // 20, 1000)),
+        val_samples=_given(flags.val_samples, min(samples // 100, 1024) if samples >= 1000 else 0),
+        reshard_after_forward=_given(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),
+        repa=repa_weight(flags, has_teacher),
+        compile=_given(flags.compile, on_gpu),
+    )
+
+
+def learning_rate(flags: Flags, plan: Plan, step: int) -> float:
+    """Warm-up, a plateau, then linear decay. A run can be made longer at no cost until its decay begins."""
+    rising = step / max(plan.warmup_steps, 1)
+    falling = (flags.steps - step + 1) / max(flags.decay * flags.steps, 1)
+    return plan.lr * min(1, rising, falling)

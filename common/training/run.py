@@ -1,0 +1,155 @@
+"""The parts of a training run, and what it does with them: load, step, validate and preview."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..console import warn
+from ..data.dataset import Order, split_batch
+from ..errors import UserError
+from ..models.family import Config, Family
+from ..models.settings import Settings
+from ..models.vae import VAE
+from ..runtime import fsdp
+from ..runtime.prefetch import prefetch
+from ..runtime.ranks import World
+from ..sample_logger import SampleLogger
+from ..sampling.prompts import draw_noise, make_generators
+from ..sparse import patch_grid
+from .flags import Flags
+from .metrics import peak_flops, peak_memory_gib
+from .objective import DENOISER, Batch, Objective, Recipe
+from .optimizer import Optimizer
+from .plan import Plan, learning_rate
+
+PREVIEW_PICTURES = 4
+PREVIEW_STEPS = 20
+
+
+@dataclass
+class Run:
+    flags: Flags
+    plan: Plan
+    family: Family
+    world: World
+    settings: Settings
+    config: Config
+    model: nn.ModuleDict  # the denoiser and, with --repa, its head
+    optimizer: Optimizer
+    objective: Objective
+    order: Order
+    recipe: Recipe
+
+    def load(self, ids: np.ndarray, step: int, recipe: Recipe) -> list[Batch]:
+        """This rank's micro-batches of the samples `ids`."""
+        parts = split_batch(ids, self.world.rank, self.world.size, self.plan.micro_batch, pad=self.plan.compile)
+        batches = [self.objective.draw(samples, weights, step, recipe) for samples, weights in parts]
+        if not self.flags.pin_memory or self.world.device.type != "cuda":
+            return batches
+        with torch.cuda.device(self.world.device):  # this is the loader's thread, whose own device is GPU 0
+            return [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
+
+    def loader(self, steps: range) -> Iterator[tuple[int, list[Batch]]]:
+        """Each step's global sample count and this rank's micro-batches, made ahead by a thread."""
+
+        def load_step(step: int) -> tuple[int, list[Batch]]:
+            ids = self.order[step - 1]
+            return len(ids), self.load(ids, step, self.recipe)
+
+        return prefetch(map(load_step, steps), ahead=2)
+
+    def _backward(self, batches: list[Batch]) -> torch.Tensor:
+        """Adds up the micro-batches' gradients. Returns this rank's share of (flow loss, alignment loss)."""
+        total = torch.zeros(2, device=self.world.device)
+        for batch in batches:
+            if len(batches) > 1:
+                more = batch is not batches[-1]
+                # Deferring holds GPU memory, which these two flags ask to save.
+                resharding = more and not self.plan.reshard_after_forward
+                replica_sum = more and not self.flags.cpu_offload
+                fsdp.defer(self.model, resharding, replica_sum)
+            losses = self.objective.losses(self.model, batch)
+            loss = losses[0] + self.plan.repa * losses[1]
+            (loss * self.world.size).backward()  # FSDP averages over the ranks
+            total += losses.detach()
+        return total
+
+    def step(self, step: int, batches: list[Batch], stop: bool) -> tuple[dict[str, float], bool]:
+        """One update. Returns its metrics, and whether any rank was told to stop."""
+        totals = torch.zeros(4, device=self.world.device)  # summed over the ranks in one message
+        totals[:2] += self._backward(batches)
+        totals[2] += self.optimizer.collect_gradients()
+        totals[3] += stop
+        dist.all_reduce(totals)
+        loss, alignment, squared_norm, stopping = totals.tolist()  # the step's only read from the device
+
+        norm = math.sqrt(squared_norm)
+        lr = learning_rate(self.flags, self.plan, step)
+        if math.isfinite(loss + norm):
+            limit = self.flags.grad_clip
+            self.optimizer.step(lr, limit / norm if norm > limit > 0 else 1, self.flags.ema)
+        else:
+            self.optimizer.skip()
+            warn(f"step {step} is skipped: its loss or gradient is not finite")
+        metrics = {"step": step, "loss": loss, "lr": lr, "grad_norm": norm}
+        if self.plan.repa:
+            metrics["repa_loss"] = alignment
+        return metrics, bool(stopping)
+
+    @torch.no_grad()
+    def is_sound(self, batches: list[Batch]) -> bool:
+        """Whether the weights give a finite loss: finite weights can still have diverged."""
+        with torch.compiler.set_stance("force_eager"):
+            loss = self.objective.losses(self.model, batches[0])
+        fsdp.reshard(self.model)
+        dist.all_reduce(loss)
+        return bool(loss.isfinite().all())
+
+    def validate(self) -> float:
+        """The EMA's loss on the held-out samples, with the same noise every time and for every recipe."""
+        total = torch.zeros(1, device=self.world.device)
+        with self.optimizer.averaged():
+            for ids in self.order.validation:
+                for batch in self.load(ids, 0, Recipe(timesteps="uniform")):
+                    total += self.objective.losses(self.model, batch)[0] * len(ids)
+        dist.all_reduce(total)
+        return total.item() / self.plan.val_samples
+
+    def preview(self, step: int, vae: VAE | None, logger: SampleLogger) -> None:
+        """Training pictures beside the EMA's samples for their captions. Every rank runs the sharded model."""
+        bucket = max(self.order.buckets, key=len)
+        stride = math.ceil(len(bucket) / min(PREVIEW_PICTURES, self.plan.micro_batch))
+        ids = bucket[::stride]
+
+        def read(caption_dropout: float) -> Batch:
+            batch = self.objective.draw(ids, np.ones(len(ids)), 0, Recipe(caption_dropout=caption_dropout))
+            return {name: tensor.to(self.world.device) for name, tensor in batch.items()}
+
+        batch = read(0)
+        noise = draw_noise(batch["noise"].shape[1:], make_generators(range(len(ids)))).to(self.world.device)
+        model = functools.partial(self.family.predict, self.model[DENOISER])
+        guidance = 2 if self.flags.caption_dropout else 1
+        with self.optimizer.averaged():
+            text = self.objective.text(batch)
+            negative = self.objective.text(read(1))
+            latents = self.objective.flow.sample(model, noise, text, negative, PREVIEW_STEPS, guidance, apart=True)
+        try:
+            if vae:
+                logger.log("preview", vae.decode(latents), vae.decode(batch["latents"]), step)
+        except UserError as error:
+            warn(f"no preview: {error}")
+
+    def speed(self, batches: list[Batch], samples: int, seconds: float) -> dict[str, float]:
+        values = {"samples_per_second": samples / seconds, "memory_gib": peak_memory_gib(self.world.device)}
+        peak = peak_flops(self.world.device)
+        if peak:
+            tokens = math.prod(patch_grid(batches[0]["latents"].shape[2:], self.config.patch_size))
+            flops = 3 * self.config.flops(tokens, self.objective.text_length_of(batches[0]), self.recipe.kept(tokens))
+            values["mfu"] = flops * samples / seconds / (peak * self.world.size)
+        return values

@@ -1,0 +1,126 @@
+"""From flags to a run at step 0, and from its checkpoints to the step where it stopped."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..cli import pick_dtype
+from ..console import log
+from ..data.dataset import Dataset, Order
+from ..errors import UserError
+from ..models.family import Config, Family, Request
+from ..models.settings import Settings
+from ..runtime import fsdp
+from ..runtime.graphs import prepare_compiler
+from ..runtime.ranks import World
+from ..sampling.flow import FlowScheduler
+from .checkpoints import Checkpoints
+from .flags import Flags
+from .objective import DENOISER, REPA_HEAD, Objective, Recipe, repa_head
+from .optimizer import Optimizer, block_matrices
+from .plan import Plan, make_plan
+from .run import Run
+from .settings import check_captions, check_encoder, choose_settings, recorded_by_init
+
+
+def configure(flags: Flags, family: Family, settings: Settings | None) -> Config:
+    return family.configure(Request(flags.init, flags.model, flags.pooled_clip, bool(flags.token_drop)), settings)
+
+
+def build_sharded(
+    flags: Flags, plan: Plan, family: Family, config: Config, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype
+) -> nn.ModuleDict:
+    """Sharded and empty. The order matters: activation checkpointing, then compile, then FSDP."""
+    with torch.device("meta"):
+        model = nn.ModuleDict({DENOISER: family.build(config)})
+        if plan.repa:
+            model[REPA_HEAD] = repa_head(config, teacher_dim)
+    blocks = family.blocks(model[DENOISER])
+    if flags.activation_checkpointing:
+        family.recompute(model[DENOISER])
+    if plan.compile:
+        prepare_compiler()
+        for block in blocks:
+            block.compile(fullgraph=True)
+    for name, part in model.items():
+        inner = blocks if name == DENOISER else []
+        fsdp.shard(part, inner, mesh, dtype, plan.reshard_after_forward, flags.cpu_offload, flags.pin_memory)
+    return model.to_empty(device="cpu" if flags.cpu_offload else mesh.device_type)
+
+
+def set_up(flags: Flags, family: Family, world: World) -> Run:
+    """A run at step 0."""
+    if flags.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    dataset = Dataset(flags.data)
+    start = recorded_by_init(flags)
+    settings = choose_settings(flags, dataset, start)
+    check_captions(dataset, settings)
+    config = configure(flags, family, settings)
+    plan = make_plan(
+        flags,
+        family,
+        config,
+        samples=len(dataset),
+        ranks=world.size,
+        has_teacher=bool(settings.dino_dim),
+        on_gpu=world.device.type == "cuda",
+    )
+    order = Order(dataset, flags.batch, flags.seed, plan.val_samples)
+    dtype = pick_dtype(flags.dtype, world.device)
+    mesh = fsdp.make_mesh(world, flags.hsdp_shard_dim)
+
+    encoder = family.load_text_encoder(settings, config, world.device, dtype)
+    check_encoder(start, encoder)
+    settings = settings.but(text_digest=encoder.fingerprint())
+    objective = Objective(dataset, encoder, FlowScheduler.for_model(config, settings), family.predict)
+    recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa)
+
+    model = build_sharded(flags, plan, family, config, settings.dino_dim, mesh, dtype)
+    family.load(model[DENOISER], flags.init, flags.seed, world.device)
+    if plan.repa:
+        fsdp.fill(model[REPA_HEAD], fsdp.seeded_weights(flags.seed, world.device))
+    parameters = sum(parameter.numel() for parameter in model[DENOISER].parameters())
+    log(f"{parameters:,} parameters, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
+    muon = block_matrices(model, family.blocks(model[DENOISER])) if flags.optimizer == "muon" else set()
+    optimizer = Optimizer(model, mesh, muon, dtype, flags.weight_decay)
+    return Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe)
+
+
+def _identity(run: Run) -> dict[str, object]:
+    """What a run must share with a checkpoint to resume from it, as JSON gives it back."""
+    flags = run.flags
+    identity = vars(run.config) | {
+        "seed": flags.seed,
+        "batch": flags.batch,
+        "optimizer": flags.optimizer,
+        "val_samples": run.plan.val_samples,
+        "shift": flags.shift,
+        "t5_len": flags.t5_len,
+        "data": run.objective.dataset.fingerprint,
+        "text encoder": run.objective.encoder.digest(),
+        "--init": flags.init and run.family.fingerprint(flags.init),
+        "repa": bool(run.plan.repa),
+    }
+    return json.loads(json.dumps(identity))
+
+
+def resume(run: Run) -> tuple[Checkpoints, int]:
+    """The run's checkpoints, and the step that the newest one restored."""
+    out = Path(run.flags.out)
+    checkpoints = Checkpoints(out / "checkpoints", run.optimizer.mesh, _identity(run), run.flags.keep)
+    record = checkpoints.restore(run.optimizer.state_dict())
+    if record is None:
+        if (out / "model").exists():
+            raise UserError(f"{out / 'model'} exists and has no checkpoint to resume from: use another --out")
+        return checkpoints, 0
+    run.optimizer.updates = record["updates"]
+    run.objective.flow = dataclasses.replace(run.objective.flow, least_shift=record.get("least_shift", 1.0))
+    log(f"resuming after step {record['step']}")
+    return checkpoints, record["step"]
