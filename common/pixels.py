@@ -16,6 +16,8 @@ from torch import Tensor
 from .errors import require
 from .files import atomic
 
+__all__ = ["contact_sheet", "psnr", "save_mp4", "save_png", "to_float", "to_pil", "to_uint8"]
+
 
 def to_float(pixels: Tensor) -> Tensor:
     """uint8 -> fp32 in [-1, 1]."""

@@ -11,6 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+__all__ = [
+    "SparseTensor",
+    "TemporalSlice",
+    "batch_tensor_to_sparse",
+    "img_list_to_sparse",
+    "patch_grid",
+    "reconstruct_from_temporal_slices",
+    "sparse_to_batched_tensor",
+    "sparse_to_img_list",
+    "split_into_temporal_slices",
+]
+
 PatchSize = int | Sequence[int]  # p, (ph, pw) or (pt, ph, pw)
 Extent = tuple[int, ...]  # (H, W) of a picture, (T, H, W) of a clip
 
@@ -123,14 +135,19 @@ def patch_grid(extent: Sequence[int], patch_size: PatchSize) -> tuple[int, ...]:
     return tuple((n + p - 1) // p for n, p in zip((1, *extent)[-3:], _patch(patch_size)))
 
 
-def batch_tensor_to_sparse(x: Tensor, patch_size: PatchSize) -> SparseTensor:
+def batch_tensor_to_sparse(x: Tensor, patch_size: PatchSize, *, channels_last: bool = False) -> SparseTensor:
     """(B, C, H, W) or (B, C, T, H, W) -> rows of pt * ph * pw * C features, in raster order.
 
     An axis that the patch does not divide repeats its edge; the way back removes that again.
+    With `channels_last`, x is (B, H, W, C) or (B, T, H, W, C), and gives the same rows.
     """
     if x.ndim not in (4, 5):
-        raise ValueError(f"expected (B, C, H, W) or (B, C, T, H, W), got {tuple(x.shape)}")
-    extent, (pt, ph, pw) = tuple(x.shape[2:]), _patch(patch_size)
+        layouts = "(B, H, W, C) or (B, T, H, W, C)" if channels_last else "(B, C, H, W) or (B, C, T, H, W)"
+        raise ValueError(f"expected {layouts}, got {tuple(x.shape)}")
+    if channels_last:
+        x = x.movedim(-1, 1)
+    extent = tuple(x.shape[2:])
+    pt, ph, pw = _patch(patch_size)
     t, h, w = patch_grid(extent, patch_size)
     x = x if x.ndim == 5 else x.unsqueeze(2)
     for axis, size in enumerate((t * pt, h * ph, w * pw), start=2):
@@ -141,15 +158,22 @@ def batch_tensor_to_sparse(x: Tensor, patch_size: PatchSize) -> SparseTensor:
     return SparseTensor._complete(feats, (b, t, h, w), extent)
 
 
-def img_list_to_sparse(items: Sequence[Tensor], patch_size: PatchSize) -> SparseTensor:
-    """Items (C, H, W) or (C, T, H, W), of any sizes -> one SparseTensor."""
+def img_list_to_sparse(items: Sequence[Tensor], patch_size: PatchSize, *, channels_last: bool = False) -> SparseTensor:
+    """Items (C, H, W) or (C, T, H, W), of any sizes -> one SparseTensor. With `channels_last`, C comes last."""
+    if channels_last:
+        items = [item.movedim(-1, 0) for item in items]
     parts = [batch_tensor_to_sparse(item[None], patch_size) for item in items]
     coords = torch.cat([F.pad(part.coords[:, 1:], (1, 0), value=i) for i, part in enumerate(parts)])
     return SparseTensor(torch.cat([part.feats for part in parts]), coords, [tuple(x.shape[1:]) for x in items])
 
 
-def sparse_to_batched_tensor(sparse: SparseTensor, patch_size: PatchSize, fill: float = 0.0) -> Tensor:
-    """Items of one size -> (B, C, H, W) or (B, C, T, H, W), as they went in. Missing tokens become `fill`."""
+def sparse_to_batched_tensor(
+    sparse: SparseTensor, patch_size: PatchSize, fill: float = 0.0, *, channels_last: bool = False
+) -> Tensor:
+    """Items of one size -> (B, C, H, W) or (B, C, T, H, W), as they went in. Missing tokens become `fill`.
+
+    With `channels_last` the result is (B, H, W, C) or (B, T, H, W, C), whichever layout went in.
+    """
     pt, ph, pw = patch = _patch(patch_size)
     feats, extents = sparse.feats, sparse._extents
     if feats.shape[1] % (pt * ph * pw):
@@ -168,12 +192,16 @@ def sparse_to_batched_tensor(sparse: SparseTensor, patch_size: PatchSize, fill: 
     b = sparse._grid[0] if sparse._grid else len(sparse)  # len() would freeze a dynamic batch
     x = feats.reshape(b, t, h, w, pt, ph, pw, c).permute(0, 7, 1, 4, 2, 5, 3, 6).reshape(b, c, t * pt, h * ph, w * pw)
     x = x[..., : extent[-2], : extent[-1]]
-    return x[:, :, 0] if len(extent) == 2 else x[:, :, : extent[0]]
+    x = x[:, :, 0] if len(extent) == 2 else x[:, :, : extent[0]]
+    return x.movedim(1, -1) if channels_last else x
 
 
-def sparse_to_img_list(sparse: SparseTensor, patch_size: PatchSize, fill: float = 0.0) -> list[Tensor]:
-    """Items of any sizes -> a list of (C, H, W) or (C, T, H, W), as they went in."""
-    return [sparse_to_batched_tensor(sparse[i], patch_size, fill)[0] for i in range(len(sparse))]
+def sparse_to_img_list(
+    sparse: SparseTensor, patch_size: PatchSize, fill: float = 0.0, *, channels_last: bool = False
+) -> list[Tensor]:
+    """Items of any sizes -> a list of (C, H, W) or (C, T, H, W). With `channels_last`, C comes last."""
+    items = (sparse[i] for i in range(len(sparse)))
+    return [sparse_to_batched_tensor(item, patch_size, fill, channels_last=channels_last)[0] for item in items]
 
 
 class TemporalSlice(NamedTuple):

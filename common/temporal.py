@@ -1,9 +1,12 @@
 """Cutting clips into windows of a fixed length, and joining them again."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+__all__ = ["TemporalSplit", "restore_original_shape", "split_temporal_dimension"]
 
 
 class TemporalSplit(NamedTuple):
@@ -21,7 +24,7 @@ def split_temporal_dimension(x: Tensor, t_fix: int) -> tuple[Tensor, TemporalSpl
     if x.ndim != 5 or x.shape[2] < 1 or t_fix < 1:
         raise ValueError(f"expected (B, C, T >= 1, H, W) and t_fix >= 1, got {tuple(x.shape)} and {t_fix}")
     batch, frames = x.shape[0], x.shape[2]
-    n = -(-frames // t_fix)
+    n = math.ceil(frames / t_fix)
     period = max(2 * frames - 2, 1)
     phase = torch.arange(n * t_fix, device=x.device) % period
     padded = x.index_select(2, torch.minimum(phase, period - phase))
