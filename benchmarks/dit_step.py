@@ -21,13 +21,13 @@ import torch
 from diffusers import JoyImageEditTransformer3DModel
 
 import train_dit
-from benchmarks import models
 from benchmarks.timing import Turn, race, show
 from common.models.dit import DiTConfig
 from common.models.dit_family import DIT
 from common.runtime import ranks
 from common.training.flags import Flags
 from common.training.setup import set_up
+from testbed import models
 
 GPU = torch.cuda.is_available()
 FLAGS = ["--model", "XL", "--batch", "256", "--micro-batch", "128"] if GPU else ["--model", "tiny", "--batch", "8"]

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from PIL import Image
 
-from benchmarks import joyai_models
 from benchmarks.timing import Turn, race, show
 from common.runtime import ranks
 from common.runtime.graphs import Graphed, default_capture
 from common.sampling.prompts import draw_noise, make_generators
 from common.training.metrics import peak_memory_gib
 from common.trt.engines import relative_error
+from testbed import joyai_models
 
 GPU = torch.cuda.is_available()
 PROMPT, SIDE, STEPS = "a photo of a red cat and a blue dog", 1024 if GPU else 512, 4 if GPU else 12

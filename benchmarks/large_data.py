@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import models
-from benchmarks.local_ranks import run_ranks
 from benchmarks.timing import show
 from common.data.dataset import Dataset, Order
 from common.models.dit import PRESETS, DiT, DiTConfig
 from common.models.dit_files import load_dit, save_dit
 from common.runtime import fsdp, ranks
 from common.sdxl.pipeline import SDXLPipeline
+from testbed import models
+from testbed.local_ranks import run_ranks
 
 
 def peak_mb() -> float:

@@ -26,8 +26,6 @@ import torch
 from PIL import Image
 
 import prep_latents
-from benchmarks import models
-from benchmarks.local_ranks import run_ranks
 from benchmarks.timing import Turn, race, show
 from common.data.captions import CAPTION_FIELDS
 from common.data.decoding import Decoder
@@ -36,6 +34,8 @@ from common.data.sources import find_sources
 from common.pixels import psnr, to_float
 from common.runtime.prefetch import prefetch
 from common.runtime.workers import Workers
+from testbed import models
+from testbed.local_ranks import run_ranks
 
 
 def write_tar(path: Path, count: int) -> Path:

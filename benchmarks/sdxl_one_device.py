@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import models
 from benchmarks.timing import Turn, race, show
 from common.runtime import ranks
 from common.sdxl.denoiser import Options
 from common.sdxl.pipeline import SDXLPipeline
 from common.trt.engines import relative_error
+from testbed import models
 
 GPU = torch.cuda.is_available()
 PROMPT, SIDE = "a photo of a cat", 1024 if GPU else 256

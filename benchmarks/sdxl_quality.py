@@ -17,9 +17,6 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from benchmarks import models
-from benchmarks.local_ranks import run_ranks
-from benchmarks.peer import distrifuser
 from benchmarks.time_to_quality import CLASSES, read_split
 from common import cli
 from common.console import progress
@@ -29,6 +26,9 @@ from common.sdxl.denoiser import Options
 from common.sdxl.files import load_sdxl
 from common.sdxl.pipeline import SDXLPipeline
 from common.tensors import resize_and_crop
+from testbed import models
+from testbed.local_ranks import run_ranks
+from testbed.peer import distrifuser
 
 STEPS, GUIDANCE = 30, 3.0
 OURS: dict[str, dict[str, Any]] = {

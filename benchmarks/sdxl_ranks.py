@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from benchmarks import models
-from benchmarks.local_ranks import run_ranks
-from benchmarks.peer import distrifuser
 from benchmarks.timing import race, show
 from common.runtime import ranks
 from common.sdxl.denoiser import Options
 from common.sdxl.pipeline import SDXLPipeline
 from common.trt.engines import relative_error
+from testbed import models
+from testbed.local_ranks import run_ranks
+from testbed.peer import distrifuser
 
 SIZE, STEPS = 512, 20
 # Ours, and the peer's name for the same mode.

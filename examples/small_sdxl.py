@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks import models
+from testbed import models
 
 
 def compare(model: str, path: str) -> None:

@@ -8,8 +8,9 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import joyai_models, models
-from tests.helpers import prep, train, write_pictures
+from common.models.dit_files import load_dit
+from testbed import joyai_models, models
+from tests.helpers import make_oracle, prep, train, write_pictures
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -92,3 +93,14 @@ def latents(shared, t5, clip, vae, dino):
 def trained(shared, latents):
     train(latents, shared / "trained", "--steps 12 --lr 0.02 --ema 0 --pooled-clip --device cpu")
     return shared / "trained" / "model"
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    return make_oracle()
+
+
+@pytest.fixture(scope="session")
+def dit(oracle, tmp_path_factory):
+    oracle.save_pretrained(folder := tmp_path_factory.mktemp("oracle"))
+    return load_dit(folder).requires_grad_(False)

@@ -1,21 +1,31 @@
+"""What several test files use. Fixtures are in conftest.py."""
+
+import contextlib
+import importlib.util
 import io
 import json
+import math
+import re
+import resource
 import shlex
 import tarfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import diffusers
 import numpy as np
 import pytest
 import torch
+from diffusers import JoyImageEditTransformer3DModel
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+import build_trt
 import prep_latents
 import train_dit
-from benchmarks.models import WORDS
 from common.trt.engines import relative_error
+from testbed.models import WORDS
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl"]
@@ -26,14 +36,14 @@ def call(script, flags):
     script.main(shlex.split(flags))
 
 
-def refusal(capsys, function, *args):
-    """The one line with which a command fails."""
+def refusal(capsys, function, *args, length=1):
+    """The one line, or `length` lines, with which a command fails."""
     capsys.readouterr()
     with pytest.raises(SystemExit) as exit_:
         function(*args)
     lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("warning: ")]
-    assert exit_.value.code == 1 and len(lines) == 1 and lines[0].startswith("error: "), lines
-    return lines[0]
+    assert exit_.value.code == 1 and len(lines) == length and lines[0].startswith("error: "), lines
+    return "\n".join(lines)
 
 
 def wait_for(condition):
@@ -102,3 +112,107 @@ def write_tar(path, members):
             info.size = len(content)
             archive.addfile(info, io.BytesIO(content))
     return path
+
+
+def numbered(*shape):
+    return torch.arange(1.0, math.prod(shape) + 1).view(shape)
+
+
+DIT_FIELDS = dict(
+    hidden_size=64,
+    num_attention_heads=2,
+    num_layers=3,
+    in_channels=4,
+    text_dim=32,
+    rope_dim_list=(4, 14, 14),
+    theta=10000,
+)
+
+
+def make_oracle(**changes):
+    torch.manual_seed(0)
+    model = JoyImageEditTransformer3DModel(**DIT_FIELDS | changes).requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model
+
+
+def dit_inputs(batch=2, extent=(1, 4, 6), length=5):
+    torch.manual_seed(1)
+    return torch.randn(batch, 4, *extent), torch.rand(batch) * 1000, torch.randn(batch, length, 32)
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def write_lora(path, module, seed):
+    down, up = torch.randn(2, 32, generator=seeded(seed)) / 4, torch.randn(32, 2, generator=seeded(seed)) / 4
+    save_file({f"unet.{module}.lora_A.weight": down, f"unet.{module}.lora_B.weight": up}, path)
+    return up @ down
+
+
+def rename(key, rules):
+    for pattern, replacement in rules:
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+LDM_VAE = [
+    ("conv_shortcut", "nin_shortcut"),
+    ("conv_norm_out", "norm_out"),
+    ("mid_block.attentions.0", "mid.attn_1"),
+    ("group_norm", "norm"),
+    ("to_out.0", "proj_out"),
+    ("to_([qkv])", r"\1"),
+    (r"mid_block.resnets.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}"),
+    (r"up_blocks.(\d)", lambda m: f"up.{3 - int(m[1])}"),
+    ("down_blocks", "down"),
+    ("resnets", "block"),
+    ("samplers.0", "sample"),
+]
+
+
+needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs tensorrt-rtx")
+
+
+QUICK = "--device cpu --target sm89 --opt-level 0"
+
+
+def build(flags):
+    call(build_trt, f"{flags} {QUICK}")
+
+
+def record(path):
+    return json.loads(path.with_suffix(".json").read_text())
+
+
+PNG = encoded(picture(0))
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def same_arrays(a, b):
+    return len(a) == len(b) and all(np.array_equal(x[k], y[k]) for x, y in zip(a, b) for k in {*x, *y} - {"meta"})
+
+
+def wan():
+    return diffusers.AutoencoderKLWan(base_dim=4, z_dim=2, num_res_blocks=1, latents_mean=[0.5, -1], latents_std=[2, 3])
+
+
+def refusal_on_a_full_disk(room, function, *args):
+    """For `run_ranks`: the error lines of a command that can write no file beyond `room` bytes."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+    with contextlib.redirect_stderr(io.StringIO()) as said, pytest.raises(SystemExit) as exit_:
+        function(*args)
+    assert exit_.value.code == 1
+    return "\n".join(line for line in said.getvalue().splitlines() if line.startswith("error: "))
+
+
+def flags_of(script, text):
+    return script.Flags(**vars(script.make_parser().parse_args(shlex.split(text))))

@@ -1,12 +1,18 @@
-"""The public interface as lines of text. `python -m tests.interface` adds today's to stored/interface.txt."""
+"""The public interface as lines of text. `python -m tests.interface` adds today's to stored/interface.txt.
+
+It is the scripts' flags and `main`, the names in an `__all__`, and those of their methods that the manual has.
+"""
 
 import importlib
 import inspect
+import pkgutil
+import re
 
+import common
 from tests.helpers import ROOT, SCRIPTS
 
 RELEASED = ROOT / "tests/stored/interface.txt"
-MODULES = [*SCRIPTS, *(f"common.{path.stem}" for path in sorted(ROOT.glob("common/[!_]*.py")))]
+MANUAL = "\n".join(path.read_text() for path in ROOT.glob("docs/*.md") if path.stem != "architecture")
 
 
 def parameters(function):
@@ -18,19 +24,33 @@ def parameters(function):
     return ["*" * (p.kind > p.POSITIONAL_OR_KEYWORD) + p.name + "=" * (p.default is not p.empty) for p in found]
 
 
+def in_manual(name):
+    return bool(re.search(rf"[`.]{name}\b", MANUAL))
+
+
+def offering_modules():
+    modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(common.__path__, "common.")]
+    return [module for module in modules if hasattr(module, "__all__")]
+
+
+def offered(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        yield name, value
+        for member in vars(value) if inspect.isclass(value) else ():
+            if inspect.isroutine(getattr(value, member)) and (member == "__call__" or in_manual(member)):
+                yield f"{name}.{member}", getattr(value, member)
+
+
 def lines():
-    for module in map(importlib.import_module, MODULES):
-        if module.__name__ in SCRIPTS:
-            yield f"{module.__name__} " + " ".join(sorted(module.make_parser()._option_string_actions))
-        for name, value in vars(module).items():
-            if name[0] != "_" and callable(value) and getattr(value, "__module__", None) == module.__name__:
-                members = vars(value) if inspect.isclass(value) else ()
-                methods = {f"{name}.{m}": getattr(value, m) for m in members if m[0] != "_" or m == "__call__"}
-                for path, function in {name: value, **methods}.items():
-                    if inspect.isroutine(function) or inspect.isclass(function):
-                        yield " ".join([f"{module.__name__}:{path}", *parameters(function)])
+    for script in map(importlib.import_module, SCRIPTS):
+        yield " ".join([script.__name__, *sorted(script.make_parser()._option_string_actions)])
+        yield " ".join([f"{script.__name__}:main", *parameters(script.main)])
+    for module in offering_modules():
+        for path, function in offered(module):
+            yield " ".join([f"{module.__name__}:{path}", *parameters(function)])
 
 
 if __name__ == "__main__":
-    earlier = RELEASED.read_text().splitlines() if RELEASED.exists() else []
+    earlier = RELEASED.read_text().splitlines()
     RELEASED.write_text("".join(f"{line}\n" for line in sorted({*earlier, *lines()})))

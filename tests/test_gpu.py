@@ -10,10 +10,10 @@ from diffusers import StableDiffusionXLPipeline
 import build_trt
 import sample_dit
 import sample_sdxl
-from benchmarks.local_ranks import run_ranks
 from common.runtime import ranks
 from common.runtime.graphs import Graphed, default_capture
 from common.sdxl.pipeline import SDXLPipeline
+from testbed.local_ranks import run_ranks
 from tests.helpers import call, error, metric, picture, pngs, prep, train, weights, write_pictures
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

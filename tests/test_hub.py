@@ -111,7 +111,7 @@ def test_an_error_does_not_wait_for_a_download(hub, t5, tmp_path):
 
 def test_a_dit_loads_by_hub_name(hub, trained, tmp_path):
     hub.files = {path.name: path.read_bytes() for path in trained.iterdir()}
-    code = "from common.dit_files import load_dit; print(load_dit('owner/name').proj_out.bias.tolist())"
+    code = "from diffusion_stages.models import load_dit; print(load_dit('owner/name').proj_out.bias.tolist())"
     found = json.loads(run(hub, tmp_path, "-c", code).splitlines()[-1])
     assert torch.equal(torch.tensor(found), load_file(trained / "model.safetensors")["proj_out.bias"])
 
@@ -128,3 +128,12 @@ def test_joyai_loads_by_hub_name_and_prep_fetches_only_its_vae(layout, hub, tmp_
     run(hub, tmp_path, "sample_dit.py", *f"--model owner/name {job}/named".split())
     call(sample_dit, f"--model {folder} {job}/local")
     assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1
+
+
+def test_a_pipelines_name_serves_as_its_vae_and_its_text_encoder(hub, joyai, tmp_path):
+    hub.files = {str(path.relative_to(joyai)): path.read_bytes() for path in joyai.rglob("*.*")}
+    job = f"--model {joyai} --prompt cat --height 32 --width 32 --steps 2 --out {tmp_path}"
+    run(hub, tmp_path, "sample_dit.py", *f"{job}/named --vae owner/name --t5 owner/name".split())
+    call(sample_dit, f"{job}/local")
+    assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1
+    assert {name.split("/")[0] for name in hub.downloads if name.endswith(".safetensors")} == {"vae", "text_encoder"}

@@ -1,18 +1,19 @@
 """The scripts as users start them: installed, copied elsewhere, and as two torchrun nodes."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
-from benchmarks.local_ranks import free_port
-from tests.helpers import MICRO, ROOT, SCRIPTS, pngs, write_pictures, write_tar
-from tests.test_prep import PNG
+from testbed.local_ranks import free_port
+from tests.helpers import MICRO, PNG, ROOT, SCRIPTS, pngs, write_pictures, write_tar
 
 
 def run(command, cwd):
@@ -23,30 +24,71 @@ def run(command, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_the_installed_commands_work_outside_the_checkout(way, t5, tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT / "common", source / "common", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ["pyproject.toml", "README.md", *(f"{script}.py" for script in SCRIPTS)]:
-        shutil.copy(ROOT / name, source)
-    pip = f"{sys.executable} -m pip --quiet"
-    if way == "wheel":
-        run(f"{pip} wheel --no-deps --no-build-isolation -w .. .", source)
-    else:
-        run(
-            "git init -q . && git add . && git -c user.name=test -c user.email=test@example.com commit -qm test", source
-        )
-    package = "*.whl" if way == "wheel" else f"git+file://{source}"
-    run(f"{pip} install --no-deps --no-build-isolation --no-index --prefix installed {package}", tmp_path)
-    shutil.rmtree(source)
-    assert sorted(p.name for p in tmp_path.glob("installed/bin/*")) == sorted(s.replace("_", "-") for s in SCRIPTS)
+PIP = f"{sys.executable} -m pip --quiet"
+ONE_LIBRARY = """
+import common.dit_pipeline, diffusion_stages.sampling, diffusion_stages.tensors
+from common.tensors import resize_and_crop
+assert common.dit_pipeline.load_pipeline is diffusion_stages.sampling.load_pipeline
+assert resize_and_crop is diffusion_stages.tensors.resize_and_crop
+"""
+BESIDE_THEIR_OWN = """
+import common, diffusion_stages.sdxl, diffusion_stages.dit_files
+assert common.OWNER == "the user" and diffusion_stages.dit_files.load_dit is diffusion_stages.models.load_dit
+"""
 
+
+def copy_of_the_project(folder):
+    shutil.copytree(ROOT / "common", folder / "common", ignore=shutil.ignore_patterns("__pycache__"))
+    for path in [ROOT / "pyproject.toml", ROOT / "README.md", *ROOT.glob("*.py")]:
+        shutil.copy(path, folder)
+    return folder
+
+
+def install(package, folder):
+    """Returns where its modules are."""
+    run(f"{PIP} install --no-deps --no-build-isolation --no-index --prefix installed {package}", folder)
+    assert sorted(p.name for p in folder.glob("installed/bin/*")) == sorted(s.replace("_", "-") for s in SCRIPTS)
+    return Path(sysconfig.get_path("purelib", vars={"base": folder / "installed"}))
+
+
+def write_own_common(folder):
+    (folder / "common").mkdir()
+    (folder / "common/__init__.py").write_text("OWNER = 'the user'")
+
+
+def test_the_wheel_is_whole_and_works_beside_a_users_own_common(t5, tmp_path):
+    run(f"{PIP} wheel --no-deps --no-build-isolation -w .. .", copy_of_the_project(tmp_path / "source"))
+    shutil.rmtree(tmp_path / "source")
+    site = install("*.whl", tmp_path)
+    ours, theirs = ROOT / "common", site / "diffusion_stages"
+    assert {p.relative_to(theirs) for p in theirs.rglob("*.py")} == {p.relative_to(ours) for p in ours.rglob("*.py")}
+    run(f"PYTHONPATH={site} {sys.executable} -c {shlex.quote(ONE_LIBRARY)}", tmp_path)
+
+    write_own_common(tmp_path)
+    start = f"PYTHONPATH={tmp_path}:{site}"
+    run(f"{start} {sys.executable} -c {shlex.quote(BESIDE_THEIR_OWN)}", tmp_path)
     write_pictures(tmp_path / "src", [(16, 16)] * 2)
-    start = f"PYTHONPATH={sysconfig.get_path('purelib', vars={'base': tmp_path / 'installed'})} installed/bin/"
-    run(f"{start}prep-latents --src src --vae pixels --size 16 --t5 {t5} --clip none", tmp_path)
-    run(f"{start}train-dit --data latents --model {MICRO} --steps 2 --no-compile", tmp_path)
-    run(f"{start}sample-dit --model run/model --prompt cat --steps 2", tmp_path)
+    run(f"{start} installed/bin/prep-latents --src src --vae pixels --size 16 --t5 {t5} --clip none", tmp_path)
+    run(f"{start} installed/bin/train-dit --data latents --model {MICRO} --steps 2 --no-compile", tmp_path)
+    run(f"{start} installed/bin/sample-dit --model run/model --prompt cat --steps 2", tmp_path)
     assert pngs(tmp_path / "samples").shape == (1, 16, 16, 3)
+
+
+def test_it_installs_from_git(trained, tmp_path):
+    commit = "git init -q . && git add . && git -c user.name=test -c user.email=test@example.com commit -qm test"
+    run(commit, copy_of_the_project(tmp_path / "source"))
+    site = install(f"git+file://{tmp_path}/source", tmp_path)
+    shutil.rmtree(tmp_path / "source")
+    run(f"PYTHONPATH={site} installed/bin/sample-dit --model {trained} --prompt cat --steps 2", tmp_path)
+    assert len(pngs(tmp_path / "samples")) == 1
+
+
+def test_an_editable_install_has_both_names(tmp_path):
+    site = install(f"-e {copy_of_the_project(tmp_path / 'source')}", tmp_path)
+    start = f"import site; site.addsitedir({str(site)!r})"
+    run(f"{sys.executable} -c {shlex.quote(start + ONE_LIBRARY)}", tmp_path)
+    write_own_common(tmp_path)
+    run(f"{sys.executable} -c {shlex.quote(start + BESIDE_THEIR_OWN)}", tmp_path)
 
 
 def test_a_script_copied_with_common_runs_from_anywhere(trained, tmp_path):

@@ -211,7 +211,7 @@ def sharding(
 ) -> Callable[[DiT], None]:
     """A `shard` for sampling. Groups of `shard_dim` ranks, or all, share the weights and gather a block at a time."""
     if not torch.distributed.is_initialized():
-        raise UserError("sharding and offloading need a process group: call this inside `with ranks.launch():`")
+        raise UserError("sharding and offloading need a process group: call this inside `with runtime.launch():`")
     world = ranks.World(torch.distributed.get_rank(), torch.distributed.get_world_size(), device)
     mesh = fsdp.make_mesh(world, shard_dim)
     return lambda model: fsdp.shard(model, model.double_blocks, mesh, dtype, cpu_offload=cpu_offload)

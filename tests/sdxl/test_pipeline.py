@@ -1,6 +1,5 @@
 """SDXL in bands, against the stock pipeline and the distrifuser package."""
 
-import json
 import shutil
 
 import diffusers
@@ -8,27 +7,19 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import sample_sdxl
-from benchmarks import models, sdxl_counts
-from benchmarks.local_ranks import run_ranks
-from benchmarks.peer import distrifuser
-from common.errors import UserError
 from common.pixels import psnr
 from common.runtime import ranks
-from common.sdxl import linfusion as linear
-from common.sdxl.bands import split_rows
-from common.sdxl.files import SCHEDULERS, load_sdxl
-from common.sdxl.layers import Layers, moments, normalise
+from common.sdxl.files import SCHEDULERS
 from common.sdxl.pipeline import SDXLPipeline
-from common.sdxl.unet import UNet, text_keys_and_values, tune
-from tests.helpers import call, error, picture, pngs, refusal
-from tests.recorder import capture
+from testbed import models
+from testbed.local_ranks import run_ranks
+from testbed.peer import distrifuser
+from testbed.recorder import capture
+from tests.helpers import call, error, picture, pngs, refusal, seeded
 
 JOB = dict(height=168, width=72, num_inference_steps=5)  # a latent of 21 x 9
 
@@ -37,10 +28,6 @@ def stock(model, kind=diffusers.StableDiffusionXLPipeline):
     pipe = kind.from_pretrained(model, add_watermarker=False)
     pipe.set_progress_bar_config(disable=True)
     return pipe
-
-
-def seeded(seed=0):
-    return torch.Generator().manual_seed(seed)
 
 
 def expected(pipe, prompt="a cat", **job):
@@ -59,17 +46,6 @@ def draw(model, cases):
 
 def sample(flags):
     call(sample_sdxl, flags)
-
-
-@given(st.integers(1, 200), st.integers(1, 9), st.sampled_from([1, 4]))
-def test_bands_cover_the_rows_evenly(rows, parts, unit):
-    if parts > -(-rows // unit):
-        with pytest.raises(UserError, match="fewer ranks"):
-            split_rows(rows, parts, unit)
-        return
-    heights = split_rows(rows, parts, unit)
-    assert sum(heights) == rows and min(heights) > 0 and max(heights) - min(heights) <= unit
-    assert all(height % unit == 0 for height in heights[:-1])
 
 
 def exact_cases(model):
@@ -180,64 +156,12 @@ def test_cached_steps_reuse_the_deep_features(sdxl):
     assert error(found, expected(pipe)) < 1e-5 < error(found, expected(stock(sdxl)))
 
 
-def test_statistics_are_safe_in_fp16():
-    norm, x = torch.nn.GroupNorm(2, 8).requires_grad_(False), (torch.randn(1, 8, 16, 16) * 400 + 2000).half()
-    wanted = norm(x.float())
-    assert error(normalise(norm.half(), x, moments(x, 2), False), wanted) < 1e-3
-
-
-@pytest.mark.parametrize("hidden", [None, -1, 8])
-def test_linfusion_equals_its_formula(hidden, tmp_path):
-    models.add_linfusion(models.sdxl_unet("tiny"), hidden, tmp_path / "l")
-    linear.apply_linfusion(unet := models.sdxl_unet("tiny"), str(tmp_path / "l"))
-    w = {k[2:]: v.double() for k, v in load_file(tmp_path / "l" / linear.WEIGHTS).items() if k.startswith("1.")}
-    attention = unet.get_submodule(
-        json.loads((tmp_path / "l/config.json").read_text())["modules_list"][1]["module_name"]
-    )
-    x = torch.randn(11, 32).double()
-
-    def features(name):
-        extra = x
-        if hidden != -1:
-            h = x @ w[f"{name}_.0.weight"].T + w[f"{name}_.0.bias"]
-            h = F.leaky_relu(F.layer_norm(h, h.shape[1:], w[f"{name}_.1.weight"], w[f"{name}_.1.bias"]))
-            extra = h @ w[f"{name}_.3.weight"].T + w[f"{name}_.3.bias"]
-        return (F.elu((x + extra) @ w[f"{name}.weight"].T) + 1).chunk(2, 1)
-
-    heads = zip(features("to_q"), features("to_k"), (x @ w["to_v.weight"].T).chunk(2, 1))
-    wanted = torch.cat([q @ (k.T @ v / 11) / (q @ k.mean(0) + 1e-4)[:, None] for q, k, v in heads], 1)
-    assert error(linear.attend(*linear.summarise(attention, x[None].float()))[0].detach(), wanted) < 1e-5
-
-
 def test_linfusion_in_uneven_bands_equals_one_device(sdxl, linfusion):
     options = {"linfusion": str(linfusion)}
     alone, plain = draw(sdxl, [(options, {}), ({}, {})])
     modes = [{"sync": "exact"}, {"warmup_steps": 1}, {"parallelism": "naive_patch"}]
     exact, stale, naive = (error(x, alone) for x in run_ranks(3, draw, sdxl, [(options | m, {}) for m in modes])[0])
     assert exact < 1e-5 < stale < naive and error(plain, alone) > 1e-3
-
-
-def test_traffic_at_3840_px_with_linfusion():
-    assert run_ranks(1, sdxl_counts.count, 3840, 8, {"split_batch": False}, True)[0]["received_mb"] <= 120
-
-
-def write_lora(path, module, seed):
-    down, up = torch.randn(2, 32, generator=seeded(seed)) / 4, torch.randn(32, 2, generator=seeded(seed)) / 4
-    save_file({f"unet.{module}.lora_A.weight": down, f"unet.{module}.lora_B.weight": up}, path)
-    return up @ down
-
-
-def test_loras_add_up_on_top_of_linfusion(sdxl, linfusion, tmp_path):
-    module = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
-    a, b = write_lora(tmp_path / "a.safetensors", module, 0), write_lora(tmp_path / "b:c.safetensors", module, 1)
-    loras = [f"{tmp_path}/a.safetensors:-0.5", f"{tmp_path}/b:c.safetensors"]
-    before, after = (
-        load_sdxl(sdxl, linfusion=str(linfusion), lora=chosen).unet.get_submodule(module) for chosen in ([], loras)
-    )
-    assert error(after.weight - before.weight, b - a / 2) < 1e-5
-    write_lora(tmp_path / "other.safetensors", "no.such.layer", 0)
-    with pytest.raises(UserError, match="LoRA"):
-        load_sdxl(sdxl, lora=[f"{tmp_path}/other.safetensors"])
 
 
 def test_init_image_and_two_pass_equal_diffusers_img2img(sdxl):
@@ -266,39 +190,6 @@ def test_large_pictures_decode_in_tiles(sdxl):
         pipe.stock.vae.decoder.register_forward_pre_hook(lambda _, args: seen.append(max(args[0].shape[2:])))
         tiled = pipe.decode(z)
     assert tiled.shape == whole.shape and max(seen) == 16 and psnr(tiled, whole) > 15
-
-
-class Operations(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += not func.is_view
-        return func(*args, **kwargs or {})
-
-
-@torch.no_grad()
-def test_tuning_copies_no_weights_and_compiles_whole():
-    unet = models.sdxl_unet("tiny").requires_grad_(False)
-    x, t, text, pooled, ids = (
-        torch.randn(2, 4, 8, 8),
-        torch.tensor([500.6] * 2),
-        torch.randn(2, 7, 32),
-        torch.randn(2, 16),
-        torch.ones(2, 6),
-    )
-    size = sum(p.nbytes for p in unet.parameters())
-    with Operations() as theirs:
-        wanted = unet(x, t, text, added_cond_kwargs={"text_embeds": pooled, "time_ids": ids})[0]
-    tune(unet)
-    storages = {
-        p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in [*unet.parameters(), *unet.buffers()]
-    }
-    inputs, model = ((x, t, text_keys_and_values(unet, text), pooled, ids), UNet(unet, Layers()))
-    with Operations() as ours:
-        assert error(model(*inputs), wanted) < 1e-5
-    assert sum(storages.values()) == size and ours.count < theirs.count
-    with torch.compiler.set_stance(force_backend="aot_eager"), torch._dynamo.config.patch(recompile_limit=64):
-        assert error(UNet(unet, Layers(compiled=True))(*inputs), wanted) < 1e-5
 
 
 def test_command_line_pictures_depend_on_neither_batch_nor_ranks(sdxl, vae, tmp_path):
@@ -341,8 +232,3 @@ def test_refusals(sdxl, tmp_path, capsys):
     assert not list(tmp_path.glob("out/*"))
     with pytest.raises(RuntimeError, match="at most 2 bands, not 3"):
         run_ranks(3, draw, sdxl, [({}, {"height": 64})])
-
-
-def test_force_upcast_keeps_the_vae_in_fp32(sdxl):
-    pipe = load_sdxl(sdxl, torch.float16)
-    assert (pipe.unet.dtype, pipe.vae.dtype) == (torch.float16, torch.float32)

@@ -15,18 +15,21 @@ import build_trt
 import prep_latents
 import sample_dit
 import train_dit
-from benchmarks import joyai_memory, joyai_models
-from benchmarks.joyai_models import run_upstream
-from benchmarks.local_ranks import run_ranks
 from common.data.dataset import Dataset
+from common.errors import UserError
 from common.models.dit_files import read_settings
 from common.models.tokens import round_length
 from common.runtime import fsdp, ranks
 from common.sampling.pipeline import length_class, load_pipeline
-from tests.helpers import call, error, metric, picture, pngs, refusal, write_pictures
-from tests.recorder import capture
+from testbed import joyai_memory, joyai_models
+from testbed.joyai_models import run_upstream
+from testbed.local_ranks import run_ranks
+from testbed.recorder import capture
+from tests.helpers import call, error, flags_of, metric, picture, pngs, refusal, write_pictures
 
 SHAPE = (1, 32, 48)
+
+
 LONG = "a red cat and a blue dog " * 30
 
 
@@ -143,6 +146,8 @@ def test_an_edit_takes_its_size_from_the_picture(pipeline):
     photo = [picture(0, 300, 400)]
     assert pipeline.choose_shape(photo) == [1, *JoyImageEditImageProcessor().get_default_height_width(photo[0])]
     assert pipeline.choose_shape(photo, height=96) == pipeline.choose_shape(photo, width=128) == [1, 96, 128]
+    with pytest.raises(UserError, match="give --height and --width"):
+        pipeline.choose_shape([picture(0, 4, 400)], height=1024)
     assert pipeline(["a cat"], [0], (1, 30, 43), 1, images=photo).shape == (1, 3, 1, 30, 43)
 
 
@@ -162,7 +167,7 @@ def test_the_command_draws_and_edits_under_graph_replay(layout, upstream, tmp_pa
 
 def share_of_the_dit(flags):
     with ranks.launch("cpu") as world:
-        dit = sample_dit.load(sample_dit.make_parser().parse_args(f"--prompt a {flags}".split()), world).dit
+        dit = sample_dit.load(flags_of(sample_dit, f"--prompt a {flags}"), world).dit
         return sum(fsdp.local(p).numel() for p in dit.parameters()) / sum(p.numel() for p in dit.parameters())
 
 
@@ -193,7 +198,7 @@ def test_the_full_size_model_fits_80_gb_and_offloaded_24():
 def test_each_part_has_its_flag_for_precision(joyai):
     flags = f"--model {joyai} --prompt a --dtype bf16 --vae-dtype fp32 --text-dtype fp16"
     with ranks.launch("cpu") as world:
-        ours = sample_dit.load(sample_dit.make_parser().parse_args(flags.split()), world)
+        ours = sample_dit.load(flags_of(sample_dit, flags), world)
     found = ours.dit.proj_out.weight.dtype, ours.vae.model.dtype, ours.text_encoder.model.dtype
     assert found == (torch.bfloat16, torch.float32, torch.float16)
     assert ours(["cat"], [0], SHAPE, 1, images=picture(0)).isfinite().all()
@@ -230,6 +235,8 @@ def test_what_a_pipeline_says_is_believed_or_named(joyai, tmp_path, capsys):
     edited(folder, "scheduler/scheduler_config.json", shift=1.5, use_karras_sigmas=True)
     assert read_settings(folder).shift == read_settings(folder / "transformer").shift == 1.5
     assert "use_karras_sigmas, which is not applied" in capsys.readouterr().err
+    shutil.rmtree(folder / "scheduler")
+    assert read_settings(folder).shift == 4 and "scheduler_config.json is missing" in capsys.readouterr().err
     edited(folder, "model_index.json", _class_name="FluxPipeline")
     assert "is a FluxPipeline" in refusal(capsys, sample, f"--model {folder} --prompt a --out {tmp_path}")
 
@@ -237,7 +244,10 @@ def test_what_a_pipeline_says_is_believed_or_named(joyai, tmp_path, capsys):
 def test_refusals(joyai, trained, tmp_path, capsys):
     picture(0).save(photo := tmp_path / "photo.png")
     (tmp_path / "cut.png").write_bytes(photo.read_bytes()[:200])
-    no_encoder = shutil.copytree(joyai, tmp_path / "partial", ignore=shutil.ignore_patterns("text_encoder"))
+    no_encoder, no_tokenizer, no_processor = (
+        shutil.copytree(joyai, tmp_path / f"lacking{i}", ignore=shutil.ignore_patterns(part))
+        for i, part in enumerate(["text_encoder", "tokenizer", "processor"])
+    )
     for flags, cause in {
         f"--model {trained} --image {photo}": "not trained to edit",
         f"--model {joyai} --image {photo} --image {photo}": "Edit-Plus",
@@ -246,5 +256,37 @@ def test_refusals(joyai, trained, tmp_path, capsys):
         f"--model {joyai} --image {photo} --frames 5": "--frames",
         f"--model {joyai} --image {photo} --engine {tmp_path}": "leave out --image",
         f"--model {no_encoder}": "text_encoder",
+        f"--model {no_tokenizer}": "tokenizer is missing",
+        f"--model {no_processor} --image {photo}": "processor is missing",
+        f"--model {trained} --editing edit": "--editing does not apply",
+        f"--model {joyai} --image {photo} --height 16 --width 4000": "200-fold",
     }.items():
         assert cause in refusal(capsys, sample, f"{flags} --prompt a --out {tmp_path}/out")
+
+
+def test_the_original_layout_can_be_told_that_it_is_edit_plus(original, upstream_plus):
+    found = load_pipeline(original, editing="edit-plus").denoise("a cat", [0], SHAPE, 2, images=None)
+    assert error(found, run_upstream(upstream_plus, "a cat", noise(0), 2)) < 1e-5
+
+
+def test_bare_weights_and_a_moved_folder_fine_tune_as_the_whole_model(joyai, tmp_path, capsys):
+    first = shutil.copytree(joyai, tmp_path / "first")
+    src = write_pictures(tmp_path / "src", [(32, 32)] * 6)
+    call(prep_latents, f"--src {src} --model {first} --size 32 --out {tmp_path}/data --device cpu")
+    bare = shutil.copytree(joyai / "transformer", tmp_path / "bare")
+    job = f"--data {tmp_path}/data --out {tmp_path}"
+    fine_tune(f"{job}/whole --init {first}")
+    fine_tune(f"{job}/from_bare --init {bare}")
+    assert "is taken for JoyAI-Image" in capsys.readouterr().out
+    moved = first.rename(tmp_path / "moved")
+    fine_tune(f"{job}/from_moved --init {moved}")
+    assert metric(tmp_path / "whole") == metric(tmp_path / "from_bare") == metric(tmp_path / "from_moved")
+    assert read_settings(tmp_path / "from_bare").rescale_guidance
+    assert load_pipeline(tmp_path / "from_moved").settings.vae == f"{moved}/vae"
+    load_pipeline(bare, vae=moved, t5=moved)
+    assert "no template is applied" in capsys.readouterr().err
+
+
+def test_prep_refuses_a_vae_that_the_model_cannot_take(joyai, vae, tmp_path, capsys):
+    flags = f"--src {write_pictures(tmp_path, [(32, 32)])} --model {joyai} --vae {vae} --size 32 --out {tmp_path}/out"
+    assert "takes 16 latent channels" in refusal(capsys, call, prep_latents, flags)

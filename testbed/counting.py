@@ -61,3 +61,32 @@ class RealIntegers(TorchDispatchMode):
                 return torch.ones(result.shape, dtype=result.dtype)
             return func(*args, **kwargs | {"device": torch.device("cpu")})
         return result
+
+
+class Traffic(TorchDispatchMode):
+    """The bytes that this rank hands to torch.distributed, and gets from it. A sum goes round a ring."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sent = 0
+        self.received = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "c10d":
+            self._count(func.overloadpacket.__name__, args)
+        return func(*args, **kwargs or {})
+
+    def _count(self, operation: str, args: Any) -> None:
+        size = sum(tensor.nbytes for tensor in tree_leaves(args[0]))
+        if operation == "send":
+            self.sent += size
+        elif operation == "recv_":
+            self.received += size
+        elif operation in ("allgather_", "allreduce_"):
+            gathering = operation == "allgather_"
+            ranks = torch.distributed.ProcessGroup.unbox(args[2 if gathering else 1]).size()
+            each_way = size * (1 if gathering else 2) * (ranks - 1) // ranks
+            self.sent += each_way
+            self.received += each_way
+        else:
+            raise NotImplementedError(f"the traffic of {operation} is not counted")

@@ -8,12 +8,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from benchmarks import models
 from common.models.vae import VAE
 from common.sdxl.files import load_sdxl
-from tests.helpers import error, prep, refusal, write_pictures
-from tests.test_single_file import VAE as LDM_NAMES
-from tests.test_single_file import rename
+from testbed import models
+from tests.helpers import LDM_VAE, error, prep, refusal, rename, write_pictures
 
 PLAYGROUND = {"latents_mean": [-1.7, 1.9, 2.1, 2.6], "latents_std": [8.5, 5.9, 6.5, 5.2], "scaling_factor": 0.5}
 
@@ -23,7 +21,7 @@ def bare(sdxl, tmp_path_factory):
     """The SDXL model's VAE as sdxl_vae.safetensors is published: the original names, and no config."""
     state = diffusers.AutoencoderKL.from_pretrained(sdxl / "vae").state_dict()
     path = tmp_path_factory.mktemp("bare") / "sdxl_vae.safetensors"
-    save_file({rename(key, LDM_NAMES): value for key, value in state.items()}, path)
+    save_file({rename(key, LDM_VAE): value for key, value in state.items()}, path)
     return path
 
 

@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 
 import build_trt
 import sample_dit
-from benchmarks import models
 from common.errors import UserError
 from common.models.dit_files import read_settings
 from common.models.settings import Settings
 from common.training.objective import Objective
+from testbed import models
 from tests.helpers import call, metric, prep, refusal, train, weights, write_pictures
 
 

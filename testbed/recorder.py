@@ -1,5 +1,8 @@
 """CUDA-graph semantics on a CPU: operations are recorded once and replayed into the same tensors, without Python."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -12,18 +15,18 @@ ILLEGAL = (
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
-        self.tape = []
+        self.tape: list[tuple[Any, ...]] = []
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in ILLEGAL:
             raise RuntimeError(f"{func} is not permitted while capturing")
         result = func(*args, **kwargs or {})
         self.tape.append((func, args, kwargs or {}, result))
         return result
 
-    def replay(self):
+    def replay(self) -> None:
         travelling = []
         for func, args, kwargs, recorded in self.tape:
             if func.namespace == "c10d":  # waits are not operations, so collectives end before the next arithmetic
@@ -38,7 +41,7 @@ class Recorder(TorchDispatchMode):
             torch.distributed.Work.unbox(work).wait()
 
 
-def capture(function):
+def capture(function: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
     with Recorder() as recorder:
         output = function()
     return recorder.replay, output

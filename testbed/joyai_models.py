@@ -12,7 +12,6 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from benchmarks.models import WORDS
 from common.models.dit import DiT, DiTConfig
 from common.models.joyai import PIPELINES, PUBLISHED
 from common.models.joyai_text import PICTURE, JoyTextEncoder, chat_template
@@ -20,6 +19,7 @@ from common.models.settings import Settings
 from common.models.vae import VAE
 from common.sampling.flow import FlowScheduler
 from common.sampling.pipeline import DiTPipeline
+from testbed.models import WORDS
 
 # The published configs, and the same shrunk. A tiny VAE keeps the published depth, which Wan's own key names assume.
 SIZES: dict[str, dict[str, dict[str, Any]]] = {

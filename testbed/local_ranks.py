@@ -14,7 +14,7 @@ import torch
 
 # Those imports start CUDA where there is a GPU, and it does not survive a fork.
 CONTEXT: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-CONTEXT.set_forkserver_preload(["benchmarks.preload"])
+CONTEXT.set_forkserver_preload(["testbed.preload"])
 
 
 def free_port() -> int:

@@ -2,25 +2,35 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import train_dit
-from benchmarks.local_ranks import run_ranks, start_ranks
-from common.data.dataset import Dataset, Order, split_batch
-from common.runtime import fsdp, ranks
+from common.models.dit_family import DIT
+from common.runtime import ranks
 from common.sampling.pipeline import load_pipeline
 from common.training.objective import Objective
-from common.training.optimizer import Optimizer, orthogonalise
-from tests.helpers import MICRO, call, error, metric, prep, refusal, train, wait_for, weights, write_pictures
+from common.training.setup import set_up
+from testbed.local_ranks import run_ranks, start_ranks
+from tests.helpers import (
+    MICRO,
+    call,
+    error,
+    flags_of,
+    metric,
+    prep,
+    refusal,
+    refusal_on_a_full_disk,
+    train,
+    wait_for,
+    weights,
+    write_pictures,
+)
 
 EVERYTHING = "--repa 0.5 --token-drop 0.5 --pooled-clip --caption-dropout 0.3 --val-samples 3 --save-every 2"
 
@@ -109,14 +119,11 @@ def test_a_signal_to_one_rank_saves_and_stops_all(number, latents, tmp_path):
     assert [int(p.name[5:]) for p in tmp_path.glob("checkpoints/*")] == metric(tmp_path, "step")[-1:]
 
 
-def train_on_a_full_disk(latents, out):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-    train(latents, out, EVERYTHING)
-
-
 def test_a_failed_save_is_an_error_and_keeps_the_checkpoints(latents, whole, tmp_path):
-    with pytest.raises(RuntimeError, match="SystemExit: 1"):
-        run_ranks(1, train_on_a_full_disk, latents, out := interrupted(whole, tmp_path / "run"))
+    out = interrupted(whole, tmp_path / "run")
+    (said,) = run_ranks(1, refusal_on_a_full_disk, 100_000, train, latents, out, EVERYTHING)
+    assert "cannot write a checkpoint" in said and "File too large" in said
+    assert [p.name[-1] for p in sorted(out.glob("checkpoints/step_*"))] == ["4", "6"]
     train(latents, out, EVERYTHING)
     assert torch.equal(weights(out), weights(whole))
 
@@ -191,69 +198,9 @@ def test_refusals(latents, whole, t5, tmp_path, capsys):
     assert "every checkpoint" in refusal(capsys, train, latents, out, EVERYTHING)
 
 
-@given(st.integers(1, 30), st.integers(0, 5), st.integers(0, 3))
-def test_an_epoch_shows_each_sample_once(latents, batch, held, epoch):
-    dataset = Dataset(latents)
-    order = Order(dataset, batch, 0, held)
-    batches = [order[epoch * order.steps_per_epoch + i] for i in range(order.steps_per_epoch)] + order.validation
-    assert sorted(np.concatenate(batches)) == list(range(22))
-    assert all(any(set(b) <= set(ids) for ids in dataset.buckets.values()) for b in batches)
-
-
-@given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 9), st.booleans())
-def test_ranks_share_a_batch_in_equal_rounds(size, count, micro, pad):
-    shares = [split_batch(np.arange(size), rank, count, micro, pad) for rank in range(count)]
-    total = sum(np.bincount(ids, w, size) for share in shares for ids, w in share)
-    assert len({len(share) for share in shares}) == 1 and total == pytest.approx(np.full(size, 1 / size))
-
-
-def test_mapped_rows_equal_numpys(latents):
-    files = [np.load(path) for path in sorted(latents.glob("*.npz"))]
-    expected = np.concatenate([f["1x32x32/latents"] for f in files if "1x32x32/latents" in f])
-    dataset = Dataset(latents)
-    assert np.array_equal(dataset.read(dataset.buckets[1, 4, 4][::-1], ["latents"])["latents"][:, :, 0], expected[::-1])
-
-
-@pytest.mark.parametrize("muon", [False, True])
-def test_updates_equal_torch_optim(muon):
-    torch.manual_seed(0)
-    ours, stock = (torch.nn.ModuleDict({"double_blocks": torch.nn.Linear(24, 40, bias=False)}) for _ in range(2))
-    stock.load_state_dict(ours.state_dict())
-    start = stock.double_blocks.weight.detach().clone()
-    options = {"adjust_lr_fn": "match_rms_adamw"} if muon else {"betas": (0.9, 0.95)}
-    reference = (torch.optim.Muon if muon else torch.optim.AdamW)(stock.parameters(), 0.01, weight_decay=0.1, **options)
-    with ranks.launch("cpu") as world:
-        optimizer, average = Optimizer(ours, fsdp.make_mesh(world), muon, torch.float32, 0.1), start
-        for _ in range(4):
-            stock.double_blocks.weight.grad = torch.randn(40, 24)
-            ours.double_blocks.weight.grad = stock.double_blocks.weight.grad * 2
-            optimizer.collect_gradients()
-            optimizer.step(0.01, 0.5, 0.1)
-            reference.step()
-            average = 0.1 * average + 0.9 * ours.double_blocks.weight.detach()
-    # torch's Muon iterates in bf16.
-    assert error(ours.double_blocks.weight.detach() - start, stock.double_blocks.weight.detach() - start) < (
-        0.05 if muon else 1e-5
-    )
-    assert error(optimizer.average("double_blocks.")["weight"], average) < 1e-6
-
-
-@given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([0, 1, 3]))
-def test_orthogonalise_equals_the_polynomial_of_the_singular_values(rows, columns, decay):
-    u, s, v = torch.linalg.svd(torch.randn(2, rows, columns, generator=torch.manual_seed(0)).double(), False)
-    s = s / torch.arange(1, s.shape[1] + 1) ** decay
-    x, s = u * s[:, None] @ v, s / s.norm(dim=1, keepdim=True)
-    for _ in range(5):
-        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-    assert error(orthogonalise(x.float()), u * s[:, None] @ v) < 5e-3
-    half = orthogonalise(x.bfloat16()).double()  # it can't hold small singular values, but must not blow them up
-    assert torch.linalg.matrix_norm(half, 2).max() < 1.3 and (decay or error(half, u * s[:, None] @ v) < 0.15)
-
-
 def count_collectives(latents, flags):
     with ranks.launch("cpu") as world:
-        args = train_dit.make_parser().parse_args(f"--data {latents} --model {MICRO} --batch 6 {flags}".split())
-        run = train_dit.make_run(args, world)
+        run = set_up(flags_of(train_dit, f"--data {latents} --model {MICRO} --batch 6 {flags}"), DIT, world)
         batches = run.load(max(run.order.buckets, key=len)[:6], 1, run.recipe)
         with torch.profiler.profile() as profile:
             run.step(1, batches, stop=False)

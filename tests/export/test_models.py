@@ -1,0 +1,111 @@
+"""Our models' exports against PyTorch, and their engines."""
+
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import TensorProto
+
+import build_trt
+import sample_dit
+import sample_sdxl
+from common.errors import UserError
+from common.export.onnx import Export, export_checked
+from testbed.local_ranks import run_ranks
+from tests.helpers import build, call, needs_rtx, pngs, record, refusal, train, write_lora
+
+
+def sdxl_sample(flags):
+    call(sample_sdxl, flags)
+
+
+@needs_rtx
+def test_dit_engine_and_its_export_in_the_sampler(trained, latents, tmp_path, capsys):
+    engines = tmp_path / "engines"
+    build(flags := f"--dit {trained} --out {engines} --batch 1:2:2 --frames 1:1:3")
+    made = record(engines / "dit.plan")
+    assert made["bytes"] == (engines / "dit.plan").stat().st_size > 100_000 and made["targets"] == ["sm89"]
+    assert made["inputs"]["latents"]["max"] == [4, 4, 3, 6, 6] and made["multiples"] == {"height": 16, "width": 16}
+    assert max(entry["error"] for entry in made["onnx_check"]["errors"].values()) < 1e-5
+    capsys.readouterr()
+    build(flags)
+    assert capsys.readouterr().out.count("is up to date") == 2
+
+    job = f"--model {trained} --prompt cat --prompt dog --prompt red --batch 2 --steps 4 --height 48"
+    job += f" --device cpu --out {tmp_path}"
+    call(sample_dit, f"{job}/torch")
+    call(sample_dit, f"{job}/onnx --engine {engines} --runtime onnx")
+    assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
+
+    train(latents, tmp_path / "other", "--steps 1 --pooled-clip")
+    job += f"/refused --engine {engines}"
+    for extra, cause in {
+        "": "needs a GPU",
+        "--runtime onnx --height 40": "multiple of 16",
+        "--runtime onnx --dtype fp16": "is fp32, not fp16",
+        f"--model {tmp_path}/other": "other weights",
+        f"--engine {tmp_path}": "missing",
+    }.items():
+        assert cause in refusal(capsys, call, sample_dit, f"{job} {extra}")
+    (engines / "dit.plan").write_bytes(b"cut")
+    assert "damaged" in refusal(capsys, call, sample_dit, job)
+    command = refusal(capsys, call, sample_dit, job := f"{job} --runtime onnx --width 80").partition(
+        "python build_trt.py "
+    )[2]
+    build_trt.main(shlex.split(command))
+    call(sample_dit, job)
+    assert pngs(tmp_path / "refused").shape == (3, 48, 80, 3)
+
+
+@needs_rtx
+@pytest.mark.parametrize(("dtype", "checked"), [("fp16", "the fp16 export"), ("bf16", "an fp32 export")])
+def test_half_precision_dit_keeps_norms_and_timesteps_wide(dtype, checked, trained, tmp_path):
+    build(f"--dit {trained} --out {tmp_path} --dtype {dtype} --height 32 --width 32 --text-len 8")
+    assert record(tmp_path / "dit.plan")["onnx_check"]["checked"].startswith(checked)
+    graph = onnx.load(tmp_path / "onnx/dit/model.onnx").graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    found = {
+        op: {types[n.output[0]] for n in graph.node if n.op_type == op}
+        for op in ("LayerNormalization", "Sin", "MatMul")
+    }
+    half = TensorProto.FLOAT16 if dtype == "fp16" else TensorProto.BFLOAT16
+    assert found == {"LayerNormalization": {TensorProto.FLOAT}, "Sin": {TensorProto.FLOAT}, "MatMul": {half}}
+
+
+@needs_rtx
+def test_sdxl_engines_and_their_exports_in_the_sampler(sdxl, tmp_path, capsys):
+    write_lora(lora := tmp_path / "ink.safetensors", "mid_block.attentions.0.proj_out", 0)
+    build(f"--sdxl {sdxl} --lora {lora}:4 --out {tmp_path} --height 40:128:168 --width 40:128:168")
+    job = f"--model {sdxl} --prompt {'x' * 90} --steps 3 --height 168 --width 72 --device cpu --out {tmp_path}"
+    sdxl_sample(f"{job}/plain")
+    sdxl_sample(f"{(job := f'--lora {lora}:4 {job}')}/torch")
+    assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "plain")).max() > 5
+    job = job.replace("--out", f"--engine {tmp_path} --runtime onnx --out")
+    run_ranks(2, sdxl_sample, f"{job}/onnx")
+    assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
+    assert "--height 40:128:256" in refusal(capsys, sdxl_sample, f"{job}/large --height 256")
+    with pytest.raises(RuntimeError, match="can't run in bands"):
+        run_ranks(2, load_in_bands, sdxl, tmp_path, f"{lora}:4")
+
+
+def load_in_bands(model, engine, lora):
+    options = dict(device="cpu", lora=lora, engine=engine, runtime="onnx", split_batch=False)
+    sample_sdxl.SDXLPipeline.from_pretrained(model, **options)("a cat")
+
+
+@needs_rtx
+def test_fp16_sdxl_with_linfusion_builds(sdxl, linfusion, tmp_path, capsys):
+    build(f"--sdxl {sdxl} --linfusion {linfusion} --dtype fp16 --out {tmp_path} --height 64 --width 64 --text-len 77")
+    assert [record(tmp_path / f"{name}.plan")["precision"] for name in ("unet", "vae")] == ["fp16", "fp32"]
+    job = f"--model {sdxl} --prompt a --engine {tmp_path} --runtime onnx --device cpu --out {tmp_path}/s"
+    assert "other weights" in refusal(capsys, sdxl_sample, job)
+
+
+def test_an_export_that_differs_is_not_kept(tmp_path):
+    model = torch.nn.Linear(3, 3)
+    export = Export(model, lambda x: model(x) + torch.compiler.is_exporting(), {"x": [2, 3]}, lambda _: 0)
+    with pytest.raises(UserError, match="differs from PyTorch"):
+        export_checked(export, tmp_path / "x/model.onnx", {}, torch.device("cpu"))
+    assert not list(tmp_path.iterdir())

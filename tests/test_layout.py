@@ -1,0 +1,64 @@
+"""The shape of the code that docs/architecture.md describes."""
+
+import ast
+import importlib
+import re
+
+from tests import interface
+from tests.helpers import ROOT, SCRIPTS
+
+LIBRARY = ROOT / "common"
+FOLDERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+
+
+def imported(path):
+    """The whole name of all that a file imports, also within functions."""
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def level(part):
+    """The modules at the top come before every folder."""
+    return FOLDERS.index(part) if part in FOLDERS else -1
+
+
+def test_the_top_is_small_and_each_folder_says_what_it_holds():
+    assert len(list(LIBRARY.glob("*.py"))) <= 10
+    assert sorted(FOLDERS) == sorted(path.parent.name for path in LIBRARY.glob("*/__init__.py"))
+    for folder in FOLDERS:
+        assert 1 <= len(importlib.import_module(f"common.{folder}").__doc__.splitlines()) <= 2
+        assert list(ROOT.glob(f"tests/{folder}/test_*.py")), folder
+
+
+def test_imports_run_one_way():
+    for path in LIBRARY.rglob("*.py"):
+        if path == LIBRARY / "__init__.py":  # it is no module of the top, but the package: it installs the old names
+            continue
+        own = level(path.relative_to(LIBRARY).parts[0])
+        for name in imported(path):
+            root, *inner = name.split(".")
+            assert root not in (*SCRIPTS, "tests", "testbed", "benchmarks"), (path, name)
+            assert root != "common" or level(inner[0]) <= own, (path, name)
+
+
+def test_the_library_does_not_depend_on_its_name():
+    for path in LIBRARY.rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) (common|diffusion_stages)\b", path.read_text(), re.MULTILINE), path
+
+
+def test_scripts_and_tests_stand_alone():
+    for script in SCRIPTS:
+        assert {name.split(".")[0] for name in imported(ROOT / f"{script}.py")}.isdisjoint([*SCRIPTS, "testbed"])
+    for path in [*ROOT.glob("tests/**/*.py"), *ROOT.glob("testbed/*.py")]:
+        for name in imported(path):
+            assert not re.match(r"benchmarks\b|tests\.(?!helpers\b|interface\b)", name), (path, name)
+
+
+def test_the_manual_has_every_name_that_is_offered():
+    offered = [name for module in interface.offering_modules() for name in module.__all__]
+    assert "SampleLogger" in offered and [name for name in offered if not interface.in_manual(name)] == []

@@ -1,0 +1,100 @@
+"""What training computes, against the same written out by hand on an unsharded model."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import train_dit
+from common.models.dit_family import DIT
+from common.models.dit_files import load_dit
+from common.runtime import fsdp, ranks
+from common.training.objective import Recipe
+from common.training.setup import set_up
+from tests.helpers import MICRO, error, flags_of, metric, train
+
+
+@pytest.fixture
+def make_run(latents):
+    with ranks.launch("cpu") as world:
+        yield lambda flags: set_up(flags_of(train_dit, f"--data {latents} --batch 6 {flags}"), DIT, world)
+
+
+def flow_loss(run, model, batch):
+    """Each sample's. `model` is called as a DiT is."""
+    clean, noise = batch["latents"].float(), batch["noise"]
+    sigma = batch["sigma"].view(-1, 1, 1, 1, 1)
+    velocity = model((1 - sigma) * clean + sigma * noise, 1000 * batch["sigma"], *run.objective.text(batch))
+    return (velocity - (noise - clean)).square().mean((1, 2, 3, 4))
+
+
+def test_a_step_descends_the_flow_loss_plus_the_misalignment(make_run, trained):
+    run = make_run(f"--init {trained} --repa 0.7 --optimizer adamw --grad-clip 0.01")
+    (batch,) = run.load(max(run.order.buckets, key=len)[:6], 1, run.recipe)
+    dit = load_dit(trained)
+    head = {name: fsdp.gather(p).detach().clone().requires_grad_() for name, p in run.model["repa"].named_parameters()}
+    tapped = []
+    dit.double_blocks[dit.config.num_layers // 3].register_forward_hook(lambda *call: tapped.append(call[2][0]))
+
+    flow = flow_loss(run, dit, batch).mean()
+    hidden = F.silu(F.linear(tapped[0], head["0.weight"], head["0.bias"]))
+    projected = F.linear(hidden, head["2.weight"], head["2.bias"])
+    cosine = (F.normalize(projected, dim=-1) * F.normalize(batch["dino"].float().flatten(1, 3), dim=-1)).sum(-1).mean()
+    (flow + 0.7 * (1 - cosine)).backward()
+    parameters = {f"dit.{name}": p for name, p in dit.named_parameters() if p.grad is not None}
+    parameters |= {f"repa.{name}": p for name, p in head.items()}
+    norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 0.01)
+
+    found, _ = run.step(1, [batch], stop=False)
+    wanted = [flow.item(), 1 - cosine.item(), norm.item()]
+    assert [found["loss"], found["repa_loss"], found["grad_norm"]] == pytest.approx(wanted, rel=1e-4)
+    # After one step, AdamW's momentum is a tenth of the clipped gradient.
+    momenta = torch.cat([fsdp.gather(run.optimizer.state[f"momentum.{name}"]).flatten() for name in parameters])
+    assert norm > 0.01 and error(10 * momenta, torch.cat([p.grad.flatten() for p in parameters.values()])) < 1e-3
+
+
+def test_dropped_tokens_are_aligned_with_their_own_features(make_run):
+    run = make_run(f"--model {MICRO} --repa 1 --token-drop 0.5")
+    (batch,) = run.load(max(run.order.buckets, key=len)[:6], 1, run.recipe)
+    teacher = batch["dino"].float().flatten(1, 3)
+    kept = torch.stack([tokens[keep] for tokens, keep in zip(teacher, batch["keep"])])
+    assert kept.shape[1] == teacher.shape[1] // 2 and len(batch["keep"].unique(dim=0)) > 1
+    perfect = copy.copy(run.objective)
+    perfect.predict = lambda _, x, *rest, **options: (x, kept)
+    assert perfect.losses({"dit": None, "repa": lambda features: features}, batch)[1] == pytest.approx(0, abs=1e-6)
+
+
+def test_validation_and_previews_show_the_average_that_is_saved(make_run, latents, tmp_path):
+    flags = "--lr 0.03 --decay 0 --val-samples 5 --preview-every 8"
+    for name, decay in (("average", 0.9), ("last", 0)):
+        train(latents, tmp_path / name, f"{flags} --ema {decay}")
+    assert metric(tmp_path / "average") == metric(tmp_path / "last")
+
+    run = make_run(f"--model {MICRO} --val-samples 5")
+    batches = [batch for ids in run.order.validation for batch in run.load(ids, 0, Recipe(timesteps="uniform"))]
+    by_hand = {}
+    for name in ("average", "last"):
+        by_hand[name] = torch.cat([flow_loss(run, load_dit(tmp_path / name), batch) for batch in batches]).mean().item()
+        assert metric(tmp_path / name, "val_loss") == pytest.approx([by_hand[name]], rel=1e-5)
+    assert by_hand["average"] != pytest.approx(by_hand["last"], rel=1e-3)
+    assert len({path.read_bytes() for path in tmp_path.glob("*/previews/*.png")}) == 2
+
+
+@pytest.mark.parametrize(("timesteps", "quartile"), [("uniform", 0.25), ("logit-normal", 1 / (1 + np.exp(0.6745)))])
+def test_noise_levels_and_dropped_captions_have_their_distributions(timesteps, quartile, make_run):
+    run = make_run(f"--model {MICRO} --shift 3 --timesteps {timesteps} --caption-dropout 0.3")
+    ids = max(run.order.buckets, key=len)
+    batches = [run.objective.draw(ids, np.ones(len(ids)), step, run.recipe) for step in range(300)]
+    sigma, noise = (torch.cat([batch[name] for batch in batches]) for name in ("sigma", "noise"))
+    shifted = [3 * s / (1 + 2 * s) for s in (quartile, 0.5, 1 - quartile)]
+    assert np.quantile(sigma, [0.25, 0.5, 0.75]) == pytest.approx(shifted, abs=0.02)
+    assert len(noise.unique(dim=0)) == len(noise) and [noise.mean(), noise.std()] == pytest.approx([0, 1], abs=0.01)
+    tokens = torch.cat([run.objective.text(batch)[1].sum(1) for batch in batches])
+    assert (tokens == 1).float().mean() == pytest.approx(0.3, abs=0.03)  # the empty caption is its end marker
+
+
+def test_the_rate_warms_up_holds_and_decays(latents, tmp_path):
+    train(latents, tmp_path, "--steps 8 --warmup-steps 2 --decay 0.5 --lr 0.004")
+    assert metric(tmp_path, "lr") == pytest.approx([0.002, 0.004, 0.004, 0.004, 0.004, 0.003, 0.002, 0.001])
