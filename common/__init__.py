@@ -3,3 +3,4 @@
 from .compat import imports as _imports
 
 _imports.install(__name__)
+__getattr__ = _imports.released_module

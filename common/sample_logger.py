@@ -3,6 +3,7 @@
 import collections
 import io
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from .errors import require
 from .pixels import contact_sheet, save_mp4, save_png, to_pil, to_uint8
 from .tensors import crop_tensors_to_match
 
-__all__ = ["SampleLogger"]
+__all__ = ["TRACKERS", "SampleLogger"]
 
 TRACKERS = ("tensorboard", "wandb")
 Items = Tensor | Sequence[Tensor]
@@ -29,6 +30,8 @@ def _check(items: Items) -> None:
     if wrong or not len(items):
         wanted = "a batch or a list of pictures (1 or 3, H, W) or clips (1 or 3, T, H, W)"
         raise ValueError(f"expected {wanted}, got {f'an item of {wrong[0]}' if wrong else 'no items'}")
+    if any(shape[:2] == (1, 3) and len(shape) == 4 for shape in shapes):
+        warnings.warn("(1, 3, H, W) is logged as 3 grey frames: if it is one RGB frame, put C before T", stacklevel=3)
 
 
 def _sheets(items: Sequence[Tensor], labels: Sequence[str]) -> list[Image.Image]:
@@ -100,17 +103,25 @@ class SampleLogger:
         originals: Items | None = None,
         step: int | None = None,
         labels: Sequence[str] = (),
+        force: bool = False,
     ) -> Path | None:
         """Logs pictures (B, C, H, W) or clips (B, C, T, H, W), each to the right of its original if given.
 
         A list of (C, H, W) or (C, T, H, W), of any sizes, serves as a batch. C is 1 or 3; values are uint8 or in
         `value_range`. The rank alone tells clips from pictures, and a clip of one frame is a picture.
-        Returns the file, or None if this call is passed over.
+        Returns the file, or None if this call is passed over. With `force`, rank 0 passes over none.
         """
         _check(samples)
+        if originals is not None:
+            _check(originals)
+            if len(originals) != len(samples):
+                warnings.warn(
+                    f"{len(samples)} samples, {len(originals)} originals: only pairs are logged", stacklevel=2
+                )
         if tag not in self._asked:
             self.should_log(tag)
-        if not self._asked.pop(tag):
+        due = self._asked.pop(tag)
+        if not (due or (force and is_main())):
             return None
         step = self._calls[tag] - 1 if step is None else step
         items = self._as_uint8(samples)

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 __all__ = [
+    "Extent",
+    "PatchSize",
     "SparseTensor",
     "TemporalSlice",
     "batch_tensor_to_sparse",

@@ -1,7 +1,7 @@
 """Group means, resizing and cropping."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -116,11 +116,7 @@ def _resample(
     return out.to(imgs.dtype)
 
 
-@overload
-def resize_and_crop(imgs: Pictures, *args: Any, **kwargs: Any) -> Tensor: ...
-@overload
-def resize_and_crop(imgs: Sequence[Pictures], *args: Any, **kwargs: Any) -> list[Tensor]: ...
-def resize_and_crop(  # type: ignore[misc]
+def resize_and_crop(
     imgs: Pictures | Sequence[Pictures],
     target_length: int | tuple[int, int] = 256,
     crop: str | Positions = "center",
@@ -128,7 +124,7 @@ def resize_and_crop(  # type: ignore[misc]
     reduced_from: tuple[int, int, int] | None = None,
     *,
     crop_pos: Positions | None = None,
-) -> Tensor | list[Tensor]:
+) -> Any:
     """Scales pictures to cover the target and crops them to it, in one antialiased resampling.
 
     imgs: (C, H, W), (B, C, H, W) or (B, C, T, H, W), whose rank and dtype the result keeps; or a Pillow picture,
@@ -160,11 +156,11 @@ def crop_tensors_to_match(
     Two lists are cropped pair by pair, and give two lists.
     `clamp=(-1, 1)` also limits both to the pixel range. Leave it out for latents, which have no such range.
     """
-    if not (isinstance(reconstructions, Tensor) and isinstance(references, Tensor)):
+    if isinstance(reconstructions, list | tuple) or isinstance(references, list | tuple):
         if len(reconstructions) != len(references):
             raise ValueError(f"{len(reconstructions)} reconstructions have {len(references)} references")
         pairs = [crop_tensors_to_match(a, b, clamp) for a, b in zip(reconstructions, references)]
-        return [a for a, _ in pairs], [b for _, b in pairs]
+        return [a for a, _ in pairs], [b for _, b in pairs]  # type: ignore[return-value]
     if reconstructions.ndim != references.ndim:
         raise ValueError(f"ranks differ: {tuple(reconstructions.shape)} and {tuple(references.shape)}")
     common = tuple(slice(min(a, b)) for a, b in zip(reconstructions.shape, references.shape))

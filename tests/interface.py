@@ -36,7 +36,8 @@ def offering_modules():
 def offered(module):
     for name in module.__all__:
         value = getattr(module, name)
-        yield name, value
+        if inspect.isroutine(value) or inspect.isclass(value):
+            yield name, value
         for member in vars(value) if inspect.isclass(value) else ():
             if inspect.isroutine(getattr(value, member)) and (member == "__call__" or in_manual(member)):
                 yield f"{name}.{member}", getattr(value, member)

@@ -74,3 +74,14 @@ def test_lists_of_different_sizes(tmp_path):
     for wrong in ([], [torch.zeros(4, 4, 3)], torch.zeros(3, 4, 4)):
         with pytest.raises(ValueError, match="a batch or a list"):
             logger.log("c", wrong)
+
+
+def test_a_forced_call_is_logged_and_doubtful_input_is_named(tmp_path):
+    logger, x = SampleLogger(tmp_path, every=5), torch.zeros(2, 3, 4, 4)
+    assert [logger.log("a", x, force=True).name for _ in range(2)] == ["a_0000000.png", "a_0000001.png"]
+    with pytest.warns(match="put C before T"):
+        logger.log("b", x[:, None])
+    with pytest.warns(match="only pairs"):
+        logger.log("c", x, x[:1])
+    with pytest.raises(ValueError, match=r"an item of \(4, 4, 3\)"):
+        logger.log("d", x, x.movedim(1, -1))

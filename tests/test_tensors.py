@@ -121,5 +121,6 @@ def test_two_lists_are_cropped_pair_by_pair():
     found = crop_tensors_to_match(xs, ys)
     torch.testing.assert_close(found, ([xs[0][:, :4], xs[1][..., :5]], [ys[0][..., :4], ys[1][:, :2]]))
     assert all((x == 1).all() for x in crop_tensors_to_match(xs, ys, clamp=(-1, 1))[0])
+    assert crop_tensors_to_match(xs[0].numpy(), ys[0])[0].shape == (3, 4, 4)  # an array is no list
     with pytest.raises(ValueError, match="2 reconstructions have 1"):
         crop_tensors_to_match(xs, ys[:1])

@@ -119,6 +119,13 @@ class _Finder:
         return spec
 
 
+def released_module(name: str) -> ModuleType:
+    """The package's `__getattr__`: importing one flat module used to make many others its attributes."""
+    if name not in RELEASED:
+        raise AttributeError(f"module '{LIBRARY}' has no attribute '{name}'")
+    return importlib.import_module(f"{LIBRARY}.{name}")
+
+
 def install(package: str) -> None:
     """Makes `package` a name of the library, under which its modules have both today's and their released names."""
     sys.modules[package] = sys.modules[LIBRARY]

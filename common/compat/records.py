@@ -24,5 +24,7 @@ class Source(SourceShard):
         return kind.open(scratch, fields)
 
 
-# Whatever `find_sources` gave had both fields.
+# Whatever `find_sources` gave was a Source, and had both fields.
+for kind in (FolderPart, Tar, HubTar):
+    Source.register(kind)
 SourceShard.listing = SourceShard.hub = None  # type: ignore[attr-defined]

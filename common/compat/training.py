@@ -23,8 +23,14 @@ from ..training.optimizer import Optimizer
 from ..training.settings import choose_settings, recorded_by_init
 
 
+@dataclasses.dataclass(init=False)
 class Run(run.Run):
     """A settled namespace has the fields of both `Flags` and `Plan`, so it stands for both."""
+
+    args: Any
+    flags: Any = dataclasses.field(init=False)
+    plan: Any = dataclasses.field(init=False)
+    family: Any = dataclasses.field(init=False)
 
     def __init__(
         self,
@@ -43,6 +49,10 @@ class Run(run.Run):
         )
         self.args = args
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        for each in ("args", "flags", "plan") if name == "args" else (name,):
+            super().__setattr__(each, value)
+
 
 def make_run(args: Any, world: World) -> Run:
     made: Any = setup.set_up(args, DIT, world)
@@ -53,7 +63,7 @@ def make_run(args: Any, world: World) -> Run:
 
 
 def data_settings(args: Any, dataset: Dataset) -> Settings:
-    settings = choose_settings(args, dataset, recorded_by_init(args))
+    settings = choose_settings(args, dataset, recorded_by_init(args, DIT))
     args.repa = plan.repa_weight(args, bool(settings.dino_dim))
     return settings
 

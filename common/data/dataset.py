@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -105,7 +106,7 @@ class Order:
         self.batch, self.seed = batch, seed
         self.buckets = [ids[~held[ids]] for ids in dataset.buckets.values()]
         self.validation = [b for ids in dataset.buckets.values() for b in self._cut(ids[held[ids]])]
-        self.steps_per_epoch = sum(-(-len(ids) // batch) for ids in self.buckets)
+        self.steps_per_epoch = sum(math.ceil(len(ids) / batch) for ids in self.buckets)
         self._epoch, self._batches = -1, list[np.ndarray]()
 
     def _cut(self, ids: np.ndarray) -> list[np.ndarray]:
@@ -128,7 +129,7 @@ def split_batch(ids: np.ndarray, rank: int, ranks: int, micro: int, pad: bool) -
     sample at weight 0. With `pad` every micro-batch is full, which spares a compiled model new shapes.
     """
     mine, parts = ids[rank::ranks], []
-    for start in range(0, -(-len(ids) // ranks), micro):
+    for start in range(0, math.ceil(len(ids) / ranks), micro):
         part = mine[start : start + micro]
         size = micro if pad else max(len(part), 1)
         weights = (np.arange(size) < len(part)) / len(ids)

@@ -137,7 +137,7 @@ class DiT(nn.Module):
     def set_attention(self, attention: Attention) -> None:
         """Replaces `joint_attention` in every block: by another kernel, or by one that spans ranks."""
         for block in self.double_blocks:
-            block.attention = attention  # type: ignore[assignment]
+            vars(block)["attention"] = attention  # not as a child, were it a module: checkpoints keep their keys
 
     def _rope(self, grid: tuple[int, ...], device: torch.device, first_frame: int = 0) -> Tensor:
         """(1, t * h * w, 2, d), from arange alone: linspace, complex numbers and float64 don't export."""

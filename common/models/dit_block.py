@@ -109,12 +109,12 @@ class Block(nn.Module):
     """Picture and text tokens have their own weights and meet in one attention."""
 
     recompute = False  # activation checkpointing
+    attention: Attention = staticmethod(joint_attention)
 
     def __init__(self, config: "DiTConfig", last: bool) -> None:
         super().__init__()
         self.heads = config.num_attention_heads
         self.last = last
-        self.attention: Attention = joint_attention
         inner = int(config.hidden_size * config.mlp_width_ratio)
         for prefix in ("img", "txt"):
             for name, layer in _new_stream(config.hidden_size, self.heads, inner)._asdict().items():

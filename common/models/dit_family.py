@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..runtime import fsdp
 from ..runtime.hashes import hash_tensors
 from .dit import DiT, DiTConfig
-from .dit_files import Weights, config_fields, make_config, save_dit
+from .dit_files import Weights, config_fields, make_config, read_settings, save_dit
 from .encoders import TextEncoder, text_width
 from .family import Family, Request
 from .settings import Settings
@@ -85,6 +85,7 @@ DIT = Family(
     blocks=_blocks,
     recompute=_recompute,
     load=_load,
+    read_settings=read_settings,
     fingerprint=_fingerprint,
     load_text_encoder=_load_text_encoder,
     predict=operator.call,

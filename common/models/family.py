@@ -47,6 +47,8 @@ class Family:
     recompute: Callable[[Any], None]
     # (model, init or None, seed, device) fills this rank's rows of the weights
     load: Callable[[Any, str | None, int, torch.device], None]
+    # (init) -> what those weights say about their VAE, text encoding and shift
+    read_settings: Callable[[str], Settings]
     # (init) -> a short text that tells those weights from others
     fingerprint: Callable[[str], str]
     # (settings, config, device, dtype)

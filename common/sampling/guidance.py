@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # (x, noise level, step number) -> a prediction. The level is a sigma or a timestep, as the solver counts it.
@@ -11,7 +12,12 @@ Model = Callable[[Tensor, Any, int], Tensor]
 Branches = Callable[[Tensor, Any, int], Sequence[Tensor]]
 
 
-def guide(branches: Branches, scale: float, keep_norm: bool = False) -> Model:
+def lerp_as_diffusers(without: Tensor, with_text: Tensor, scale: float) -> Tensor:
+    """torch.lerp rounds differently, which would change the last bits of SDXL's pictures."""
+    return without + scale * (with_text - without)
+
+
+def guide(branches: Branches, scale: float, keep_norm: bool = False, mix: Callable[..., Tensor] = torch.lerp) -> Model:
     """keep_norm: the result has the length, over the channels, of the prompt's own prediction."""
 
     def guided(x: Tensor, level: Any, step: int) -> Tensor:
@@ -19,7 +25,7 @@ def guide(branches: Branches, scale: float, keep_norm: bool = False) -> Model:
         if len(predictions) == 1:
             return predictions[0]
         without, with_text = predictions
-        mixed = without.lerp(with_text, scale)
+        mixed = mix(without, with_text, scale)
         if not keep_norm:
             return mixed
         wanted = with_text.norm(dim=1, keepdim=True)

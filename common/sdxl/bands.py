@@ -7,6 +7,7 @@ during the step before, and its own values travel behind the layers that follow 
 
 import collections
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ Swap = tuple[int, Tensor, Tensor]  # a peer, what to send it, and where its answ
 
 def split_rows(rows: int, parts: int, unit: int = 1) -> list[int]:
     """The most even band heights whose cuts lie on multiples of `unit`, so that every level halves alike."""
-    units = -(-rows // unit)
+    units = math.ceil(rows / unit)
     if parts > units:
         raise UserError(
             f"a latent side of {rows} makes at most {units} bands, not {parts}: use fewer ranks or a larger picture"
@@ -68,7 +69,7 @@ class Bands:
         self._unpack: list[tuple[Tensor, list[Tensor]]] = []
 
     def _rows(self) -> list[int]:
-        return [-(-height // 2**self.level) for height in self.heights]
+        return [math.ceil(height / 2**self.level) for height in self.heights]
 
     def _buffer(self, key: Hashable, like: Tensor, *shape: int) -> Tensor:
         # Queued receives may start now: the layers that read their buffers have been launched.

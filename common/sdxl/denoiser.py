@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import UserError
 from ..runtime.graphs import Capture, Graphed
 from ..runtime.ranks import World
-from ..sampling.guidance import guide
+from ..sampling.guidance import guide, lerp_as_diffusers
 from .bands import Bands, gather_bands, split_rows
 from .layers import Layers
 from .unet import UNet, text_keys_and_values
@@ -118,4 +118,5 @@ class Denoiser:
         self, latents: Tensor, timestep: Tensor, step: int, condition: Sequence[Tensor], guidance: float
     ) -> Tensor:
         """The guided prediction."""
-        return guide(functools.partial(self.predict, condition=condition), guidance)(latents, timestep, step)
+        branches = functools.partial(self.predict, condition=condition)
+        return guide(branches, guidance, mix=lerp_as_diffusers)(latents, timestep, step)

@@ -25,7 +25,7 @@ from ..models.vae import TILE_ABOVE, VAE
 from ..pixels import to_float, to_pil
 from ..runtime import ranks
 from ..runtime.graphs import default_capture, prepare_compiler
-from ..sampling.guidance import guide
+from ..sampling.guidance import guide, lerp_as_diffusers
 from ..sampling.prompts import draw_noise, make_generators
 from ..sampling.solvers import follow_scheduler
 from ..tensors import resize_and_crop
@@ -193,7 +193,8 @@ class SDXLPipeline:
             return denoiser.predict(x, on_device[step], step, condition)
 
         steps_shown = progress(timesteps, **self._progress)
-        latents = follow_scheduler(guide(branches, guidance), latents, scheduler, steps_shown, generators)
+        model = guide(branches, guidance, mix=lerp_as_diffusers)
+        latents = follow_scheduler(model, latents, scheduler, steps_shown, generators)
         if not latents.isfinite().all():
             raise UserError("the UNet gave NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return latents

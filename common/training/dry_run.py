@@ -65,7 +65,7 @@ def print_plan(flags: Flags, family: Family) -> None:
     """For a run on --world-size ranks."""
     if flags.data:
         dataset = Dataset(flags.data)
-        settings = choose_settings(flags, dataset, recorded_by_init(flags))
+        settings = choose_settings(flags, dataset, recorded_by_init(flags, family))
         buckets = {extent: len(ids) for extent, ids in dataset.buckets.items()}
         text = _text_tokens(dataset, settings)
     else:

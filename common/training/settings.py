@@ -8,8 +8,8 @@ from ..console import log, warn
 from ..data.dataset import Dataset
 from ..errors import UserError
 from ..models import hub, joyai
-from ..models.dit_files import read_settings
 from ..models.encoders import TextEncoder, check_text_encoder
+from ..models.family import Family
 from ..models.settings import Settings
 from .checkpoints import newest_record
 from .flags import Flags
@@ -25,8 +25,8 @@ def follows_init(flags: Flags) -> bool:
     return record is None or record.get("follows_init", False)
 
 
-def recorded_by_init(flags: Flags) -> Settings:
-    return read_settings(flags.init) if flags.init and follows_init(flags) else Settings()
+def recorded_by_init(flags: Flags, family: Family) -> Settings:
+    return family.read_settings(flags.init) if flags.init and follows_init(flags) else Settings()
 
 
 def _choose_vae(dataset: Dataset, model: Settings, vae: str | None, vae_config: str | None) -> Settings:

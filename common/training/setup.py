@@ -59,7 +59,7 @@ def set_up(flags: Flags, family: Family, world: World) -> Run:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     dataset = Dataset(flags.data)
-    start = recorded_by_init(flags)
+    start = recorded_by_init(flags, family)
     settings = choose_settings(flags, dataset, start)
     check_captions(dataset, settings)
     config = configure(flags, family, settings)

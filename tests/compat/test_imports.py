@@ -1,5 +1,6 @@
 """Programs written against the flat `common/`, and against the scripts' helpers."""
 
+import dataclasses
 import importlib
 import pickle
 import pkgutil
@@ -43,6 +44,9 @@ def test_old_spellings_of_an_import():
 
     assert common.dit_pipeline.load_pipeline is sampling.load_pipeline and ranks is common.runtime.ranks
     assert UserError is common.errors.UserError and to_pil is common.pixels.to_pil
+    vars(common).pop("cache", None)  # as before its first import
+    assert common.cache.Cache is common.data.ledger.Cache
+    assert isinstance(common.data.sources.Tar("a.tar", "", 0), common.sources.Source)
     assert pickle.loads(b"ccommon.dit\nDiTConfig\n.") is common.models.dit.DiTConfig
 
 
@@ -60,6 +64,7 @@ def test_a_program_made_of_the_trainers_helpers_trains_as_the_script(latents, tm
         pipeline = run.settings | {"least_shift": run.objective.flow.least_shift}
         save_dit(tmp_path / "model", run.config, run.optimizer.average("dit."), pipeline)
     assert torch.equal(weights(tmp_path), weights(tmp_path / "script"))
+    assert dataclasses.replace(run, recipe=None).flags is args
     assert train_dit.learning_rate(args, 2) == metric(tmp_path, "lr")[1]
 
 

@@ -29,3 +29,25 @@ def test_mapped_rows_equal_numpys(latents):
     expected = np.concatenate([f["1x32x32/latents"] for f in files if "1x32x32/latents" in f])
     dataset = Dataset(latents)
     assert np.array_equal(dataset.read(dataset.buckets[1, 4, 4][::-1], ["latents"])["latents"][:, :, 0], expected[::-1])
+
+
+def test_epochs_and_seeds_differ_in_order_and_agree_on_what_is_held_out(latents):
+    dataset = Dataset(latents)
+    one, other = (Order(dataset, 4, seed, 5) for seed in (0, 1))
+
+    def epoch(order, number):
+        return tuple(np.concatenate([order[number * order.steps_per_epoch + i] for i in range(order.steps_per_epoch)]))
+
+    assert len({epoch(order, number) for order in (one, other) for number in range(3)}) == 6
+    assert np.array_equal(np.concatenate(one.validation), np.concatenate(other.validation))
+
+
+def test_a_users_fortran_arrays_are_read_and_other_values_are_other_data(tmp_path):
+    ids, fingerprints = np.ones((5, 2), np.int32), set()
+    for seed in range(2):
+        values = np.asfortranarray(np.random.default_rng(seed).random((5, 4, 2, 3), np.float32))
+        np.savez(tmp_path / "a.npz", latents=values, t5_ids=ids, t5_mask=ids)
+        dataset = Dataset(tmp_path)
+        assert np.array_equal(dataset.read(np.array([3, 1]), ["latents"])["latents"][:, :, 0], values[[3, 1]])
+        fingerprints.add(dataset.fingerprint)
+    assert len(fingerprints) == 2

@@ -146,3 +146,9 @@ def test_a_cut_off_tar_is_reported(cut, t5, tmp_path):
     tar.write_bytes(damaged[cut])
     result = prep(tar, tmp_path / "out", t5)
     assert list(result.captions) == ["0", "1"] and result.skipped[str(tar)] == "cut-off tar"
+
+
+def test_a_tar_that_changes_and_keeps_its_size_is_made_again(t5, tmp_path):
+    for caption in (b"cat", b"dog"):
+        tar = write_tar(tmp_path / "a.tar", [("a.png", PNG), ("a.txt", caption)])
+        assert prep(tar, tmp_path / "out", t5).captions == {"a": caption.decode()}

@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 from common.media.pictures import decode_picture, open_picture
 from common.pixels import psnr, to_float
@@ -56,3 +56,13 @@ def test_draft_decoding_keeps_the_crop():
     source = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 55, 3), np.uint8)).resize((555, 403))
     fast, exact = (torch.tensor(decoded(encoded(source, "JPEG", quality=95), (64, 64), exact=e)) for e in (False, True))
     assert 36 < psnr(to_float(fast), to_float(exact)) < 100
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_reported_and_decoded_as_pillow_shows_it(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    data = encoded(picture(0, 24, 40), exif=exif)
+    shown = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+    assert open_picture(io.BytesIO(data))[1] == shown.shape[:2]
+    assert np.array_equal(decoded(data, shown.shape[:2]), shown)

@@ -1,10 +1,13 @@
 """Videos as clips."""
 
+from fractions import Fraction
+
 import av
 import numpy as np
 import torch
 from PIL import Image
 
+from common.media.video import read_frames
 from common.pixels import save_mp4
 from tests.helpers import (
     metric,
@@ -70,3 +73,13 @@ def test_video_rotation(t5, tmp_path):
             video.mux(stream.encode(frame))
     clip = prep(tmp_path / "src", tmp_path / "out", t5, "--frames 2").shards[0]["2x32x32/latents"]
     assert np.abs((clip[0, :, 0].transpose(1, 2, 0) + 1) * 127.5 - np.asarray(upright)).mean() < 4
+
+
+def test_wide_pixels_are_made_square(tmp_path):
+    with av.open(tmp_path / "v.mp4", "w") as video:
+        stream = video.add_stream("libx264", 10, width=32, height=32)
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+        for frame in (av.VideoFrame.from_image(picture(0, 32, 32)), None):
+            video.mux(stream.encode(frame))
+    with open(tmp_path / "v.mp4", "rb") as file:
+        assert [frame.size for frame in read_frames(file, None)] == [(48, 32)]

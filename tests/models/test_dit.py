@@ -72,8 +72,9 @@ def test_every_checkpoint_form_loads(form, oracle, dit, tmp_path, monkeypatch):
         save_dit(tmp_path / "model", dit.config, dit.state_dict(), {})
         assert len(list(tmp_path.glob("model/*.safetensors"))) > 3
     else:
+        compiled_in_ddp = {f"module._orig_mod.{name}": value for name, value in dit.state_dict().items()}
         torch.save(
-            {"model": dit.state_dict(), "step": 3} if form == "wrapped" else oracle.state_dict(),
+            {"model": compiled_in_ddp, "step": 3} if form == "wrapped" else oracle.state_dict(),
             path := tmp_path / "a.pt",
         )
     assert torch.equal(load_dit(path)(*dit_inputs()), dit(*dit_inputs()))
@@ -122,3 +123,13 @@ def test_attention_can_be_replaced_from_outside(oracle, dit):
     assert error(changed(*dit_inputs()), oracle(*dit_inputs()).sample) < 1e-5
     dit(*dit_inputs())  # another model keeps its own
     assert calls == [(2, 6, 2, 32)] * 3
+
+
+def test_the_pooled_caption_is_added_to_the_timesteps_embedding(oracle, dit):
+    pooled_dit = DiT(dataclasses.replace(dit.config, pooled_dim=6)).requires_grad_(False)
+    pooled_dit.load_state_dict(dit.state_dict(), strict=False)
+    batch, pooled = dit_inputs(), torch.randn(2, 6)
+    extra = pooled_dit.condition_embedder.pooled_embedder(pooled)
+    with oracle.condition_embedder.time_embedder.register_forward_hook(lambda *call: call[2] + extra):
+        expected = oracle(*batch).sample
+    assert error(pooled_dit(*batch, None, pooled), expected) < 1e-5 < error(dit(*batch), expected)

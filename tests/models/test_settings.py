@@ -19,7 +19,7 @@ from common.models.dit_files import read_settings
 from common.models.settings import Settings
 from common.training.objective import Objective
 from testbed import models
-from tests.helpers import call, metric, prep, refusal, train, weights, write_pictures
+from tests.helpers import ROOT, call, metric, prep, refusal, train, weights, write_pictures
 
 
 @pytest.fixture(scope="module")
@@ -117,3 +117,9 @@ def test_the_printed_rebuild_command_works_for_bare_weights(trained, vae, t5, cl
     said = refusal(capsys, call, sample_dit, f"{job} --engine {tmp_path}/engines --runtime onnx")
     args = build_trt.make_parser().parse_args(shlex.split(said.partition("python build_trt.py ")[2]))
     assert (args.dit, args.vae) == (f"{tmp_path}/model.safetensors", str(vae))
+
+
+def test_a_stored_model_still_knows_its_encoder(tmp_path, capsys):
+    v1, v3 = ROOT / "tests/stored/v1", ROOT / "tests/stored/v3"
+    train(v1 / "latents", tmp_path, f"--model {v1}/config.json --init {v3}/run --t5 {v1}/t5 --steps 1")
+    assert read_settings(tmp_path).text_digest == read_settings(v3 / "run").text_digest is not None

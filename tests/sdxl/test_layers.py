@@ -16,9 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from common.errors import UserError
 from common.runtime import ranks
 from common.sdxl import linfusion as linear
-from common.sdxl.bands import split_rows
+from common.sdxl.bands import Bands, split_rows
 from common.sdxl.denoiser import Denoiser, Options
 from common.sdxl.layers import Layers, moments, normalise
+from common.sdxl.text import encode_prompt
 from common.sdxl.unet import UNet, text_keys_and_values, tune
 from testbed import models, sdxl_counts
 from testbed.counting import Traffic
@@ -153,3 +154,32 @@ def test_residuals_between_the_down_and_the_up_path_equal_diffusers():
     residuals = {"down_block_additional_residuals": [on_outer, *on_skips], "mid_block_additional_residual": on_middle}
     wanted = stock(x, timestep, text, added_cond_kwargs={"text_embeds": pooled, "time_ids": ids}, **residuals)[0]
     assert error(found, wanted) < 1e-5
+
+
+def test_a_long_prompt_is_its_windows_side_by_side_with_the_firsts_pooled_feature():
+    pipe = models.sdxl("tiny")
+    first, second = " ".join("x" * 75), "y z"  # a token for each letter
+    features, pooled = encode_prompt(pipe, f"{first} {second}", 2)
+    stock, _, stock_pooled, _ = pipe.encode_prompt([first, second], do_classifier_free_guidance=False)
+    assert error(features.detach(), stock.detach().flatten(0, 1)[None]) < 1e-5
+    assert error(pooled.detach(), stock_pooled[:1].detach()) < 1e-5
+
+
+def steps_of_steady_drift():
+    """Each of two bands holds its rank plus the step, and the last two steps are stale."""
+    with ranks.launch("cpu") as world:
+        bands = Bands([2, 2], remember=True)
+        for step in range(4):
+            bands.stale = step >= 2
+            x = torch.full((1, 1, 2, 1), 10.0 * world.rank + step)
+            halo = bands.clear_border(bands.halo("conv", x))
+            statistics, _ = bands.statistics("norm", moments(x, 1), x, halo=False)
+            mean = bands.average("attention", x.mean().view(1))
+            bands.finish()
+        return halo.flatten().tolist(), statistics.flatten().tolist(), mean.item()
+
+
+def test_stale_values_follow_a_steady_drift():
+    (upper, *rest), (lower, *_) = run_ranks(2, steps_of_steady_drift)
+    assert (upper, lower) == ([0, 3, 3, 13], [3, 13, 13, 0])  # as if they had just arrived
+    assert rest == [[8, 25], (3 + 12) / 2]  # the picture's mean and variance now; our fresh share and their last

@@ -10,7 +10,9 @@ from torch import nn
 import train_dit
 from common.console import is_main
 from common.models.family import Family
+from common.models.settings import Settings
 from common.runtime import fsdp, ranks
+from common.training.dry_run import print_plan
 from common.training.loop import save_model, train
 from common.training.setup import resume, set_up
 from testbed.local_ranks import run_ranks
@@ -23,6 +25,12 @@ class Shape:
     hidden_size: int = 16
     patch_size: tuple = (1, 1, 1)
     prediction: str = "velocity"
+
+    def flops(self, tokens, text, kept=None):
+        return 4 * self.hidden_size**2 * tokens
+
+    def saved_widths(self):
+        return 2
 
 
 class Pointwise(nn.Module):
@@ -57,6 +65,7 @@ POINTWISE = Family(
     blocks=lambda model: list(model.stack),
     recompute=lambda model: None,
     load=lambda model, init, seed, device: fsdp.fill(model, fsdp.seeded_weights(seed, device)),
+    read_settings=lambda init: Settings(),
     fingerprint=str,
     load_text_encoder=lambda settings, shape, device, dtype: settings.load_text_encoder(False, device, dtype),
     predict=predict,
@@ -84,3 +93,8 @@ def test_another_family_learns_resumes_and_shards(latents, tmp_path):
     run_ranks(2, fit, latents, tmp_path / "two", 30)
     assert metric(tmp_path / "two") == pytest.approx(losses, rel=1e-3)
     assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-3
+
+
+def test_a_dry_run_plans_another_family(latents, capsys):
+    print_plan(flags_of(train_dit, f"--data {latents} --dry-run"), POINTWISE)
+    assert f"{sum(p.numel() for p in Pointwise(Shape(4)).parameters()):,} parameters" in capsys.readouterr().out

@@ -98,3 +98,20 @@ def test_noise_levels_and_dropped_captions_have_their_distributions(timesteps, q
 def test_the_rate_warms_up_holds_and_decays(latents, tmp_path):
     train(latents, tmp_path, "--steps 8 --warmup-steps 2 --decay 0.5 --lr 0.004")
     assert metric(tmp_path, "lr") == pytest.approx([0.002, 0.004, 0.004, 0.004, 0.004, 0.003, 0.002, 0.001])
+
+
+def test_default_rates_are_the_manuals(make_run, trained):
+    assert make_run(f"--model {MICRO}").plan.lr == pytest.approx(0.012)
+    assert make_run(f"--model {MICRO} --optimizer adamw").plan.lr == pytest.approx(0.004)
+    assert make_run(f"--init {trained}").plan.lr == pytest.approx(0.0012)
+
+
+def test_a_new_model_is_seeded_and_starts_as_the_identity(make_run):
+    runs = [make_run(f"--model {MICRO} --seed {seed}") for seed in (0, 0, 1)]
+    first, same, other = (fsdp.gather(run.model["dit"].double_blocks[0].img_attn_qkv.weight) for run in runs)
+    assert torch.equal(first, same) and error(first.detach(), other.detach()) > 1
+    assert first.std().item() == pytest.approx((2 / sum(first.shape)) ** 0.5, rel=0.05)  # Xavier's
+    dit, seen = runs[0].model["dit"], []
+    dit.double_blocks[0].register_forward_hook(lambda _, inputs, outputs: seen.append((inputs[0], outputs[0])))
+    assert not dit(torch.randn(1, 4, 1, 4, 4), torch.tensor([500.0]), torch.randn(1, 3, 32)).any()
+    assert torch.equal(*seen[0])

@@ -44,3 +44,16 @@ def test_orthogonalise_equals_the_polynomial_of_the_singular_values(rows, column
     assert error(orthogonalise(x.float()), u * s[:, None] @ v) < 5e-3
     half = orthogonalise(x.bfloat16()).double()  # it can't hold small singular values, but must not blow them up
     assert torch.linalg.matrix_norm(half, 2).max() < 1.3 and (decay or error(half, u * s[:, None] @ v) < 0.15)
+
+
+def test_only_matrices_decay_and_adamw_takes_a_third_of_muons_rate():
+    model = torch.nn.ModuleDict({"a": torch.nn.Linear(4, 4), "b": torch.nn.Linear(4, 4), "norm": torch.nn.RMSNorm(4)})
+    before = {name: p.detach().clone() for name, p in model.named_parameters()}
+    with ranks.launch("cpu") as world:
+        optimizer = Optimizer(model, fsdp.make_mesh(world), {"a.weight"}, torch.float32, 0.5)
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        optimizer.collect_gradients()
+        optimizer.step(0.3, 1, 0.9)
+    for name, kept in {"b.weight": 1 - 0.3 * 0.5, "b.bias": 1, "norm.weight": 1}.items():
+        assert error(model.get_parameter(name).detach(), before[name] * kept - 0.1) < 1e-5  # AdamW's first step
