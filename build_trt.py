@@ -22,14 +22,14 @@ from torch import Tensor
 
 from common import cli
 from common.compat.imports import keep_released_helpers
-from common.console import log, warn
+from common.console import escape, log, warn
 from common.errors import UserError, one_line
 from common.export.models import dit_export, unet_export, vae_export
 from common.export.onnx import Export, export_checked
 from common.files import NewerFormat, atomic, sweep, write_json
 from common.models.dit_files import Weights, load_dit, read_settings
 from common.models.vae import VAE
-from common.runtime import ranks
+from common.runtime import locks, ranks
 from common.runtime.hashes import hash_files
 from common.sdxl import files as sdxl_files
 from common.sdxl.files import load_sdxl
@@ -230,7 +230,8 @@ def build_component(flags: Flags, builder: Builder, component: Component) -> Non
         ]
         return inputs, OnnxEngine(component.onnx).run, "ONNX Runtime on the CPU"
 
-    build_engine(flags, builder, component.onnx, component.engine, record, reference)
+    with locks.hold(component.engine.with_name(f".{component.engine.stem}.lock"), component.engine):
+        build_engine(flags, builder, component.onnx, component.engine, record, reference)
 
 
 def build_manifest(flags: Flags, builder: Builder) -> None:
@@ -243,7 +244,7 @@ def build_manifest(flags: Flags, builder: Builder) -> None:
         try:
             build_component(flags, builder, component)
         except UserError as error:
-            print(f"error: {component.name}: {error}", file=sys.stderr)
+            print(escape(f"error: {component.name}: {error}"), file=sys.stderr)
             failed.append(component.name)
     if failed:
         raise UserError(f"{', '.join(failed)} failed; {len(components) - len(missing) - len(failed)} others are ready")
@@ -253,15 +254,17 @@ def build_manifest(flags: Flags, builder: Builder) -> None:
 
 def build_model(flags: Flags, builder: Builder | None, name: str, export: Export, record: dict[str, Any]) -> None:
     onnx = onnx_path(Path(flags.out), name)
-    if stale(onnx, record, flags.force):
-        export_checked(export, onnx, record, flags.device)
+    plan = Path(flags.out) / f"{name}.plan"
 
     def reference() -> tuple[list[Tensor], Any, str]:
         export.model.to(flags.device)
         return export.example(export.units("opt")), lambda inputs: [export.run(*inputs)], "PyTorch"
 
-    if builder:
-        build_engine(flags, builder, onnx, Path(flags.out) / f"{name}.plan", read_record(onnx) or {}, reference)
+    with locks.hold(plan.with_name(f".{name}.lock"), plan):
+        if stale(onnx, record, flags.force):
+            export_checked(export, onnx, record, flags.device)
+        if builder:
+            build_engine(flags, builder, onnx, plan, read_record(onnx) or {}, reference)
     export.model.cpu()
 
 

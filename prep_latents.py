@@ -10,12 +10,10 @@ Run the same command again to finish an interrupted job. docs/prep.md has the de
 """
 
 import contextlib
-import hashlib
 import math
 import mmap
-import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -30,10 +28,11 @@ from common import cli
 from common.compat.imports import keep_released_helpers
 from common.console import is_main, log, progress, warn
 from common.data.captions import CAPTION_FIELDS, Sample
+from common.data.claims import Claims, scratch_folder
 from common.data.decoding import Decoder, Item, decode_all, make_buckets
 from common.data.ledger import Cache, Report
 from common.data.members import Skip
-from common.data.shards import ShardWriter
+from common.data.shard_writer import ShardWriter
 from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources
 from common.errors import UserError, require
 from common.models import hub
@@ -43,7 +42,7 @@ from common.models.settings import Settings
 from common.models.tokens import Tokenizer
 from common.models.vae import DEFAULT_VAE, VAE
 from common.pixels import psnr, to_float
-from common.runtime import ranks
+from common.runtime import ranks, slurm
 from common.runtime.prefetch import prefetch
 from common.runtime.workers import Workers
 from common.sample_logger import SampleLogger
@@ -66,6 +65,7 @@ class Flags:
     shard_size: int
     caption_field: str | None
     tmp: Path | None
+    verify: bool
 
     size: int
     buckets: bool
@@ -100,6 +100,7 @@ def make_parser() -> cli.Parser:
     add("--shard-size", type=cli.positive, default=4096, help="files of a folder that make one source shard")
     add("--caption-field", metavar="NAME", help=f"JSON field or CSV column, if none of {', '.join(CAPTION_FIELDS)}")
     add("--tmp", type=Path, metavar="DIR", help="for downloads and unpacked tars; inside --out by default")
+    add("--verify", action="store_true", help="read the finished shards, and make damaged ones again")
     add = parser.add_argument_group("pictures and clips").add_argument
     add("--size", type=cli.number(int, 1, 8192), default=256, help="side of the square crop")
     add("--buckets", action="store_true", help="keep aspect ratios, in shapes of about size x size pixels")
@@ -126,8 +127,8 @@ def make_parser() -> cli.Parser:
     add("--clip-len", type=cli.number(int, 2, 77), default=40, help="CLIP tokens kept of a caption")
     add = parser.add_argument_group("speed").add_argument
     add("--batch", type=cli.positive, default=128, help="frames encoded together; lower it if memory runs out")
-    add("--prefetch", type=cli.count, default=2, help="source shards fetched ahead")
-    add("--workers", type=cli.positive, help="decoding processes; by default a rank's share of the cores, up to 16")
+    add("--prefetch", type=cli.number(int, 0, 256), default=2, help="source shards fetched ahead")
+    add("--workers", type=cli.number(int, 1, 512), help="decoding processes; by default a rank's cores, up to 16")
     parser.set_defaults(template=None)  # only --model sets it
     return parser
 
@@ -189,8 +190,7 @@ def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 def count_workers(flags: Flags) -> int:
     """--workers, or its default."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return flags.workers or min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1), 16)
+    return flags.workers or min(ranks.own_cores(), 16)
 
 
 def start_workers(flags: Flags) -> Workers:
@@ -204,26 +204,27 @@ def read_batches(
     decoder: Decoder,
     device: torch.device,
     workers: Workers | None = None,
+    claim: Callable[[int], bool] = lambda _: True,
 ) -> Iterator[Batch]:
-    """Fetches and decodes. A batch has one shape and one source, so its result never depends on other work."""
+    """Fetches and decodes the sources that `claim` grants.
+
+    A batch has one shape and one source, so its result never depends on other work.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)  # this runs in a thread of its own, which would pin memory through GPU 0
     workers = workers or Workers(0)
-    job = hashlib.sha256(os.fsencode(Path(flags.out).resolve())).hexdigest()[:8]
 
-    def scratch(index: int) -> Path:  # a name of our own, since the folder is deleted
-        return Path(flags.tmp or flags.out) / f".prep-{job}-{index:04d}"
-
-    def fetch(index: int) -> tuple[list[Sample], list[Skip]]:
+    def fetch(index: int) -> tuple[int, Path, tuple[list[Sample], list[Skip]]]:
         source = sources[index]
+        scratch = scratch_folder(Path(flags.out), flags.tmp, index)
         if not source.slow_to_open:
-            return source.open(scratch(index), decoder.fields)
+            return index, scratch, source.open(scratch, decoder.fields)
         try:
-            return workers.call(source.open, scratch(index), decoder.fields)
+            return index, scratch, workers.call(source.open, scratch, decoder.fields)
         except ChildProcessError as error:
             raise UserError(f"{error} while reading {source.name}: run the command again") from error
 
-    for index, (samples, skips) in zip(sources, prefetch(map(fetch, sources), flags.prefetch)):
+    for index, scratch, (samples, skips) in prefetch(map(fetch, filter(claim, sources)), flags.prefetch):
         report = Report(sources[index].name, sources[index].fingerprint, skipped=list(skips))
         filling: dict[tuple[int, ...], Batch] = {}
         for item in decode_all(decoder, samples, workers, count_workers(flags)):
@@ -234,7 +235,7 @@ def read_batches(
                 filling[shape] = Batch(index, report, allocate((max(flags.batch // shape[0], 1), *shape), device))
             if filling[shape].add(item):
                 yield filling.pop(shape)
-        shutil.rmtree(scratch(index), ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
         yield from filling.values()
         yield Batch(index, report, torch.empty(0))
 
@@ -309,7 +310,13 @@ class Encoder:
         log(f"reconstructions have {psnr(originals, decoded):.1f} dB PSNR: see {path}")
 
 
-def encode_all(batches: Iterator[Batch], encoder: Encoder, cache: Cache, shards: int) -> None:
+def encode_all(
+    batches: Iterator[Batch],
+    encoder: Encoder,
+    cache: Cache,
+    shards: int,
+    written: Callable[[int], None] = lambda _: None,
+) -> None:
     """Stays one batch behind the GPU, so that tokenising and writing happen while it works."""
     writer = None
     behind = None
@@ -327,6 +334,7 @@ def encode_all(batches: Iterator[Batch], encoder: Encoder, cache: Cache, shards:
             behind = started
             if not batch.keys:  # the end of a shard
                 cache.finish(batch.index, writer, batch.report)
+                written(batch.index)
                 writer = None
             samples += len(batch.keys)
             bar.set_postfix(samples=samples, refresh=False)
@@ -352,35 +360,49 @@ def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
     return settings | {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
 
 
-@cli.command
-def main(argv: Sequence[str] | None = None) -> None:
-    flags = parse_flags(argv)
-    fields = (flags.caption_field,) if flags.caption_field else CAPTION_FIELDS
-    if flags.frames > 1:
-        require("av")
-    sources = find_sources(flags.src, Path(flags.out), flags.shard_size, fields)
-    wanted = range(len(sources))[flags.start : flags.end]
+def choose_sources(flags: Flags, fields: tuple[str, ...]) -> tuple[list[SourceShard], range]:
+    """All the source shards, and the numbers of this job's."""
+    chosen = slice(flags.start, flags.end)
+    is_part = flags.start > 0 or flags.end is not None
+    sources = find_sources(flags.src, Path(flags.out), flags.shard_size, fields, chosen if is_part else None)
+    wanted = range(len(sources))[chosen]
     if not wanted:
         raise UserError(f"--start and --end select none of the {len(sources)} source shards, which count from 0")
     gigabytes = sum(sources[i].size for i in wanted) / 1e9
     log(f"{len(wanted)} of {len(sources)} source shards, {gigabytes:,.2f} GB, from {' '.join(flags.src[:3])}")
+    return sources, wanted
 
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> None:
+    slurm.take_ranks()
+    flags = parse_flags(argv)
+    fields = (flags.caption_field,) if flags.caption_field else CAPTION_FIELDS
+    if flags.frames > 1:
+        require("av")
     with (
+        contextlib.closing(Claims(Path(flags.out), flags.tmp)) as claims,
         contextlib.closing(start_workers(flags)) as workers,
         ranks.launch(flags.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
     ):
+        sources, wanted = ranks.on_first(lambda: choose_sources(flags, fields))
         encoder = Encoder(flags, world.device)
         if flags.model:
             check_other_vae(flags, encoder.vae)
         decoder = make_decoder(flags, encoder.vae, fields)
-        cache = Cache(Path(flags.out), describe(flags, encoder.vae))
-        pending = cache.pending(sources, wanted)
-        ranks.barrier()  # every rank must see the same folder before any writes to it
+        cache = Cache(Path(flags.out), describe(flags, encoder.vae), len(sources), flags.verify)
+        pending = ranks.on_first(lambda: cache.pending(sources, wanted))
         if len(pending) < len(wanted):
             log(f"{len(wanted) - len(pending)} are done already")
-        mine = {index: sources[index] for index in pending[world.rank :: world.size]}
-        batches = read_batches(flags, mine, decoder, world.device, workers)
-        encode_all(prefetch(batches, 1), encoder, cache, len(mine))
+
+        def claim(index: int) -> bool:
+            return claims.take(index, lambda index: cache.is_needed(index, sources[index]))
+
+        mine = pending[world.rank :: world.size]
+        while mine:
+            batches = read_batches(flags, {i: sources[i] for i in mine}, decoder, world.device, workers, claim)
+            encode_all(prefetch(batches, 1), encoder, cache, len(mine), claims.release)
+            mine = claims.wait_for_others()
         ranks.barrier()
         if world.rank == 0:
             cache.summarise(wanted, len(sources))

@@ -28,7 +28,7 @@ from common.models.dit import DiT
 from common.models.dit_files import Weights, read_settings, sharding
 from common.models.tokens import companion_folder
 from common.pixels import contact_sheet, save_mp4, save_png, to_pil
-from common.runtime import ranks
+from common.runtime import ranks, slurm
 from common.runtime.graphs import Graphed, default_capture, prepare_compiler
 from common.sampling import prompts
 from common.sampling.pipeline import DiTPipeline, length_class, load_pipeline
@@ -236,11 +236,11 @@ def draw_pictures(
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
+    slurm.take_ranks()
     flags = Flags(**vars(make_parser().parse_args(argv)))
     texts = prompts.read_prompts(flags)
-    out = prompts.claim_output(flags, len(texts))
     pictures = read_references(flags)
-    with ranks.launch(flags.device) as world:
+    with ranks.launch(flags.device) as world, prompts.own_output(flags, len(texts)) as out:
         pipeline = load(flags, world)
         shape = pipeline.choose_shape(pictures, flags.frames, flags.height, flags.width)
         clips = shape[0] > 1
@@ -250,7 +250,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             warn("--fps is not applied: it needs --frames above 1")
         if not pictures:  # an edit's prompt is not cut
             check_prompts(pipeline, list({*texts, flags.negative_prompt or ""}))
-        ranks.barrier()  # every rank has seen --out empty
         draw_pictures(flags, pipeline, texts, shape, world, pictures)
         ranks.barrier()
         if world.rank == 0 and not clips:

@@ -21,7 +21,7 @@ from common.console import log
 from common.errors import UserError
 from common.media.pictures import Unusable, open_picture
 from common.pixels import save_png
-from common.runtime import ranks
+from common.runtime import ranks, slurm
 from common.sampling import prompts
 from common.sdxl import files as sdxl_files
 from common.sdxl.denoiser import CHOICES
@@ -31,6 +31,7 @@ from common.sdxl.text import count_windows
 
 MODEL_FLAGS = ("config", "vae", "lora", "linfusion", "scheduler", "karras")
 MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "cache_interval")
+MAX_OWN_PIXELS = 8192 * 8192  # of a picture whose size --init-image sets
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,13 @@ def choose_size(flags: Flags, image: Image.Image | None) -> tuple[int | None, in
         raise UserError("--height and --width must be multiples of 8")
     if image is None:
         return flags.height, flags.width
-    return flags.height or max(image.height // 8, 1) * 8, flags.width or max(image.width // 8, 1) * 8
+    height = flags.height or max(image.height // 8, 1) * 8
+    width = flags.width or max(image.width // 8, 1) * 8
+    too_large = height * width > MAX_OWN_PIXELS or max(height, width) > prompts.MAX_SIDE
+    if too_large and not (flags.height and flags.width):
+        limit = f"{MAX_OWN_PIXELS / 1e6:.0f} megapixels or {prompts.MAX_SIDE:,} a side"
+        raise UserError(f"--init-image makes a picture of {width}x{height}, over {limit}: give --height and --width")
+    return height, width
 
 
 def batches(pipe: SDXLPipeline, texts: Sequence[str], negative: str | None, size: int) -> Iterator[range]:
@@ -102,14 +109,16 @@ def batches(pipe: SDXLPipeline, texts: Sequence[str], negative: str | None, size
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
+    slurm.take_ranks()
     flags = Flags(**vars(make_parser().parse_args(argv)))
     texts = prompts.read_prompts(flags)
-    out = prompts.claim_output(flags, len(texts))
     image = read_image(flags.init_image) if flags.init_image else None
     height, width = choose_size(flags, image)
     chosen = {name: getattr(flags, name) for name in (*MODEL_FLAGS, *MODE_FLAGS, "dtype", "compile")}
 
     with (
+        ranks.launch(flags.device),
+        prompts.own_output(flags, len(texts)) as out,
         SDXLPipeline.from_pretrained(
             flags.model,
             device=flags.device,
@@ -129,7 +138,6 @@ def main(argv: Sequence[str] | None = None) -> None:
                 save_png(path := out / f"{i:05d}.png", picture, {"prompt": texts[i], "seed": flags.seed + i} | notes)
                 log(f"{path}: {seconds:.2f} s")
 
-        ranks.barrier()  # every rank has seen --out empty
         saving: Future[None] | None = None
         for numbers in batches(pipe, texts, flags.negative_prompt, flags.batch):
             began = time.perf_counter()

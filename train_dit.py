@@ -5,23 +5,30 @@
     torchrun --nproc-per-node 8 train_dit.py --data more --init run/model --out tuned
     python train_dit.py --model 16B --dry-run --world-size 64 --activation-checkpointing
 
-Run the same command again to resume. SIGTERM or SIGUSR1 saves and exits. docs/train.md has the details.
+Run the same command again to resume. Ctrl-C, SIGTERM or SIGUSR1 saves and exits. docs/train.md has the details.
 """
 
 import argparse
+import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+if __name__ == "__main__" or sys.argv[0].endswith("train-dit"):
+    # The imports take seconds. A stop signal waits until `main` can handle it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT))
 
 from common import cli
 from common.compat.imports import keep_released_helpers
 from common.models.dit import PRESETS
 from common.models.dit_family import DIT
-from common.runtime import ranks
+from common.runtime import locks, ranks, slurm
 from common.sample_logger import TRACKERS
 from common.training.dry_run import print_plan
 from common.training.flags import Flags
-from common.training.loop import save_model, train
-from common.training.setup import resume, set_up
+from common.training.loop import save_model, told_to_stop, train
+from common.training.setup import open_data, resume, set_up
+from common.training.signals import stop_signals
 
 
 def make_parser() -> cli.Parser:
@@ -68,6 +75,8 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("checkpoints and reports").add_argument
     add("--save-every", type=cli.positive, default=1000, help="steps between checkpoints")
     add("--keep", type=cli.positive, default=3, help="checkpoints kept")
+    add("--new-data", action="store_true", help="resume although the shards have changed since the checkpoint")
+    add("--requeue", action="store_true", help="under Slurm: requeue the job after SIGUSR1 or pre-emption")
     add("--val-samples", type=cli.count, help="held out; by default 1%% of a set of 1000 or more, at most 1024")
     add("--val-every", type=cli.positive, default=1000, help="steps between validations")
     add("--preview-every", type=cli.count, default=1000, help="steps between sample sheets; 0 for none")
@@ -75,18 +84,31 @@ def make_parser() -> cli.Parser:
     return parser
 
 
+def fit(flags: Flags, world: ranks.World, signals: list[int]) -> bool:
+    """Returns False if a signal stopped the run."""
+    if told_to_stop(signals):
+        return False
+    run = set_up(flags, DIT, world, open_data(flags))
+    checkpoints, start = resume(run)
+    finished = train(run, checkpoints, start)
+    if finished:
+        save_model(run)
+    return finished
+
+
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = Flags(**vars(make_parser().parse_args(argv)))
-    if flags.dry_run:
-        print_plan(flags, DIT)
-        return
-    with ranks.launch(flags.device) as world:
-        run = set_up(flags, DIT, world)
-        checkpoints, start = resume(run)
-        finished = train(run, checkpoints, start)
-        if finished:
-            save_model(run)
+    slurm.take_ranks()
+    with stop_signals() as signals:
+        flags = Flags(**vars(make_parser().parse_args(argv)))
+        if flags.dry_run:
+            print_plan(flags, DIT)
+            return
+        with ranks.launch(flags.device) as world, locks.alone_in(Path(flags.out), "training"):
+            finished = fit(flags, world, signals)
+            warned = any(ranks.gather(signal.SIGUSR1 in signals))
+        if flags.requeue and not finished and world.rank == 0:
+            slurm.requeue(warned)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .console import is_main
+from .console import escape, is_main
 from .errors import UserError, explain
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -100,7 +100,7 @@ def command(main: Main) -> Callable[..., None]:
                 raise
             if os.environ.get("LOCAL_RANK", "0") != "0":
                 time.sleep(3)  # if every rank has this error, rank 0 says it and torchrun ends the rest
-            print(f"error: {message}", file=sys.stderr, flush=True)
+            print(f"error: {escape(message)}", file=sys.stderr, flush=True)
             if int(os.environ.get("WORLD_SIZE", "1")) > 1:
                 os._exit(1)  # an orderly shutdown would wait for ranks that are inside a collective
             raise SystemExit(1) from None

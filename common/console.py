@@ -14,15 +14,20 @@ def is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def escape(text: str) -> str:
+    """A file's name may hold line breaks, a terminal's control codes, or bytes that are no text."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def log(message: str) -> None:
     if is_main():
-        tqdm.write(message)
+        tqdm.write(escape(message))
         sys.stdout.flush()
 
 
 def warn(message: str) -> None:
     if is_main():
-        tqdm.write(f"warning: {message}", file=sys.stderr)
+        tqdm.write(f"warning: {escape(message)}", file=sys.stderr)
 
 
 class _Lines:

@@ -1,6 +1,7 @@
 """Failures that a user can put right, each told in one line that names the cause and the cure."""
 
 import contextlib
+import errno
 import importlib
 import os
 import re
@@ -40,7 +41,7 @@ def loading(what: str, name: object, flag: str | None = None) -> Iterator[None]:
     """Reports a model that can't be fetched or read in one line, whichever library failed. `flag` sets it."""
     try:
         yield
-    except (UserError, torch.OutOfMemoryError):
+    except (UserError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         if os.path.isabs(str(name)) and not os.path.exists(str(name)):
@@ -52,12 +53,28 @@ def loading(what: str, name: object, flag: str | None = None) -> Iterator[None]:
         raise UserError(f"cannot load the {what} '{name}': {cure} [{one_line(error, 200)}]") from error
 
 
+def _explain_nccl(text: str) -> str:
+    cause = " ".join(text.rpartition("Last error:")[2].split())[-400:]  # NCCL gives the cause last
+    if "/dev/shm" in cause:
+        return f"NCCL has too little shared memory: enlarge /dev/shm (docker run --shm-size 8g) [{cause}]"
+    return f"NCCL failed: run again with NCCL_DEBUG=WARN for more [{cause}]"
+
+
 def explain(error: Exception) -> str | None:
-    if isinstance(error, UserError | OSError):
-        return str(error)
+    """None for what looks like a bug."""
+    text = str(error)
+    if isinstance(error, UserError):
+        return text
     if isinstance(error, torch.OutOfMemoryError):
         return f"out of GPU memory: lower the batch or the size, or use more GPUs [{one_line(error, 120)}]"
-    lost = re.search("Connection (closed|reset)|Timed out waiting|Broken pipe", str(error))
+    refused = getattr(error, "errno", None) == errno.ENOMEM or re.search("DefaultCPUAllocator|bad_alloc", text)
+    if isinstance(error, MemoryError) or refused:
+        return f"out of host memory: lower the batch, the size or --workers, or ask for more [{one_line(error, 200)}]"
+    if isinstance(error, OSError):
+        return text
+    lost = re.search("Connection (closed|reset)|Timed out waiting|Broken pipe|ncclRemoteError", text)
+    if isinstance(error, RuntimeError) and re.search(r"nccl\w+(Error|Usage|Argument)", text) and not lost:
+        return _explain_nccl(text)
     if isinstance(error, torch.distributed.DistError) or (isinstance(error, RuntimeError) and lost):
         return f"lost contact with another rank: see its log, then run the command again [{one_line(error)}]"
     return None

@@ -7,13 +7,14 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .errors import UserError
 
 MAX_TEXT_BYTES = 1 << 30
+MAX_NESTING = 100
 
 
 class NewerFormat(UserError):
@@ -82,10 +83,27 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise UserError(f"cannot read {path} as text ({error}): save it as UTF-8") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def parse_nested(text: str, parse: Callable[[str], Any] = json.loads) -> Any:
+    """`parse(text)`, or a ValueError if it is nested so deeply that reading or printing it would fail."""
+    too_deep = ValueError(f"it is nested over {MAX_NESTING} levels deep")
     try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+        value = parse(text)
+    except RecursionError:
+        raise too_deep from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return value
+        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        value = parse_nested(text)
+    except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object")

@@ -5,6 +5,7 @@ import importlib.util
 import io
 import json
 import math
+import os
 import re
 import resource
 import shlex
@@ -24,7 +25,9 @@ from safetensors.torch import load_file, save_file
 import build_trt
 import prep_latents
 import train_dit
+from common.errors import UserError
 from common.trt.engines import relative_error
+from testbed.local_ranks import start_ranks
 from testbed.models import WORDS
 
 ROOT = Path(__file__).parents[1]
@@ -216,3 +219,35 @@ def refusal_on_a_full_disk(room, function, *args):
 
 def flags_of(script, text):
     return script.Flags(**vars(script.make_parser().parse_args(shlex.split(text))))
+
+
+def overwrite(path, offset, data):
+    """As a failing disk does it: the file's time stays."""
+    before = path.stat()
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def saved_steps(out):
+    return [int(path.name[5:]) for path in sorted(out.glob("checkpoints/step_*[0-9]"))]
+
+
+def error_of(function, *args):
+    """For `run_ranks`: what a rank says as it fails. The command itself would end the process."""
+    with pytest.raises(UserError) as caught:
+        function(*args)
+    return str(caught.value)
+
+
+@contextlib.contextmanager
+def running(count, function, *args):
+    """Ranks in the background, and the queue of their (rank, succeeded, result)."""
+    processes, results = start_ranks(count, function, *args)
+    try:
+        yield processes, results
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()

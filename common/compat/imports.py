@@ -32,7 +32,7 @@ RELEASED = {
     "graphs": ["runtime.graphs"],
     "linfusion": ["sdxl.linfusion"],
     "manifest": ["trt.manifest"],
-    "members": ["data.members"],
+    "members": ["data.members", "data.tars:list_tar"],
     "metrics": ["training.metrics", "compat.training:memory_plan"],
     "objective": ["training.objective"],
     "optim": ["training.optimizer"],
@@ -42,14 +42,14 @@ RELEASED = {
     "ranges": ["trt.ranges"],
     "ranks": ["runtime.ranks"],
     "records": ["trt.records", "runtime.hashes:hash_files,hash_tensors"],
-    "samples": ["data.captions", "data.members:MemberFile,list_folder,list_tar"],
+    "samples": ["data.captions", "data.members:MemberFile,list_folder", "data.tars:list_tar"],
     "sdxl_denoiser": ["sdxl.denoiser"],
     "sdxl_files": ["sdxl.files"],
     "sdxl_layers": ["sdxl.layers", "sdxl.unet:SUPPORTED,UNet,check_unet,text_keys_and_values,transformer_blocks,tune"],
     "sdxl_pipeline": ["sdxl.pipeline"],
     "sdxl_text": ["sdxl.text"],
-    "shards": ["data.shards"],
-    "sources": ["data.sources", "compat.records:Source"],
+    "shards": ["data.shards", "data.shard_writer:ShardWriter"],
+    "sources": ["data.sources", "compat.records:Source", "data.tars:OPENERS"],
     "vae": ["models.vae", "models.vae_files:CLASSES,safe_dtype"],
     "video": ["media.video", "pixels:save_mp4"],
     "workers": ["runtime.workers"],
@@ -65,7 +65,7 @@ TOOK_ARGS = {
 LEFT_THE_SCRIPT = {
     "train_dit": [
         "compat.training:Run,build_model,choose_config,data_settings,dry_run,learning_rate,make_run,settle_defaults",
-        "training.loop:MAX_BAD_STEPS,preview_vae,stop_signals",
+        "training.loop:MAX_BAD_STEPS,preview_vae",
         "training.settings:PIXEL_SHIFT",
     ]
 }

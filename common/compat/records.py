@@ -19,7 +19,7 @@ class Source(SourceShard):
     def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
         shared = (self.name, self.fingerprint, self.size)
         if self.listing is not None:
-            return FolderPart(*shared, self.listing).open(scratch, fields)
+            return self.listing
         kind = HubTar(*shared, HubFile(*self.hub)) if self.hub else Tar(*shared)
         return kind.open(scratch, fields)
 

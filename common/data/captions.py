@@ -4,7 +4,6 @@ import collections
 import csv
 import io
 import itertools
-import json
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..console import warn
-from ..files import MAX_TEXT_BYTES, decode_text
+from ..files import MAX_TEXT_BYTES, decode_text, parse_nested
 from ..media import pictures, video
 from ..media.pictures import Unusable
 from .members import Member, Skip, is_litter, plain_name, suffix
@@ -55,7 +54,7 @@ class Sample:
             try:
                 text = decode_text(sidecar.read())
                 if suffix(sidecar.name) == "json":
-                    text = _field(json.loads(text), fields) or ""
+                    text = _field(parse_nested(text), fields) or ""
             except ValueError as error:
                 raise Unusable("unreadable caption", f"{sidecar.name}: {error}") from error
         # JSON can spell a NUL, or half a surrogate pair.
@@ -73,7 +72,7 @@ def _table_rows(table: Member) -> Iterator[tuple[int, Any]]:
     if suffix(table.name) == "jsonl":
         for number, line in enumerate(text.split("\n"), start=1):
             try:
-                yield from [(number, json.loads(line))] if line.strip() else ()
+                yield from [(number, parse_nested(line))] if line.strip() else ()
             except ValueError:
                 yield number, None
         return
@@ -93,7 +92,7 @@ def _table_rows(table: Member) -> Iterator[tuple[int, Any]]:
     raise ValueError(f"no header with one of the columns {', '.join(NAME_FIELDS)} and a caption column")
 
 
-def _read_table(table: Member, fields: tuple[str, ...], skips: list[Skip]) -> dict[str, str]:
+def read_table(table: Member, fields: tuple[str, ...], skips: list[Skip]) -> dict[str, str]:
     captions: dict[str, str] = {}
     try:
         if table.size > MAX_TEXT_BYTES:
@@ -114,9 +113,14 @@ def _read_table(table: Member, fields: tuple[str, ...], skips: list[Skip]) -> di
     return captions
 
 
-def pair(archives: Iterable[list[Member]], fields: tuple[str, ...]) -> tuple[list[Sample], list[Skip]]:
-    """Samples in the order of their media, with unique keys. Every member that is part of none is in the skips."""
-    parts = [_pair_archive(members, fields) for members in archives]
+def pair(
+    archives: Iterable[list[Member]], fields: tuple[str, ...], listed: dict[str, str] | None = None
+) -> tuple[list[Sample], list[Skip]]:
+    """Samples in the order of their media, with unique keys. Every member that is part of none is in the skips.
+
+    listed: captions from tables that are not among the members.
+    """
+    parts = [_pair_archive(members, fields, dict(listed or {})) for members in archives]
     samples, keys = [sample for found, _ in parts for sample in found], collections.Counter[str]()
     for sample in samples:
         keys[sample.key] += 1
@@ -133,9 +137,10 @@ def _match(sidecars: list[Member], owners: list[str], turn: int) -> list[Member]
     return []  # a guess could give a picture another's caption
 
 
-def _pair_archive(members: list[Member], fields: tuple[str, ...]) -> tuple[list[Sample], list[Skip]]:
+def _pair_archive(
+    members: list[Member], fields: tuple[str, ...], listed: dict[str, str]
+) -> tuple[list[Sample], list[Skip]]:
     skips: list[Skip] = []
-    listed: dict[str, str] = {}
     media: list[Member] = []
     sidecars: dict[str, list[Member]] = collections.defaultdict(list)
     for member in members:
@@ -144,7 +149,7 @@ def _pair_archive(members: list[Member], fields: tuple[str, ...]) -> tuple[list[
         if is_litter(member.name):
             continue
         if base.lower() in TABLES:
-            listed |= _read_table(member, fields, skips)
+            listed |= read_table(member, fields, skips)
         elif kind in CAPTION_SUFFIXES:
             sidecars[f"{posixpath.splitext(member.name)[0]}.{kind}".lower()].append(member)
         elif kind in pictures.SUFFIXES or kind in video.SUFFIXES or not kind:  # no extension: the content decides

@@ -2,9 +2,11 @@
 
 import collections
 import hashlib
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +16,11 @@ from ..errors import UserError, differences
 from ..models.encoders import DEFAULT_T5
 from ..models.settings import Settings, upgrade
 from ..models.vae import DEFAULT_VAE
+from .index import list_shards
+from .open_files import READERS, readers
 from .shards import Array, Shard
+
+T = TypeVar("T")
 
 # What a shard with only the four arrays is taken for.
 BARE = Settings(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
@@ -31,62 +37,66 @@ def _settings(shard: Shard, arrays: dict[str, Array]) -> Settings:
     )
 
 
-def _has_captions(arrays: dict[str, Array]) -> bool:
-    captions = arrays.get("captions")
-    return captions is not None and captions.dtype.kind == "U" and captions.shape == arrays["latents"].shape[:1]
-
-
 class Dataset:
     """All shards of a folder. Samples are numbered in file order; a bucket holds those of one latent shape."""
 
-    def __init__(self, folder: Path) -> None:
-        paths = sorted(folder.glob("[!.]*.npz")) if folder.is_dir() else []
-        if not paths:
-            raise UserError(f"--data {folder} is not a folder with .npz shards: make them with prep_latents.py")
+    def __init__(self, folder: Path, shards: Sequence[Shard] | None = None) -> None:
+        """`shards` are the folder's, if they are open already."""
+        shards = shards or [Shard(path) for path in list_shards(folder)]
         self._groups: list[tuple[Shard, str]] = []
-        self._starts = [0]
+        starts = [0]
         ranges = collections.defaultdict(list)
         digest = hashlib.sha256()
-        for shard in map(Shard, paths):
+        for shard in shards:
             for group, arrays in shard.groups.items():
                 count, _, *extent = arrays["latents"].shape
                 settings = _settings(shard, arrays)
                 if not self._groups:
                     self.settings: Settings = settings
                 elif changed := differences(self.settings, settings):
-                    raise UserError(f"{shard.path} was not made like {paths[0].name} ({changed}): keep them apart")
-                ranges[(1, *extent)[-3:]].append(np.arange(count) + self._starts[-1])
+                    raise UserError(
+                        f"{shard.path} was not made like {shards[0].path.name} ({changed}): keep them apart"
+                    )
+                ranges[(1, *extent)[-3:]].append(np.arange(count) + starts[-1])
                 self._groups.append((shard, group))
-                self._starts.append(self._starts[-1] + count)
+                starts.append(starts[-1] + count)
                 digest.update(repr([(arrays[name].shape, arrays[name].crc) for name in ("latents", "t5_ids")]).encode())
+        self._starts = np.array(starts)
         if not len(self):
             raise UserError(f"the shards in {folder} are empty")
         self.buckets = {extent: ids for extent in sorted(ranges) if len(ids := np.concatenate(ranges[extent]))}
         self.bare = not any(shard.meta for shard, _ in self._groups)  # no shard says how it was made
-        self.captioned = all(_has_captions(shard.groups[group]) for shard, group in self._groups)
+        self.captioned = all(shard.has_captions(group) for shard, group in self._groups)
         self.fingerprint = f"{len(self)} samples, {digest.hexdigest()[:12]}"
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return int(self._starts[-1])
 
-    def _gather(self, ids: np.ndarray, names: Sequence[str]) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-        """For each shard that has some of `ids`: their places in `ids`, and their rows."""
+    def _gather(self, ids: np.ndarray, read: Callable[[Shard, str, np.ndarray], T]) -> Iterator[tuple[np.ndarray, T]]:
+        """For each piece of `ids`: its places in `ids`, and `read(shard, group, rows)`. Threads wait side by side."""
+        order = np.argsort(ids, kind="stable")  # neighbours in a file are read at once
         groups = np.searchsorted(self._starts, ids, side="right") - 1
-        for g in np.unique(groups):
-            shard, group = self._groups[g]
-            places = np.flatnonzero(groups == g)
-            yield places, shard.read(group, names, ids[places] - self._starts[g])
+
+        def read_share(share: np.ndarray) -> list[tuple[np.ndarray, T]]:
+            pieces = []
+            for g, places in itertools.groupby(share.tolist(), key=groups.__getitem__):
+                mine = np.fromiter(places, int)
+                pieces.append((mine, read(*self._groups[g], ids[mine] - self._starts[g])))
+            return pieces
+
+        shares = np.array_split(order, min(READERS, max(len(ids), 1)))
+        return itertools.chain.from_iterable(readers().map(read_share, shares))
 
     def captions(self, ids: np.ndarray) -> list[str]:
         out = np.empty(len(ids), object)
-        for places, arrays in self._gather(ids, ["captions"]):
-            out[places] = arrays["captions"]
+        for places, captions in self._gather(ids, Shard.captions):
+            out[places] = captions
         return out.tolist()
 
     def read(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Tensor]:
         """The named arrays of samples from one bucket. Latents are (B, C, T, H, W)."""
         out: dict[str, np.ndarray] = {}
-        for places, arrays in self._gather(ids, names):
+        for places, arrays in self._gather(ids, lambda shard, group, rows: shard.read(group, names, rows)):
             for name, rows in arrays.items():
                 rows = rows[:, :, None] if name == "latents" and rows.ndim == 4 else rows
                 if name not in out:

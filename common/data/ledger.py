@@ -9,12 +9,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..console import log
+from ..console import escape, log
 from ..errors import UserError, differences
-from ..files import atomic, read_json, sweep, write_json
+from ..files import atomic, read_json, write_json
 from ..models.settings import upgrade
 from .members import Skip
-from .shards import Shard, ShardWriter
+from .open_files import readers
+from .shard_writer import ShardWriter
+from .shards import DamagedShard, is_sound, read_contents
 from .sources import SourceShard
 
 
@@ -31,8 +33,13 @@ class Report:
 
 
 class Cache:
-    def __init__(self, out: Path, settings: dict[str, Any]) -> None:
-        self.out, self.settings = out, settings
+    """sources: how many there are, from which training tells that shards are missing. verify: read finished shards."""
+
+    def __init__(self, out: Path, settings: dict[str, Any], sources: int = 0, verify: bool = False) -> None:
+        self.out = out
+        self.settings = settings
+        self.sources = sources
+        self.verify = verify
 
     def shard_path(self, index: int) -> Path:
         return self.out / f"shard_{index:04d}.npz"
@@ -42,17 +49,56 @@ class Cache:
 
     def _report(self, index: int) -> Report | None:
         path = self._report_path(index)
-        return Report(**read_json(path)) if path.exists() else None
+        try:
+            return Report(**read_json(path))
+        except (FileNotFoundError, UserError):  # a damaged one is made again, with its shard
+            return None
 
     def _check_settings(self, found: dict[str, Any]) -> None:
         if changed := differences(upgrade(found), upgrade(self.settings)):
             raise UserError(f"{self.out} was made with other settings ({changed}): restore them, or use another --out")
 
+    def _meta(self, path: Path) -> dict[str, Any] | None:
+        """None if the shard is to be made."""
+        try:
+            return read_contents(path, arrays=False)["meta"]
+        except FileNotFoundError:
+            return None
+        except DamagedShard:
+            if self.verify:
+                return None
+            raise
+
+    def _is_finished(self, index: int, source: SourceShard, meta: dict[str, Any] | None) -> bool:
+        report = self._report(index)
+        if report is None or report.fingerprint != source.fingerprint:
+            return False
+        unreadable = {name for name, reason, *_ in report.skipped if reason == "unreadable"}
+        if unreadable and source.can_read_any(unreadable):
+            return False
+        if not report.samples:
+            return True
+        meta = meta or {}
+        return meta.get("fingerprint") == source.fingerprint and meta.get("samples", report.samples) == report.samples
+
+    def is_needed(self, index: int, source: SourceShard) -> bool:
+        """For one of `pending`, once it is claimed: another job may have made it since."""
+        path = self.shard_path(index)
+        if self.verify and path.exists() and not is_sound(path):
+            print(escape(f"{path} is damaged, and is made again"), flush=True)  # from any rank
+            return True
+        meta = self._meta(path)
+        if meta:
+            self._check_settings(meta["settings"])
+        return not self._is_finished(index, source, meta)
+
     def pending(self, sources: Sequence[SourceShard], wanted: range) -> list[int]:
-        """Which of `wanted` are missing or out of date. Refuses a folder that holds other work."""
-        finished = set()
-        for path in sorted(self.out.glob("shard_*.npz")):
-            meta = Shard(path).meta
+        """Which of `wanted` are missing or out of date, or to be verified. Refuses a folder that holds other work."""
+        paths = sorted(self.out.glob("shard_*.npz"))
+        metas = {}
+        for path, meta in zip(paths, readers().map(self._meta, paths)):
+            if meta is None:
+                continue
             if not meta:
                 raise UserError(f"{path} does not record its settings, so it can't be continued: use another --out")
             self._check_settings(meta["settings"])
@@ -62,20 +108,16 @@ class Cache:
                     f"{path} came from {meta['source']}, which is not in --src: delete it, or use another --out"
                 )
             if meta["fingerprint"] == sources[index].fingerprint:
-                finished.add(index)
+                metas[index] = meta
             elif meta["source"] != sources[index].name:
                 raise UserError(f"{path} came from {meta['source']}, not {sources[index].name}: use another --out")
             elif index in wanted:
                 log(f"{sources[index].name} has changed, so {path.name} is made again")
             else:
                 log(f"{path.name} is out of date and outside --start/--end: run its range again")
-
-        def done(index: int) -> bool:
-            report = self._report(index)
-            current = report is not None and report.fingerprint == sources[index].fingerprint
-            return report is not None and current and (index in finished or not report.samples)
-
-        return [index for index in wanted if not done(index)]
+        if self.verify:
+            return list(wanted)
+        return [index for index in wanted if not self._is_finished(index, sources[index], metas.get(index))]
 
     def _claim(self) -> None:
         """The first writer fixes the folder's settings, so that jobs that start together can't mix them."""
@@ -91,7 +133,6 @@ class Cache:
 
     def begin(self, index: int) -> ShardWriter:
         self.out.mkdir(parents=True, exist_ok=True)
-        sweep(self.shard_path(index))
         return ShardWriter(self.shard_path(index))
 
     def finish(self, index: int, writer: ShardWriter, report: Report) -> None:
@@ -103,6 +144,8 @@ class Cache:
             meta = {
                 "settings": self.settings,
                 "index": index,
+                "sources": self.sources,
+                "samples": report.samples,
                 "source": report.source,
                 "fingerprint": report.fingerprint,
             }

@@ -1,14 +1,17 @@
-"""The files of a folder or a tar, listed without reading them."""
+"""A file within a source, and the files of a folder, listed without reading them."""
 
-import contextlib
+import errno
 import io
 import os
 import posixpath
-import tarfile
+import re
+import stat
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2|txz)$", re.IGNORECASE)
 
 
 class Skip(NamedTuple):
@@ -28,7 +31,10 @@ class Member(NamedTuple):
 
     def read(self) -> bytes:
         with open(self.path, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), self.size, self.offset)
+            data = os.pread(file.fileno(), self.size, self.offset)
+        if len(data) < self.size:  # an OSError, so that it ends the job and is not recorded against the sample
+            raise OSError(errno.EIO, "it has become shorter since it was listed: run the command again", self.path)
+        return data
 
 
 class MemberFile(io.RawIOBase):
@@ -70,64 +76,42 @@ def is_litter(name: str) -> bool:
     return base.startswith("._") or base in (".DS_Store", "Thumbs.db") or "__MACOSX/" in name
 
 
+def walk(root: Path, ignore: Path, on_folder: Callable[[str], object] = lambda _: None) -> Iterator[Member | Skip]:
+    """The files under `root` in any order, following links, without hidden folders and `ignore`."""
+    ignored = {os.path.realpath(ignore)} - {os.path.realpath(root)}
+    waiting = [(str(root), "", frozenset(ignored))]  # a folder, its name, and the folders that it must not lead to
+    while waiting:
+        folder, prefix, above = waiting.pop()
+        real = os.path.realpath(folder)
+        if real in above:
+            continue
+        on_folder(folder)
+        try:
+            entries = os.scandir(folder)
+        except OSError as error:
+            if not prefix:
+                raise
+            yield Skip(prefix[:-1], "unreadable", error.strerror or "")
+            continue
+        with entries:
+            for entry in entries:
+                name = prefix + entry.name
+                try:
+                    found = entry.stat()
+                except OSError as error:
+                    yield Skip(name, "broken link" if entry.is_symlink() else "unreadable", error.strerror or "")
+                    continue
+                if stat.S_ISREG(found.st_mode):
+                    yield Member(name, entry.path, 0, found.st_size, found.st_mtime_ns)
+                elif not stat.S_ISDIR(found.st_mode):  # reading a pipe would wait for ever
+                    yield Skip(name, "not a regular file")
+                elif not entry.name.startswith("."):
+                    waiting.append((entry.path, f"{name}/", above | {real}))
+
+
 def list_folder(root: Path, ignore: Path) -> tuple[list[Member], list[Skip]]:
-    """The files under `root` by name, following links, without hidden folders and `ignore`."""
-    members, skips = [], []
-
-    def walk(folder: Path, above: frozenset[Path]) -> None:
-        if (real := folder.resolve()) in above:
-            return
-        for path in sorted(folder.iterdir()):
-            name = path.relative_to(root).as_posix()
-            try:
-                if not path.is_dir():
-                    stat = path.stat()
-                    members.append(Member(name, str(path), 0, stat.st_size, stat.st_mtime_ns))
-                elif not path.name.startswith("."):
-                    walk(path, above | {real})
-            except OSError as error:
-                skips.append(Skip(name, "broken link" if path.is_symlink() else "unreadable", error.strerror or ""))
-
-    walk(root, frozenset([ignore.resolve()]) - {root.resolve()})
-    return members, skips
-
-
-def _archive_members(infos: list[tarfile.TarInfo], path: Path, skips: list[Skip]) -> Iterator[Member]:
-    """Links are followed inside the archive, never out of it."""
-    size, by_name = path.stat().st_size, {plain_name(info.name): info for info in infos}
-    for info in infos:
-        target: tarfile.TarInfo | None = info
-        for _ in range(8):
-            if target and (target.issym() or target.islnk()):
-                folder = posixpath.dirname(target.name) if target.issym() else ""
-                target = by_name.get(plain_name(posixpath.join(folder, target.linkname)))
-        if target and target.isfile() and not target.issparse() and target.offset_data + target.size <= size:
-            yield Member(info.name, str(path), target.offset_data, target.size)
-        elif not info.isdir():
-            skips.append(Skip(info.name, "corrupt" if info.isfile() else "broken link"))
-
-
-def list_tar(path: Path, name: str) -> tuple[list[list[Member]], list[Skip]]:
-    """The files of each archive in a plain tar, which may be several joined end to end."""
-    size, archives, skips = path.stat().st_size, list[list[Member]](), list[Skip]()
-    start, closed = 0, False
-    with open(path, "rb") as file:
-        # tarfile ends quietly at a bad header or a cut, so the zeros that close each archive are checked here.
-        while start < size:
-            file.seek(start)
-            block = file.read(512)
-            if closed := not any(block):
-                closed, start = len(block) == 512, start + 512
-                continue
-            infos = []
-            file.seek(start)
-            with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r:") as archive:
-                for info in archive:
-                    infos.append(info)
-                    start = archive.offset
-            if not infos:
-                break
-            archives.append(list(_archive_members(infos, path, skips)))
-    if not closed:
-        skips.append(Skip(name, "cut-off tar", f"nothing can be read after byte {min(start, size):,}"))
-    return archives, skips
+    """All that `walk` finds, by name."""
+    found = sorted(walk(root, ignore), key=lambda entry: entry.name.split("/"))
+    return [entry for entry in found if isinstance(entry, Member)], [
+        entry for entry in found if isinstance(entry, Skip)
+    ]

@@ -1,14 +1,11 @@
-"""The latent shard: an uncompressed .npz that describes itself. docs/prep.md has the format."""
+"""Reading a latent shard: an .npz that describes itself. docs/prep.md has the format."""
 
 import collections
-import json
 import math
-import mmap
-import shutil
 import struct
-import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -16,58 +13,20 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import UserError, one_line
-from ..files import atomic, check_version
+from ..files import check_version, parse_nested
+from .open_files import KeptFile, stamp
 
 FORMAT_VERSION = 2
-SINCE_VERSION_2 = ("template", "vae_config")  # a shard without these settings is written as version 1
 REQUIRED = ("latents", "t5_ids", "t5_mask")
+CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans")  # what training reads by rows
+MAY_BE_COMPRESSED = ("captions", "keys")
+REMAKE = "run its prep_latents.py command again with --verify"
+DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, struct.error, zlib.error, NotImplementedError)
+SCAN_BYTES = 1 << 24
 
 
-def _stack(rows: Any) -> np.ndarray:
-    if not (rows and isinstance(rows[0], np.ndarray)):
-        return np.array(rows, dtype=str)
-    longest = max(map(len, rows))
-    return np.stack([np.pad(row, (0, longest - len(row))) for row in rows])
-
-
-class ShardWriter:
-    """Collects rows in unnamed temporary files, so that memory does not grow with the shard."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._spools: dict[str, tuple[IO[bytes], np.ndarray]] = {}  # the bytes so far, and an empty example
-        self._lists: dict[str, list[Any]] = collections.defaultdict(list)
-
-    def append(self, group: str, arrays: Mapping[str, np.ndarray | Sequence[Any]]) -> None:
-        """Adds rows to a group. The group "" has the plain array names, any other has `group/name`.
-
-        Rows given as a list are strings, or arrays of any lengths, which are padded with zeros to the longest.
-        """
-        for name, rows in arrays.items():
-            name = f"{group}/{name}" if group else name
-            if not isinstance(rows, np.ndarray):
-                self._lists[name] += rows
-                continue
-            if name not in self._spools:
-                self._spools[name] = tempfile.TemporaryFile(dir=self.path.parent), rows[:0].copy()  # noqa: SIM115
-            self._spools[name][0].write(rows.tobytes())
-
-    def close(self, meta: Mapping[str, Any]) -> None:
-        with atomic(self.path) as draft, zipfile.ZipFile(draft, "w") as archive:
-
-            def member(name: str) -> IO[bytes]:
-                return archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True)
-
-            for name, (spool, like) in self._spools.items():
-                shape = (spool.tell() // (math.prod(like.shape[1:]) * like.itemsize), *like.shape[1:])
-                with spool, member(name) as file:
-                    npy.write_array_header_1_0(file, {"descr": like.dtype.str, "fortran_order": False, "shape": shape})
-                    spool.seek(0)
-                    shutil.copyfileobj(spool, file, 1 << 22)
-            version = FORMAT_VERSION if any(map(meta.get("settings", {}).get, SINCE_VERSION_2)) else 1
-            for name, rows in {**self._lists, "meta": json.dumps({"format_version": version, **meta})}.items():
-                with member(name) as file:
-                    npy.write_array(file, _stack(rows), allow_pickle=False)
+class DamagedShard(UserError):
+    pass
 
 
 class Array(NamedTuple):
@@ -77,50 +36,195 @@ class Array(NamedTuple):
     fortran: bool
     crc: int
 
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+def _seek_to_data(file: IO[bytes], info: zipfile.ZipInfo) -> int:
+    """Returns where the member ends."""
+    file.seek(info.header_offset + 26)  # the lengths of the name and the extra field
+    return file.seek(sum(struct.unpack("<HH", file.read(4))), 1) + info.file_size
+
+
+def _read_array_header(file: IO[bytes], info: zipfile.ZipInfo) -> list[Any] | None:
+    if info.compress_type != zipfile.ZIP_STORED:
+        if info.filename.removesuffix(".npy").rpartition("/")[2] in MAY_BE_COMPRESSED:
+            return None
+        raise ValueError("it is compressed, so it can't be read by rows: use np.savez")
+    end = _seek_to_data(file, info)
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran, dtype = read(file)
+    if dtype.hasobject:
+        return None
+    if file.tell() + math.prod(shape) * dtype.itemsize != end:
+        raise ValueError(f"{info.filename} is not as long as its header says")
+    return [file.tell(), shape, dtype.str, fortran, info.CRC]
+
+
+def read_contents(path: Path, arrays: bool = True) -> dict[str, Any]:
+    """A shard's headers, as plain JSON: `meta`, where its `checksums` start and end, and its `arrays` if wanted."""
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is not a regular file: move it away")
+    contents: dict[str, Any] = {"stamp": stamp(path), "meta": {}, "checksums": None, "arrays": {}}
+    try:
+        with open(path, "rb", buffering=512) as file, zipfile.ZipFile(file) as archive:
+            for info in archive.infolist():
+                if info.filename == "meta.npy" and info.compress_type == zipfile.ZIP_STORED:
+                    end = _seek_to_data(file, info)
+                    contents["meta"] = dict(parse_nested(npy.read_array(file, allow_pickle=False).item()))
+                    contents["checksums"] = [file.tell(), end]
+                elif arrays and (header := _read_array_header(file, info)):
+                    contents["arrays"][info.filename.removesuffix(".npy")] = header
+    except (*DAMAGE, TypeError, SyntaxError) as error:
+        raise DamagedShard(f"cannot read the shard {path} ({one_line(error)}): {REMAKE}") from error
+    check_version(contents["meta"], FORMAT_VERSION, path)
+    return contents
+
+
+def is_sound(path: Path) -> bool:
+    """Reads the whole shard against the zip's own checksums, which shards of every origin have."""
+    try:
+        read_contents(path)
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except DamagedShard:
+        return False
+    except UserError:
+        raise
+    except DAMAGE:
+        return False
+
+
+def check_shapes(shard: "Shard") -> None:
+    for arrays in shard.groups.values() or [{}]:
+        if missing := [name for name in REQUIRED if name not in arrays]:
+            raise UserError(f"{shard.path} is not a latent shard: it has no {', '.join(missing)}")
+        lengths = {arrays[name].shape[:1] for name in (*REQUIRED, "clip_ids", "dino") if name in arrays}
+        if len(lengths) > 1 or len(arrays["latents"].shape) not in (4, 5):
+            raise UserError(f"{shard.path} is not a latent shard: { {k: a.shape for k, a in arrays.items()} }")
+
+
+def _runs(rows: np.ndarray) -> Iterator[tuple[int, int]]:
+    """(first, count) of each stretch of consecutive rows."""
+    for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if len(rows) > 1 else [rows] * len(rows):
+        yield int(run[0]), len(run)
+
+
+def _checksums(rows: np.ndarray, array: Array) -> list[int]:
+    """Mixed with the whole array's, so that another shard in this one's place does not pass."""
+    return [zlib.crc32(row.data) ^ array.crc for row in rows.reshape(len(rows), -1).view(np.uint8)]
+
 
 class Shard:
-    """A shard's table of contents. Opening one reads only headers, and keeps no file open."""
+    """A shard's table of contents, and its rows. Opening one reads only headers, or nothing if given `contents`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, contents: dict[str, Any] | None = None) -> None:
+        found = contents or read_contents(path)
         self.path = path
+        self.meta: dict[str, Any] = found["meta"]  # empty for a bare shard
         self.groups: dict[str, dict[str, Array]] = collections.defaultdict(dict)
-        self.meta: dict[str, Any] = {}  # empty for a bare shard
-        try:
-            with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
-                for info in archive.infolist():
-                    if info.compress_type != zipfile.ZIP_STORED:
-                        raise ValueError("it is compressed, so it can't be mapped: use np.savez")
-                    file.seek(info.header_offset + 26)  # the lengths of the name and the extra field
-                    file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
-                    if info.filename == "meta.npy":
-                        self.meta = json.loads(npy.read_array(file, allow_pickle=False).item())
-                        continue
-                    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-                    shape, fortran, dtype = read(file)
-                    group, _, name = info.filename.removesuffix(".npy").rpartition("/")
-                    if not dtype.hasobject:
-                        self.groups[group][name] = Array(file.tell(), shape, dtype, fortran, info.CRC)
-        except (ValueError, zipfile.BadZipFile, struct.error) as error:
-            raise UserError(f"cannot read the shard {path} ({one_line(error)}): delete it and make it again") from error
-        check_version(self.meta, FORMAT_VERSION, path)
-        for arrays in self.groups.values() or [{}]:
-            if missing := [name for name in REQUIRED if name not in arrays]:
-                raise UserError(f"{path} is not a latent shard: it has no {', '.join(missing)}")
-            lengths = {arrays[name].shape[:1] for name in (*REQUIRED, "clip_ids", "dino") if name in arrays}
-            if len(lengths) > 1 or len(arrays["latents"].shape) not in (4, 5):
-                raise UserError(f"{path} is not a latent shard: { {k: a.shape for k, a in arrays.items()} }")
+        for full_name, (offset, shape, dtype, fortran, crc) in found["arrays"].items():
+            group, _, name = full_name.rpartition("/")
+            self.groups[group][name] = Array(offset, tuple(shape), np.dtype(dtype), fortran, crc)
+        if not contents:
+            check_shapes(self)
+        self._file = KeptFile(path)
+        self._stamp = found["stamp"]
+
+        self._tables: dict[str, int] = {}  # where each group's checksums start
+        size = 0
+        for group in self.groups:
+            self._tables[group] = size
+            size += 4 * sum(self.groups[group][name].shape[0] for name in self._checked(group))
+        start, end = found["checksums"] or (0, -1)
+        self._checksums = (self._file, start) if end - start == size else None
+
+    @property
+    def has_checksums(self) -> bool:
+        return self._checksums is not None
+
+    def use_checksums(self, path: Path) -> None:
+        """For a shard without its own: a file that holds `compute_checksums`."""
+        self._checksums = (KeptFile(path), 0)
+
+    def _checked(self, group: str) -> list[str]:
+        """The columns of a group's table of checksums."""
+        arrays = self.groups[group]
+        count = arrays["latents"].shape[:1] if "latents" in arrays else None
+        return [name for name in CHECKED if name in arrays and count and arrays[name].shape[:1] == count]
+
+    def _damaged(self, cause: str) -> DamagedShard:
+        cure = f"let prep finish if it is at work, or else {REMAKE}"
+        return DamagedShard(f"{self.path} is damaged, or has changed since it was opened ({cause}): {cure}")
+
+    def _bytes(self, file: KeptFile, offset: int, size: int) -> bytes:
+        data = file.read(offset, size)
+        if len(data) != size:
+            raise self._damaged("it ends early")
+        return data
+
+    def _rows(self, array: Array, first: int, count: int) -> np.ndarray:
+        if not 0 <= first <= array.shape[0] - count:
+            raise IndexError(f"{self.path} has no row {first + count - 1}")
+        if array.fortran:  # a row is spread over the whole array
+            mapped = np.memmap(self.path, array.dtype, "r", array.offset, array.shape, "F")
+            return np.array(mapped[first : first + count], order="C")
+        data = self._bytes(self._file, array.offset + first * array.row_bytes, count * array.row_bytes)
+        return np.ndarray((count, *array.shape[1:]), array.dtype, data)
+
+    def compute_checksums(self) -> bytes:
+        """For each group, (rows, checked arrays) little-endian uint32."""
+        tables = []
+        for group, arrays in self.groups.items():
+            columns = []
+            for array in (arrays[name] for name in self._checked(group)):
+                at_once = SCAN_BYTES // max(array.row_bytes, 1) + 1
+                column: list[int] = []
+                for first in range(0, array.shape[0], at_once):
+                    column += _checksums(self._rows(array, first, min(at_once, array.shape[0] - first)), array)
+                columns.append(column)
+            tables.append(np.array(columns, "<u4").T.tobytes())
+        return b"".join(tables)
+
+    def _check(self, group: str, first: int, found: dict[str, np.ndarray]) -> None:
+        if not self._checksums:
+            if stamp(self.path)[:2] != self._stamp[:2]:
+                raise self._damaged("its size or time differs")
+            return
+        file, start = self._checksums
+        columns = self._checked(group)
+        count = len(next(iter(found.values())))
+        data = self._bytes(file, start + self._tables[group] + 4 * first * len(columns), 4 * count * len(columns))
+        table = np.frombuffer(data, "<u4").reshape(count, -1)
+        for name in found.keys() & columns:
+            if _checksums(found[name], self.groups[group][name]) != table[:, columns.index(name)].tolist():
+                raise self._damaged(f"a checksum of {name} differs")
 
     def read(self, group: str, names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
-        """Copies rows out of a mapping that ends with the call, so resident memory stays at one batch."""
-        with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            arrays = {name: self.groups[group][name] for name in names}
-            # Ask for exactly these rows at once: faults would fetch a page at a time, or megabytes around each.
-            mapped.madvise(mmap.MADV_RANDOM)
-            for a in arrays.values():
-                size = math.prod(a.shape[1:]) * a.dtype.itemsize
-                for start in (a.offset + rows * size).tolist() if size > mmap.PAGESIZE else ():
-                    mapped.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
-            return {
-                name: np.ndarray(a.shape, a.dtype, mapped, a.offset, order="F" if a.fortran else "C")[rows]
-                for name, a in arrays.items()
-            }
+        """Copies of the rows, checked. Any thread may call it."""
+        arrays = {name: self.groups[group][name] for name in names}
+        out = {name: np.empty((len(rows), *array.shape[1:]), array.dtype) for name, array in arrays.items()}
+        place = 0
+        for first, count in _runs(np.asarray(rows)) if names else ():
+            found = {name: self._rows(array, first, count) for name, array in arrays.items()}
+            self._check(group, first, found)
+            for name, part in found.items():
+                out[name][place : place + count] = part
+            place += count
+        return out
+
+    def has_captions(self, group: str) -> bool:
+        plain = "captions" in self._checked(group) and self.groups[group]["captions"].dtype.kind == "U"
+        return plain or "caption_spans" in self._checked(group)
+
+    def captions(self, group: str, rows: np.ndarray) -> list[str]:
+        if "captions" in self.groups[group]:
+            return self.read(group, ["captions"], rows)["captions"].tolist()
+        captions = []
+        for start, size, crc in self.read(group, ["caption_spans"], rows)["caption_spans"].tolist():
+            data = self._bytes(self._file, self.groups[group]["caption_bytes"].offset + start, size)
+            if zlib.crc32(data) != crc:
+                raise self._damaged("a checksum of captions differs")
+            captions.append(data.decode())
+        return captions

@@ -1,37 +1,29 @@
 """From --src to numbered source shards: parts of a folder, tars, and tars on the hub."""
 
 import abc
-import bz2
+import contextlib
 import fnmatch
 import glob
-import gzip
-import hashlib
-import itertools
-import lzma
-import posixpath
 import re
 import time
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from braceexpand import braceexpand
 
 from ..console import warn
 from ..errors import UserError, one_line
-from .captions import Sample, pair
-from .members import Skip, is_litter, list_folder, list_tar
+from . import tars
+from .captions import pair
+from .listing import Listing, list_once, part_is_current, part_path, read_part
+from .members import TAR, Skip
 
 DEFAULT_SOURCE = "hf://datasets/undefined443/cc12m-wds-coco-recaptioned/cc12m-coco-{0000..0597}.tar"
 MAX_SOURCES = 1_000_000
 DOWNLOAD_TRIES = 5
-TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2|txz)$", re.IGNORECASE)
-OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-
-
-Listing = tuple[list[Sample], list[Skip]]
+BRACE_TOKEN = re.compile(r"\{(-?\w+)\.\.(-?\w+)(?:\.\.-?(\d+))?\}|[{},]")
 
 
 @dataclass
@@ -48,17 +40,41 @@ class SourceShard(abc.ABC):
     def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
         """Lists the samples. Downloads and unpacked copies go to `scratch`, which the caller removes."""
 
+    def is_current(self) -> bool:
+        """Whether the fingerprint still holds."""
+        return True
+
+    def can_read_any(self, names: Collection[str]) -> bool:
+        """Whether another try might get samples that were unreadable."""
+        return True
+
 
 @dataclass
 class FolderPart(SourceShard):
-    """Some samples of a folder, which was listed in order to cut it into parts."""
+    """Some samples of a folder, as `listing` stored them."""
 
-    listing: Listing
+    path: Path
 
     slow_to_open = False
 
+    @property
+    def listing(self) -> Listing:
+        return read_part(self.path)
+
     def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
         return self.listing
+
+    def is_current(self) -> bool:
+        return part_is_current(self.path)
+
+    def can_read_any(self, names: Collection[str]) -> bool:
+        for sample in self.listing[0]:
+            if sample.media.name in names:
+                with contextlib.suppress(OSError):
+                    for member in (sample.media, *sample.sidecars):
+                        member._replace(size=0).read()
+                    return True
+        return False
 
 
 @dataclass
@@ -83,36 +99,14 @@ class HubTar(SourceShard):
         return _read_tar(_download(*self.hub, scratch), self.name, scratch, fields)
 
 
-def _opener(path: Path) -> Callable[..., Any] | None:
-    """What decompresses the tar; None for a plain one, whose first name may begin like a signature."""
-    with open(path, "rb") as file:
-        head = file.read(262)
-    if head[257:] == b"ustar":
-        return None
-    return next((opener for magic, opener in OPENERS.items() if head.startswith(magic)), None)
-
-
-def _unpack(packed: Any, path: Path) -> Exception | None:
-    """Writes all that can be read. Returns what stopped the reading early."""
-    with open(path, "wb") as plain:
-        while True:
-            try:
-                chunk = packed.read1(1 << 20)
-            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                return error
-            if not plain.write(chunk):
-                return None
-
-
 def _read_tar(path: Path, name: str, scratch: Path, fields: tuple[str, ...]) -> Listing:
     damage = None
-    opener = _opener(path)
+    opener = tars.opener(path)
     if opener:  # a sample's members may lie far apart, and only a plain tar can be read out of order
         scratch.mkdir(parents=True, exist_ok=True)
-        with opener(path) as packed:
-            path = scratch / "unpacked"
-            damage = _unpack(packed, path)
-    archives, skips = list_tar(path, name)
+        damage = tars.unpack(path, opener, name, scratch / "unpacked")
+        path = scratch / "unpacked"
+    archives, skips = tars.list_tar(path, name)
     if damage:  # the cause, in place of the symptom that list_tar sees
         skips = [Skip(name, "cut-off tar", one_line(damage)), *(skip for skip in skips if skip.name != name)]
     samples, unpaired = pair(archives, fields)
@@ -133,14 +127,36 @@ def _download(repo: str, file: str, commit: str, scratch: Path) -> Path:
     raise UserError(f"cannot download {file} of {repo}: run the command again to continue [{problem}]")
 
 
+def _range_length(first: str, last: str, step: str | None) -> int:
+    ends = [int(end) if end.lstrip("-").isdecimal() else ord(end[0]) for end in (first, last)]
+    return abs(ends[1] - ends[0]) // max(int(step or 1), 1) + 1
+
+
+def _count_names(pattern: str) -> int:
+    """Without expanding it, which braceexpand does whole before it gives the first name."""
+    finished, current = [0], [1]  # for each open brace: the names of its past choices, and of the present one
+    for token in BRACE_TOKEN.finditer(pattern):
+        if token[1]:
+            current[-1] *= _range_length(*token.groups())
+        elif token[0] == "{":
+            finished.append(0)
+            current.append(1)
+        elif len(current) > 1 and token[0] == ",":
+            finished[-1] += current[-1]
+            current[-1] = 1
+        elif len(current) > 1:
+            names = finished.pop() + current.pop()
+            current[-1] *= names
+    return max(current)
+
+
 def _braces(pattern: str) -> list[str]:
+    if _count_names(pattern) > MAX_SOURCES:
+        raise UserError(f"{pattern} names over the limit of {MAX_SOURCES:,} files: narrow the range")
     try:
-        names = list(itertools.islice(braceexpand(pattern), MAX_SOURCES + 1))
+        return list(braceexpand(pattern))
     except ValueError:  # unbalanced braces are part of the name
         return [pattern]
-    if len(names) > MAX_SOURCES:
-        raise UserError(f"{pattern} names over {MAX_SOURCES:,} files: narrow the range")
-    return names
 
 
 def _hub_sources(url: str) -> list[SourceShard]:
@@ -167,32 +183,41 @@ def _hub_sources(url: str) -> list[SourceShard]:
 
 
 def _tar_source(path: Path) -> SourceShard:
+    if not path.is_file():
+        raise UserError(f"cannot read {path} (not a regular file): restore or remove it")
     stat = path.stat()
     return Tar(str(path.absolute()), f"{stat.st_size}-{stat.st_mtime_ns}", stat.st_size)
 
 
-def _folder_sources(folder: Path, out: Path, shard_size: int, fields: tuple[str, ...]) -> list[SourceShard]:
-    members, skips = list_folder(folder, ignore=out)
-    if lost := next((skip for skip in skips if TAR.search(skip.name)), None):
-        raise UserError(f"cannot read {folder / lost.name} ({lost.reason}): restore or remove it")
-    samples, unpaired = pair([[m for m in members if not TAR.search(m.name)]], fields)
-    sources = [_tar_source(Path(m.path)) for m in members if TAR.search(m.name) and not is_litter(m.name)]
-    if not any(posixpath.splitext(s.media.name)[1] or s.sidecars or s.listed_caption for s in samples):
-        if others := [skip.name for skip in skips + unpaired] + [sample.media.name for sample in samples]:
-            warn(f"{len(others)} files of {folder} are neither pictures nor tars: {', '.join(others[:10])}")
-        return sources
-    for start in range(0, len(samples), shard_size):
-        part = samples[start : start + shard_size]
-        left_out = [] if start else skips + unpaired
-        state = [([(m.name, m.size, m.modified) for m in (s.media, *s.sidecars)], s.listed_caption) for s in part]
-        fingerprint = hashlib.sha256(ascii((state, left_out)).encode()).hexdigest()[:24]
-        name = f"{folder.resolve()}#{start // shard_size}"
-        sources.append(FolderPart(name, fingerprint, sum(s.media.size for s in part), (part, left_out)))
+def _folder_sources(
+    folder: Path, out: Path, shard_size: int, fields: tuple[str, ...], reuse: bool
+) -> list[SourceShard]:
+    store, summary = list_once(folder, out, shard_size, fields, reuse)
+    sources = [_tar_source(Path(path)) for path in summary.tars]
+    for number, (fingerprint, size) in enumerate(summary.parts):
+        sources.append(
+            FolderPart(f"{folder.resolve()}#{number}", fingerprint, size, part_path(store, number, fingerprint))
+        )
     return sources
 
 
-def find_sources(patterns: Sequence[str], out: Path, shard_size: int, fields: tuple[str, ...]) -> list[SourceShard]:
-    """The source shards, in an order that every rank and array job agrees on."""
+def find_sources(
+    patterns: Sequence[str], out: Path, shard_size: int, fields: tuple[str, ...], only: slice | None = None
+) -> list[SourceShard]:
+    """The source shards, in an order that every rank and array job agrees on. Folders' listings are kept in `out`.
+
+    only: the sources that this job makes. An earlier listing is then used, unless it is wrong about those.
+    """
+    if only:
+        sources = _find(patterns, out, shard_size, fields, reuse=True)
+        if all(source.is_current() for source in sources[only]):
+            return sources
+    return _find(patterns, out, shard_size, fields, reuse=False)
+
+
+def _find(
+    patterns: Sequence[str], out: Path, shard_size: int, fields: tuple[str, ...], reuse: bool
+) -> list[SourceShard]:
     sources: list[SourceShard] = []
     for pattern in patterns:
         if pattern.startswith("hf://"):
@@ -205,7 +230,9 @@ def find_sources(patterns: Sequence[str], out: Path, shard_size: int, fields: tu
             for path in map(Path, paths):
                 if not (path.is_dir() or TAR.search(path.name)):
                     raise UserError(f"--src {path} is not a folder or a .tar, .tar.gz, .tar.bz2 or .tar.xz file")
-                sources += _folder_sources(path, out, shard_size, fields) if path.is_dir() else [_tar_source(path)]
+                sources += (
+                    _folder_sources(path, out, shard_size, fields, reuse) if path.is_dir() else [_tar_source(path)]
+                )
     if not sources:
         raise UserError(f"no pictures, videos or tars in {' '.join(patterns)}")
     return list({source.name: source for source in sources}.values())

@@ -31,6 +31,8 @@ class Unusable(ValueError):
 
 def open_picture(file: Path | IO[bytes]) -> tuple[ImageFile.ImageFile, tuple[int, int]]:
     """Reads the header only. Returns the picture and its upright (height, width)."""
+    if isinstance(file, Path) and file.suffix and file.is_fifo():  # the shell's <(...) has no suffix, and a writer
+        raise Unusable("not a regular file")
     try:
         image = Image.open(file, formats=FORMATS)
     except Image.DecompressionBombError as error:

@@ -9,6 +9,7 @@ from ..errors import require
 from .pictures import MAX_PIXELS, Unusable
 
 SUFFIXES = {"mp4", "m4v", "mov", "mkv", "webm", "avi"}
+MAX_PAUSE_SECONDS = 3600  # in all, over the frames that stand for more than a second
 
 
 def read_frames(file: IO[bytes], fps: float | None) -> Iterator[Image.Image]:
@@ -23,12 +24,17 @@ def read_frames(file: IO[bytes], fps: float | None) -> Iterator[Image.Image]:
             raise Unusable("too many pixels", f"{stream.width}x{stream.height}")
         interval = 1 / float(stream.guessed_rate or 25)
         start, time, made = None, 0.0, 0
+        paused = 0.0
         for index, frame in enumerate(container.decode(stream)):
             time = index * interval if frame.time is None else frame.time
             start = time if start is None else start
             due = made + 1 if fps is None else (time - start + interval / 2) * fps  # ticks nearest to this frame
             if made >= due:
                 continue
+            if fps and due - made > max(fps, 2):
+                paused += (due - made) / fps
+                if paused > MAX_PAUSE_SECONDS:
+                    raise Unusable("gaps in video", f"its frames stand still for over {MAX_PAUSE_SECONDS} s")
             image = frame.to_image(width=round(frame.width * (stream.sample_aspect_ratio or 1)), height=frame.height)
             image = image.rotate(frame.rotation, expand=True) if frame.rotation else image
             while made < due:

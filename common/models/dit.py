@@ -16,6 +16,16 @@ from .dit_block import EPS, Attention, Block, named
 
 # Modulation and output start at zero, so each block begins as the identity and a new input has no effect.
 ZERO_AT_START = ("bias", "modulate_table", "time_proj.weight", "proj_out.weight", "pooled_embedder.linear_2.weight")
+LIMITS = {
+    "hidden_size": 65_536,
+    "num_layers": 1024,
+    "in_channels": 65_536,
+    "out_channels": 65_536,
+    "text_dim": 65_536,
+    "pooled_dim": 65_536,
+    "mlp_width_ratio": 64,
+}
+MAX_PATCH = 256
 PRESETS = {
     name: {"hidden_size": width, "num_attention_heads": heads, "num_layers": layers}
     for name, (width, heads, layers) in {
@@ -52,6 +62,11 @@ class DiTConfig:
         sizes = (self.hidden_size, self.num_attention_heads, self.num_layers, self.in_channels, self.text_dim)
         if len(self.patch_size) != 3 or not all(type(n) is int and n > 0 for n in (*sizes, *self.patch_size)):
             raise UserError(f"sizes must be positive whole numbers, and patch_size three of them: {self}")
+        for name, limit in LIMITS.items():
+            if not 0 <= getattr(self, name) <= limit:
+                raise UserError(f"{name} must be between 0 and the limit of {limit:,}, not {getattr(self, name)}")
+        if max(self.patch_size) > MAX_PATCH:
+            raise UserError(f"patch_size {self.patch_size} is over the limit of {MAX_PATCH} a side")
         head, rest = divmod(self.hidden_size, self.num_attention_heads)
         side = head * 7 // 32 * 2
         self.rope_dim_list = rope = tuple(self.rope_dim_list or (head - 2 * side, side, side))

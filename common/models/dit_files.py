@@ -237,6 +237,8 @@ def load_dit(
         model = DiT(config).to(dtype)
     if shard:
         shard(model)
+    if torch.device(device).type == "cpu":
+        fsdp.check_host_memory(model)
     weights.load_into(model.to_empty(device=device))
     return model.eval()
 

@@ -21,6 +21,9 @@ from .tokens import Tokenizer
 from .vae import VAE
 from .vae_files import config_to_borrow
 
+MAX_SIDE = 16_384
+MAX_FRAMES = 1024
+MAX_TOKENS = 65_536
 TEXT_ENCODERS = {None: TextEncoder, joyai.TEMPLATE: JoyTextEncoder}
 # Records without `vae_config` come from releases in which diffusers gave a bare VAE file this model's config.
 GUESSED_VAE_CONFIG = "stable-diffusion-v1-5/stable-diffusion-v1-5"
@@ -59,6 +62,7 @@ class Settings(dict[str, Any]):
     least_shift: float | int = 1.0
     rescale_guidance: bool = False
     editing: str | None = None  # "edit", "edit-plus" or "either"
+    step: int | None = None  # of training, at which the model was saved
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -74,7 +78,13 @@ class Settings(dict[str, Any]):
         for key, value in known.items():
             if not isinstance(value, types[key]) or (key == "template" and value not in TEXT_ENCODERS):
                 raise UserError(f"{where}: {key} can't be {value!r}")
-        return cls(**known)
+        settings = cls(**known)
+        limits = (MAX_FRAMES, MAX_SIDE, MAX_SIDE)
+        if len(settings.shape) != 3 or not all(type(n) is int and 0 < n <= m for n, m in zip(settings.shape, limits)):
+            raise UserError(f"{where}: shape must be three sizes within the limits {limits}, not {settings.shape}")
+        if max(settings.t5_len, settings.clip_len) > MAX_TOKENS:
+            raise UserError(f"{where}: t5_len and clip_len have a limit of {MAX_TOKENS:,} tokens")
+        return settings
 
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import cast
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -50,6 +51,15 @@ def shard(
     for module in (*blocks, model):
         again = reshard_after_forward and module is not model
         fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=again)
+
+
+def check_host_memory(model: nn.Module, copies: int = 1) -> None:
+    """Before a model on the meta device gets host memory: Linux would promise any amount, and kill later."""
+    needed = copies * sum(local(parameter).nbytes for parameter in model.parameters())
+    present = psutil.virtual_memory().total + psutil.swap_memory().total
+    if needed > present:
+        sizes = f"needs {needed / 2**30:,.0f} GiB on each rank, and this host has {present / 2**30:,.0f}"
+        raise UserError(f"out of host memory: the model {sizes}: check its config, or use more nodes")
 
 
 def reshard(model: nn.Module) -> None:

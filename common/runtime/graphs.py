@@ -1,6 +1,7 @@
 """CUDA-graph replay of a denoiser, for both samplers."""
 
 import os
+import socket
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UserError, one_line
+from .ranks import on_several_nodes
 
 Replay = Callable[[], object]
 Capture = Callable[[Callable[[], Tensor]], tuple[Replay, Tensor]]
@@ -80,6 +82,8 @@ class Graphed:
 def prepare_compiler() -> None:
     """Keeps compiled kernels where they outlive a reboot, and lets one function meet many shapes."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffusion-stages" / "inductor"
+    if "SLURM_JOB_ID" in os.environ or on_several_nodes():
+        cache /= socket.gethostname()  # in a shared home, nodes would replace files that others have open
     chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
     if not chosen or Path(chosen).name.startswith("torchinductor_"):  # importing torch sets that default, in /tmp
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)

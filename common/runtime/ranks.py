@@ -2,15 +2,22 @@
 
 import contextlib
 import os
+import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
-from ..errors import UserError
+from ..console import escape
+from ..errors import UserError, explain, one_line
+from . import slurm
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,12 +33,44 @@ def pick_device(name: str = "auto") -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise UserError("--device cuda, but PyTorch sees no GPU: check the driver, or use --device cpu")
-    ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
-    if ranks > gpus:
-        raise UserError(f"{ranks} ranks on a node with {gpus} GPUs: lower --nproc-per-node, or use --device cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", device.index + 1))
+    gpus = torch.cuda.device_count()
+    if ranks > gpus:
+        cure = "lower --nproc-per-node or Slurm's tasks, or use --device cpu"
+        raise UserError(f"{ranks} ranks on a node with {gpus} GPUs: {cure}")
     torch.cuda.set_device(device)
     return device
+
+
+def own_cores() -> int:
+    """This rank's share of the cores that it may run on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return max(cores // int(os.environ["LOCAL_WORLD_SIZE"]), 1)
+    return min(cores, slurm.cores_of_task() or cores)
+
+
+def on_several_nodes() -> bool:
+    return max(int(os.environ.get(name, "1")) for name in ("GROUP_WORLD_SIZE", "SLURM_STEP_NUM_NODES")) > 1
+
+
+def _warn_of_loopback() -> None:
+    """gloo tells its peers the address of this host's name, which Debian's /etc/hosts makes 127.0.1.1."""
+    if "GLOO_SOCKET_IFNAME" in os.environ or not on_several_nodes() or os.environ.get("LOCAL_RANK", "0") != "0":
+        return
+    host = socket.gethostname()
+    try:
+        address = socket.gethostbyname(host)
+    except OSError:
+        address = "127.0.0.1"  # which gloo then takes
+    if address.startswith("127."):
+        interfaces = ", ".join(name for name in psutil.net_if_addrs() if name != "lo")
+        cure = f"set GLOO_SOCKET_IFNAME to the interface that joins the nodes ({interfaces})"
+        # Not `warn`: rank 0's node may be in order.
+        print(
+            escape(f"warning: {host} will listen on {address}, which no other node can reach: {cure}"), file=sys.stderr
+        )
 
 
 @contextlib.contextmanager
@@ -58,6 +97,9 @@ def launch(device_name: str = "auto", timeout: timedelta = timedelta(minutes=30)
     if ours:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "MASTER_ADDR" in os.environ:
+            _warn_of_loopback()
+            if "OMP_NUM_THREADS" not in os.environ and slurm.cores_of_task():  # torchrun sets it, and srun doesn't
+                torch.set_num_threads(own_cores())
             with _polite_threads(device.type == "cpu"):
                 dist.init_process_group(backend, timeout=timeout)
         else:
@@ -80,3 +122,38 @@ def barrier() -> None:
         on_host = "cpu:" in dist.get_backend_config()  # a caller's own group may have only NCCL
         dist.all_reduce(token := torch.zeros(1, device="cpu" if on_host else "cuda"))
         token.item()
+
+
+def position() -> tuple[int, int]:
+    """(rank, ranks), also outside a group."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's small `value`."""
+    _, size = position()
+    values = [value] * size
+    if size > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def together(function: Callable[[], T]) -> T:
+    """This rank's `function()`. If it fails on any rank it fails on all, so that they stay in step."""
+    try:
+        value = function()
+    except Exception as error:
+        gather(explain(error) or f"{type(error).__name__} on rank {position()[0]}: {one_line(error)}")
+        raise
+    for failure in filter(None, gather("")):
+        raise UserError(failure)
+    return value
+
+
+def on_first(function: Callable[[], T]) -> T:
+    """Rank 0's `function()`, or its failure, on every rank."""
+    rank, size = position()
+    box: list[Any] = [together(function if rank == 0 else lambda: None)]
+    if size > 1:
+        dist.broadcast_object_list(box, 0)
+    return box[0]

@@ -1,7 +1,8 @@
 """The flags, prompts, noise and output names that the two samplers share."""
 
 import argparse
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from .. import cli
 from ..console import warn
 from ..errors import UserError
 from ..files import read_text
+from ..models.settings import MAX_SIDE
+from ..runtime import locks, ranks
 
 MAX_PROMPT_CHARS = 20_000
-MAX_SIDE = 16_384
+MAX_PICTURES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,9 @@ def read_prompts(args: SamplerFlags) -> list[str]:
     prompts = args.prompt or [" ".join(words) for line in lines if (words := line.split())]  # as prep does captions
     if not prompts:
         raise UserError(f"{args.prompts} holds no prompts: write one on each line")
+    if len(prompts) * args.per_prompt > MAX_PICTURES:
+        job = f"{len(prompts):,} prompts times --per-prompt {args.per_prompt:,}"
+        raise UserError(f"{job} is over the limit of {MAX_PICTURES:,} pictures: split the job")
     for prompt in [*prompts, args.negative_prompt or ""]:
         if len(prompt) > MAX_PROMPT_CHARS:
             raise UserError(f"the prompt {prompt[:40]!r}... is over {MAX_PROMPT_CHARS} characters: shorten it")
@@ -92,6 +98,14 @@ def claim_output(args: SamplerFlags, count: int | None = None) -> Path:
     if kept := [path for path in earlier if count is not None and int(path.stem) >= count]:
         warn(f"{len(kept)} files of an earlier run, from {kept[0]} on, stay beside the new ones")
     return out
+
+
+@contextlib.contextmanager
+def own_output(flags: SamplerFlags, count: int) -> Iterator[Path]:
+    """`claim_output`, and no other sampler writes there meanwhile. All ranks call it."""
+    with locks.alone_in(Path(flags.out), "sampling"):
+        yield ranks.on_first(lambda: claim_output(flags, count))
+        ranks.barrier()  # until every rank has written
 
 
 def make_generators(seeds: Sequence[int]) -> list[torch.Generator]:

@@ -26,7 +26,7 @@ from ..pixels import to_float, to_pil
 from ..runtime import ranks
 from ..runtime.graphs import default_capture, prepare_compiler
 from ..sampling.guidance import guide, lerp_as_diffusers
-from ..sampling.prompts import draw_noise, make_generators
+from ..sampling.prompts import MAX_SIDE, draw_noise, make_generators
 from ..sampling.solvers import follow_scheduler
 from ..tensors import resize_and_crop
 from ..trt.engines import Engine, engine_dtype, load_engine
@@ -141,6 +141,8 @@ class SDXLPipeline:
 
     def check(self, batch: int, height: int, width: int, guided: bool, windows: int = 1) -> None:
         """Refuses a job that these ranks or engines can't do."""
+        if max(height, width) > MAX_SIDE:
+            raise UserError(f"{width}x{height} is over the limit of {MAX_SIDE:,} a side: give --height and --width")
         _, _, *size = self.vae.latent_shape(1, height, width)
         bands = self.world.size // self.options.branches(self.world.size, guided)
         self.options.cuts(size, bands, 2**self.stock.unet.num_upsamplers)

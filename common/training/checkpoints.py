@@ -1,6 +1,8 @@
 """Sharded training checkpoints: written behind the training, whole or not at all, and checked when read."""
 
 import contextlib
+import errno
+import os
 import shutil
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,12 +28,35 @@ def _saved(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("step_*") if path.name[5:].isdigit())
 
 
+def _step(path: Path) -> int:
+    return int(path.name[5:])
+
+
 def newest_record(folder: Path) -> dict[str, Any] | None:
-    """The newest state.json that can be read."""
+    """The newest state.json that is whole."""
     for path in reversed(_saved(folder)):
-        with contextlib.suppress(UserError, OSError):
+        with contextlib.suppress(UserError, FileNotFoundError):
             return read_json(path / "state.json")
     return None
+
+
+def _unreadable(path: Path, error: BaseException) -> UserError:
+    return UserError(f"cannot read {path}, which is left as it is: run again when it can be [{one_line(error)}]")
+
+
+def _check_readable(path: Path, causes: list[BaseException]) -> None:
+    """Raises if the fault is the disk's, the memory's or a permission's. safetensors hides those, so this reads too."""
+    for cause in causes:
+        if isinstance(cause, MemoryError) or (isinstance(cause, OSError) and cause.errno not in (None, errno.ENOENT)):
+            raise _unreadable(path, cause)
+    rank, size = ranks.position()
+    try:
+        for name in sorted(os.listdir(path))[rank::size]:
+            with open(path / name, "rb") as file:
+                while file.read(1 << 24):
+                    pass
+    except OSError as error:
+        raise _unreadable(path, error) from error
 
 
 class Checkpoints:
@@ -95,11 +120,30 @@ class Checkpoints:
                     f"cannot write a checkpoint in {self.folder} ({cause}): fix that and run again"
                 ) from error
 
-    def restore(self, state: dict[str, Tensor]) -> dict[str, Any] | None:
-        """Fills `state` from the newest sound checkpoint and returns its record; None if there are none."""
-        saved, damaged = _saved(self.folder), list[Path]()
-        for path in reversed(saved):
-            record, problem = self._load(path, state)
+    def _candidates(self, last: int | None) -> list[Path]:
+        """Newest first. A run that ends before its newest checkpoint can only be one that was saved at its end."""
+        saved = _saved(self.folder)
+        if last is None or not saved or _step(saved[-1]) <= last:
+            return saved[::-1]
+        steps = [_step(path) for path in saved]
+        if last not in steps:
+            cure = f"give one of its checkpoints' steps ({', '.join(map(str, steps))}), or more"
+            raise UserError(f"this run is past --steps {last}: {cure}")
+        return [saved[steps.index(last)]]
+
+    def restore(
+        self, state: dict[str, Tensor], last: int | None = None, new_data: bool = False
+    ) -> dict[str, Any] | None:
+        """Fills `state` from the newest sound checkpoint and returns its record; None if there are none.
+
+        last: the step at which the run is to end. new_data: the checkpoint may have been trained on other shards.
+        """
+        candidates = self._candidates(last)
+        damaged: list[Path] = []
+        for path in candidates:
+            record, problem = self._load(path, state, new_data)
+            if problem:  # a failure that passes is no damage
+                record, problem = self._load(path, state, new_data)
             if problem:
                 warn(f"{path} is damaged ({problem})")
                 damaged.append(path)
@@ -109,21 +153,44 @@ class Checkpoints:
                 shutil.rmtree(aside := bad.with_suffix(".damaged"), ignore_errors=True)
                 bad.rename(aside)
             return record
-        if saved:
+        if len(candidates) < len(_saved(self.folder)):
+            raise UserError(f"the checkpoint of --steps {last} is damaged: give another's step")
+        if candidates:
             raise UserError(f"every checkpoint in {self.folder} is damaged: restore one, or use another --out")
         return None
 
-    def _load(self, path: Path, state: dict[str, Tensor]) -> tuple[dict[str, Any], str]:
+    def _read_record(self, path: Path, new_data: bool) -> tuple[dict[str, Any], str]:
         try:
             record = read_json(path / "state.json")
-            identity, checksum = record["identity"], record["checksum"]
-        except (UserError, OSError, KeyError) as error:
+            identity, _ = record["identity"], record["checksum"]
+        except (UserError, FileNotFoundError, KeyError) as error:
             return {}, one_line(error)
+        except OSError as error:
+            raise _unreadable(path, error) from error
         check_version(record, FORMAT_VERSION, path)
-        if changed := differences(identity, self.identity):
+        changed = differences(identity, self.identity)
+        of_the_data = dict.fromkeys(
+            ["data", "val_samples"] if identity.get("data") != self.identity.get("data") else []
+        )
+        if differences(identity | of_the_data, self.identity | of_the_data):
             raise UserError(f"{path} is from another run ({changed}): restore that, or use another --out")
+        if changed and not new_data:
+            cure = "restore the shards, pass --new-data to go on with these, or use another --out"
+            raise UserError(f"{path} is from another run ({changed}): {cure}")
+        return record, ""
+
+    def _load(self, path: Path, state: dict[str, Tensor], new_data: bool) -> tuple[dict[str, Any], str]:
+        """-> its record, and what is wrong with it."""
+        record, problem = ranks.on_first(lambda: self._read_record(path, new_data))
+        if problem:
+            return {}, problem
         try:
             dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(path)), process_group=self._group)
         except dcp.CheckpointException as error:
-            return {}, one_line(next(iter(error.failures.values()))[0])
-        return record, "" if self._checksum(state)[0] == checksum else "its checksum differs"
+            causes = [cause for cause, _ in error.failures.values()]
+            ranks.together(lambda: _check_readable(path, causes))
+            return {}, one_line(causes[0])
+        if self._checksum(state)[0] != record["checksum"]:
+            ranks.together(lambda: _check_readable(path, []))
+            return {}, "its checksum differs"
+        return record, ""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import UserError
+from ..runtime import slurm
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Flags:
 
     save_every: int
     keep: int
+    new_data: bool
+    requeue: bool
     val_samples: int | None
     val_every: int
     preview_every: int
@@ -64,5 +67,7 @@ class Flags:
             return
         if not self.data:
             raise UserError("--data is required: the folder that prep_latents.py wrote")
+        if self.requeue:
+            slurm.job_id()
         if self.dtype == "fp16":
             raise UserError("gradients underflow in fp16: train with --dtype bf16 or fp32")

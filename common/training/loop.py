@@ -1,77 +1,111 @@
-"""The training loop: when it validates, previews, saves and stops."""
+"""The training loop: when it saves, validates, previews and stops."""
 
 import contextlib
+import functools
 import math
-import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from ..cli import pick_dtype
 from ..console import is_main, log, progress, warn
-from ..errors import UserError
+from ..errors import UserError, explain, one_line
 from ..models.vae import VAE
-from ..sample_logger import SampleLogger
+from ..runtime import ranks
 from .checkpoints import Checkpoints
 from .metrics import MetricsFile
-from .objective import DENOISER
+from .objective import DENOISER, Batch
+from .reports import Reporter
 from .run import Run
 from .settings import follows_init
+from .signals import stop_signals
+
+T = TypeVar("T")
 
 MAX_BAD_STEPS = 10
-
-
-@contextlib.contextmanager
-def stop_signals() -> Iterator[list[int]]:
-    caught: list[int] = []
-    before = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGUSR1)}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def preview_vae(run: Run) -> VAE | None:
     if run.flags.preview_every and is_main():
         try:
             return run.settings.load_vae(run.world.device, pick_dtype(run.flags.dtype, run.world.device))
-        except UserError as error:
-            warn(f"training without previews: {error}")
+        except Exception as error:
+            warn(f"training without previews: {explain(error) or one_line(error)}")
     return None
+
+
+class _Feed:
+    """Reads one step ahead, so that a rank whose data fails can tell the others during the step before."""
+
+    def __init__(self, loader: Iterator[tuple[int, list[Batch]]]) -> None:
+        self._loader = loader
+        self._coming = ranks.together(lambda: next(loader))
+        self.failure: Exception | None = None
+
+    def take(self) -> tuple[int, list[Batch]]:
+        current = self._coming
+        try:
+            self._coming = next(self._loader, current)
+        except Exception as error:
+            self.failure = error
+        return current
+
+    def raise_failure(self, step: int) -> None:
+        if self.failure:
+            cause = explain(self.failure)
+            raise UserError(f"stopped and saved step {step}, because {cause}") if cause else self.failure
+
+
+def _attempt(run: Run, what: str, work: Callable[[], T], batches: list[Batch]) -> T | None:
+    """`work` on all ranks. Its failure is a warning."""
+    try:
+        return ranks.together(work)
+    except Exception as error:
+        warn(f"no {what}: {explain(error) or one_line(error)}")
+    run.is_sound(batches)  # a whole forward pass frees the EMA's gathered weights, which a broken one leaves in place
+    return None
+
+
+def told_to_stop(signals: list[int]) -> bool:
+    """During start-up. All ranks call it."""
+    stopping = any(ranks.gather(bool(signals)))
+    if stopping:
+        log("stopped by a signal before the first step: run the same command again")
+    return stopping
 
 
 def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
     """Steps from `start`. Returns False if a signal stopped it early."""
+    steps = range(start + 1, run.flags.steps + 1)
+    if not steps:
+        return True
+    with stop_signals() as signals:
+        if told_to_stop(signals):
+            return False
+        reporter = ranks.together(lambda: Reporter(Path(run.flags.out) / "previews", run.flags.tracker))
+        with contextlib.closing(reporter):
+            return _run_steps(run, checkpoints, steps, reporter, signals)
+
+
+def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Reporter, signals: list[int]) -> bool:
     flags = run.flags
-    out = Path(flags.out)
     vae = preview_vae(run)
-    steps = range(start + 1, flags.steps + 1)
-    loader = run.loader(steps)
-    metrics_file = MetricsFile(out / "metrics.jsonl", start)
+    feed = _Feed(run.loader(steps))
+    metrics_file = MetricsFile(Path(flags.out) / "metrics.jsonl", steps.start - 1)
     lasting = {"least_shift": run.objective.flow.least_shift, "follows_init": follows_init(flags)}
     bad_steps = 0
-    good_batches = None
-    with (
-        contextlib.closing(SampleLogger(out / "previews", trackers=flags.tracker)) as logger,
-        stop_signals() as signals,
-        progress(steps, initial=start, total=flags.steps, unit="step") as bar,
-    ):
+    good_batches: list[Batch] = []
+    with progress(steps, initial=steps.start - 1, total=flags.steps, unit="step") as bar:
         for step in bar:
             last = step == flags.steps
             began = time.perf_counter()
-            samples, batches = next(loader)
+            samples, batches = feed.take()
             waited = time.perf_counter() - began
-            metrics, stopping = run.step(step, batches, stop=bool(signals))
+            metrics, stopping = run.step(step, batches, stop=bool(signals or feed.failure))
             seconds = time.perf_counter() - began
-
             metrics |= run.speed(batches, samples, seconds) | {"seconds": seconds, "data_seconds": waited}
-            if run.plan.val_samples and (last or step % flags.val_every == 0):
-                metrics["val_loss"] = run.validate()
-            if flags.preview_every and (last or step % flags.preview_every == 0):
-                run.preview(step, vae, logger)
             metrics_file.write(metrics)
-            logger.scalars(metrics, step)
             bar.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
 
             # One bad sample must not stop a save, so the weights are judged on the last batch that was good.
@@ -87,8 +121,20 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
                 raise UserError(f"the loss is not finite at step {step}, which is not saved: {cure}")
             if saving:
                 checkpoints.save(step, run.optimizer.state_dict(), lasting | {"updates": run.optimizer.updates})
-            checkpoints.wait(block=last or stopping)
+
+            validating = not stopping and run.plan.val_samples and (last or step % flags.val_every == 0)
+            previewing = not stopping and flags.preview_every and (last or step % flags.preview_every == 0)
+            checkpoints.wait(block=bool(last or stopping or validating or previewing))
+            if validating and (loss := _attempt(run, "validation", run.validate, batches)) is not None:
+                metrics["val_loss"] = loss
+                metrics_file.replace_last(metrics)
+            if previewing:
+                _attempt(run, "preview", functools.partial(run.preview, step, vae, reporter), batches)
+            reporter.scalars(metrics, step)
+
+            reporter.hurried = stopping or bool(signals)
             if stopping and not last:
+                ranks.together(functools.partial(feed.raise_failure, step))
                 log(f"stopped by a signal and saved step {step}: run the same command to resume")
                 return False
     return True
@@ -97,6 +143,6 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
 def save_model(run: Run) -> None:
     """The EMA, with the settings that sampling needs."""
     folder = Path(run.flags.out) / "model"
-    settings = run.settings.but(least_shift=run.objective.flow.least_shift)
+    settings = run.settings.but(least_shift=run.objective.flow.least_shift, step=run.flags.steps)
     run.family.save(folder, run.config, run.optimizer.average(f"{DENOISER}."), settings)
     log(f"the model is in {folder}")

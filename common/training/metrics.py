@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..console import is_main
+from ..console import is_main, warn
 from ..files import atomic
 
 # Dense bf16 TFLOP/s from NVIDIA's datasheets. The first name found in the GPU's own decides.
@@ -35,18 +35,44 @@ def peak_memory_gib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
+def _step_of(line: bytes) -> float:
+    """Infinite for a line that a killed run tore."""
+    try:
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except (ValueError, TypeError, KeyError):
+        return math.inf
+
+
 class MetricsFile:
-    """One JSON line a step, from rank 0. Lines after `step`, from a run that was killed, are dropped."""
+    """One JSON line a step, from rank 0. Torn lines, and those after `step`, are dropped."""
 
     def __init__(self, path: Path, step: int) -> None:
         self.path = path
-        if is_main():
-            with atomic(path) as draft, open(draft, "w") as kept:
-                for line in path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else ():
-                    if line.startswith("{") and line.endswith("}\n") and json.loads(line)["step"] <= step:
-                        kept.write(line)
+        self._last_start = 0
+        self._working = is_main()
+        if self._working:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            with atomic(path) as draft, open(draft, "wb") as kept, open(path, "rb") as earlier:
+                kept.writelines(line for line in earlier if _step_of(line) <= step)
 
     def write(self, values: Mapping[str, float]) -> None:
-        if is_main():
-            with open(self.path, "a") as file:  # NaN is not JSON
-                print(json.dumps({k: v if math.isfinite(v) else None for k, v in values.items()}), file=file)
+        self._append(values, replace=False)
+
+    def replace_last(self, values: Mapping[str, float]) -> None:
+        self._append(values, replace=True)
+
+    def _append(self, values: Mapping[str, float], replace: bool) -> None:
+        if not self._working:
+            return
+        line = json.dumps({name: value if math.isfinite(value) else None for name, value in values.items()})  # no NaN
+        try:
+            with open(self.path, "a") as file:
+                if replace:
+                    file.truncate(self._last_start)
+                else:
+                    self._last_start = file.tell()
+                print(line, file=file)
+        except OSError as error:  # the next checkpoint may still succeed
+            warn(f"{self.path} gets no more lines: {error}")
+            self._working = False

@@ -12,13 +12,12 @@ from torch import nn
 
 from ..console import warn
 from ..data.dataset import Order, split_batch
-from ..errors import UserError
 from ..models.family import Config, Family
 from ..models.settings import Settings
 from ..models.vae import VAE
 from ..runtime import fsdp
 from ..runtime.prefetch import prefetch
-from ..runtime.ranks import World
+from ..runtime.ranks import World, together
 from ..sample_logger import SampleLogger
 from ..sampling.prompts import draw_noise, make_generators
 from ..sparse import patch_grid
@@ -116,7 +115,7 @@ class Run:
         total = torch.zeros(1, device=self.world.device)
         with self.optimizer.averaged():
             for ids in self.order.validation:
-                for batch in self.load(ids, 0, Recipe(timesteps="uniform")):
+                for batch in together(functools.partial(self.load, ids, 0, Recipe(timesteps="uniform"))):
                     total += self.objective.losses(self.model, batch)[0] * len(ids)
         dist.all_reduce(total)
         return total.item() / self.plan.val_samples
@@ -131,19 +130,16 @@ class Run:
             batch = self.objective.draw(ids, np.ones(len(ids)), 0, Recipe(caption_dropout=caption_dropout))
             return {name: tensor.to(self.world.device) for name, tensor in batch.items()}
 
-        batch = read(0)
+        batch, uncaptioned = together(lambda: (read(0), read(1)))
         noise = draw_noise(batch["noise"].shape[1:], make_generators(range(len(ids)))).to(self.world.device)
         model = functools.partial(self.family.predict, self.model[DENOISER])
         guidance = 2 if self.flags.caption_dropout else 1
         with self.optimizer.averaged():
             text = self.objective.text(batch)
-            negative = self.objective.text(read(1))
+            negative = self.objective.text(uncaptioned)
             latents = self.objective.flow.sample(model, noise, text, negative, PREVIEW_STEPS, guidance, apart=True)
-        try:
-            if vae:
-                logger.log("preview", vae.decode(latents), vae.decode(batch["latents"]), step)
-        except UserError as error:
-            warn(f"no preview: {error}")
+        if vae:
+            logger.log("preview", vae.decode(latents), vae.decode(batch["latents"]), step)
 
     def speed(self, batches: list[Batch], samples: int, seconds: float) -> dict[str, float]:
         values = {"samples_per_second": samples / seconds, "memory_gib": peak_memory_gib(self.world.device)}

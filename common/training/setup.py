@@ -12,12 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..cli import pick_dtype
 from ..console import log
 from ..data.dataset import Dataset, Order
+from ..data.index import open_shards
 from ..errors import UserError
 from ..models.family import Config, Family, Request
 from ..models.settings import Settings
 from ..runtime import fsdp
 from ..runtime.graphs import prepare_compiler
-from ..runtime.ranks import World
+from ..runtime.ranks import World, own_cores
 from ..sampling.flow import FlowScheduler
 from .checkpoints import Checkpoints
 from .flags import Flags
@@ -50,15 +51,32 @@ def build_sharded(
     for name, part in model.items():
         inner = blocks if name == DENOISER else []
         fsdp.shard(part, inner, mesh, dtype, plan.reshard_after_forward, flags.cpu_offload, flags.pin_memory)
-    return model.to_empty(device="cpu" if flags.cpu_offload else mesh.device_type)
+    home = "cpu" if flags.cpu_offload else mesh.device_type
+    if home == "cpu":
+        fsdp.check_host_memory(model, copies=4)  # weights, gradients, momenta and the EMA
+    return model.to_empty(device=home)
 
 
-def set_up(flags: Flags, family: Family, world: World) -> Run:
+def open_data(flags: Flags) -> Dataset:
+    """The shards, with every row checked as it is read. All ranks call it, and share an index in --out."""
+    return Dataset(flags.data, open_shards(flags.data, Path(flags.out) / "index"))
+
+
+def _give_the_optimizer_cores() -> None:
+    """torchrun allows a rank one thread unless told otherwise, and an offloaded optimizer runs on the host."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
+        torch.set_num_threads(own_cores())
+        log(f"--cpu-offload: {own_cores()} threads on each rank")
+
+
+def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None = None) -> Run:
     """A run at step 0."""
+    if flags.cpu_offload:
+        _give_the_optimizer_cores()
     if flags.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    dataset = Dataset(flags.data)
+    dataset = dataset or Dataset(flags.data)
     start = recorded_by_init(flags, family)
     settings = choose_settings(flags, dataset, start)
     check_captions(dataset, settings)
@@ -112,10 +130,10 @@ def _identity(run: Run) -> dict[str, object]:
 
 
 def resume(run: Run) -> tuple[Checkpoints, int]:
-    """The run's checkpoints, and the step that the newest one restored."""
+    """The run's checkpoints, and the step of the one that was restored."""
     out = Path(run.flags.out)
     checkpoints = Checkpoints(out / "checkpoints", run.optimizer.mesh, _identity(run), run.flags.keep)
-    record = checkpoints.restore(run.optimizer.state_dict())
+    record = checkpoints.restore(run.optimizer.state_dict(), run.flags.steps, run.flags.new_data)
     if record is None:
         if (out / "model").exists():
             raise UserError(f"{out / 'model'} exists and has no checkpoint to resume from: use another --out")

@@ -77,7 +77,7 @@ class Builder:
         parser = trt.OnnxParser(network, logger)
         if not parser.parse_from_file(str(onnx)):  # by path, so that external data is found
             errors = [str(parser.get_error(i)) for i in range(parser.num_errors)] or logger.errors
-            raise UserError(f"TensorRT cannot parse {onnx}:\n" + "\n".join(errors))
+            raise UserError(f"TensorRT cannot parse {onnx}: " + "; ".join(errors))
 
         config = builder.create_builder_config()
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(self.settings["workspace_gib"] * 2**30))
@@ -106,7 +106,7 @@ class Builder:
             config.progress_monitor = monitor = _monitor(trt, bar)  # noqa: F841 (TensorRT holds no reference)
             engine = builder.build_serialized_network(network, config)
         if engine is None:
-            raise UserError(f"TensorRT cannot build {onnx}:\n" + "\n".join(logger.errors))
+            raise UserError(f"TensorRT cannot build {onnx}: " + "; ".join(logger.errors))
         plan.write_bytes(engine)
         if not self.rtx:
             with atomic(timing_cache) as draft:

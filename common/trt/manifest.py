@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..files import read_text
+from ..files import parse_nested, read_text
 from .records import record_path
 
 
@@ -28,9 +28,10 @@ def _flat(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_manifest(path: Path, root: Path, wanted: str) -> list[Component]:
+    text = read_text(path, 1 << 20)
     try:
-        document = tomllib.loads(read_text(path, 1 << 20))
-    except tomllib.TOMLDecodeError as error:
+        document = parse_nested(text, tomllib.loads)
+    except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}") from error
     tables = document.get("components")
     if set(document) != {"components"} or not isinstance(tables, dict) or not tables:

@@ -106,7 +106,7 @@ def test_kill_during_a_save_loses_nothing_that_was_saved(latents, whole, tmp_pat
     assert metric(tmp_path) == metric(whole) and torch.equal(weights(tmp_path), weights(whole))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_to_one_rank_saves_and_stops_all(number, latents, tmp_path):
     processes, results = start_ranks(2, train, latents, tmp_path, "--steps 100000")
     try:

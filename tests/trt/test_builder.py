@@ -69,7 +69,7 @@ def test_bad_ranges_and_files_are_named(tmp_path, capsys):
     }.items():
         assert cause in refusal(capsys, build, f"--onnx {path} --out {tmp_path} {flags}")
     odd = write_onnx(tmp_path / "odd.onnx", {"x": [1]}, op="NoSuchOp")
-    said = refusal(capsys, build, f"--onnx {odd} --out {tmp_path}", length=2)  # the second is the parser's own
+    said = refusal(capsys, build, f"--onnx {odd} --out {tmp_path}")
     assert "TensorRT cannot parse" in said and "NoSuchOp" in said
     assert not list(tmp_path.glob("*.plan"))
 

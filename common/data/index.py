@@ -1,0 +1,123 @@
+"""A run's index of its shards. The ranks share the reading of the headers, and a restart reads one file."""
+
+import contextlib
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..console import log, warn
+from ..errors import UserError
+from ..files import atomic, read_json
+from ..runtime import ranks
+from ..runtime.hashes import hash_tensors
+from .open_files import readers, stamp
+from .shards import REMAKE, Shard, check_shapes, is_sound, read_contents
+
+HEADERS = "headers-1.json.gz"  # only a cache: another layout takes another name
+Contents = dict[str, Any]
+
+
+def list_shards(folder: Path) -> list[Path]:
+    paths = sorted(folder.glob("[!.]*.npz")) if folder.is_dir() else []
+    if not paths:
+        raise UserError(f"--data {folder} is not a folder with .npz shards: make them with prep_latents.py")
+    return paths
+
+
+def _checksums_path(index: Path, contents: Contents) -> Path:
+    return index / f"{hash_tensors({}, list(contents['arrays'].items()))[:24]}.checksums"
+
+
+def _survey(folder: Path, index: Path) -> dict[str, Contents | None]:
+    """Each shard's headers, or None if they have to be read."""
+    paths = list_shards(folder)
+    try:
+        known = json.loads(gzip.decompress((index / HEADERS).read_bytes()))
+    except (OSError, EOFError, ValueError, zlib.error):
+        known = {}
+
+    def still_true(path: Path) -> Contents | None:
+        contents = known.get(path.name)
+        if not contents or contents["stamp"] != stamp(path):
+            return None
+        return contents if not contents["scanned"] or _checksums_path(index, contents).exists() else None
+
+    return {path.name: contents for path, contents in zip(paths, readers().map(still_true, paths))}
+
+
+def _read_headers(paths: Sequence[Path], index: Path) -> dict[str, Contents]:
+    """A shard without checksums for its rows is read whole, this once, and gets them."""
+    found = dict(zip((path.name for path in paths), readers().map(read_contents, paths)))
+    unscanned = []
+    for path in paths:
+        contents = found[path.name]
+        shard = Shard(path, contents)
+        check_shapes(shard)
+        contents["scanned"] = not shard.has_checksums
+        if contents["scanned"] and not _checksums_path(index, contents).exists():
+            unscanned.append(shard)
+    if sum(found[shard.path.name]["stamp"][0] for shard in unscanned) > 1e9:
+        log("the shards have no checksums for their rows, so this run reads them once to make some")
+    damaged = []
+    for shard in unscanned:
+        if not is_sound(shard.path):
+            damaged.append(str(shard.path))
+            continue
+        with atomic(_checksums_path(index, found[shard.path.name])) as draft:
+            draft.write_bytes(shard.compute_checksums())
+    if damaged:
+        raise UserError(f"{', '.join(damaged[:10])} is damaged: {REMAKE}")
+    return found
+
+
+def _write(index: Path, known: dict[str, Any]) -> None:
+    with atomic(index / HEADERS) as draft:
+        draft.write_bytes(gzip.compress(json.dumps(known).encode(), compresslevel=3))
+
+
+def _as_ranges(numbers: Sequence[int]) -> str:
+    """[1, 2, 3, 7] -> '1-3, 7'."""
+    present = set(numbers)
+    starts = [n for n in numbers if n - 1 not in present]
+    ends = [n for n in numbers if n + 1 not in present]
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends))
+
+
+def _warn_of_missing(folder: Path, known: dict[str, Any]) -> None:
+    numbers = {int(match[1]) for name in known if (match := re.fullmatch(r"shard_(\d{4,6})\.npz", name))}
+    if not numbers:
+        return
+    newest = max(known.values(), key=lambda contents: contents["stamp"][1])
+    total = max(newest["meta"].get("sources", 0), max(numbers) + 1)
+    missing = set(range(total)) - numbers
+    for report in folder.glob("reports/shard_*.json") if missing else ():
+        with contextlib.suppress(ValueError, OSError):
+            number = int(report.stem[6:])
+            if number in missing and read_json(report).get("samples") == 0:  # it had nothing usable
+                missing.remove(number)
+    if missing:
+        cure = "unless that is meant, run prep_latents.py again"
+        warn(f"{len(missing)} of {total} shards are missing from {folder} ({_as_ranges(sorted(missing))}): {cure}")
+
+
+def open_shards(folder: Path, index: Path) -> list[Shard]:
+    """All shards of `folder`, each with checksums. All ranks call it."""
+    rank, size = ranks.position()
+    known: dict[str, Any] = ranks.on_first(lambda: _survey(folder, index))
+    unread = [folder / name for name, contents in known.items() if contents is None]
+    if unread:
+        for part in ranks.gather(ranks.together(lambda: _read_headers(unread[rank::size], index))):
+            known |= part
+        ranks.on_first(lambda: _write(index, known))
+    if rank == 0:
+        _warn_of_missing(folder, known)
+    shards = []
+    for name, contents in known.items():
+        shards.append(Shard(folder / name, contents))
+        if contents["scanned"]:
+            shards[-1].use_checksums(_checksums_path(index, contents))
+    return shards

@@ -1,0 +1,72 @@
+"""What Slurm says about a job, and putting the job back into its queue."""
+
+import math
+import os
+import re
+import subprocess
+
+from ..console import log
+from ..errors import UserError
+
+
+def first_host(nodes: str) -> str:
+    """'gpu[03-05,09],gpu12' -> 'gpu03'."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def _tasks() -> int:
+    """Of this `srun`. A batch script has SLURM_NTASKS too, and `srun --pty` a shell, but each is one process."""
+    return 1 if "SLURM_PTY_PORT" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+
+
+def take_ranks() -> None:
+    """Under a plain `srun`, sets the variables that torchrun would. A launcher's or a user's own are kept."""
+    env = os.environ
+    if _tasks() == 1 or "RANK" in env or env.get("WORLD_SIZE") == "1":
+        return
+    env["RANK"] = env["SLURM_PROCID"]
+    env["WORLD_SIZE"] = str(_tasks())
+    sees_one_gpu = env.get("SLURM_GPUS_PER_TASK") == "1" and "," not in env.get("CUDA_VISIBLE_DEVICES", "")
+    env.setdefault("LOCAL_RANK", "0" if sees_one_gpu else env["SLURM_LOCALID"])
+    one_node = env["SLURM_STEP_NUM_NODES"] == "1"
+    env.setdefault("MASTER_ADDR", "127.0.0.1" if one_node else first_host(env["SLURM_STEP_NODELIST"]))
+    # Jobs and steps that share a node need ports of their own, below those that the system hands out.
+    env.setdefault("MASTER_PORT", str(20_000 + (97 * int(env["SLURM_JOB_ID"]) + int(env["SLURM_STEP_ID"])) % 12_000))
+
+
+def cores_of_task() -> int | None:
+    """A task's share of its node, if `srun` started several."""
+    env = os.environ
+    if _tasks() == 1:
+        return None
+    neighbours = math.ceil(_tasks() / int(env["SLURM_STEP_NUM_NODES"]))
+    return int(env.get("SLURM_CPUS_PER_TASK", 0)) or max(int(env.get("SLURM_CPUS_ON_NODE", 1)) // neighbours, 1)
+
+
+def was_requeued() -> bool:
+    return int(os.environ.get("SLURM_RESTART_COUNT", "0")) > 0
+
+
+def job_id() -> str:
+    if "SLURM_JOB_ID" not in os.environ:
+        raise UserError("--requeue needs a Slurm job: submit the command with sbatch, or leave the flag out")
+    return os.environ["SLURM_JOB_ID"]
+
+
+def _scontrol(*words: str) -> str:
+    done = subprocess.run(["scontrol", *words, job_id()], capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise UserError(f"the run is saved, but `scontrol {words[0]}` failed: submit it again [{done.stderr.strip()}]")
+    return done.stdout
+
+
+def requeue(warned: bool) -> None:
+    """After a stop: requeues the job if it was `warned` of its time limit, or is being pre-empted.
+
+    scancel stops a job with the same signal as pre-emption does, and `scontrol requeue` would revive it.
+    """
+    job = _scontrol("show", "job")
+    preempted = re.search(r"\bPreemptTime=\d", job)
+    if "JobState=RUNNING" in job and (warned or preempted):
+        log(f"requeueing job {job_id()}")
+        _scontrol("requeue")
