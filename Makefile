@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint bench gpu-check
+.PHONY: install demo test lint bench gpu-check slurm-check
 
 install: .venv/.base
 
@@ -25,6 +25,9 @@ bench: .venv/.dev
 
 gpu-check: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu_check
+
+slurm-check: .venv/.dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q tests/slurm_check.py
 
 # TensorRT is several gigabytes and needs a GPU. TensorRT-RTX builds engines without one.
 .venv/.base: requirements.txt
