@@ -1,19 +1,30 @@
-"""What stays small at scale: opening 600 shards of 3M samples, and a rank's memory while it loads and decodes.
+"""What stays small at scale: listing a folder, starting on many shards, loading batches, and a rank's memory.
 
 python -m benchmarks.large_data        # writes 3 GB of temporary files
+
+The data's parts run at one and at ten times the size. Files are hard links, so their bytes come from the page cache.
 """
 
+import contextlib
 import os
 import resource
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from benchmarks.timing import show
+from common.data.captions import CAPTION_FIELDS
 from common.data.dataset import Dataset, Order
+from common.data.decoding import make_buckets
+from common.data.index import open_shards
+from common.data.shard_writer import ShardWriter
+from common.data.sources import find_sources
 from common.models.dit import PRESETS, DiT, DiTConfig
 from common.models.dit_files import load_dit, save_dit
 from common.runtime import fsdp, ranks
@@ -21,26 +32,118 @@ from common.sdxl.pipeline import SDXLPipeline
 from testbed import models
 from testbed.local_ranks import run_ranks
 
+PICTURES = 100_000
+SHARDS = 2176  # of CC12M
+LATENCY = 0.002
+
 
 def peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def read_shards(folder: Path) -> dict[str, float]:
-    before, began = peak_mb(), time.perf_counter()
-    dataset = Dataset(folder)
+@contextlib.contextmanager
+def counted() -> Iterator[dict[str, float]]:
+    counts: dict[str, float] = {}
+    before, peak, cpu = psutil.Process().io_counters(), peak_mb(), time.process_time()
+    yield counts
+    after = psutil.Process().io_counters()
+    counts["cpu_seconds"] = time.process_time() - cpu
+    counts["added_mb"] = peak_mb() - peak
+    counts["reads"] = after.read_count - before.read_count
+    counts["read_mb"] = (after.read_chars - before.read_chars) / 1e6  # type: ignore[attr-defined]
+
+
+def write_folder(folder: Path, pictures: int) -> None:
+    """One flat folder, which is the hardest to list."""
+    folder.mkdir()
+    for i in range(pictures):
+        if i % 10_000 == 0:  # a file takes only so many links
+            original = folder.with_name(f"{folder.name}-{i}")
+            original.write_bytes(b"a cat")
+        for kind in ("jpg", "txt"):
+            os.link(original, folder / f"{i:09d}.{kind}")
+    os.utime(folder, (0, 0))
+
+
+def open_one_part(folder: Path) -> dict[str, float]:
+    """As an array job with one source shard does."""
+    with counted() as counts:
+        sources = find_sources([str(folder)], folder.with_suffix(".out"), 4096, CAPTION_FIELDS, slice(1, 2))
+        sources[1].open(folder, CAPTION_FIELDS)
+    return counts
+
+
+def write_shard(path: Path, captions: list[str], buckets: int = 13) -> None:
+    writer = ShardWriter(path)
+    for (height, width), texts in zip(make_buckets(256, 16), np.array_split(np.array(captions, object), buckets)):
+        ids = np.ones((len(texts), 32), np.int32)
+        latents = np.ones((len(texts), 4, height // 8, width // 8), np.float16)
+        arrays: dict[str, Any] = {"latents": latents, "t5_ids": ids, "t5_mask": ids.astype(np.int8), "clip_ids": ids}
+        writer.append(f"1x{height}x{width}", arrays | {"keys": ["key"] * len(texts), "captions": list(texts)})
+    writer.close({"settings": {}})
+
+
+def start_training(folder: Path) -> dict[str, float]:
+    with ranks.launch("cpu"), counted() as counts:
+        Dataset(folder, open_shards(folder, folder.with_suffix(".index")))
+    return counts
+
+
+def delayed(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        time.sleep(LATENCY)
+        return function(*args)
+
+    return call
+
+
+def load_batches(folder: Path, slow: bool) -> dict[str, float]:
+    """Latents and captions, checked, from the first batch on, when no shard is open yet."""
+    dataset = Dataset(folder, open_shards(folder, folder.with_suffix(".index")))
     order = Order(dataset, 256, 0, 1024)
-    order[0]
-    ready = time.perf_counter()
-    for step in range(200):
-        dataset.read(order[step], ["latents", "t5_ids", "t5_mask"])
-    batch_ms = (time.perf_counter() - ready) / 200 * 1000
+    if slow:
+        os.open, os.pread = delayed(os.open), delayed(os.pread)
+    seconds = []
+    for ids in [order[step] for step in range(50)]:
+        began = time.perf_counter()
+        dataset.read_with_captions(ids, ["latents"])
+        seconds.append(time.perf_counter() - began)
     return {
-        "samples": len(dataset),
-        "start_seconds": ready - began,
-        "batch_ms": batch_ms,
-        "added_mb": peak_mb() - before,
+        "first_ms": 1000 * seconds[0],
+        "median_ms": 1000 * float(np.median(seconds)),
+        "most_ms": 1000 * max(seconds),
     }
+
+
+def measure_data(root: Path) -> None:
+    for pictures in (PICTURES, 10 * PICTURES):
+        write_folder(folder := root / f"pictures{pictures}", pictures)
+        first, later = (run_ranks(1, open_one_part, folder)[0] for _ in range(2))
+        show({f"{pictures:,} pictures": {"the job that lists": first, "every other": later}})
+
+    captions = [f"a photo of cat number {i}" for i in range(5000)]
+    write_shard(root / "shard.npz", captions)
+    for shards in (SHARDS // 10, SHARDS):
+        (folder := root / f"shards{shards}").mkdir()
+        for i in range(shards):
+            os.link(root / "shard.npz", folder / f"shard_{i:04d}.npz")
+        first, again = (run_ranks(4, start_training, folder) for _ in range(2))
+        starts = {
+            name: {key: sum(rank[key] for rank in found) for key in ("reads", "read_mb")}
+            for name, found in (("first start", first), ("restart", again))
+        }
+        batches = {
+            f"{'slow' if slow else 'fast'} files": run_ranks(1, load_batches, folder, slow)[0] for slow in (0, 1)
+        }
+        show(
+            {f"{shards:,} shards": {"4 ranks together": starts, "a rank's restart": again[1], "batch of 256": batches}}
+        )
+
+    sizes = {}
+    for name, last in (("short captions", "a cat"), ("one of 16,000 characters", "a cat, a" * 2000)):
+        write_shard(root / "sized.npz", [*captions[:2000], last], buckets=1)
+        sizes[name] = (root / "sized.npz").stat().st_size / 1e6
+    show({"shard_mb": sizes})
 
 
 def load_sharded(folder: Path) -> float:
@@ -60,17 +163,8 @@ def decode_in_bands() -> float:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        folder, ids = Path(name), np.ones((5000, 32), np.int32)
-        np.savez(
-            folder / "shard_0000.npz",
-            latents=np.ones((5000, 4, 32, 32), np.float16),
-            t5_ids=ids,
-            t5_mask=ids.astype(np.int8),
-        )
-        for i in range(1, 600):  # links, so the rows come from the page cache
-            os.link(folder / "shard_0000.npz", folder / f"shard_{i:04d}.npz")
-        show({"600 shards": run_ranks(1, read_shards, folder)[0]})
-
+        folder = Path(name)
+        measure_data(folder)
         with torch.device("meta"):
             model = DiT(DiTConfig(**PRESETS["L"]))  # type: ignore[arg-type]
         save_dit(folder / "model", model.config, {k: torch.ones(v.shape) for k, v in model.state_dict().items()}, {})

@@ -1,4 +1,4 @@
-"""A Slurm cluster of two nodes on this machine, listening at its host name's address, with its own key, ports and folder."""
+"""A Slurm cluster of two nodes on this machine, with its own key, ports and folder."""
 
 import contextlib
 import getpass

@@ -4,9 +4,9 @@ import collections
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from .index import list_shards
 from .open_files import READERS, readers
 from .shards import Array, Shard
 
-T = TypeVar("T")
+Piece = tuple[list[int], dict[str, np.ndarray]]  # places in a batch, and their rows
 
 # What a shard with only the four arrays is taken for.
 BARE = Settings(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
@@ -57,14 +57,15 @@ class Dataset:
                     raise UserError(
                         f"{shard.path} was not made like {shards[0].path.name} ({changed}): keep them apart"
                     )
-                ranges[(1, *extent)[-3:]].append(np.arange(count) + starts[-1])
+                ranges[(1, *extent)[-3:]].append((starts[-1], starts[-1] + count))
                 self._groups.append((shard, group))
                 starts.append(starts[-1] + count)
                 digest.update(repr([(arrays[name].shape, arrays[name].crc) for name in ("latents", "t5_ids")]).encode())
         self._starts = np.array(starts)
         if not len(self):
             raise UserError(f"the shards in {folder} are empty")
-        self.buckets = {extent: ids for extent in sorted(ranges) if len(ids := np.concatenate(ranges[extent]))}
+        buckets = {extent: np.concatenate([np.arange(*ends) for ends in ranges[extent]]) for extent in sorted(ranges)}
+        self.buckets = {extent: ids for extent, ids in buckets.items() if len(ids)}
         self.bare = not any(shard.meta for shard, _ in self._groups)  # no shard says how it was made
         self.captioned = all(shard.has_captions(group) for shard, group in self._groups)
         self.fingerprint = f"{len(self)} samples, {digest.hexdigest()[:12]}"
@@ -72,37 +73,45 @@ class Dataset:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _gather(self, ids: np.ndarray, read: Callable[[Shard, str, np.ndarray], T]) -> Iterator[tuple[np.ndarray, T]]:
-        """For each piece of `ids`: its places in `ids`, and `read(shard, group, rows)`. Threads wait side by side."""
+    def _pieces(self, ids: np.ndarray, names: Sequence[str]) -> Iterator[Piece]:
+        """The rows of `ids`, which threads wait for side by side."""
         order = np.argsort(ids, kind="stable")  # neighbours in a file are read at once
-        groups = np.searchsorted(self._starts, ids, side="right") - 1
+        groups = np.searchsorted(self._starts, ids[order], side="right") - 1
+        wanted = list(zip(groups.tolist(), order.tolist(), (ids[order] - self._starts[groups]).tolist()))
+        size = max(math.ceil(len(ids) / READERS), 1)
 
-        def read_share(share: np.ndarray) -> list[tuple[np.ndarray, T]]:
+        def read_share(start: int) -> list[Piece]:
             pieces = []
-            for g, places in itertools.groupby(share.tolist(), key=groups.__getitem__):
-                mine = np.fromiter(places, int)
-                pieces.append((mine, read(*self._groups[g], ids[mine] - self._starts[g])))
+            for number, run in itertools.groupby(wanted[start : start + size], key=operator.itemgetter(0)):
+                shard, group = self._groups[number]
+                _, places, rows = zip(*run)
+                pieces.append((list(places), shard.read(group, names, rows)))
             return pieces
 
-        shares = np.array_split(order, min(READERS, max(len(ids), 1)))
-        return itertools.chain.from_iterable(readers().map(read_share, shares))
+        return itertools.chain.from_iterable(readers().map(read_share, range(0, len(ids), size)))
 
-    def captions(self, ids: np.ndarray) -> list[str]:
-        out = np.empty(len(ids), object)
-        for places, captions in self._gather(ids, Shard.captions):
-            out[places] = captions
-        return out.tolist()
-
-    def read(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Tensor]:
-        """The named arrays of samples from one bucket. Latents are (B, C, T, H, W)."""
-        out: dict[str, np.ndarray] = {}
-        for places, arrays in self._gather(ids, lambda shard, group, rows: shard.read(group, names, rows)):
+    def _read(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+        out = {"captions": np.empty(len(ids), object)} if "captions" in names else {}
+        for places, arrays in self._pieces(ids, names):
             for name, rows in arrays.items():
                 rows = rows[:, :, None] if name == "latents" and rows.ndim == 4 else rows
                 if name not in out:
                     out[name] = np.empty((len(ids), *rows.shape[1:]), rows.dtype)
                 out[name][places] = rows
-        return {name: torch.from_numpy(array) for name, array in out.items()}
+        return out
+
+    def captions(self, ids: np.ndarray) -> list[str]:
+        return self._read(ids, ["captions"])["captions"].tolist()
+
+    def read(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Tensor]:
+        """The named arrays of samples from one bucket. Latents are (B, C, T, H, W)."""
+        return {name: torch.from_numpy(array) for name, array in self._read(ids, names).items()}
+
+    def read_with_captions(self, ids: np.ndarray, names: Sequence[str]) -> tuple[dict[str, Tensor], list[str]]:
+        """`read` and `captions`, in one visit to each file."""
+        arrays = self._read(ids, [*names, "captions"])
+        captions = arrays.pop("captions").tolist()
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}, captions
 
 
 class Order:

@@ -14,7 +14,7 @@ from ..errors import UserError
 from ..files import atomic, read_json
 from ..runtime import ranks
 from ..runtime.hashes import hash_tensors
-from .open_files import readers, stamp
+from .open_files import allow_open_files, readers, stamp
 from .shards import REMAKE, Shard, check_shapes, is_sound, read_contents
 
 HEADERS = "headers-1.json.gz"  # only a cache: another layout takes another name
@@ -115,6 +115,7 @@ def open_shards(folder: Path, index: Path) -> list[Shard]:
         ranks.on_first(lambda: _write(index, known))
     if rank == 0:
         _warn_of_missing(folder, known)
+    allow_open_files(2 * len(known) + 256)  # a shard, and perhaps its checksums
     shards = []
     for name, contents in known.items():
         shards.append(Shard(folder / name, contents))

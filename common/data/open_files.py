@@ -3,13 +3,11 @@
 import functools
 import os
 import resource
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-READERS = 64  # threads
-_kept: weakref.WeakSet["_Descriptor"] = weakref.WeakSet()
+READERS = 128  # threads
 
 
 def stamp(path: Path | str) -> list[int]:
@@ -27,33 +25,49 @@ def readers() -> ThreadPoolExecutor:
     return _pool(os.getpid())  # a fork has none of its parent's threads
 
 
-class _Descriptor:
+def allow_open_files(count: int) -> None:
+    """Raises `ulimit -n`, as far as it may go, so that so many can be kept."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * count if hard == resource.RLIM_INFINITY else min(2 * count, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class OpenFile:
     """Closed when the last thread has let go of it."""
+
+    number = -1
 
     def __init__(self, path: Path) -> None:
         self.number = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.number)
-        if hasattr(os, "posix_fadvise"):  # or the system would read megabytes around each piece
-            os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def __del__(self, close: Any = os.close) -> None:  # `os` may be gone when the program ends
+        if self.number >= 0:
+            close(self.number)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Fewer bytes only if the file ends."""
+        data = os.pread(self.number, size, offset)
+        while len(data) < size and (more := os.pread(self.number, size - len(data), offset + len(data))):
+            data += more
+        return data
 
 
 class KeptFile:
-    """Opened at its first read, and kept open while that leaves half of `ulimit -n` to others."""
+    """Opened at its first use, and kept open while that leaves half of `ulimit -n` to others."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._descriptor: _Descriptor | None = None
+        self._kept: OpenFile | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KeptFile, (self.path,)
 
-    def read(self, offset: int, size: int) -> bytes:
-        """Fewer bytes only if the file ends."""
-        descriptor = self._descriptor or _Descriptor(self.path)
-        if self._descriptor is None and len(_kept) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
-            self._descriptor = descriptor
-            _kept.add(descriptor)
-        data = os.pread(descriptor.number, size, offset)
-        while len(data) < size and (more := os.pread(descriptor.number, size - len(data), offset + len(data))):
-            data += more
-        return data
+    def open(self) -> OpenFile:
+        file = self._kept or OpenFile(self.path)
+        # The system gives the lowest free number, which therefore counts the open files.
+        if self._kept is None and file.number < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+            self._kept = file
+            if hasattr(os, "posix_fadvise"):  # or the system may read megabytes around each piece
+                os.posix_fadvise(file.number, 0, 0, os.POSIX_FADV_RANDOM)
+        return file

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from ..errors import UserError, one_line
 from ..files import check_version, parse_nested
-from .open_files import KeptFile, stamp
+from .open_files import KeptFile, OpenFile, stamp
 
 FORMAT_VERSION = 2
 REQUIRED = ("latents", "t5_ids", "t5_mask")
@@ -105,15 +105,25 @@ def check_shapes(shard: "Shard") -> None:
             raise UserError(f"{shard.path} is not a latent shard: { {k: a.shape for k, a in arrays.items()} }")
 
 
-def _runs(rows: np.ndarray) -> Iterator[tuple[int, int]]:
+def _runs(rows: Sequence[int]) -> Iterator[tuple[int, int]]:
     """(first, count) of each stretch of consecutive rows."""
-    for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if len(rows) > 1 else [rows] * len(rows):
-        yield int(run[0]), len(run)
+    start = 0
+    for end in range(1, len(rows) + 1):
+        if end == len(rows) or rows[end] != rows[end - 1] + 1:
+            yield rows[start], end - start
+            start = end
 
 
-def _checksums(rows: np.ndarray, array: Array) -> list[int]:
-    """Mixed with the whole array's, so that another shard in this one's place does not pass."""
-    return [zlib.crc32(row.data) ^ array.crc for row in rows.reshape(len(rows), -1).view(np.uint8)]
+def _checksums(data: bytes, count: int, array: Array) -> list[int]:
+    """Of `count` rows. Mixed with the whole array's, so that another shard in this one's place does not pass."""
+    size = len(data) // count
+    return [zlib.crc32(data[i * size : (i + 1) * size]) ^ array.crc for i in range(count)]
+
+
+def _checked(arrays: dict[str, Array]) -> tuple[str, ...]:
+    """The columns of a group's table of checksums."""
+    count = arrays["latents"].shape[:1] if "latents" in arrays else None
+    return tuple(name for name in CHECKED if name in arrays and count and arrays[name].shape[:1] == count)
 
 
 class Shard:
@@ -132,11 +142,12 @@ class Shard:
         self._file = KeptFile(path)
         self._stamp = found["stamp"]
 
-        self._tables: dict[str, int] = {}  # where each group's checksums start
+        self._tables: dict[str, tuple[int, tuple[str, ...]]] = {}  # each group's checksums: their start and columns
         size = 0
-        for group in self.groups:
-            self._tables[group] = size
-            size += 4 * sum(self.groups[group][name].shape[0] for name in self._checked(group))
+        for group, arrays in self.groups.items():
+            columns = _checked(arrays)
+            self._tables[group] = size, columns
+            size += 4 * sum(arrays[name].shape[0] for name in columns)
         start, end = found["checksums"] or (0, -1)
         self._checksums = (self._file, start) if end - start == size else None
 
@@ -148,83 +159,91 @@ class Shard:
         """For a shard without its own: a file that holds `compute_checksums`."""
         self._checksums = (KeptFile(path), 0)
 
-    def _checked(self, group: str) -> list[str]:
-        """The columns of a group's table of checksums."""
-        arrays = self.groups[group]
-        count = arrays["latents"].shape[:1] if "latents" in arrays else None
-        return [name for name in CHECKED if name in arrays and count and arrays[name].shape[:1] == count]
-
     def _damaged(self, cause: str) -> DamagedShard:
         cure = f"let prep finish if it is at work, or else {REMAKE}"
         return DamagedShard(f"{self.path} is damaged, or has changed since it was opened ({cause}): {cure}")
 
-    def _bytes(self, file: KeptFile, offset: int, size: int) -> bytes:
+    def _bytes(self, file: OpenFile, offset: int, size: int) -> bytes:
         data = file.read(offset, size)
         if len(data) != size:
             raise self._damaged("it ends early")
         return data
 
-    def _rows(self, array: Array, first: int, count: int) -> np.ndarray:
+    def _rows(self, file: OpenFile, array: Array, first: int, count: int) -> bytes:
         if not 0 <= first <= array.shape[0] - count:
             raise IndexError(f"{self.path} has no row {first + count - 1}")
         if array.fortran:  # a row is spread over the whole array
-            mapped = np.memmap(self.path, array.dtype, "r", array.offset, array.shape, "F")
-            return np.array(mapped[first : first + count], order="C")
-        data = self._bytes(self._file, array.offset + first * array.row_bytes, count * array.row_bytes)
-        return np.ndarray((count, *array.shape[1:]), array.dtype, data)
+            return np.memmap(self.path, array.dtype, "r", array.offset, array.shape, "F")[
+                first : first + count
+            ].tobytes()
+        size = array.row_bytes
+        return self._bytes(file, array.offset + first * size, count * size)
 
     def compute_checksums(self) -> bytes:
         """For each group, (rows, checked arrays) little-endian uint32."""
+        file = OpenFile(self.path)
         tables = []
         for group, arrays in self.groups.items():
             columns = []
-            for array in (arrays[name] for name in self._checked(group)):
+            for array in (arrays[name] for name in self._tables[group][1]):
                 at_once = SCAN_BYTES // max(array.row_bytes, 1) + 1
                 column: list[int] = []
                 for first in range(0, array.shape[0], at_once):
-                    column += _checksums(self._rows(array, first, min(at_once, array.shape[0] - first)), array)
+                    count = min(at_once, array.shape[0] - first)
+                    column += _checksums(self._rows(file, array, first, count), count, array)
                 columns.append(column)
             tables.append(np.array(columns, "<u4").T.tobytes())
         return b"".join(tables)
 
-    def _check(self, group: str, first: int, found: dict[str, np.ndarray]) -> None:
+    def _expected(self, file: OpenFile, group: str, first: int, count: int) -> dict[str, list[int]]:
+        """The stored checksums of the rows. Without any, the file's stamp has to do."""
         if not self._checksums:
             if stamp(self.path)[:2] != self._stamp[:2]:
                 raise self._damaged("its size or time differs")
-            return
-        file, start = self._checksums
-        columns = self._checked(group)
-        count = len(next(iter(found.values())))
-        data = self._bytes(file, start + self._tables[group] + 4 * first * len(columns), 4 * count * len(columns))
-        table = np.frombuffer(data, "<u4").reshape(count, -1)
-        for name in found.keys() & columns:
-            if _checksums(found[name], self.groups[group][name]) != table[:, columns.index(name)].tolist():
-                raise self._damaged(f"a checksum of {name} differs")
+            return {}
+        holder, start = self._checksums
+        offset, columns = self._tables[group]
+        width = len(columns)
+        file = file if holder is self._file else holder.open()
+        data = self._bytes(file, start + offset + 4 * first * width, 4 * count * width)
+        values = struct.unpack(f"<{count * width}I", data)
+        return {name: list(values[i::width]) for i, name in enumerate(columns)}
 
-    def read(self, group: str, names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
-        """Copies of the rows, checked. Any thread may call it."""
-        arrays = {name: self.groups[group][name] for name in names}
-        out = {name: np.empty((len(rows), *array.shape[1:]), array.dtype) for name, array in arrays.items()}
-        place = 0
-        for first, count in _runs(np.asarray(rows)) if names else ():
-            found = {name: self._rows(array, first, count) for name, array in arrays.items()}
-            self._check(group, first, found)
-            for name, part in found.items():
-                out[name][place : place + count] = part
-            place += count
-        return out
+    def _read(self, file: OpenFile, group: str, names: Sequence[str], rows: Sequence[int]) -> dict[str, np.ndarray]:
+        arrays = self.groups[group]
+        found = {name: bytearray() for name in names}
+        for first, count in _runs(rows):
+            expected = self._expected(file, group, first, count)
+            for name, buffer in found.items():
+                data = self._rows(file, arrays[name], first, count)
+                if name in expected and _checksums(data, count, arrays[name]) != expected[name]:
+                    raise self._damaged(f"a checksum of {name} differs")
+                buffer += data
+        return {
+            name: np.ndarray((len(rows), *arrays[name].shape[1:]), arrays[name].dtype, found[name]) for name in names
+        }
 
-    def has_captions(self, group: str) -> bool:
-        plain = "captions" in self._checked(group) and self.groups[group]["captions"].dtype.kind == "U"
-        return plain or "caption_spans" in self._checked(group)
-
-    def captions(self, group: str, rows: np.ndarray) -> list[str]:
-        if "captions" in self.groups[group]:
-            return self.read(group, ["captions"], rows)["captions"].tolist()
+    def _unpack_captions(self, file: OpenFile, group: str, spans: np.ndarray) -> np.ndarray:
         captions = []
-        for start, size, crc in self.read(group, ["caption_spans"], rows)["caption_spans"].tolist():
-            data = self._bytes(self._file, self.groups[group]["caption_bytes"].offset + start, size)
+        for start, size, crc in spans.tolist():
+            data = self._bytes(file, self.groups[group]["caption_bytes"].offset + start, size)
             if zlib.crc32(data) != crc:
                 raise self._damaged("a checksum of captions differs")
             captions.append(data.decode())
-        return captions
+        return np.array(captions, str)
+
+    def read(self, group: str, names: Sequence[str], rows: np.ndarray | Sequence[int]) -> dict[str, np.ndarray]:
+        """Copies of the rows, checked. Any thread may call it."""
+        file = self._file.open()
+        packed = "captions" in names and "captions" not in self.groups[group]
+        stored = ["caption_spans" if packed and name == "captions" else name for name in names]
+        found = self._read(file, group, stored, [int(row) for row in rows])
+        if packed:
+            found["captions"] = self._unpack_captions(file, group, found.pop("caption_spans"))
+        return found
+
+    def has_captions(self, group: str) -> bool:
+        _, columns = self._tables[group]
+        return "caption_spans" in columns or (
+            "captions" in columns and self.groups[group]["captions"].dtype.kind == "U"
+        )

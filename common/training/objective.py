@@ -91,19 +91,28 @@ class Objective:
     def text_length_of(self, batch: Batch) -> int:
         return self.text_length if self._table else batch["t5_ids"].shape[1] - self.encoder.tokenizer.dropped
 
-    def _captions(self, ids: np.ndarray, dropped: Tensor) -> Batch:
+    def _read(self, ids: np.ndarray, names: list[str]) -> tuple[Batch, Any]:
+        """The named arrays and, unless they are encoded ahead, the samples' captions or token ids."""
+        if self._table:
+            return self.dataset.read(ids, names), None
+        if self.dataset.captioned:  # the shards' ids may be another encoder's
+            return self.dataset.read_with_captions(ids, names)
+        batch = self.dataset.read(ids, [*names, *self.empty])
+        return batch, {name: batch.pop(name) for name in self.empty}
+
+    def _captions(self, ids: np.ndarray, stored: Any, dropped: Tensor) -> Batch:
         """The samples' captions in the form that `text` takes, with the empty one where `dropped`."""
         if self._table:
             return {"rows": self._row_of[torch.from_numpy(ids).masked_fill(dropped, -1)]}
-        if self.dataset.captioned:  # the shards' ids may be another encoder's
-            captions = ["" if drop else text for text, drop in zip(self.dataset.captions(ids), dropped.tolist())]
-            return self.encoder.tokenize(captions, trim=True)
-        stored = self.dataset.read(ids, list(self.empty))
+        if self.dataset.captioned:
+            return self.encoder.tokenize(
+                ["" if drop else text for text, drop in zip(stored, dropped.tolist())], trim=True
+            )
         return {name: torch.where(dropped[:, None], self.empty[name].long(), stored[name].long()) for name in stored}
 
     def draw(self, ids: np.ndarray, weights: np.ndarray, step: int, recipe: Recipe) -> Batch:
         """A micro-batch on the host. Each sample has its own generator, so no split over ranks changes it."""
-        batch = self.dataset.read(ids, ["latents", "dino"] if recipe.repa else ["latents"])
+        batch, stored = self._read(ids, ["latents", "dino"] if recipe.repa else ["latents"])
         shape = batch["latents"].shape
         tokens = math.prod(patch_grid(shape[2:], self.flow.patch_size))
         uniform = recipe.timesteps == "uniform"
@@ -122,7 +131,7 @@ class Objective:
         batch |= {"noise": torch.from_numpy(noise), "sigma": sigma, "weights": torch.from_numpy(weights)}
         if keep:
             batch["keep"] = torch.from_numpy(np.stack(keep))
-        return batch | self._captions(ids, dropout < recipe.caption_dropout)
+        return batch | self._captions(ids, stored, dropout < recipe.caption_dropout)
 
     def text(self, batch: Batch) -> Sequence[Tensor]:
         return [part[batch["rows"]] for part in self._table] if self._table else self.encoder(batch)
