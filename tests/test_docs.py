@@ -12,6 +12,7 @@ FILES = [*PAGES, *ROOT.glob("examples/*.s*"), *(ROOT / f"{script}.py" for script
 OTHER_PROGRAMS = {
     "--nproc-per-node",
     "--standalone",
+    "--shm-size",
     "--master-addr",
     "--master-port",
     "--kill-on-bad-exit",

@@ -83,3 +83,16 @@ def test_a_file_system_without_locks_still_works(code, t5, tmp_path, monkeypatch
     sample("dit", f"--model {tmp_path}/run --prompt a --steps 1 --out {tmp_path}/samples")
     assert len(pngs(tmp_path / "samples")) == 1 and f"{tmp_path}/run has no locks" in capsys.readouterr().err
     assert not list(tmp_path.rglob("*.lock"))
+
+
+def test_a_lock_on_a_file_that_was_just_taken_away_does_not_count(tmp_path, monkeypatch):
+    """NFS renames a file that is removed while it is open."""
+
+    def flock(*args, flock=fcntl.flock):
+        if not (tmp_path / ".nfs0001").exists():
+            (tmp_path / ".lock").rename(tmp_path / ".nfs0001")
+        flock(*args)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    first, second = locks.Lock(tmp_path / ".lock"), locks.Lock(tmp_path / ".lock")
+    assert first.take() and not second.take()
