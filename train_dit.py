@@ -104,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if flags.dry_run:
             print_plan(flags, DIT)
             return
-        with ranks.launch(flags.device) as world, locks.alone_in(Path(flags.out), "training"):
+        with ranks.launch(flags.device) as world, locks.alone_in(Path(flags.out), "training", signals):
             finished = fit(flags, world, signals)
             warned = any(ranks.gather(signal.SIGUSR1 in signals))
         if flags.requeue and not finished and world.rank == 0:

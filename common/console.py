@@ -27,7 +27,13 @@ def log(message: str) -> None:
 
 def warn(message: str) -> None:
     if is_main():
-        tqdm.write(f"warning: {escape(message)}", file=sys.stderr)
+        warn_from_any_rank(message)
+
+
+def warn_from_any_rank(message: str) -> None:
+    """For what rank 0 may not know of."""
+    tqdm.write(f"warning: {escape(message)}", file=sys.stderr)
+    sys.stderr.flush()
 
 
 class _Lines:

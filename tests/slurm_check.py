@@ -122,3 +122,13 @@ def test_a_pre_empted_job_saves_and_comes_back(partition, slurm, latents, tmp_pa
     job = submit_training(slurm, latents, out := tmp_path / "run", f"--partition={partition}")
     slurm("sbatch --partition=high --nodes=2 --exclusive --wrap true")
     assert_resumes(slurm, job, out)
+
+
+def test_an_interactive_shell_is_one_process_and_its_srun_gives_ranks(slurm, tmp_path):
+    code = "import os, sys; from common.runtime import slurm; slurm.take_ranks()\n"
+    (tmp_path / "rank.py").write_text(code + "open(f'{sys.argv[1]}-{os.environ.get(\"RANK\")}.rank', 'w')")
+    (tmp_path / "shell.sh").write_text(
+        "[ $SLURM_PROCID = 0 ] || exit 0; python rank.py shell; srun --overlap -n2 python rank.py inner"
+    )
+    slurm(f"PYTHONPATH={ROOT} script -qec 'srun -n2 --pty bash shell.sh' /dev/null")  # `script` gives it a terminal
+    assert sorted(path.stem for path in tmp_path.glob("*.rank")) == ["inner-0", "inner-1", "shell-None"]

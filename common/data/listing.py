@@ -9,6 +9,7 @@ import math
 import os
 import posixpath
 import sqlite3
+import stat
 import time
 import zlib
 from collections.abc import Iterator
@@ -38,6 +39,7 @@ class Summary:
     parts: list[tuple[str, int]] = field(default_factory=list)  # fingerprint, bytes
     tars: list[str] = field(default_factory=list)
     watched: dict[str, Any] = field(default_factory=dict)  # stamps of what decides which file is in which part
+    failed: list[str] = field(default_factory=list)  # paths that could not be looked at
     settled: bool = True
 
 
@@ -46,6 +48,15 @@ def _stamp_or_error(path: str) -> Any:
         return stamp(path)
     except OSError as error:
         return error.errno
+
+
+def _still_fails(path: str) -> bool:
+    try:
+        if stat.S_ISDIR(os.stat(path).st_mode):
+            os.scandir(path).close()
+    except OSError:
+        return True
+    return False
 
 
 def _blob(text: str) -> bytes:
@@ -82,6 +93,7 @@ class _Lister:
         self.fields = fields
         self.summary = Summary()
         self.skips: list[Skip] = []
+        self.unpaired: list[tuple[tuple[Any, ...], Skip]] = []  # each with its rank: a fingerprint has their order
         self.has_pictures = False
         self.database = sqlite3.connect("")
         self.database.execute("create table files (family blob, place blob, row text)")
@@ -98,7 +110,8 @@ class _Lister:
             if isinstance(found, Skip):
                 if TAR.search(found.name):
                     raise UserError(f"cannot read {self.folder / found.name} ({found.reason}): restore or remove it")
-                self._watch(str(self.folder / found.name))
+                if found.detail:  # an error, which may pass
+                    self.summary.failed.append(str(self.folder / found.name))
                 self.skips.append(found)
             elif is_litter(found.name):
                 continue
@@ -112,22 +125,40 @@ class _Lister:
         self.skips.sort(key=lambda skip: _place(skip.name))
         for table in sorted(tables, key=lambda table: _place(table.path)):
             self._watch(table.path)
-            for name, caption in read_table(table, self.fields, self.skips).items():
+            skips: list[Skip] = []
+            for name, caption in read_table(table, self.fields, skips).items():
                 yield _family(name), b"", json.dumps({name: caption})
+            self.unpaired += [((0, _place(table.path)), skip) for skip in skips]
+
+    def _pair_some(self, rows: list[tuple[bytes, bytes, int, str]]) -> list[Sample]:
+        members = []
+        listed: dict[str, str] = {}
+        places: dict[str, bytes] = {}
+        lines: dict[str, int] = {}
+        for _, place, number, text in rows:
+            if place:
+                members.append(Member(*json.loads(text)))
+                places.setdefault(plain_name(members[-1].name), place)
+            else:
+                listed |= (entry := json.loads(text))
+                lines.setdefault(next(iter(entry)), number)
+        samples, skips = pair([members], self.fields, listed)
+        firsts = {name.lower(): place for name, place in reversed(places.items())}
+        for skip in skips:  # in the order that `pair` gives for a whole folder
+            if skip.reason != "no picture":
+                self.unpaired.append(((0, places[skip.name]), skip))
+            else:
+                self.unpaired.append(((2, lines[skip.name]) if skip.detail else (1, firsts[skip.name.lower()]), skip))
+        return samples
 
     def _paired(self) -> Iterator[tuple[bytes, str]]:
-        rows = self.database.execute("select family, row from files order by family, place, rowid")
+        rows = self.database.execute("select family, place, rowid, row from files order by family, place, rowid")
         families = itertools.groupby(rows, key=lambda row: row[0])
-        unpaired: list[Skip] = []
-        while some := [json.loads(row) for _, run in itertools.islice(families, PAIRED_AT_ONCE) for _, row in run]:
-            members = [Member(*row) for row in some if isinstance(row, list)]
-            listed = {name: caption for row in some if isinstance(row, dict) for name, caption in row.items()}
-            samples, skips = pair([members], self.fields, listed)
-            unpaired += skips
-            for sample in samples:
+        while some := [row for _, family in itertools.islice(families, PAIRED_AT_ONCE) for row in family]:
+            for sample in self._pair_some(some):
                 self.has_pictures |= bool(suffix(sample.media.name) or sample.sidecars or sample.listed_caption)
                 yield _place(sample.media.path), json.dumps(_row(sample))
-        self.skips += sorted(unpaired, key=lambda skip: (skip.reason == "no picture", skip.detail, _place(skip.name)))
+        self.skips += [skip for _, skip in sorted(self.unpaired, key=lambda entry: entry[0])]
 
     def parts(self, ignore: Path, size: int) -> Iterator[Listing]:
         """The first has all the skips."""
@@ -176,7 +207,9 @@ def _list(folder: Path, out: Path, size: int, fields: tuple[str, ...], store: Pa
     lister = _Lister(folder, fields)
     written = {store / "summary.json"}
     try:
-        for number, (samples, skips) in enumerate(lister.parts(out, size)):
+        for number, (samples, skips) in enumerate(
+            lister.parts(store.parent if out.resolve() == folder.resolve() else out, size)
+        ):
             fingerprint = _fingerprint(samples, skips)
             lister.summary.parts.append((fingerprint, sum(sample.media.size for sample in samples)))
             written.add(path := part_path(store, number, fingerprint))
@@ -198,7 +231,8 @@ def _stored(store: Path) -> Summary | None:
     with contextlib.suppress(UserError, FileNotFoundError, TypeError):
         summary = Summary(**read_json(store / "summary.json"))
         stamps = readers().map(_stamp_or_error, summary.watched)
-        if summary.settled and list(stamps) == list(summary.watched.values()):
+        unchanged = summary.settled and list(stamps) == list(summary.watched.values())
+        if unchanged and all(map(_still_fails, summary.failed)):
             return summary
     return None
 

@@ -1,6 +1,7 @@
 """Reading a latent shard: an .npz that describes itself. docs/prep.md has the format."""
 
 import collections
+import errno
 import math
 import struct
 import zipfile
@@ -20,13 +21,19 @@ FORMAT_VERSION = 2
 REQUIRED = ("latents", "t5_ids", "t5_mask")
 CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans")  # what training reads by rows
 MAY_BE_COMPRESSED = ("captions", "keys")
-REMAKE = "run its prep_latents.py command again with --verify"
-DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, struct.error, zlib.error, NotImplementedError)
+REMAKE = "run prep_latents.py again with --verify if that made it, or else restore it"
 SCAN_BYTES = 1 << 24
 
 
 class DamagedShard(UserError):
     pass
+
+
+def _is_damage(error: Exception) -> bool:
+    """zipfile and NumPy raise all kinds of things on damaged headers. The disk's and the memory's errors may pass."""
+    if isinstance(error, OSError):
+        return error.errno in (None, errno.EINVAL)  # the second, from a seek to a damaged offset
+    return isinstance(error, DamagedShard) or not isinstance(error, UserError | MemoryError)
 
 
 class Array(NamedTuple):
@@ -76,7 +83,9 @@ def read_contents(path: Path, arrays: bool = True) -> dict[str, Any]:
                     contents["checksums"] = [file.tell(), end]
                 elif arrays and (header := _read_array_header(file, info)):
                     contents["arrays"][info.filename.removesuffix(".npy")] = header
-    except (*DAMAGE, TypeError, SyntaxError) as error:
+    except Exception as error:
+        if not _is_damage(error):
+            raise
         raise DamagedShard(f"cannot read the shard {path} ({one_line(error)}): {REMAKE}") from error
     check_version(contents["meta"], FORMAT_VERSION, path)
     return contents
@@ -88,11 +97,9 @@ def is_sound(path: Path) -> bool:
         read_contents(path)
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
-    except DamagedShard:
-        return False
-    except UserError:
-        raise
-    except DAMAGE:
+    except Exception as error:
+        if not _is_damage(error):
+            raise
         return False
 
 
@@ -160,7 +167,7 @@ class Shard:
         self._checksums = (KeptFile(path), 0)
 
     def _damaged(self, cause: str) -> DamagedShard:
-        cure = f"let prep finish if it is at work, or else {REMAKE}"
+        cure = f"unless prep is at work on it, {REMAKE}"
         return DamagedShard(f"{self.path} is damaged, or has changed since it was opened ({cause}): {cure}")
 
     def _bytes(self, file: OpenFile, offset: int, size: int) -> bytes:

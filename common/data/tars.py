@@ -25,7 +25,11 @@ EXTENDED = (
     tarfile.GNUTYPE_LONGNAME,
     tarfile.GNUTYPE_LONGLINK,
 )
-RECORDS = (tarfile.RECORDSIZE, *(1 << n for n in range(14, 21)))  # to which writers pad an archive with zeros
+RECORDS = (
+    tarfile.RECORDSIZE,
+    126 * BLOCK,
+    *(1 << n for n in range(14, 21)),
+)  # to which writers pad an archive with zeros
 
 
 def opener(path: Path) -> Callable[..., Any] | None:

@@ -6,7 +6,7 @@ import functools
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -80,13 +80,16 @@ class Lock:
 
 
 @contextlib.contextmanager
-def hold(path: Path, what: Path, patience: float = 0) -> Iterator[None]:
-    """Holds the lock `path`, which guards `what`. Refuses if another job still has it after `patience` seconds."""
+def hold(path: Path, what: Path, patience: float = 0, signals: Sequence[int] = ()) -> Iterator[None]:
+    """Holds the lock `path`, which guards `what`. Refuses if another job still has it after `patience` seconds.
+
+    signals: a list that fills when this job is told to stop, which ends its patience.
+    """
     lock = Lock(path)
     deadline = time.monotonic() + patience
     announced = False
     while not lock.take():
-        if time.monotonic() >= deadline:
+        if signals or time.monotonic() >= deadline:
             raise UserError(f"{what} is in use by {lock.holder()}: wait for that job, or use another --out")
         if not announced:
             log(f"waiting for {lock.holder()}, which is at work on {what}")
@@ -99,9 +102,9 @@ def hold(path: Path, what: Path, patience: float = 0) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def alone_in(folder: Path, stage: str) -> Iterator[None]:
+def alone_in(folder: Path, stage: str, signals: Sequence[int] = ()) -> Iterator[None]:
     """Keeps other jobs of this stage out of `folder`. All ranks call it, and rank 0 holds the lock."""
     patience = PREDECESSOR_SECONDS if slurm.was_requeued() else 0
     with contextlib.ExitStack() as held:
-        ranks.on_first(lambda: held.enter_context(hold(folder / f".{stage}.lock", folder, patience)))
+        ranks.on_first(lambda: held.enter_context(hold(folder / f".{stage}.lock", folder, patience, signals)))
         yield

@@ -13,7 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ..console import escape
+from ..console import warn_from_any_rank
 from ..errors import UserError, explain, one_line
 from . import slurm
 
@@ -67,10 +67,7 @@ def _warn_of_loopback() -> None:
     if address.startswith("127."):
         interfaces = ", ".join(name for name in psutil.net_if_addrs() if name != "lo")
         cure = f"set GLOO_SOCKET_IFNAME to the interface that joins the nodes ({interfaces})"
-        # Not `warn`: rank 0's node may be in order.
-        print(
-            escape(f"warning: {host} will listen on {address}, which no other node can reach: {cure}"), file=sys.stderr
-        )
+        warn_from_any_rank(f"{host} will listen on {address}, which no other node can reach: {cure}")
 
 
 @contextlib.contextmanager

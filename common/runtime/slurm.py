@@ -5,8 +5,12 @@ import os
 import re
 import subprocess
 
+import psutil
+
 from ..console import log
 from ..errors import UserError
+
+GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 
 
 def first_host(nodes: str) -> str:
@@ -16,7 +20,9 @@ def first_host(nodes: str) -> str:
 
 def _tasks() -> int:
     """Of this `srun`. A batch script has SLURM_NTASKS too, and `srun --pty` a shell, but each is one process."""
-    return 1 if "SLURM_PTY_PORT" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+    # An `srun` from that shell inherits the variable, but not the terminal.
+    in_a_shell = "SLURM_PTY_PORT" in os.environ and psutil.Process().terminal()
+    return 1 if in_a_shell else int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
 
 
 def take_ranks() -> None:
@@ -26,7 +32,7 @@ def take_ranks() -> None:
         return
     env["RANK"] = env["SLURM_PROCID"]
     env["WORLD_SIZE"] = str(_tasks())
-    sees_one_gpu = env.get("SLURM_GPUS_PER_TASK") == "1" and "," not in env.get("CUDA_VISIBLE_DEVICES", "")
+    sees_one_gpu = any(name in env for name in GPU_BINDINGS) and "," not in env.get("CUDA_VISIBLE_DEVICES", "")
     env.setdefault("LOCAL_RANK", "0" if sees_one_gpu else env["SLURM_LOCALID"])
     one_node = env["SLURM_STEP_NUM_NODES"] == "1"
     env.setdefault("MASTER_ADDR", "127.0.0.1" if one_node else first_host(env["SLURM_STEP_NODELIST"]))

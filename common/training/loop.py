@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..cli import pick_dtype
-from ..console import is_main, log, progress, warn
+from ..console import is_main, log, progress, warn, warn_from_any_rank
 from ..errors import UserError, explain, one_line
 from ..models.vae import VAE
 from ..runtime import ranks
@@ -59,10 +59,16 @@ class _Feed:
 
 def _attempt(run: Run, what: str, work: Callable[[], T], batches: list[Batch]) -> T | None:
     """`work` on all ranks. Its failure is a warning."""
-    try:
-        return ranks.together(work)
-    except Exception as error:
-        warn(f"no {what}: {explain(error) or one_line(error)}")
+
+    def told_at_once() -> T:
+        try:
+            return work()
+        except Exception as error:  # the other ranks may be inside a collective, and never hear of it
+            warn_from_any_rank(f"no {what}: {explain(error) or one_line(error)}")
+            raise
+
+    with contextlib.suppress(Exception):
+        return ranks.together(told_at_once)
     run.is_sound(batches)  # a whole forward pass frees the EMA's gathered weights, which a broken one leaves in place
     return None
 

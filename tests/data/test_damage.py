@@ -1,5 +1,6 @@
 """Shards and sources that change, rot, go missing or can't be read for a while."""
 
+import contextlib
 import os
 import pickle
 import tarfile
@@ -16,7 +17,7 @@ from common.data.dataset import Dataset
 from common.data.index import open_shards
 from common.data.members import Member
 from common.data.shard_writer import ShardWriter
-from common.data.shards import Shard
+from common.data.shards import DamagedShard, Shard, is_sound, read_contents
 from common.data.tars import list_tar
 from common.errors import UserError
 from common.runtime import ranks
@@ -76,7 +77,7 @@ def test_a_damaged_byte_is_never_read_as_data(tmp_path_factory, kind, where, bef
     overwrite(path, offset, bytes([path.read_bytes()[offset] ^ 0x55]))
     try:
         found = everything(dataset or opened(path.parent))
-    except (UserError, OSError):
+    except UserError:
         return
     assert np.array_equal(found[0], latents) and found[1] == captions
 
@@ -220,3 +221,14 @@ def test_whole_tars_of_any_blocking_are_not_called_cut_off(tmp_path_factory, siz
     path.write_bytes(joined)
     archives, skips = list_tar(path, "a.tar")
     assert [member.size for (member,) in archives] == sizes and not skips
+
+
+def test_damage_to_any_header_is_called_damage(tmp_path):
+    write_shard(path := tmp_path / "data/a.npz", ["a"])
+    sound = path.read_bytes()
+    for offset in range(len(sound)):
+        path.write_bytes(sound[:offset] + bytes([sound[offset] ^ 1]) + sound[offset + 1 :])
+        with contextlib.suppress(DamagedShard):
+            read_contents(path)
+        if is_sound(path):  # the byte is a date, a version or the like
+            assert np.load(path)["latents"].tobytes() in sound

@@ -1,5 +1,6 @@
 """Prep jobs that overlap in one folder, and the listing that they share."""
 
+import errno
 import os
 import threading
 import time
@@ -71,7 +72,7 @@ def test_listing_in_pieces_equals_pairing_the_whole_folder(tmp_path_factory, fil
         patch.setattr(listing, "PAIRED_AT_ONCE", 1)
         parts = [source.listing for source in find_sources([str(folder)], root / "out", size, CAPTION_FIELDS)]
     assert [part for part, _ in parts] == [samples[i : i + size] for i in range(0, len(samples), size)]
-    assert sorted(skip for _, left_out in parts for skip in left_out) == sorted(skips)
+    assert [skip for _, left_out in parts for skip in left_out] == skips
 
 
 def settle(folder):
@@ -115,3 +116,19 @@ def test_one_rank_lists_for_all(t5, tmp_path):
     src = write_pictures(tmp_path / "src", [(32, 32)] * 6)
     assert run_ranks(3, walks_of_a_rank, src, tmp_path / "out", t5, "--shard-size 2") == [1, 0, 0]
     assert np.load(tmp_path / "out/shard_0002.npz")["keys"].tolist() == ["004", "005"]
+
+
+def test_a_folder_that_could_not_be_listed_once_is_listed_again(t5, tmp_path, monkeypatch):
+    for name in "ab":
+        write_pictures(tmp_path / "src" / name, [(32, 32)] * 2)
+    settle(tmp_path / "src")
+
+    def scandir(path, scandir=os.scandir):
+        if str(path).endswith("src/b"):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        assert prep(tmp_path / "src", tmp_path / "out", t5, "--end 50").skipped == {"b": "unreadable"}
+    assert len(prep(tmp_path / "src", tmp_path / "out", t5, "--end 50").captions) == 4

@@ -48,10 +48,8 @@ def test_srun_gives_the_ranks(env):
     assert len(ports) == 3 and env["LOCAL_RANK"] == "0"
 
 
-@pytest.mark.parametrize(
-    "change", [{"RANK": "5"}, {"WORLD_SIZE": "1"}, {"SLURM_STEP_NUM_TASKS": "1"}, {"SLURM_PTY_PORT": "4000"}]
-)
-def test_a_launcher_a_shell_or_a_lone_task_is_left_alone(change, env):
+@pytest.mark.parametrize("change", [{"RANK": "5"}, {"WORLD_SIZE": "1"}, {"SLURM_STEP_NUM_TASKS": "1"}])
+def test_a_launcher_or_a_lone_task_is_left_alone(change, env):
     env.update(change)
     before = dict(env)
     slurm.take_ranks()

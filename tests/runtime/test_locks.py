@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import signal
 import threading
 import time
 
@@ -48,6 +49,8 @@ def test_a_requeued_job_waits_for_the_one_that_it_replaces(latents, tmp_path, mo
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     predecessor = locks.Lock(tmp_path / ".training.lock")
     assert predecessor.take()
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    assert "is in use" in refusal(capsys, train, latents, tmp_path)  # told to stop, it waits no longer
     threading.Timer(1, predecessor.release).start()
     train(latents, tmp_path, "--steps 1")
     assert f"waiting for process {os.getpid()}" in capsys.readouterr().out
