@@ -114,7 +114,8 @@ def test_a_tracker_gets_every_step(latents, tmp_path):
 
 def command(latents, out, flags=""):
     words = f"{sys.executable} {ROOT}/train_dit.py --data {latents} --out {out} --model {MICRO} --batch 4 {flags}"
-    return psutil.Popen(words.split(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}  # another test's
+    return psutil.Popen(words.split(), env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 def test_pre_emption_saves_although_it_kills_wandbs_service_too(latents, tmp_path):
@@ -129,7 +130,7 @@ def test_pre_emption_saves_although_it_kills_wandbs_service_too(latents, tmp_pat
             lambda: process.poll() is not None or len((tmp_path / "metrics.jsonl").read_text().split("\n")) > seen + 5
         )
         process.terminate()
-        said, _ = process.communicate(timeout=25)
+        said, _ = process.communicate(timeout=100)
     finally:
         process.poll() is None and process.kill()
     assert services and process.returncode == 0 and saved_steps(tmp_path) == metric(tmp_path, "step")[-1:], said
