@@ -9,6 +9,7 @@ import os
 import re
 import resource
 import shlex
+import shutil
 import tarfile
 import time
 from pathlib import Path
@@ -251,3 +252,8 @@ def running(count, function, *args):
         for process in processes:
             process.kill()
             process.join()
+
+
+def interrupted(whole, out):
+    """A copy of an 8-step run, as if it had been killed before its last checkpoint."""
+    return shutil.copytree(whole, out, ignore=shutil.ignore_patterns("step_*8", "model"))

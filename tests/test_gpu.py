@@ -1,7 +1,5 @@
 """What only a GPU can show. Ranks share one GPU and talk through NCCL over loopback."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -14,7 +12,7 @@ from common.runtime import ranks
 from common.runtime.graphs import Graphed, default_capture
 from common.sdxl.pipeline import SDXLPipeline
 from testbed.local_ranks import run_ranks
-from tests.helpers import call, error, metric, picture, pngs, prep, train, weights, write_pictures
+from tests.helpers import call, error, interrupted, metric, picture, pngs, prep, train, weights, write_pictures
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 JOB = dict(height=168, width=104, num_inference_steps=8)
@@ -123,7 +121,7 @@ def test_prep_on_a_gpu_equals_the_cpu(t5, vae, dino, tmp_path):
 
 def train_twice(data, folder, flags):
     train(data, folder / "whole", flags)
-    shutil.copytree(folder / "whole", folder / "resumed", ignore=shutil.ignore_patterns("step_*8", "model"))
+    interrupted(folder / "whole", folder / "resumed")
     train(data, folder / "resumed", flags)
 
 

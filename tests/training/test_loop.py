@@ -22,6 +22,7 @@ from tests.helpers import (
     call,
     error,
     flags_of,
+    interrupted,
     metric,
     prep,
     refusal,
@@ -39,11 +40,6 @@ EVERYTHING = "--repa 0.5 --token-drop 0.5 --pooled-clip --caption-dropout 0.3 --
 def whole(latents, tmp_path_factory):
     train(latents, out := tmp_path_factory.mktemp("whole"), EVERYTHING)
     return out
-
-
-def interrupted(whole, out):
-    """As if killed after step 7, with the checkpoints of steps 4 and 6."""
-    return shutil.copytree(whole, out, ignore=shutil.ignore_patterns("step_*8", "model"))
 
 
 def assert_close(out, whole):

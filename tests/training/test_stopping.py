@@ -25,6 +25,7 @@ from tests.helpers import (
     ROOT,
     error_of,
     flags_of,
+    interrupted,
     metric,
     refusal,
     running,
@@ -223,7 +224,7 @@ def test_an_earlier_step_gives_that_steps_model_or_a_refusal(latents, whole, tmp
 
 @pytest.mark.parametrize("torn", [b'{"step": 7, "lo{"step": 8, "loss": 1}\n', b"\0\0\xff\n{}\n[1]\n", b'{"step": 5}'])
 def test_a_torn_line_of_metrics_does_not_block_a_resume(torn, latents, whole, tmp_path):
-    out = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("step_*8", "model"))
+    out = interrupted(whole, tmp_path / "run")
     with open(out / "metrics.jsonl", "ab") as file:
         file.write(torn)
     train(latents, out, PLAIN)
