@@ -2,39 +2,45 @@
 
     python sample_dit.py --model run/model --prompt "a red fox in snow"
     python sample_dit.py --model jdopensource/JoyAI-Image-Edit-Diffusers --image fox.jpg --prompt "make it summer"
-    torchrun --nproc-per-node 8 sample_dit.py --model run/model --prompts prompts.txt    # prompts over 8 GPUs
-    torchrun --nproc-per-node 8 sample_dit.py --model big --prompt "a fox" --shard       # weights over 8 GPUs
+    python sample_dit.py --model run/model --prompt "a cat" --init-image fox.jpg --mask fox-mask.png --fast
+    torchrun --nproc-per-node 8 sample_dit.py --model run/model --prompt "a fox"         # one picture over 8 GPUs
+    torchrun --nproc-per-node 8 sample_dit.py --model run/model --prompts prompts.csv    # prompts over 8 GPUs
+    torchrun --nproc-per-node 8 sample_dit.py --model big --prompt "a fox" --shard       # and the weights too
     python sample_dit.py --model run/model --prompt "a fox" --engine engines             # after build_trt.py
 
-Leaves 00000.png, ... (.mp4 for clips) and a labelled sheet.png. docs/sample-dit.md has the details.
+Leaves 00000.png, ... (.mp4 for clips), index.jsonl and a labelled sheet.png. Run the same command again to draw what
+is missing. docs/sample-dit.md has the details.
 """
 
 import collections
-import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-from PIL import Image
+from typing import Any, NamedTuple
 
 from common import cli
 from common.compat.imports import keep_released_helpers
-from common.console import log, progress, warn
+from common.console import warn
 from common.errors import UserError, require
-from common.media.pictures import read_picture
 from common.models import joyai
 from common.models.dit import DiT
 from common.models.dit_files import Weights, read_settings, sharding
 from common.models.tokens import companion_folder
-from common.pixels import contact_sheet, save_mp4, save_png, to_pil
+from common.pixels import to_pil, to_uint8
 from common.runtime import ranks, slurm
 from common.runtime.graphs import Graphed, default_capture, prepare_compiler
-from common.sampling import prompts
+from common.runtime.teams import check_team_size, form_teams
+from common.sampling import prompts, redraw
+from common.sampling.jobs import Job, open_job
 from common.sampling.pipeline import DiTPipeline, length_class, load_pipeline
+from common.sampling.requests import Request, read_requests
+from common.sampling.rounds import Round, group_by, plan_rounds
 from common.trt.engines import Engine, engine_dtype, load_engine
 
-SHEET_PICTURES = 64
+# The flags that shape every picture, which its notes keep.
+NOTED = "model config vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
+NOTED += " steps guidance solver forecast guidance_interval"
 BATCH = 8
 BATCH_VALUES = 2**26  # tokens times width in a default batch: about 4.5 GiB of activations in bf16
 
@@ -51,6 +57,9 @@ class Flags(prompts.SamplerFlags):
     shift: float | None
     image: Sequence[Path]
     editing: str | None
+    init_image: Path | None
+    strength: float | None
+    mask: Path | None
     cpu_offload: bool
     shard: bool
     hsdp_shard_dim: int | None
@@ -74,6 +83,10 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("editing").add_argument
     add("--image", type=Path, action="append", default=[], metavar="FILE", help="a reference; repeat it for Edit-Plus")
     add("--editing", choices=list(joyai.PIPELINES.values()), help="which model it is, if its layout doesn't say")
+    add = parser.add_argument_group("starting from a picture").add_argument
+    add("--init-image", type=Path, metavar="FILE", help="its size is the default size")
+    add("--strength", type=cli.fraction, help="how much of it is redrawn; by default 0.6, or 1 within a --mask")
+    add("--mask", type=Path, metavar="FILE", help="white is redrawn, and black is kept")
     add = parser.add_argument_group("memory").add_argument
     add("--cpu-offload", action="store_true", help="keep the weights in host memory: the 16B model on a 24 GB GPU")
     add("--shard", action="store_true", help="spread the weights over the ranks, for a model too large for one GPU")
@@ -92,9 +105,11 @@ def is_sharded(flags: Flags) -> bool:
 
 
 def open_engine(flags: Flags, folder: Path, world: ranks.World) -> Engine:
-    for flag in ("shard", "hsdp_shard_dim", "cpu_offload", "compile", "image"):
+    for flag in ("shard", "hsdp_shard_dim", "cpu_offload", "compile"):
         if getattr(flags, flag):
             raise UserError(f"--engine runs the model as it was built: leave out --{flag.replace('_', '-')}")
+    if (flags.ranks_per_picture or 1) > 2:
+        raise UserError("an engine can't share its tokens: use --ranks-per-picture 1 or 2, or leave out --engine")
     source = cli.as_flags(
         {"dit": flags.model, "config": flags.config, "vae": flags.vae, "vae_config": flags.vae_config}
     )
@@ -126,16 +141,26 @@ def load(flags: Flags, world: ranks.World) -> DiTPipeline:
     return pipeline
 
 
-def read_references(flags: Flags) -> list[Image.Image]:
-    """Before the model is loaded, which takes minutes."""
-    if flags.image:
+def check_job(flags: Flags, job: Job) -> None:
+    """What can be refused before the model is loaded, which takes minutes."""
+    check_team_size(flags.ranks_per_picture or 1)
+    edits = [request for request in job.requests if request.image]
+    if edits:
         settings = read_settings(flags.model).with_flags(t5=flags.t5, editing=flags.editing)
-        joyai.is_plus(settings.editing, len(flags.image))
+        joyai.is_plus(settings.editing, max(len(request.image) for request in edits))
         companion_folder(str(settings.t5), "processor")
-    for flag in ("frames", "t5_len"):
-        if flags.image and (getattr(flags, flag) or 1) > 1:
-            raise UserError(f"--{flag.replace('_', '-')} does not apply to an edit: leave it out")
-    return [read_picture(path) for path in flags.image]
+        others = {"frames": any((request.frames or 1) > 1 for request in edits), "t5-len": flags.t5_len}
+        for flag, given in (others | {"engine": flags.engine}).items():
+            if given:
+                raise UserError(f"--{flag} does not apply to an edit with --image: leave it out")
+    for request in job.requests:
+        if request.mask:
+            redraw.check_mask(job.inputs.seen[request.mask], job.inputs.seen.get(request.init_image))
+        if request.init_image:
+            redraw.choose_strength(request.strength, masked=False)
+    starts = [request for request in job.requests if request.strength is not None]
+    if starts and not any(request.init_image for request in starts):
+        warn("--strength is not applied: it needs --init-image")
 
 
 def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
@@ -159,102 +184,135 @@ def count_tokens(pipeline: DiTPipeline, texts: Sequence[str]) -> dict[str, int]:
     return dict(zip(distinct, lengths))
 
 
-def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[Image.Image], text: int) -> int:
+def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
+    """Gives the job what only the model knows: each picture's size, and the notes that identify it."""
+    seen = job.inputs.seen
+    settings = pipeline.settings
+
+    def sized(request: Request) -> Request:
+        references = [seen[path] for path in request.image]
+        sizes = (request.frames, request.height, request.width)
+        frames, height, width = pipeline.choose_shape(references, *sizes, seen.get(request.init_image))
+        pipeline.vae.latent_shape(frames, 0, 0)  # refuses a frame count that this VAE can't take
+        pipeline.reference_sizes(references, (frames, height, width))  # and an edit that the model can't
+        strength = redraw.choose_strength(request.strength, bool(request.mask)) if request.init_image else None
+        return request._replace(frames=frames, height=height, width=width, strength=strength)
+
+    def identify() -> str:
+        weights = Weights(flags.model)
+        return weights.digest(weights.config(flags.config))[:16]
+
+    job.requests = [sized(request) for request in job.requests]
+    clips = any(request.frames != 1 for request in job.requests)
+    if clips:
+        require("av")
+    elif flags.fps:
+        warn("--fps is not applied: it needs --frames above 1")
+    job.settle(
+        model_hash=ranks.on_first(identify),
+        model_step=settings.step,
+        shift=settings.shift,
+        fps=flags.fps or settings.fps or 16 if clips else None,
+        dtype=cli.dtype_name(cli.pick_dtype(flags.dtype, world.device)) if not flags.engine else flags.dtype,
+        runtime=flags.runtime if flags.engine else None,
+        sampler=(flags.solver or "euler").capitalize(),
+    )
+
+
+class Kind(NamedTuple):
+    """What the pictures of a batch have in common."""
+
+    request: Request  # without its prompt and seed
+    length_class: int  # so that no short prompt is padded to a long one's length
+
+
+def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[joyai.Sized], text: int) -> int:
     """A very large picture fills a GPU alone, and more of them would only take its memory."""
     if not isinstance(pipeline.dit, DiT):
         return BATCH
     frames, height, width = shape
     pixels = (1 + (frames - 1) // pipeline.vae.temporal) * height * width
-    pixels += sum(picture.height * picture.width for picture in pipeline.fit_references(pictures, shape))
+    pixels += sum(map(math.prod, pipeline.reference_sizes(pictures, shape)))
     tokens = pixels // pipeline.vae.spatial**2 // math.prod(pipeline.dit.config.patch_size) + text
     return min(max(BATCH_VALUES // (tokens * pipeline.dit.config.hidden_size), 1), BATCH)
 
 
-def plan_rounds(lengths: Sequence[int], size: int) -> list[list[int]]:
-    """Picture numbers in rounds of up to `size`, so that no short prompt is padded to a long one's length."""
-    classes = collections.defaultdict(list)
-    for number, length in enumerate(lengths):
-        classes[length_class(length)].append(number)
-    return [numbers[start : start + size] for numbers in classes.values() for start in range(0, len(numbers), size)]
+def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> list[Round]:
+    """Without --ranks-per-picture each rank has its own pictures, and those that would idle at the end form teams."""
+    tokens = count_tokens(pipeline, [text for r in job.requests for text in (r.prompt, r.negative_prompt or "")])
+    largest = 2 if flags.engine else world.size
+    team_sizes = [size for size in range(1, largest + 1) if world.size % size == 0]
+    team_sizes = [flags.ranks_per_picture] if flags.ranks_per_picture else team_sizes
 
+    def kind_of(number: int) -> Kind:
+        request = job.request(number)
+        return Kind(request._replace(prompt="", seed=0), length_class(tokens[request.prompt]))
 
-def write_sheet(out: Path, texts: Sequence[str]) -> None:
-    tiles = []
-    for i in range(min(len(texts), SHEET_PICTURES)):
-        with Image.open(out / f"{i:05d}.png") as image:
-            image.thumbnail((256, 256))
-            tiles.append(image.copy())
-    save_png(out / "sheet.png", contact_sheet(tiles, texts))
+    # With --shard, the teams of a round must call the model equally often.
+    alike = collections.defaultdict(list)
+    for (request, prompt_class), numbers in group_by(job.missing, kind_of).items():
+        negative = tokens[request.negative_prompt or ""]
+        longest = max(negative, *(tokens[job.request(number).prompt] for number in numbers))
+        references = [job.inputs.seen[path] for path in request.image]
+        limit = flags.batch or default_batch(pipeline, request.shape, references, longest)
+        calls = (prompt_class == length_class(negative), request.strength)
+        alike[calls if is_sharded(flags) else ()].append((numbers, limit))
+    rounds = [each for groups in alike.values() for each in plan_rounds(groups, world.size, team_sizes)]
 
-
-def draw_pictures(
-    flags: Flags,
-    pipeline: DiTPipeline,
-    texts: Sequence[str],
-    shape: Sequence[int],
-    world: ranks.World,
-    pictures: Sequence[Image.Image] = (),
-) -> None:
-    """Draws and saves every `world.size`-th picture of each round."""
-    frames, height, width = shape
-    tokens = count_tokens(pipeline, [*texts, flags.negative_prompt or ""])
-    batch = flags.batch or default_batch(pipeline, shape, pictures, max(tokens.values()))
-    rounds = plan_rounds([tokens[text] for text in texts], batch * world.size)
     if isinstance(pipeline.dit, Engine):
         text_len = pipeline.padded_length(max(tokens.values()))
-        for size in {len(numbers[world.rank :: world.size]) for numbers in rounds} - {0}:
-            pipeline.dit.admit(batch=size, frames=frames, height=height, width=width, text_len=text_len)
+        for size, shape in {(len(batch), job.request(batch[0]).shape) for each in rounds for batch in each.batches}:
+            pipeline.dit.admit(batch=size, text_len=text_len, **dict(zip(("frames", "height", "width"), shape)))
+    return rounds
+
+
+def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
+    rounds = plan(flags, pipeline, job, world)
+    teams = {size: form_teams(size) for size in sorted({each.team_size for each in rounds})}
     # FSDP's gathers and ONNX Runtime's host calls can't be captured.
     graphs = not (
         flags.no_cuda_graph or is_sharded(flags) or flags.cpu_offload or (flags.engine and flags.runtime == "onnx")
     )
     pipeline.dit = graphed = Graphed(pipeline.dit, default_capture(world.device, graphs))
-    notes = {name: getattr(flags, name) for name in ("model", "negative_prompt", "steps", "guidance")}
-    notes["shift"] = pipeline.settings.shift
-    if flags.image:
-        notes["images"] = [str(path) for path in flags.image]
 
-    with contextlib.closing(graphed), progress(total=len(rounds) * flags.steps, unit="step") as bar:
-        for numbers in rounds:
-            mine = numbers[world.rank :: world.size]
-            if not mine and not is_sharded(flags):
-                continue
-            drawn = mine or numbers[:1]  # with --shard, an idle rank still has to hand out its weights
-            words = [texts[i] for i in drawn]
-            seeds = [flags.seed + i for i in drawn]
-            pixels = pipeline(
-                words, seeds, shape, flags.steps, flags.guidance, flags.negative_prompt, bar.update, pictures
-            )
-            for i, clip in zip(mine, pixels):  # (3, T, H, W)
-                path = Path(flags.out) / f"{i:05d}"
-                about = {"prompt": texts[i], "seed": flags.seed + i} | notes
-                if frames == 1:
-                    save_png(path.with_suffix(".png"), to_pil(clip[:, 0]), about)
-                else:
-                    save_mp4(path.with_suffix(".mp4"), clip, flags.fps or pipeline.settings.fps or 16, about)
+    def draw_batch(team_size: int, batch: list[Request], on_step: Callable[[], object]) -> list[Any]:
+        pipeline.team = teams[team_size]
+        first = batch[0]
+        clips = pipeline(
+            [request.prompt for request in batch],
+            [request.seed for request in batch],
+            first.shape,
+            flags.steps,
+            flags.guidance,
+            first.negative_prompt,
+            on_step,
+            [job.inputs.read(path) for path in first.image],
+            init_image=job.inputs.read_optional(first.init_image),
+            mask=job.inputs.read_optional(first.mask),
+            strength=first.strength,
+            solver=flags.solver,
+            forecast=flags.forecast,
+            guidance_interval=flags.guidance_interval,
+        )
+        return [to_pil(clip[:, 0]) if first.frames == 1 else to_uint8(clip).cpu() for clip in clips]
+
+    job.draw(rounds, draw_batch, in_step=is_sharded(flags))
+    graphed.close()  # not after a failure, when the GPU may be waiting for a peer
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    flags = Flags(**vars(make_parser().parse_args(argv)))
-    texts = prompts.read_prompts(flags)
-    pictures = read_references(flags)
-    with ranks.launch(flags.device) as world, prompts.own_output(flags, len(texts)) as out:
+    given = Flags(**vars(make_parser().parse_args(argv)))
+    flags = prompts.settle_shortcuts(given, keeps_solver=given.solver == "euler")
+    requests = read_requests(flags)
+    with ranks.launch(flags.device) as world, open_job("sample_dit.py", flags, requests, NOTED.split()) as job:
+        check_job(flags, job)
         pipeline = load(flags, world)
-        shape = pipeline.choose_shape(pictures, flags.frames, flags.height, flags.width)
-        clips = shape[0] > 1
-        if clips:
-            require("av")
-        elif flags.fps:
-            warn("--fps is not applied: it needs --frames above 1")
-        if not pictures:  # an edit's prompt is not cut
-            check_prompts(pipeline, list({*texts, flags.negative_prompt or ""}))
-        draw_pictures(flags, pipeline, texts, shape, world, pictures)
-        ranks.barrier()
-        if world.rank == 0 and not clips:
-            write_sheet(out, texts)
-        log(f"{len(texts)} {'clips' if clips else 'pictures'} in {out}")
+        drawn = [request for request in requests if not request.image]  # an edit's prompt is not cut
+        check_prompts(pipeline, list({text for r in drawn for text in (r.prompt, r.negative_prompt or "")}))
+        settle(flags, pipeline, job, world)
+        draw(flags, pipeline, job, world)
 
 
 if __name__ == "__main__":

@@ -3,26 +3,29 @@
     python sample_sdxl.py --prompt "a lighthouse at dusk" --compile
     torchrun --nproc-per-node 2 sample_sdxl.py --prompt "a lighthouse at dusk"        # one guidance branch each
     torchrun --nproc-per-node 8 sample_sdxl.py --prompt "a harbour" --height 2160 --width 3840 --two-pass
+    torchrun --nproc-per-node 8 sample_sdxl.py --prompts prompts.csv --ranks-per-picture 2 --fast
 
-Leaves 00000.png, ... docs/sdxl.md says which mode to choose.
+Leaves 00000.png, ..., index.jsonl and a labelled sheet.png. Run the same command again to draw what is missing.
+docs/sdxl.md says which mode to choose.
 """
 
-import itertools
-import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from common import cli
-from common.console import log
+from common.compat.imports import keep_released_helpers
 from common.errors import UserError
-from common.media.pictures import Unusable, open_picture
-from common.pixels import save_png
 from common.runtime import ranks, slurm
+from common.runtime.hashes import combine
 from common.sampling import prompts
+from common.sampling.inputs import check_own_size
+from common.sampling.jobs import Job, open_job
+from common.sampling.requests import Request, read_requests
+from common.sampling.rounds import group_by, plan_rounds
 from common.sdxl import files as sdxl_files
 from common.sdxl.denoiser import CHOICES
 from common.sdxl.files import DEFAULT_SDXL, SCHEDULERS
@@ -31,7 +34,8 @@ from common.sdxl.text import count_windows
 
 MODEL_FLAGS = ("config", "vae", "lora", "linfusion", "scheduler", "karras")
 MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "cache_interval")
-MAX_OWN_PIXELS = 8192 * 8192  # of a picture whose size --init-image sets
+# The other flags that shape every picture, which its notes keep too.
+NOTED = "model compile engine no_split_batch steps guidance forecast guidance_interval two_pass"
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def make_parser() -> cli.Parser:
     add("--model", default=DEFAULT_SDXL, metavar="NAME|DIR|FILE", help="hub name, folder or .safetensors")
     sdxl_files.add_flags(add)
     add("--scheduler", choices=list(SCHEDULERS), help="the model's own by default")
-    add("--karras", action="store_true", help="Karras sigmas, for euler and dpmpp_2m")
+    add("--karras", action="store_true", help="Karras sigmas, for euler, dpmpp_2m and unipc")
     prompts.add_flags(parser, steps=50, guidance=5.0, batch=1)
     add = parser.add_argument_group("starting from a picture").add_argument
     add("--init-image", type=Path, metavar="FILE", help="its size is the default size")
@@ -77,89 +81,109 @@ def make_parser() -> cli.Parser:
     return parser
 
 
-def read_image(path: Path) -> Image.Image:
-    try:
-        return ImageOps.exif_transpose(open_picture(path)[0])
-    except (Unusable, OSError) as error:
-        raise UserError(f"cannot use --init-image {path} ({error})") from error
+def settle_solver(given: Flags) -> Flags:
+    """--fast and --solver as the other flags that they stand for."""
+    if given.solver and given.scheduler:
+        raise UserError("--solver stands for a --scheduler: give one of the two")
+    chosen = given.scheduler or given.karras or given.solver == "euler"
+    flags = prompts.settle_shortcuts(given, keeps_solver=bool(chosen))
+    if flags.solver == "multistep":
+        return replace(flags, scheduler="unipc", karras=True)
+    return replace(flags, scheduler=flags.solver or flags.scheduler)
 
 
-def choose_size(flags: Flags, image: Image.Image | None) -> tuple[int | None, int | None]:
-    """(height, width); None for the model's own."""
-    if (flags.height or 0) % 8 or (flags.width or 0) % 8:
-        raise UserError("--height and --width must be multiples of 8")
-    if image is None:
-        return flags.height, flags.width
-    height = flags.height or max(image.height // 8, 1) * 8
-    width = flags.width or max(image.width // 8, 1) * 8
-    too_large = height * width > MAX_OWN_PIXELS or max(height, width) > prompts.MAX_SIDE
-    if too_large and not (flags.height and flags.width):
-        limit = f"{MAX_OWN_PIXELS / 1e6:.0f} megapixels or {prompts.MAX_SIDE:,} a side"
-        raise UserError(f"--init-image makes a picture of {width}x{height}, over {limit}: give --height and --width")
-    return height, width
+def choose_size(request: Request, job: Job) -> Request:
+    """With the size of its --init-image, where it has none of its own."""
+    if (request.height or 0) % 8 or (request.width or 0) % 8:
+        size = f"{request.width or 'any'}x{request.height or 'any'}"
+        raise UserError(f"--height and --width must be multiples of 8, not {size} as for {request.prompt[:40]!r}")
+    if not request.init_image or (request.height and request.width):
+        return request
+    image = job.inputs.seen[request.init_image]
+    height = request.height or max(image.height // 8, 1) * 8
+    width = request.width or max(image.width // 8, 1) * 8
+    check_own_size(height, width)
+    return request._replace(height=height, width=width)
 
 
-def batches(pipe: SDXLPipeline, texts: Sequence[str], negative: str | None, size: int) -> Iterator[range]:
-    """Runs of pictures whose prompts need as many text windows: padding a short prompt would change its picture."""
-    windows = {text: count_windows(pipe.stock, text, negative) for text in set(texts)}
-    for _, run in itertools.groupby(range(len(texts)), key=lambda i: windows[texts[i]]):
-        numbers = list(run)
-        yield from (range(i, min(i + size, numbers[-1] + 1)) for i in numbers[::size])
+def load(flags: Flags) -> SDXLPipeline:
+    chosen = {name: getattr(flags, name) for name in (*MODEL_FLAGS, *MODE_FLAGS, "dtype", "compile")}
+    pipe = SDXLPipeline.from_pretrained(
+        flags.model,
+        device=flags.device,
+        split_batch=not flags.no_split_batch,
+        cuda_graph=not flags.no_cuda_graph,
+        engine=flags.engine,
+        runtime=flags.runtime,
+        ranks_per_picture=flags.ranks_per_picture,
+        hashed=True,
+        **chosen,
+    )
+    pipe.set_progress_bar_config(disable=True)  # the job counts pictures
+    return pipe
+
+
+def settle(flags: Flags, pipe: SDXLPipeline, job: Job) -> None:
+    """Gives the job what only the model knows: its own size, and the notes that identify it."""
+    job.requests = [r._replace(height=r.height or pipe.native, width=r.width or pipe.native) for r in job.requests]
+    job.settle(
+        model_hash=combine(pipe.hashes.values())[:16],
+        dtype=cli.dtype_name(pipe.stock.unet.dtype),
+        runtime=flags.runtime if flags.engine else None,
+        sampler=sdxl_files.sampler_name(pipe.scheduler),
+        ranks=pipe.team.size,
+        ranks_per_picture=pipe.team.size,
+    )
+
+
+def draw(flags: Flags, pipe: SDXLPipeline, job: Job, world: ranks.World) -> None:
+    guided = flags.guidance > 1
+    windows = functools.cache(functools.partial(count_windows, pipe.stock))
+
+    def kind_of(number: int) -> tuple[Request, int]:
+        """A batch's prompts need as many text windows: padding a short one would change its picture."""
+        request = job.request(number)
+        return request._replace(prompt="", seed=0), windows(request.prompt, request.negative_prompt if guided else None)
+
+    def draw_batch(_: int, batch: list[Request], on_step: Callable[[], object]) -> list[Image.Image]:
+        first = batch[0]
+        return pipe(
+            [request.prompt for request in batch],
+            negative_prompt=first.negative_prompt,
+            height=first.height,
+            width=first.width,
+            num_inference_steps=flags.steps,
+            guidance_scale=flags.guidance,
+            seed=[request.seed for request in batch],
+            image=job.inputs.read_optional(first.init_image),
+            strength=first.strength or 0,
+            two_pass=flags.two_pass,
+            forecast=flags.forecast,
+            guidance_interval=flags.guidance_interval,
+            on_step=on_step,
+        ).images
+
+    kinds = group_by(job.missing, kind_of)
+    rounds = plan_rounds([(numbers, flags.batch) for numbers in kinds.values()], world.size, [pipe.team.size])
+    for size, (request, count) in {(len(batch), kind_of(batch[0])) for each in rounds for batch in each.batches}:
+        pipe.check(size, *request.shape[1:], guided, count)
+    job.draw(rounds, draw_batch)
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    flags = Flags(**vars(make_parser().parse_args(argv)))
-    texts = prompts.read_prompts(flags)
-    image = read_image(flags.init_image) if flags.init_image else None
-    height, width = choose_size(flags, image)
-    chosen = {name: getattr(flags, name) for name in (*MODEL_FLAGS, *MODE_FLAGS, "dtype", "compile")}
-
-    with (
-        ranks.launch(flags.device),
-        prompts.own_output(flags, len(texts)) as out,
-        SDXLPipeline.from_pretrained(
-            flags.model,
-            device=flags.device,
-            split_batch=not flags.no_split_batch,
-            cuda_graph=not flags.no_cuda_graph,
-            engine=flags.engine,
-            runtime=flags.runtime,
-            **chosen,
-        ) as pipe,
-        ThreadPoolExecutor(1) as writer,  # a PNG is compressed while the next picture is drawn
-    ):
-        names = ("model", "negative_prompt", "steps", "guidance", "two_pass", "strength")
-        notes = chosen | {name: getattr(flags, name) for name in names} | {"ranks": pipe.world.size}
-
-        def save(numbers: range, images: list[Image.Image], seconds: float) -> None:
-            for i, picture in zip(numbers, images):
-                save_png(path := out / f"{i:05d}.png", picture, {"prompt": texts[i], "seed": flags.seed + i} | notes)
-                log(f"{path}: {seconds:.2f} s")
-
-        saving: Future[None] | None = None
-        for numbers in batches(pipe, texts, flags.negative_prompt, flags.batch):
-            began = time.perf_counter()
-            images = pipe(
-                [texts[i] for i in numbers],
-                negative_prompt=flags.negative_prompt,
-                height=height,
-                width=width,
-                num_inference_steps=flags.steps,
-                guidance_scale=flags.guidance,
-                seed=flags.seed + numbers[0],
-                image=image,
-                strength=flags.strength,
-                two_pass=flags.two_pass,
-            ).images
-            if saving:
-                saving.result()
-            if pipe.world.rank == 0:
-                saving = writer.submit(save, numbers, images, (time.perf_counter() - began) / len(numbers))
-        if saving:
-            saving.result()
+    flags = settle_solver(Flags(**vars(make_parser().parse_args(argv))))
+    requests = read_requests(flags)
+    noted = [*MODEL_FLAGS, *MODE_FLAGS, *NOTED.split()]
+    with ranks.launch(flags.device) as world, open_job("sample_sdxl.py", flags, requests, noted) as job:
+        job.requests = [choose_size(request, job) for request in requests]
+        with load(flags) as pipe:
+            settle(flags, pipe, job)
+            draw(flags, pipe, job, world)
 
 
 if __name__ == "__main__":
     main()
+else:
+    keep_released_helpers("sample_sdxl", globals())

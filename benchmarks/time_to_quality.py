@@ -8,7 +8,6 @@ other recipe gets as many steps as fit in half of that time, by its own measured
 """
 
 import argparse
-import gzip
 import json
 import shutil
 import statistics
@@ -16,22 +15,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor
-from transformers import AutoModel
 
 import prep_latents
 import train_dit
-from common.pixels import contact_sheet, save_png, to_float, to_pil
+from benchmarks.fashion import CLASSES, SAMPLES, make_judge, read_split
+from common.pixels import contact_sheet, save_png, to_pil
 from common.sampling.pipeline import load_pipeline
-from common.tensors import resize_and_crop
 
-DATA = Path("/usr/share/datasets/fashion-mnist")
-CLASSES = ["t-shirt", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
-PICTURES, SAMPLES, SEEDS = 10_000, 1000, (0, 1)
+PICTURES, SEEDS = 10_000, (0, 1)
 BASELINE, RATES = "--optimizer adamw --timesteps uniform --shift 1", (0.002, 0.004, 0.008, 0.016)
 RECIPES = {
     "Default": "",
@@ -44,12 +37,6 @@ RECIPES = {
 }
 
 
-def read_split(name: str, count: int) -> tuple[np.ndarray, Tensor]:
-    pixels = np.frombuffer(gzip.decompress((DATA / f"{name}-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16)
-    labels = np.frombuffer(gzip.decompress((DATA / f"{name}-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8)
-    return pixels.reshape(-1, 28, 28)[:count].copy(), torch.tensor(labels[:count]).long()
-
-
 def prepare(out: Path) -> None:
     if (out / "latents/skipped.jsonl").exists():
         return
@@ -59,35 +46,6 @@ def prepare(out: Path) -> None:
         (out / f"pictures/{i:05d}.txt").write_text(CLASSES[label])
     flags = "--vae pixels --size 32 --t5 google/flan-t5-small --t5-len 8 --clip none --dino --device cpu"
     prep_latents.main(["--src", str(out / "pictures"), "--out", str(out / "latents"), *flags.split()])
-
-
-def make_judge() -> Callable[[Tensor, Tensor], dict[str, float]]:
-    """Fréchet distance to held-out pictures in 64 principal components of ResNet-50, and a linear probe's accuracy."""
-    network = AutoModel.from_pretrained("microsoft/resnet-50").eval()
-
-    @torch.no_grad()
-    def features(pixels: Tensor) -> Tensor:
-        parts = [network(resize_and_crop(part, 64) * 2.2).pooler_output.flatten(1) for part in pixels.split(100)]
-        return torch.cat(parts).double()
-
-    held, labels = read_split("t10k", 3 * SAMPLES)
-    pixels = to_float(resize_and_crop(torch.from_numpy(held)[:, None].expand(-1, 3, -1, -1), 32))
-    real = features(pixels[SAMPLES:])
-    centre = real.mean(0)
-    axes = torch.linalg.svd(real - centre, full_matrices=False).Vh[:256].T
-    real = (real - centre) @ axes
-    probe = torch.linalg.lstsq(real, F.one_hot(labels[SAMPLES:]).double()).solution
-
-    def judge(samples: Tensor, wanted: Tensor) -> dict[str, float]:
-        made = (features(samples) - centre) @ axes
-        a, b = real[:, :64].T.cov(), made[:, :64].T.cov()
-        distance = (
-            made[:, :64].mean(0).square().sum() + (a + b).trace() - 2 * torch.linalg.eigvals(a @ b).sqrt().real.sum()
-        )
-        return {"frechet": float(distance), "accuracy": float(((made @ probe).argmax(1) == wanted).double().mean())}
-
-    print("real pictures:", judge(pixels[:SAMPLES], labels[:SAMPLES]))
-    return judge
 
 
 def train(out: Path, run: Path, flags: str, steps: int, seed: int) -> list[dict[str, float]]:

@@ -45,7 +45,8 @@ def save_png(path: Path, image: Image.Image, notes: Mapping[str, Any] | None = N
     """`notes` become text chunks: strings as they are, other values as JSON."""
     info = PngImagePlugin.PngInfo()
     for key, value in (notes or {}).items():
-        info.add_text(key, value if isinstance(value, str) else json.dumps(value))
+        text = value if isinstance(value, str) else json.dumps(value)
+        info.add_text(key, text.encode(errors="backslashreplace").decode())  # a path may hold bytes that are no text
     with atomic(path) as draft:
         image.save(draft, "PNG", pnginfo=info, compress_level=1)  # higher levels take seconds at 4K
 

@@ -70,6 +70,7 @@ class Traffic(TorchDispatchMode):
         super().__init__()
         self.sent = 0
         self.received = 0
+        self.collectives = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "c10d":
@@ -77,15 +78,16 @@ class Traffic(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
     def _count(self, operation: str, args: Any) -> None:
+        self.collectives += 1
         size = sum(tensor.nbytes for tensor in tree_leaves(args[0]))
         if operation == "send":
             self.sent += size
         elif operation == "recv_":
             self.received += size
-        elif operation in ("allgather_", "allreduce_"):
-            gathering = operation == "allgather_"
-            ranks = torch.distributed.ProcessGroup.unbox(args[2 if gathering else 1]).size()
-            each_way = size * (1 if gathering else 2) * (ranks - 1) // ranks
+        elif operation in ("allgather_", "alltoall_base_", "allreduce_"):
+            summing = operation == "allreduce_"
+            ranks = torch.distributed.ProcessGroup.unbox(args[1 if summing else 2]).size()
+            each_way = size * (2 if summing else 1) * (ranks - 1) // ranks
             self.sent += each_way
             self.received += each_way
         else:

@@ -21,9 +21,9 @@ SDXL_SIZES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def word_tokenizer() -> Any:
-    """One token for each of WORDS, closed by </s> as T5's are."""
-    vocabulary = {word: i for i, word in enumerate(["<pad>", "</s>", "<unk>", *WORDS.split()])}
+def word_tokenizer(words: str = WORDS) -> Any:
+    """One token for each of `words`, closed by </s> as T5's are."""
+    vocabulary = {word: i for i, word in enumerate(["<pad>", "</s>", "<unk>", *words.split()])}
     inner = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     inner.pre_tokenizer = pre_tokenizers.Whitespace()
     inner.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
@@ -32,13 +32,13 @@ def word_tokenizer() -> Any:
     )
 
 
-def save_t5(folder: Path, width: int = 32, layers: int = 1) -> str:
+def save_t5(folder: Path, width: int = 32, layers: int = 1, words: str = WORDS) -> str:
     """Width 768 with 12 layers is the encoder of flan-t5-base."""
     torch.manual_seed(0)
     shape = {"d_model": width, "d_ff": width * 8 // 3, "num_layers": layers, "num_heads": max(width // 64, 1)}
     config = transformers.T5Config(vocab_size=64, feed_forward_proj="gated-gelu", **shape)
     transformers.T5EncoderModel(config).save_pretrained(folder)
-    word_tokenizer().save_pretrained(folder)
+    word_tokenizer(words).save_pretrained(folder)
     return str(folder)
 
 

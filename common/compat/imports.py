@@ -38,7 +38,7 @@ RELEASED = {
     "optim": ["training.optimizer"],
     "pictures": ["media.pictures", "pixels:contact_sheet,psnr,save_png,to_float,to_pil,to_uint8"],
     "prefetch": ["runtime.prefetch"],
-    "prompts": ["sampling.prompts"],
+    "prompts": ["sampling.prompts", "compat.sampling:claim_output,read_prompts"],
     "ranges": ["trt.ranges"],
     "ranks": ["runtime.ranks"],
     "records": ["trt.records", "runtime.hashes:hash_files,hash_tensors"],
@@ -60,14 +60,16 @@ TOOK_ARGS = {
         "build_component build_dit build_engine build_manifest build_model build_sdxl check_flags choose_ranges"
     ),
     "prep_latents": "Encoder.__init__ count_workers describe make_decoder read_batches start_workers",
-    "sample_dit": "draw_pictures load",
+    "sample_dit": "load",
 }
 LEFT_THE_SCRIPT = {
+    "sample_dit": ["compat.sampling:write_sheet", "sampling.sheet:SHEET_PICTURES"],
+    "sample_sdxl": ["compat.sampling:batches,read_image"],
     "train_dit": [
         "compat.training:Run,build_model,choose_config,data_settings,dry_run,learning_rate,make_run,settle_defaults",
         "training.loop:MAX_BAD_STEPS,preview_vae",
         "training.settings:PIXEL_SHIFT",
-    ]
+    ],
 }
 
 
@@ -155,3 +157,7 @@ def keep_released_helpers(script: str, namespace: dict[str, Any]) -> None:
         else:
             namespace[name] = _taking_args(namespace[name])
     _give_back(namespace, LEFT_THE_SCRIPT.get(script, ()))
+    if script == "sample_dit":
+        from .sampling import drawing_pictures
+
+        namespace["draw_pictures"] = drawing_pictures(namespace["draw"])

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -251,18 +251,22 @@ class DiT(nn.Module):
         keep: Tensor | None = None,
         features: bool = False,
         references: Sequence[Tensor] = (),
+        blocks: Callable[["DiT", Embedded], Tensor] | None = None,
     ) -> Any:
         """x (B, C, T, H, W), timestep (B,) = 1000 * sigma, text (B, L, text_dim) -> (B, out_channels, T, H, W).
 
         mask (B, L) is false on padding. If the model has extra input channels and x lacks them, they count as
         zeros. keep (B, K) names the tokens that go through the middle blocks. With `features`, the tokens after
         block `config.tap` are returned too. references are latents (1 or B, C, T, h, w) of any sizes, which follow x
-        as later frames and get no output.
+        as later frames and get no output. blocks stands in for `run_blocks`, without `keep` and `features`.
         """
         if references and keep is not None:
             raise ValueError("tokens can't be dropped beside references")
         embedded = self.embed(x, timestep, text, mask, pooled, references)
-        img, tapped = self.run_blocks(embedded, keep, self.config.tap if features else None)
+        if blocks:
+            img, tapped = blocks(self, embedded), None
+        else:
+            img, tapped = self.run_blocks(embedded, keep, self.config.tap if features else None)
         if references:
             img = img[:, : math.prod(patch_grid(x.shape[2:], self.config.patch_size))]
         out = self.head(img, embedded.patches)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from PIL import Image
 
@@ -82,13 +82,26 @@ def _sizer() -> Any:
     return JoyImageEditImageProcessor()
 
 
-def nearest_bucket(picture: Image.Image) -> tuple[int, int]:
+class Sized(Protocol):
+    """A picture, or what is known of one."""
+
+    @property
+    def height(self) -> int: ...
+    @property
+    def width(self) -> int: ...
+
+
+def nearest_bucket(picture: Sized) -> tuple[int, int]:
     """(height, width), of about a megapixel."""
-    return _sizer().get_default_height_width(picture)
+    return _sizer().get_default_height_width(None, picture.height, picture.width)
 
 
-def fit_references(pictures: Sequence[Image.Image], target: Sequence[int], plus: bool) -> list[Image.Image]:
+def reference_sizes(pictures: Sequence[Sized], target: Sequence[int], plus: bool) -> list[Sequence[int]]:
     """Edit crops its reference to the target's (height, width). Edit-Plus gives each one its own bucket."""
     if pictures and not plus and max(target) > MAX_ASPECT * min(target):
         raise UserError(f"an edit's sides may differ {MAX_ASPECT}-fold at most, not {target[0]}x{target[1]}")
-    return [_sizer().resize_center_crop(picture, nearest_bucket(picture) if plus else target) for picture in pictures]
+    return [nearest_bucket(picture) if plus else target for picture in pictures]
+
+
+def crop_reference(picture: Image.Image, size: Sequence[int]) -> Image.Image:
+    return _sizer().resize_center_crop(picture, size)

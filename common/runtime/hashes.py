@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 
-def _combine(digests: Iterable[str], extra: Any) -> str:
+def combine(digests: Iterable[str], extra: Any = None) -> str:
     return hashlib.sha256(json.dumps([list(digests), extra], sort_keys=True).encode()).hexdigest()
 
 
@@ -21,7 +21,7 @@ def hash_files(paths: Iterable[Path], extra: Any = None) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     with ThreadPoolExecutor() as pool:
-        return _combine(pool.map(digest, paths), extra)
+        return combine(pool.map(digest, paths), extra)
 
 
 def hash_tensors(tensors: Mapping[str, Tensor], extra: Any = None) -> str:
@@ -29,4 +29,4 @@ def hash_tensors(tensors: Mapping[str, Tensor], extra: Any = None) -> str:
         return name + hashlib.sha256(tensors[name].cpu().flatten().view(torch.uint8).numpy().data).hexdigest()
 
     with ThreadPoolExecutor() as pool:
-        return _combine(pool.map(digest, sorted(tensors)), extra)
+        return combine(pool.map(digest, sorted(tensors)), extra)

@@ -113,6 +113,12 @@ def launch(device_name: str = "auto", timeout: timedelta = timedelta(minutes=30)
             dist.destroy_process_group()
 
 
+def subgroup(size: int) -> Any:
+    """The process group of this rank's run of `size` ranks. All ranks call it."""
+    with _polite_threads(dist.get_backend() == "gloo"):
+        return dist.new_subgroups(size)[0]
+
+
 def barrier() -> None:
     """Waits for all ranks over gloo, which notices a dead peer at once."""
     if dist.is_initialized():

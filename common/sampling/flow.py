@@ -9,31 +9,17 @@ import torch
 from torch import Tensor
 
 from ..models.settings import Settings
+from ..runtime.teams import Team
 from ..sparse import batch_tensor_to_sparse, patch_grid
 from ..tensors import average_with_scatter_add
-from .guidance import Branches, guide
-from .solvers import euler
+from .branches import divided
+from .guidance import Model, guide
+from .redraw import Start
+from .shortcuts import Shortcuts
+from .solvers import euler, forecast_euler, multistep
 
 CLEAN_SIGMA_FLOOR = 0.2
-
-
-def prompted(model: Callable[..., Tensor], prompts: Sequence[Sequence[Tensor]], apart: bool = False) -> Branches:
-    """`model` under each of `prompts`, which are what follows the timestep in a call.
-
-    They share one call, unless `apart`; their lengths may then differ.
-    """
-    calls = prompts if apart else [[torch.cat(parts) for parts in zip(*prompts)]]
-
-    def branches(x: Tensor, sigma: float, step: int) -> list[Tensor]:
-        predictions: list[Tensor] = []
-        for condition in calls:
-            rows = len(condition[0])
-            copies = torch.cat([x] * (rows // len(x)))
-            timestep = x.new_full((rows,), 1000 * sigma)
-            predictions += model(copies, timestep, *condition).float().split(len(x))
-        return predictions
-
-    return branches
+ALONE, NO_SHORTCUTS = Team(), Shortcuts()
 
 
 @dataclass(frozen=True)
@@ -59,6 +45,13 @@ class FlowScheduler:
         """(steps + 1,), from 1 to 0."""
         return self.shifted(torch.linspace(1, 0, steps + 1), extent)
 
+    def schedule(self, steps: int, extent: Sequence[int], solver: str | None, strength: float = 1.0) -> list[float]:
+        """The sigmas that a solver visits. A `strength` below 1 leaves out the first, as diffusers' FLUX does."""
+        first = int(steps - steps * strength)
+        if solver != "multistep":
+            return self.sigmas(steps, extent)[first:].tolist()
+        return self.shifted(strength * torch.linspace(1, 0, steps - first + 1), extent).tolist()
+
     def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         """Each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1)."""
         if self.prediction == "clean":  # the floor keeps nearly clean samples from drowning the rest
@@ -67,6 +60,17 @@ class FlowScheduler:
             error = output.float() - (noise - clean)
         tokens = batch_tensor_to_sparse(error.square(), self.patch_size)
         return average_with_scatter_add(tokens.feats.mean(1), tokens.coords[:, 0], len(error))
+
+    def _velocity(self, guided: Model, noise: Tensor, start: Start | None) -> Model:
+        def velocity(x: Tensor, sigma: float, step: int) -> Tensor:
+            output = guided(x, sigma, step)
+            found = (x - output) / sigma if self.prediction == "clean" else output
+            if start is None or start.redrawn is None:
+                return found
+            # What is kept moves on the straight line to its picture, which every solver follows exactly.
+            return torch.where(start.redrawn, found, noise - start.latents)
+
+        return velocity
 
     @torch.no_grad()
     def sample(
@@ -79,13 +83,21 @@ class FlowScheduler:
         guidance: float,
         on_step: Callable[[], object] = lambda: None,
         apart: bool = False,
+        *,
+        shortcuts: Shortcuts = NO_SHORTCUTS,
+        start: Start | None = None,
+        team: Team = ALONE,
+        by_tokens: bool = True,
     ) -> Tensor:
-        """Noise (B, C, T, H, W) -> latents. `text`, `negative` and `apart` are as for `prompted`."""
-        branches = prompted(model, [negative, text] if guidance > 1 else [text], apart)
-        guided = guide(branches, guidance, self.rescale_guidance)
-
-        def velocity(x: Tensor, sigma: float, step: int) -> Tensor:
-            output = guided(x, sigma, step)
-            return (x - output) / sigma if self.prediction == "clean" else output
-
-        return euler(velocity, noise, self.sigmas(steps, noise.shape[2:]).tolist(), on_step)
+        """Noise (B, C, T, H, W) -> latents. `apart`, `team` and `by_tokens` are as for `divided`."""
+        sigmas = self.schedule(steps, noise.shape[2:], shortcuts.solver, start.strength if start else 1.0)
+        x = torch.lerp(start.latents, noise, sigmas[0]) if start else noise
+        for phase in shortcuts.phases(len(sigmas) - 1, guidance):
+            branches = divided(model, [negative, text] if phase.guided else [text], apart, team, by_tokens)
+            velocity = self._velocity(guide(branches, guidance, self.rescale_guidance), noise, start)
+            part = sigmas[phase.steps.start : phase.steps.stop + 1]
+            if shortcuts.forecast:
+                x = forecast_euler(velocity, x, part, phase.evaluated, on_step)
+            else:
+                x = (multistep if shortcuts.solver == "multistep" else euler)(velocity, x, part, on_step)
+        return x

@@ -1,15 +1,45 @@
 """Classifier-free guidance, as a function around a model."""
 
+import argparse
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import UserError
+
 # (x, noise level, step number) -> a prediction. The level is a sigma or a timestep, as the solver counts it.
 Model = Callable[[Tensor, Any, int], Tensor]
 # The same -> the negative prompt's prediction and the prompt's; without guidance, the prompt's alone.
 Branches = Callable[[Tensor, Any, int], Sequence[Tensor]]
+Interval = str | Sequence[float]  # "START:STOP" or the pair, as shares of the steps
+
+
+def _bounds(interval: Interval) -> tuple[float, float]:
+    try:
+        start, stop = map(float, interval.split(":") if isinstance(interval, str) else interval)
+    except ValueError:
+        start = stop = 0
+    if not 0 <= start < stop <= 1:
+        raise UserError(f"--guidance-interval must be START:STOP between 0 and 1, such as 0.1:0.7, not {interval!r}")
+    return start, stop
+
+
+def interval_flag(text: str) -> str:
+    """An argparse type."""
+    try:
+        return "{:g}:{:g}".format(*_bounds(text))
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("--guidance-interval ")) from error
+
+
+def guided_steps(steps: int, interval: Interval | None) -> range:
+    """Guidance on an interval only (arXiv 2404.07724). The steps are counted as by diffusers' guiders."""
+    start, stop = (int(share * steps) for share in _bounds(interval or (0, 1)))
+    if start == stop:
+        raise UserError(f"--guidance-interval holds none of the {steps} steps: widen it, or use --guidance 1")
+    return range(start, stop)
 
 
 def lerp_as_diffusers(without: Tensor, with_text: Tensor, scale: float) -> Tensor:

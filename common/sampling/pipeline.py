@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,16 @@ from ..models.encoders import TextEncoder
 from ..models.settings import Settings
 from ..models.tokens import round_length
 from ..models.vae import TILE_ABOVE, VAE
+from ..models.vae_bands import decoding_in_bands
 from ..pixels import to_float
+from ..runtime.teams import Team, form_teams
 from ..trt.engines import Engine
+from . import redraw
 from .flow import FlowScheduler
+from .guidance import Interval
+from .inputs import check_own_size
 from .prompts import MAX_SIDE, draw_noise, make_generators
+from .shortcuts import Shortcuts
 
 Picture = Image.Image | str | Path
 OVERRIDES = ("vae", "vae_config", "t5", "t5_len", "clip", "clip_len", "shift", "least_shift", "shape", "fps", "editing")
@@ -40,6 +46,10 @@ def _round_up(size: int, unit: int) -> int:
     return size + -size % unit
 
 
+def _read_optional(picture: Picture | None) -> Image.Image | None:
+    return None if picture is None else read_picture(picture)
+
+
 @dataclass
 class DiTPipeline:
     vae: VAE
@@ -48,6 +58,7 @@ class DiTPipeline:
     dit: Callable[..., Tensor]  # the DiT, or a stand-in with its signature: a graph, an engine
     settings: Settings
     text_lengths: tuple[int, int] | None = None  # the shortest and longest text that a stand-in takes
+    team: Team = field(default_factory=Team)  # whose ranks make the same calls, and get the same pictures
 
     def __post_init__(self) -> None:
         self.settings = Settings.read(self.settings)
@@ -62,15 +73,29 @@ class DiTPipeline:
         negative_prompt: str | None = None,
         on_step: Callable[[], object] = lambda: None,
         images: Picture | Sequence[Picture] = (),
+        *,
+        init_image: Picture | None = None,
+        strength: float | None = None,
+        mask: Picture | None = None,
+        solver: str | None = None,
+        forecast: float = 0.0,
+        guidance_interval: Interval | None = None,
     ) -> Tensor:
-        """(B, 3, T, H, W) in [-1, 1], for shape = (T, H, W). Every prompt edits all the `images`."""
+        """(B, 3, T, H, W) in [-1, 1], for shape = (T, H, W). Every prompt edits all the `images`.
+
+        The arguments after those are sample_dit.py's flags.
+        """
         pictures = self.read_references(images)
-        shape = shape or self.choose_shape(pictures)
-        latents = self.denoise(prompts, seeds, shape, steps, guidance, negative_prompt, on_step, pictures)
+        init_image, mask = _read_optional(init_image), _read_optional(mask)
+        shape = shape or self.choose_shape(pictures, init_image=init_image)
+        options: dict[str, Any] = {"init_image": init_image, "strength": strength, "mask": mask}
+        options |= {"solver": solver, "forecast": forecast, "guidance_interval": guidance_interval}
+        latents = self.denoise(prompts, seeds, shape, steps, guidance, negative_prompt, on_step, pictures, **options)
         _, height, width = shape
-        with self.vae.tiled(height * width > TILE_ABOVE):
+        with self.vae.tiled(height * width > TILE_ABOVE), decoding_in_bands(self.vae.model, self.team):
             pixels = torch.cat([self.vae.decode(latent[None]) for latent in latents])
-        return pixels[..., :height, :width].clamp(-1, 1)
+        pixels = pixels[..., :height, :width].clamp(-1, 1)
+        return redraw.paste(pixels, init_image, mask) if init_image and mask else pixels
 
     def read_references(self, images: Picture | Sequence[Picture]) -> list[Image.Image]:
         images = [images] if isinstance(images, Picture) else images or ()
@@ -79,29 +104,38 @@ class DiTPipeline:
 
     def choose_shape(
         self,
-        pictures: Sequence[Image.Image] = (),
+        pictures: Sequence[joyai.Sized] = (),
         frames: int | None = None,
         height: int | None = None,
         width: int | None = None,
+        init_image: joyai.Sized | None = None,
     ) -> list[int]:
-        """(T, H, W). What is not given is the model's own or, for an edit, follows the last picture."""
+        """(T, H, W). What is not given follows `init_image`, or an edit's last picture, or is the model's own."""
         own = self.settings.shape
-        if pictures and (height or width):
-            aspect = pictures[-1].height / pictures[-1].width
+        followed = init_image or (pictures[-1] if pictures else None)
+        if followed and (height or width):
+            aspect = followed.height / followed.width
             unit = self.vae.spatial * self.vae.patch
             sides = (width * aspect if width else 0, height / aspect if height else 0)
             own = [1, *(max(round(side / unit), 1) * unit for side in sides)]
-            if max(own) > MAX_SIDE:
+            if max(own) > MAX_SIDE and not (height and width):
                 raise UserError(f"this picture's aspect makes a side of {max(own)} pixels: give --height and --width")
+        elif init_image:
+            check_own_size(init_image.height, init_image.width)
+            own = [1, init_image.height, init_image.width]
         elif pictures:
             own = [1, *joyai.nearest_bucket(pictures[-1])]
         return [given or default for given, default in zip((frames, height, width), own)]
 
-    def fit_references(self, pictures: Sequence[Image.Image], shape: Sequence[int]) -> list[Image.Image]:
-        """The pictures as the model sees them."""
+    def reference_sizes(self, pictures: Sequence[joyai.Sized], shape: Sequence[int]) -> list[Sequence[int]]:
+        """The (height, width) at which the model sees each."""
         if pictures and shape[0] > 1:
             raise UserError("an edit is one picture: leave out --frames")
-        return joyai.fit_references(pictures, shape[1:], joyai.is_plus(self.settings.editing, len(pictures)))
+        return joyai.reference_sizes(pictures, shape[1:], joyai.is_plus(self.settings.editing, len(pictures)))
+
+    def fit_references(self, pictures: Sequence[Image.Image], shape: Sequence[int]) -> list[Image.Image]:
+        """The pictures as the model sees them."""
+        return list(map(joyai.crop_reference, pictures, self.reference_sizes(pictures, shape)))
 
     def denoise(
         self,
@@ -113,14 +147,25 @@ class DiTPipeline:
         negative_prompt: str | None = None,
         on_step: Callable[[], object] = lambda: None,
         images: Picture | Sequence[Picture] = (),
+        *,
+        init_image: Picture | None = None,
+        strength: float | None = None,
+        mask: Picture | None = None,
+        solver: str | None = None,
+        forecast: float = 0.0,
+        guidance_interval: Interval | None = None,
     ) -> Tensor:
         """A call without the decoding: normalised latents (B, C, T', H', W')."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
         if len(prompts) != len(seeds):
             raise ValueError(f"{len(prompts)} prompts need as many seeds, not {len(seeds)}")
         pictures = self.read_references(images)
-        frames, height, width = shape = shape or self.choose_shape(pictures)
+        init_image, mask = _read_optional(init_image), _read_optional(mask)
+        frames, height, width = shape = shape or self.choose_shape(pictures, init_image=init_image)
         pictures = self.fit_references(pictures, shape)
+        shortcuts = Shortcuts(solver, forecast, guidance_interval)
+        if mask:
+            redraw.check_mask(mask, init_image)
         if negative_prompt is None:
             negative_prompt = " " if joyai.is_plus(self.settings.editing, len(pictures)) else ""
 
@@ -131,14 +176,31 @@ class DiTPipeline:
         model = self.dit
         if pictures:
             model = functools.partial(model, references=[self._encode_reference(picture) for picture in pictures])
-        return self.scheduler.sample(model, noise, text, negative, steps, guidance, on_step, apart)
+        start = self._start(init_image, strength, mask, shape) if init_image else None
+        how: dict[str, Any] = {"shortcuts": shortcuts, "start": start, "team": self.team}
+        how["by_tokens"] = self.text_lengths is None  # only a stand-in has those
+        return self.scheduler.sample(model, noise, text, negative, steps, guidance, on_step, apart, **how)
+
+    def _encode(self, pixels: Tensor, frames: int = 1) -> Tensor:
+        """(1, 3, 1, H, W), as a still clip. Odd sides are filled out where the target's are, to stay aligned."""
+        height, width = pixels.shape[3:]
+        spare = (0, -width % self.vae.spatial, 0, -height % self.vae.spatial, 0, frames - 1)
+        with self.vae.tiled(height * width > TILE_ABOVE):
+            return self.vae.encode(F.pad(pixels, spare, mode="replicate"))
 
     def _encode_reference(self, picture: Image.Image) -> Tensor:
-        """(1, C, 1, h, w). Odd sides are filled out where the target's are, so that the two stay aligned."""
-        pixels = to_float(torch.from_numpy(np.array(picture))).permute(2, 0, 1)[None]  # (1, 3, H, W)
-        spare = (0, -picture.width % self.vae.spatial, 0, -picture.height % self.vae.spatial)
-        with self.vae.tiled(picture.height * picture.width > TILE_ABOVE):
-            return self.vae.encode(F.pad(pixels, spare, mode="replicate")[:, :, None])
+        return self._encode(to_float(torch.from_numpy(np.array(picture))).permute(2, 0, 1)[None, :, None])
+
+    def _start(
+        self, picture: Image.Image, strength: float | None, mask: Image.Image | None, shape: Sequence[int]
+    ) -> redraw.Start:
+        frames, *size = shape
+        device = self.text_encoder.device
+        strength = redraw.choose_strength(strength, masked=mask is not None)
+        latents = self._encode(redraw.fit(picture, size), frames).to(device)
+        if mask is None:
+            return redraw.Start(latents, strength)
+        return redraw.Start(latents, strength, redraw.latent_mask(mask, size, self.vae.spatial).to(device))
 
     def padded_length(self, tokens: int) -> int:
         """What the DiT computes for a text of so many tokens."""
@@ -186,6 +248,7 @@ def load_pipeline(
     shard: Callable[[DiT], None] | None = None,
     dit: Callable[..., Tensor] | None = None,
     cpu_offload: bool = False,
+    ranks_per_picture: int = 1,
     **overrides: Any,
 ) -> DiTPipeline:
     """Loads the DiT as `load_dit` does, with the VAE and text encoder that belong to it.
@@ -193,12 +256,14 @@ def load_pipeline(
     dit: runs in the DiT's place, whose weights then stay on the disk.
     cpu_offload: the DiT and the text encoder wait in host memory. Call it inside `ranks.launch`; a `shard` must
         offload too, as `sharding` does.
+    ranks_per_picture: teams of so many ranks draw each picture together. Call it inside `ranks.launch`.
     overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len`, `shift` and `editing` replace the recorded
         ones. `t5_len` does not cut an edit's prompt.
     """
     if unknown := set(overrides) - set(OVERRIDES):
         raise TypeError(f"unknown arguments {sorted(unknown)}")
     device = torch.device(device)
+    team = form_teams(ranks_per_picture)
     recorded = read_settings(name)
     weights = Weights(name)
     shape = weights.config(config)
@@ -219,8 +284,8 @@ def load_pipeline(
         warn(f"'{settings.t5}' is not the text encoder that the model was trained with")
     flow = FlowScheduler.for_model(shape, settings)
     if dit:
-        return DiTPipeline(vae, encoder, flow, dit, settings, _stand_in_lengths(dit, settings))
+        return DiTPipeline(vae, encoder, flow, dit, settings, _stand_in_lengths(dit, settings), team)
     if cpu_offload and not shard:
         shard = sharding(device, dit_dtype, shard_dim=1, cpu_offload=True)
     model = load_dit(weights, shape, device="cpu" if cpu_offload else device, dtype=dit_dtype, shard=shard)
-    return DiTPipeline(vae, encoder, flow, model, settings)
+    return DiTPipeline(vae, encoder, flow, model, settings, team=team)

@@ -1,22 +1,23 @@
-"""The flags, prompts, noise and output names that the two samplers share."""
+"""The flags and the noise that the two samplers share."""
 
 import argparse
-import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from .. import cli
 from ..console import warn
-from ..errors import UserError
-from ..files import read_text
 from ..models.settings import MAX_SIDE
-from ..runtime import locks, ranks
+from .guidance import interval_flag
+from .shortcuts import SOLVERS, Shortcuts
 
 MAX_PROMPT_CHARS = 20_000
 MAX_PICTURES = 10_000_000
+FAST_STEPS = 8  # evaluations, below which --fast does not go
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class SamplerFlags:
     seed: int
     overwrite: bool
 
+    fast: bool
+    solver: str | None
+    forecast: float
+    guidance_interval: str | None
+
+    ranks_per_picture: int | None
     batch: int | None
     no_cuda_graph: bool
     compile: bool
@@ -45,11 +52,14 @@ class SamplerFlags:
     runtime: str
 
 
+Flags = TypeVar("Flags", bound=SamplerFlags)
+
+
 def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batch: int | None) -> None:
     group = parser.add_argument_group("what to draw")
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for more pictures")
-    source.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt a line")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt a line, or a .jsonl or .csv table")
     add = group.add_argument
     side = cli.number(int, 1, MAX_SIDE)
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
@@ -59,8 +69,14 @@ def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batc
     add("--steps", type=cli.number(int, 1, 1000), default=steps, help="denoising steps")
     add("--guidance", type=cli.number(float, 0), default=guidance, help="1 or below turns guidance off")
     add("--seed", type=cli.seed, default=0, help="picture i uses seed + i")
-    add("--overwrite", action="store_true", help="replace the pictures that --out holds")
+    add("--overwrite", action="store_true", help="draw all again, and replace the pictures that --out holds")
+    add = parser.add_argument_group("fewer evaluations, which changes the picture").add_argument
+    add("--fast", action="store_true", help="a third of the evaluations of --steps, in the best way measured")
+    add("--solver", choices=SOLVERS, help="multistep needs about a third of euler's steps")
+    add("--forecast", type=cli.fraction, default=0.0, metavar="SHARE", help="of the steps, which then skip the model")
+    add("--guidance-interval", type=interval_flag, metavar="START:STOP", help="guide on these shares of the steps only")
     add = parser.add_argument_group("speed").add_argument
+    add("--ranks-per-picture", type=cli.positive, metavar="N", help="teams of N ranks, each with its own pictures")
     by_size = "" if batch else "; by default 8, or fewer of very large ones"
     add("--batch", type=cli.positive, default=batch, help=f"pictures denoised together{by_size}")
     add("--no-cuda-graph", action="store_true", help="launch kernels one by one")
@@ -69,43 +85,21 @@ def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batc
     add("--runtime", choices=["tensorrt", "onnx"], default="tensorrt", help="onnx runs DIR's export in ONNX Runtime")
 
 
-def read_prompts(args: SamplerFlags) -> list[str]:
-    """One prompt for each picture of the run."""
-    lines = read_text(args.prompts, 64 << 20).split("\n") if args.prompts and not args.prompt else []
-    prompts = args.prompt or [" ".join(words) for line in lines if (words := line.split())]  # as prep does captions
-    if not prompts:
-        raise UserError(f"{args.prompts} holds no prompts: write one on each line")
-    if len(prompts) * args.per_prompt > MAX_PICTURES:
-        job = f"{len(prompts):,} prompts times --per-prompt {args.per_prompt:,}"
-        raise UserError(f"{job} is over the limit of {MAX_PICTURES:,} pictures: split the job")
-    for prompt in [*prompts, args.negative_prompt or ""]:
-        if len(prompt) > MAX_PROMPT_CHARS:
-            raise UserError(f"the prompt {prompt[:40]!r}... is over {MAX_PROMPT_CHARS} characters: shorten it")
-        if prompt.encode(errors="replace").decode() != prompt:
-            raise UserError(f"the prompt {prompt[:40]!r} is not valid UTF-8: set the terminal to UTF-8")
-    if args.negative_prompt and args.guidance <= 1:
-        warn("--negative-prompt is not applied: it needs a --guidance above 1")
-    return [prompt for prompt in prompts for _ in range(args.per_prompt)]
+def settle_shortcuts(flags: Flags, keeps_solver: bool) -> Flags:
+    """Checks them, and spells --fast as other flags, so that a picture's notes outlive a better --fast.
 
-
-def claim_output(args: SamplerFlags, count: int | None = None) -> Path:
-    """--out, unless it holds pictures and --overwrite is not given. `count`: how many this run will write."""
-    out = Path(args.out)
-    out.mkdir(parents=True, exist_ok=True)
-    earlier = sorted(p for p in out.iterdir() if p.stem.isdecimal() and p.suffix in (".png", ".mp4"))
-    if earlier and not args.overwrite:
-        raise UserError(f"{earlier[0]} is from an earlier run: choose another --out, or pass --overwrite")
-    if kept := [path for path in earlier if count is not None and int(path.stem) >= count]:
-        warn(f"{len(kept)} files of an earlier run, from {kept[0]} on, stay beside the new ones")
-    return out
-
-
-@contextlib.contextmanager
-def own_output(flags: SamplerFlags, count: int) -> Iterator[Path]:
-    """`claim_output`, and no other sampler writes there meanwhile. All ranks call it."""
-    with locks.alone_in(Path(flags.out), "sampling"):
-        yield ranks.on_first(lambda: claim_output(flags, count))
-        ranks.barrier()  # until every rank has written
+    keeps_solver: the user has chosen one. Its steps then stay, and two thirds of them are forecast.
+    """
+    if flags.fast:
+        evaluations = max(math.ceil(flags.steps / 3), min(flags.steps, FAST_STEPS))
+        if keeps_solver or flags.forecast:
+            flags = replace(flags, forecast=flags.forecast or round(1 - evaluations / flags.steps, 4))
+        else:
+            flags = replace(flags, solver="multistep", steps=evaluations)
+    Shortcuts(flags.solver, flags.forecast, flags.guidance_interval).phases(flags.steps, flags.guidance)
+    if flags.guidance_interval and flags.guidance <= 1:
+        warn("--guidance-interval is not applied: it needs a --guidance above 1")
+    return flags
 
 
 def make_generators(seeds: Sequence[int]) -> list[torch.Generator]:

@@ -1,13 +1,16 @@
 """Solvers: plain functions that take a model from noise to a sample."""
 
+import collections
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .forecast import forecast, through
 from .guidance import Model
 
 
@@ -19,8 +22,56 @@ def euler(velocity: Model, x: Tensor, sigmas: Sequence[float], on_step: Callable
     return x
 
 
+def _integral(points: Sequence[tuple[float, Tensor]], start: float, end: float) -> Tensor:
+    """Of the polynomial through up to four points, for which Simpson's rule is exact."""
+    middle = (start + end) / 2
+    return (through(points, start) + 4 * through(points, middle) + through(points, end)) * ((end - start) / 6)
+
+
+def multistep(
+    velocity: Model, x: Tensor, sigmas: Sequence[float], on_step: Callable[[], object] = lambda: None
+) -> Tensor:
+    """As `euler`, with one evaluation a step too, and of third order (Adams' predictor and corrector).
+
+    A step follows the line through the last two velocities. Once the next is known, it is taken again on the
+    parabola through the three.
+    """
+    known: collections.deque[tuple[float, Tensor]] = collections.deque(maxlen=3)
+    predicted = x
+    for step, (sigma, following) in enumerate(itertools.pairwise(sigmas)):
+        known.append((sigma, velocity(predicted, sigma, step)))
+        if step:
+            x = x + _integral(known, sigmas[step - 1], sigma)
+        predicted = x + _integral(list(known)[-2:], sigma, following)
+        on_step()
+    return predicted
+
+
+def forecast_euler(
+    velocity: Model,
+    x: Tensor,
+    sigmas: Sequence[float],
+    evaluated: Sequence[int],
+    on_step: Callable[[], object] = lambda: None,
+) -> Tensor:
+    """`euler`, with the model run on the `evaluated` steps only."""
+
+    def advance(x: Tensor, step: int, prediction: Tensor) -> Tensor:
+        return x + (sigmas[step + 1] - sigmas[step]) * prediction
+
+    def evaluate(x: Tensor, step: int) -> Tensor:
+        return velocity(x, sigmas[step], step)
+
+    return forecast(evaluate, advance, x, range(len(sigmas) - 1), evaluated, on_step)
+
+
 def follow_scheduler(
-    model: Model, x: Tensor, scheduler: Any, timesteps: Iterable[Tensor], generators: Sequence[torch.Generator]
+    model: Model,
+    x: Tensor,
+    scheduler: Any,
+    timesteps: Iterable[Tensor],
+    generators: Sequence[torch.Generator],
+    on_step: Callable[[], object] = lambda: None,
 ) -> Tensor:
     """Any diffusers scheduler, whose timesteps are set. One that adds noise draws it from each picture's generator."""
     adds_noise = "generator" in inspect.signature(scheduler.step).parameters
@@ -28,4 +79,38 @@ def follow_scheduler(
     for step, timestep in enumerate(timesteps):
         prediction = model(scheduler.scale_model_input(x, timestep), timestep, step)
         x = scheduler.step(prediction, timestep, x, **options, return_dict=False)[0]
+        on_step()
     return x
+
+
+def _mixture(scheduler: Any, timestep: Tensor) -> tuple[float, float]:
+    """(a, b), such that the model's output is a * v + b * its input. v is smoother in time than the noise is."""
+    if scheduler.config.prediction_type != "epsilon" or not hasattr(scheduler, "alphas_cumprod"):
+        return 1.0, 0.0
+    signal = float(scheduler.alphas_cumprod[int(timestep)])
+    return math.sqrt(signal), math.sqrt(1 - signal)
+
+
+def forecast_scheduler(
+    model: Model,
+    x: Tensor,
+    scheduler: Any,
+    timesteps: Tensor,
+    evaluated: Sequence[int],
+    on_step: Callable[[], object] = lambda: None,
+) -> Tensor:
+    """`follow_scheduler` for one that adds no noise, with the model run on the `evaluated` steps only."""
+
+    def evaluate(state: tuple[Tensor, Any], step: int) -> Tensor:
+        x, scheduler = state
+        scaled = scheduler.scale_model_input(x, timesteps[step])
+        a, b = _mixture(scheduler, timesteps[step])
+        return (model(scaled, timesteps[step], step) - b * scaled) / a
+
+    def advance(state: tuple[Tensor, Any], step: int, v: Tensor) -> tuple[Tensor, Any]:
+        x, scheduler = state
+        a, b = _mixture(scheduler, timesteps[step])
+        output = a * v + b * scheduler.scale_model_input(x, timesteps[step])
+        return scheduler.step(output, timesteps[step], x, return_dict=False)[0], scheduler
+
+    return forecast(evaluate, advance, (x, scheduler), range(len(timesteps)), evaluated, on_step)[0]

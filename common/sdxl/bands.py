@@ -34,7 +34,7 @@ def split_rows(rows: int, parts: int, unit: int = 1) -> list[int]:
     return heights
 
 
-def gather_bands(band: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+def gather_bands(band: Tensor, sizes: Sequence[int], axis: int, group: Any = None) -> list[Tensor]:
     """Every rank's band, whose lengths along `axis` are `sizes`."""
     if len(sizes) == 1:
         return [band]
@@ -42,7 +42,7 @@ def gather_bands(band: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
     shape[axis] = max(sizes)
     padded, whole = band.new_zeros(shape), band.new_empty(len(sizes), *shape)
     padded.narrow(axis, 0, band.shape[axis]).copy_(band)
-    dist.all_gather(list(whole), padded)
+    dist.all_gather(list(whole), padded, group=group)
     return [part.narrow(axis, 0, size) for part, size in zip(whole, sizes)]
 
 

@@ -35,6 +35,7 @@ class Options:
     cache_interval: int = 1
     cuda_graph: bool = True
     compile: bool = False
+    ranks_per_picture: int | None = None  # None: all
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -58,7 +59,7 @@ class Options:
 class Denoiser:
     """For latents of one shape. It holds their stale activations and graphs, and serves any number of prompts.
 
-    half: this rank's half of the ranks, as a process group.
+    world: this rank's place in its team. `group` is the team's process group, and `half` that of its half.
     engine: stands in for the UNet, and takes the text itself in place of its keys and values.
     noisy: the scheduler adds fresh noise at each step, so that activations follow no trend.
     """
@@ -74,7 +75,9 @@ class Denoiser:
         capture: Capture | None,
         engine: Callable[..., Tensor] | None = None,
         noisy: bool = False,
+        group: Any = None,
     ) -> None:
+        self.group = group
         self.unet = unet
         self.guided = guided
         self.options = options
@@ -85,8 +88,8 @@ class Denoiser:
         self.cuts = options.cuts(size, count, 2**unet.num_upsamplers)
         self.bands = None
         if count > 1 and options.parallelism == "patch":
-            group = half if self.branches == 2 else None
-            self.bands = Bands(self.cuts[0][1], group, remember=options.sync == "stale", extrapolate=not noisy)
+            peers = half if self.branches == 2 else group
+            self.bands = Bands(self.cuts[0][1], peers, remember=options.sync == "stale", extrapolate=not noisy)
         model = engine or UNet(unet, Layers(self.bands, options.compile), keep_deep=options.cache_interval > 1)
         self.model = Graphed(model, capture)
 
@@ -110,7 +113,7 @@ class Denoiser:
             sample = torch.cat([sample, sample])
         band = self.model(sample, timestep.expand(len(sample)), *condition, **phase)
 
-        parts = gather_bands(band, lengths * self.branches, axis)  # the first group of ranks, then the second
+        parts = gather_bands(band, lengths * self.branches, axis, self.group)  # the first half's, then the second's
         wholes = [torch.cat(parts[i : i + len(lengths)], axis) for i in range(0, len(parts), len(lengths))]
         return torch.cat(wholes).float().split(len(latents))
 

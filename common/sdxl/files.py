@@ -20,7 +20,10 @@ SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "euler_a": ("EulerAncestralDiscreteScheduler", {}),
     "ddim": ("DDIMScheduler", {"clip_sample": False}),
     "dpmpp_2m": ("DPMSolverMultistepScheduler", {"algorithm_type": "dpmsolver++", "solver_order": 2}),
+    "unipc": ("UniPCMultistepScheduler", {}),
 }
+A1111_NAMES = {"EulerDiscrete": "Euler", "EulerAncestralDiscrete": "Euler a"}
+A1111_NAMES |= {"DPMSolverMultistep": "DPM++ 2M", "UniPCMultistep": "UniPC"}
 
 
 def add_flags(add: Any) -> None:
@@ -82,7 +85,7 @@ def load_sdxl(
 ) -> Any:
     """The stock diffusers pipeline on the CPU, with LinFusion applied and LoRAs merged into its weights.
 
-    hashes: if given, receives what identifies the "unet" and the "vae" to an engine.
+    hashes: if given, receives what identifies the "unet", the "vae" and the "text" encoders.
     """
     loras = [_split_scale(text) for text in lora]
     if loras:
@@ -111,6 +114,8 @@ def load_sdxl(
             raise UserError(f"the LoRA '{path}' matches no layer of this model: use one made for SDXL")
     if hashes is not None:  # before the merge, whose rounding differs between machines
         hashes |= {"unet": hash_tensors(pipe.unet.state_dict(), scales), "vae": hash_tensors(pipe.vae.state_dict())}
+        encoders = torch.nn.ModuleList(filter(None, (pipe.text_encoder, pipe.text_encoder_2)))
+        hashes["text"] = hash_tensors(encoders.state_dict(), scales)
     if loras:
         pipe.set_adapters(names, scales)
         pipe.fuse_lora(adapter_names=names)
@@ -128,8 +133,14 @@ def choose_scheduler(own: Any, name: str | None, karras: bool) -> Any:
         raise UserError(f"the scheduler must be one of {', '.join(SCHEDULERS)}, not {name!r}")
     kind, settings = (getattr(diffusers, SCHEDULERS[name][0]), SCHEDULERS[name][1]) if name else (type(own), {})
     if karras and "use_karras_sigmas" not in kind._get_init_keys(kind):
-        raise UserError(f"{kind.__name__} has no Karras sigmas: use --scheduler euler or dpmpp_2m")
+        raise UserError(f"{kind.__name__} has no Karras sigmas: use --scheduler euler, dpmpp_2m or unipc")
     return kind.from_config(own.config, **settings, **({"use_karras_sigmas": True} if karras else {}))
+
+
+def sampler_name(scheduler: Any) -> str:
+    """As A1111 calls it, where it has a name there."""
+    kind = type(scheduler).__name__.removesuffix("Scheduler")
+    return A1111_NAMES.get(kind, kind) + (" Karras" if scheduler.config.get("use_karras_sigmas") else "")
 
 
 def adds_noise(scheduler: Any) -> bool:

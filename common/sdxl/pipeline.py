@@ -1,4 +1,4 @@
-"""SDXL over any number of ranks, from Python. Every rank makes the same calls and gets the same pictures.
+"""SDXL over any number of ranks. The ranks of a team make the same calls and get the same pictures.
 
 with SDXLPipeline.from_pretrained("stabilityai/stable-diffusion-xl-base-1.0", sync="stale") as pipe:
     pipe("a lighthouse at dusk", height=2048, width=2048).images[0]
@@ -7,8 +7,9 @@ with SDXLPipeline.from_pretrained("stabilityai/stable-diffusion-xl-base-1.0", sy
 import atexit
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -25,9 +26,11 @@ from ..models.vae import TILE_ABOVE, VAE
 from ..pixels import to_float, to_pil
 from ..runtime import ranks
 from ..runtime.graphs import default_capture, prepare_compiler
-from ..sampling.guidance import guide, lerp_as_diffusers
+from ..runtime.teams import check_team_size, form_teams
+from ..sampling.guidance import Interval, Model, guide, lerp_as_diffusers
 from ..sampling.prompts import MAX_SIDE, draw_noise, make_generators
-from ..sampling.solvers import follow_scheduler
+from ..sampling.shortcuts import Shortcuts
+from ..sampling.solvers import follow_scheduler, forecast_scheduler
 from ..tensors import resize_and_crop
 from ..trt.engines import Engine, engine_dtype, load_engine
 from .bands import Bands, gather_bands, split_rows
@@ -53,8 +56,10 @@ class SDXLPipeline:
     ) -> None:
         """`stock` is a diffusers StableDiffusionXLPipeline, whose modules are moved and tuned in place."""
         self.stock = stock
-        self.world = world
         self.options = options or Options()
+        self.team = form_teams(self.options.ranks_per_picture or world.size)
+        self.world = ranks.World(self.team.rank, self.team.size, world.device)  # this rank's place in its team
+        self.hashes: dict[str, str] = {}  # of the model's parts, if `from_pretrained` was asked for them
         self.engines = engines or {}
         for model in (stock.text_encoder, stock.text_encoder_2, stock.vae, None if self.engines else stock.unet):
             if model is not None:
@@ -66,8 +71,8 @@ class SDXLPipeline:
         self.vae = VAE(stock.vae)
         self.scheduler = stock.scheduler
         self.native = stock.unet.config.sample_size * self.vae.spatial
+        self._cut_unit = 2**stock.unet.num_upsamplers  # latent rows that halve evenly at every level
         self.capture = default_capture(world.device, self.options.cuda_graph)
-        self._half = dist.new_subgroups(world.size // 2)[0] if world.size > 2 and world.size % 2 == 0 else None
         self._denoisers: dict[tuple[int, ...], Denoiser] = {}
         self._progress: dict[str, Any] = {}
         self._resources = contextlib.ExitStack()
@@ -88,6 +93,7 @@ class SDXLPipeline:
         karras: bool = False,
         engine: Path | None = None,
         runtime: str = "tensorrt",
+        hashed: bool = False,
         **options: Any,
     ) -> Self:
         """Joins torchrun's ranks, if any, and loads the model. `options` are the fields of `Options`."""
@@ -105,16 +111,17 @@ class SDXLPipeline:
         }
         with contextlib.ExitStack() as resources:
             world, hashes, engines = resources.enter_context(ranks.launch(device)), dict[str, str](), {}
+            check_team_size(how.ranks_per_picture or 1)
             flags = cli.as_flags({"sdxl": name, **parts})
             dtype = engine_dtype(engine, "unet", runtime, dtype, flags) if engine else dtype
             precision = cli.pick_dtype(dtype, world.device, half=torch.float16)
-            stock = load_sdxl(str(name), precision, hashes=hashes if engine else None, **parts)
+            stock = load_sdxl(str(name), precision, hashes=hashes if engine or hashed else None, **parts)
             stock.scheduler = choose_scheduler(stock.scheduler, scheduler, karras)
             if engine:
-                engines = {
-                    part: load_engine(engine, part, runtime, world.device, hashes[part], flags) for part in hashes
-                }
+                for part in ("unet", "vae"):
+                    engines[part] = load_engine(engine, part, runtime, world.device, hashes[part], flags)
             pipeline = cls(stock, world, how, engines)
+            pipeline.hashes = hashes
             pipeline._resources = resources.pop_all()
         return pipeline
 
@@ -145,7 +152,7 @@ class SDXLPipeline:
             raise UserError(f"{width}x{height} is over the limit of {MAX_SIDE:,} a side: give --height and --width")
         _, _, *size = self.vae.latent_shape(1, height, width)
         bands = self.world.size // self.options.branches(self.world.size, guided)
-        self.options.cuts(size, bands, 2**self.stock.unet.num_upsamplers)
+        self.options.cuts(size, bands, self._cut_unit)
         if self.engines and bands > 1:
             raise UserError("an engine can't run in bands: use 1 rank, or 2 with guidance split, or leave out --engine")
         if self.engines:
@@ -153,13 +160,38 @@ class SDXLPipeline:
             self.engines["unet"].admit(batch=batch, height=height, width=width, text_len=tokens)
 
     def _denoiser(self, shape: Sequence[int], guided: bool, noisy: bool) -> Denoiser:
-        key, engine = (*shape, guided, noisy), self.engines.get("unet")
-        self._denoisers[key] = denoiser = self._denoisers.pop(key, None) or Denoiser(
-            self.stock.unet, shape[2:], guided, self.world, self._half, self.options, self.capture, engine, noisy
+        key = (*shape, guided, noisy)
+        half = self.team.half.group if self.team.half else None
+        how = (self.options, self.capture, self.engines.get("unet"), noisy, self.team.group)
+        denoiser = self._denoisers.pop(key, None) or Denoiser(
+            self.stock.unet, shape[2:], guided, self.world, half, *how
         )
+        self._denoisers[key] = denoiser
         if len(self._denoisers) > KEPT_SHAPES:
             self._denoisers.pop(next(iter(self._denoisers))).model.close()
         return denoiser
+
+    def _model(self, shape: Sequence[int], condition: Sequence[Tensor], guidance: float, guided: bool) -> Model:
+        """The prediction during one phase. With `guidance` above 1, `condition` has the negative prompt's rows too."""
+        both = guidance > 1
+        if both and not guided and self._all_can_be_bands(shape):  # the negative prompt's ranks are free
+            condition = [rows.chunk(2)[1] for rows in condition]
+            both = False
+        denoiser = self._denoiser(shape, both, adds_noise(self.scheduler))
+        prepared = denoiser.condition(*condition)
+        calls = itertools.count()  # stale and cached steps follow the last evaluation, however long ago it was
+
+        def branches(x: Tensor, timestep: Tensor, _: int) -> Sequence[Tensor]:
+            # fp32, since Karras timesteps are fractional. Filling takes no copy from the host, which would wait.
+            on_device = x.new_full((), float(timestep), dtype=torch.float32)
+            predictions = denoiser.predict(x, on_device, next(calls), prepared)
+            return predictions if guided else predictions[-1:]
+
+        return guide(branches, guidance, mix=lerp_as_diffusers)
+
+    def _all_can_be_bands(self, shape: Sequence[int]) -> bool:
+        units = math.ceil(min(shape[2:] if self.options.split_scheme != "row" else shape[2:3]) / self._cut_unit)
+        return self.world.size <= (1 if self.engines else units)
 
     def _denoise(
         self,
@@ -167,6 +199,8 @@ class SDXLPipeline:
         generators: list[torch.Generator],
         steps: int,
         guidance: float,
+        shortcuts: Shortcuts,
+        on_step: Callable[[], object],
         size: tuple[int, int],
         start: Tensor | None = None,
         strength: float = 1.0,
@@ -186,17 +220,20 @@ class SDXLPipeline:
         else:
             latents = scheduler.add_noise(start.expand_as(noise), noise, timesteps[:1].repeat(len(noise)))
 
-        denoiser = self._denoiser(latents.shape, guidance > 1, adds_noise(scheduler))
         time_ids = noise.new_tensor([*size, 0, 0, *size]).repeat(len(text[0]), 1)  # original size, crop, target size
-        condition = denoiser.condition(text[0], text[1], time_ids)
-        on_device = timesteps.to(device, torch.float32)  # float: Karras timesteps are fractional
+        with progress(total=len(timesteps), **self._progress) as bar:
 
-        def branches(x: Tensor, _: Tensor, step: int) -> Sequence[Tensor]:
-            return denoiser.predict(x, on_device[step], step, condition)
+            def count_step() -> None:
+                bar.update()
+                on_step()
 
-        steps_shown = progress(timesteps, **self._progress)
-        model = guide(branches, guidance, mix=lerp_as_diffusers)
-        latents = follow_scheduler(model, latents, scheduler, steps_shown, generators)
+            for phase in shortcuts.phases(len(timesteps), guidance):
+                model = self._model(latents.shape, [*text, time_ids], guidance, phase.guided)
+                part = timesteps[phase.steps.start : phase.steps.stop]
+                if shortcuts.forecast:
+                    latents = forecast_scheduler(model, latents, scheduler, part, phase.evaluated, count_step)
+                else:
+                    latents = follow_scheduler(model, latents, scheduler, part, generators, count_step)
         if not latents.isfinite().all():
             raise UserError("the UNet gave NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return latents
@@ -209,7 +246,7 @@ class SDXLPipeline:
         torch.cuda.empty_cache()
         needed = 5 * pixels * max(model.config.block_out_channels[:2]) * latent.itemsize  # five full-size activations
         spare = latent.new_tensor(torch.cuda.mem_get_info()[0] - needed, dtype=torch.float32)
-        dist.all_reduce(spare, dist.ReduceOp.MIN)
+        dist.all_reduce(spare, dist.ReduceOp.MIN, self.team.group)
         return bool(spare > 0)
 
     def _decode_raw(self, latent: Tensor) -> Tensor:
@@ -218,8 +255,8 @@ class SDXLPipeline:
             return self.engines["vae"](latent)
         if self.vae.kind == "AutoencoderKL" and 1 < self.world.size <= rows and self._bands_fit(latent):
             heights = split_rows(rows, self.world.size)
-            band = decode(model, latent, Layers(Bands(heights), self.options.compile))
-            return torch.cat(gather_bands(band, [h * self.vae.spatial for h in heights], 2), 2)
+            band = decode(model, latent, Layers(Bands(heights, self.team.group), self.options.compile))
+            return torch.cat(gather_bands(band, [h * self.vae.spatial for h in heights], 2, self.team.group), 2)
         if latent[0, 0].numel() * self.vae.spatial**2 <= self.tile_above:
             with contextlib.suppress(torch.OutOfMemoryError):
                 if self.options.compile and self.vae.kind == "AutoencoderKL":
@@ -237,12 +274,12 @@ class SDXLPipeline:
         with self.vae.tiled(pixels[0, 0].numel() > self.tile_above):
             latents = torch.cat([self.vae.encode(x[None, :, None])[:, :, 0] for x in pixels]).contiguous()
         if self.world.size > 1:  # GPUs may round differently, and all ranks must hold one latent
-            dist.broadcast(latents, 0)
+            dist.broadcast(latents, group=self.team.group, group_src=0)
         return latents
 
     def first_pass_size(self, height: int, width: int) -> tuple[int, int]:
         """The same aspect at about the model's native area."""
-        scale, unit = self.native / math.sqrt(height * width), self.vae.spatial * 2**self.stock.unet.num_upsamplers
+        scale, unit = self.native / math.sqrt(height * width), self.vae.spatial * self._cut_unit
         return max(round(height * scale / unit), 1) * unit, max(round(width * scale / unit), 1) * unit
 
     @torch.no_grad()
@@ -255,13 +292,16 @@ class SDXLPipeline:
         width: int | None = None,
         num_inference_steps: int = 50,
         guidance_scale: float = 5.0,
-        seed: int = 0,
+        seed: int | Sequence[int] = 0,
         image: Image.Image | None = None,
         strength: float = 0.4,
         two_pass: bool = False,
         output_type: str = "pil",
+        forecast: float = 0.0,
+        guidance_interval: Interval | None = None,
+        on_step: Callable[[], object] = lambda: None,
     ) -> Output:
-        """One picture for each prompt, as one batch; picture i uses `seed + i`.
+        """One picture for each prompt, as one batch; picture i uses `seed + i`, or `seed[i]`.
 
         image: the picture to start from, of which `strength` is redrawn.
         two_pass: compose at the native size, enlarge, and redraw `strength` of that.
@@ -276,6 +316,12 @@ class SDXLPipeline:
             raise UserError(f"--strength must be at most 1 and leave at least one of {num_inference_steps} steps")
         if not 1 <= num_inference_steps < (trained := self.scheduler.config.num_train_timesteps):
             raise UserError(f"--steps must be between 1 and {trained - 1}")
+        shortcuts = Shortcuts(forecast=forecast, guidance_interval=guidance_interval)
+        if forecast and adds_noise(self.scheduler):
+            raise UserError("--forecast and --fast can't follow a scheduler that adds noise: use --scheduler euler")
+        seeds = seed if isinstance(seed, Sequence) else range(seed, seed + len(prompts))
+        if len(seeds) != len(prompts):
+            raise UserError(f"{len(prompts)} prompts need as many seeds, not {len(seeds)}")
         windows = count_windows(self.stock, *prompts, negative_prompt if guided else None)
         for each in {size, self.first_pass_size(*size) if two_pass else size}:
             self.check(len(prompts), *each, guided, windows)
@@ -283,8 +329,9 @@ class SDXLPipeline:
         rows = [negative_prompt] * (len(prompts) * guided) + [*prompts]
         encoded = {text: encode_prompt(self.stock, text, windows) for text in dict.fromkeys(rows)}
         text = [torch.cat(parts) for parts in zip(*(encoded[row] for row in rows))]
-        generators = make_generators(range(seed, seed + len(prompts)))
-        denoise = functools.partial(self._denoise, text, generators, num_inference_steps, guidance_scale)
+        generators = make_generators(seeds)
+        how = (num_inference_steps, guidance_scale, shortcuts, on_step)
+        denoise = functools.partial(self._denoise, text, generators, *how)
         start = None
         if two_pass:
             start = self._encode(resize_and_crop(self.decode(denoise(self.first_pass_size(*size))), size).clamp(-1, 1))

@@ -20,7 +20,7 @@ from common.errors import UserError
 from common.models.dit_files import read_settings
 from common.models.tokens import round_length
 from common.runtime import fsdp, ranks
-from common.sampling.pipeline import length_class, load_pipeline
+from common.sampling.pipeline import load_pipeline
 from testbed import joyai_memory, joyai_models
 from testbed.joyai_models import run_upstream
 from testbed.local_ranks import run_ranks
@@ -105,13 +105,6 @@ def test_lengths_round_up_a_little(tokens):
     assert tokens <= round_length(tokens) <= max(16, 1.5 * tokens)
     assert round_length(round_length(tokens)) == round_length(tokens)
     assert len({round_length(n) for n in range(1, 2049)}) == 15
-
-
-@given(st.lists(st.integers(1, 2048), min_size=1), st.integers(1, 9))
-def test_rounds_hold_each_picture_once_among_its_like(lengths, size):
-    rounds = sample_dit.plan_rounds(lengths, size)
-    assert sorted(i for numbers in rounds for i in numbers) == list(range(len(lengths)))
-    assert all(len(numbers) <= size and len({length_class(lengths[i]) for i in numbers}) == 1 for numbers in rounds)
 
 
 def test_a_marker_in_a_prompt_stays_text(pipeline, upstream):

@@ -52,7 +52,7 @@ def test_each_part_has_its_precision(trained):
 
 def test_sampler_refusals(trained, tmp_path, capsys):
     sample(flags := f"--model {trained} --prompt cat --per-prompt 3 --steps 1 --out {tmp_path}/a")
-    assert "--overwrite" in refusal(capsys, sample, flags)
+    assert "--overwrite" in refusal(capsys, sample, f"{flags} --seed 1")
     sample(f"{flags} --per-prompt 1 --overwrite")
     assert f"2 files of an earlier run, from {tmp_path}/a/00001.png on" in capsys.readouterr().err
     (tmp_path / "empty.txt").write_text("\n \n")

@@ -1,0 +1,175 @@
+"""A sampler's job in --out: which pictures are missing, drawing them in rounds, and the index and sheet at the end.
+
+The files are the only record. Each holds its notes, and is done if they are those that this job would give it.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+from ..console import log, progress, warn
+from ..errors import UserError, differences
+from ..files import atomic, sweep
+from ..pixels import save_mp4, save_png
+from ..runtime import locks, ranks
+from .inputs import Inputs
+from .notes import command, plain, png_chunks, read_notes
+from .prompts import SamplerFlags
+from .requests import Request
+from .rounds import Round
+from .sheet import SHEET_PICTURES, write_sheet
+
+INDEX, SHEET = "index.jsonl", "sheet.png"
+# Notes that may change within a job: where a hashed file lies, and how the work is done.
+MAY_CHANGE = {"model", "config", "lora", "image", "init_image", "mask", "command"}
+MAY_CHANGE |= {"ranks", "ranks_per_picture", "compile", "engine", "runtime"}
+# (the team's size, the batch's requests, what to call after each step) -> a picture or a clip (3, T, H, W) for each
+Draw = Callable[[int, list[Request], Callable[[], object]], Iterable[Image.Image | Tensor]]
+
+
+class Job:
+    """All ranks make the same calls. `settings` are the notes that all pictures share."""
+
+    def __init__(self, script: str, flags: SamplerFlags, requests: list[Request], settings: Mapping[str, Any]) -> None:
+        self.script = script
+        self.flags = flags
+        self.requests = requests
+        self.settings = dict(settings)
+        self.out = Path(flags.out)
+        self.count = len(requests) * flags.per_prompt
+        self.inputs = Inputs(requests)
+        self.missing: Sequence[int] = range(self.count)
+        self.seconds = 0.0
+
+    def request(self, number: int) -> Request:
+        row, copy = divmod(number, self.flags.per_prompt)
+        request = self.requests[row]
+        return request._replace(seed=request.seed + copy) if copy else request
+
+    def path(self, number: int) -> Path:
+        return self.out / f"{number:05d}.{'mp4' if (self.request(number).frames or 1) > 1 else 'png'}"
+
+    def notes(self, number: int) -> dict[str, Any]:
+        request = self.request(number)
+        hashes = tuple(f"{flag[2:]} {self.inputs.seen[path].digest}" for flag, path in request.pictures())
+        notes = plain(request._asdict() | {"input_hashes": hashes} | self.settings)
+        return notes | {"command": command(self.script, notes, vars(self.flags))}
+
+    def _earlier(self) -> list[Path]:
+        return sorted(path for path in self.out.iterdir() if path.stem.isdecimal() and path.suffix in (".png", ".mp4"))
+
+    def _refuse_if_foreign(self, path: Path, settled: bool) -> None:
+        """settled: the model has been loaded, so every note is known."""
+        found = read_notes(path)
+        number = int(path.stem)
+        if "command" not in found:
+            cause = "it holds no settings that this job can check"
+        elif number >= self.count:
+            cause = f"this job ends at {self.count - 1:05d}"
+        else:
+            wanted = self.notes(number)
+            keys = [key for key in (found | wanted if settled else wanted) if key not in MAY_CHANGE]
+            cause = differences({key: found.get(key) for key in keys}, {key: wanted.get(key) for key in keys})
+        if cause:
+            raise UserError(f"{path} is from an earlier run ({cause:.300}): choose another --out, or pass --overwrite")
+
+    def check_early(self) -> None:
+        """A quick look, before the model is loaded."""
+        for path in [] if self.flags.overwrite else self._earlier()[:1]:
+            self._refuse_if_foreign(path, settled=False)
+
+    def _find_done(self) -> set[int]:
+        for name in ("[0-9]*.png", "[0-9]*.mp4", INDEX, SHEET):
+            sweep(self.out / name)
+        earlier = self._earlier()
+        ours = {path for path in earlier if int(path.stem) < self.count and path == self.path(int(path.stem))}
+        if self.flags.overwrite:
+            if kept := [path for path in earlier if path not in ours]:
+                warn(f"{len(kept)} files of an earlier run, from {kept[0]} on, stay beside the new ones")
+            return set()
+        for path in earlier:
+            self._refuse_if_foreign(path, settled=True)
+        return {int(path.stem) for path in ours}
+
+    def settle(self, **settings: Any) -> None:
+        """Adds the notes that only the loaded model knows, and finds what is missing. `requests` must have sizes."""
+        self.settings |= settings
+        done = ranks.on_first(self._find_done)
+        if done:
+            log(f"{len(done):,} of {self.count:,} are in {self.out} already")
+            self.missing = [number for number in range(self.count) if number not in done]
+
+    def _save(self, numbers: Sequence[int], results: Sequence[Image.Image | Tensor]) -> None:
+        for number, result in zip(numbers, results, strict=True):
+            notes = self.notes(number)
+            if isinstance(result, Tensor):
+                save_mp4(self.path(number), result, notes["fps"], notes)
+            else:
+                save_png(self.path(number), result, png_chunks(notes))
+
+    def draw(self, rounds: Sequence[Round], draw: Draw, in_step: bool = False) -> None:
+        """in_step: a team without a batch draws one anyway, since the others need its share of the weights."""
+        rank, _ = ranks.position()
+        began = time.perf_counter()
+        done = self.count - len(self.missing)
+        saving: Future[None] | None = None
+        with (
+            progress(total=self.count, initial=done, unit="picture", unit_scale=True) as bar,
+            ThreadPoolExecutor(1) as writer,  # files are compressed while the next batch is drawn
+        ):
+            for team_size, batches in rounds:
+                team, place = divmod(rank, team_size)
+                pictures = sum(map(len, batches))
+                done += pictures
+
+                def on_step(share: float = pictures / self.flags.steps, end: int = done) -> None:
+                    bar.update(min(share, end - bar.n))
+
+                if team < len(batches):
+                    results = list(draw(team_size, [self.request(number) for number in batches[team]], on_step))
+                    if saving:
+                        saving.result()
+                    if place == 0:
+                        saving = writer.submit(self._save, batches[team], results)
+                elif in_step:
+                    draw(team_size, [self.request(batches[0][0])], on_step)
+                ranks.barrier()  # or a fast team would wait out the timeout at the end of a long job
+                on_step(pictures)
+            if saving:
+                saving.result()
+        ranks.barrier()
+        self.seconds = time.perf_counter() - began
+
+    def _write_index_and_sheet(self) -> None:
+        with atomic(self.out / INDEX) as draft, open(draft, "w") as index:
+            for path in map(self.path, range(self.count)):
+                print(json.dumps({"file": path.name} | read_notes(path)), file=index)
+        shown = range(min(self.count, SHEET_PICTURES))
+        write_sheet(self.out / SHEET, [self.path(i) for i in shown], [self.request(i).prompt for i in shown])
+
+    def finish(self) -> None:
+        ranks.on_first(self._write_index_and_sheet)
+        clips = any((request.frames or 1) > 1 for request in self.requests)
+        drawn = len(self.missing)
+        rate = "none was missing"
+        if drawn:
+            each = self.seconds / drawn
+            rate = f"{drawn:,} drawn in {self.seconds:.1f} s, {1 / each:.3g} a second, {each:.3g} s each"
+        log(f"{self.count:,} {'clips' if clips else 'pictures'} in {self.out}: {rate}")
+
+
+@contextlib.contextmanager
+def open_job(script: str, flags: SamplerFlags, requests: list[Request], noted: Sequence[str]) -> Iterator[Job]:
+    """The job, while no other sampler writes to --out. `noted`: the flags that shape all its pictures."""
+    job = Job(script, flags, requests, {name: getattr(flags, name) for name in noted})
+    with locks.alone_in(job.out, "sampling"):
+        ranks.on_first(job.check_early)
+        yield job
+        job.finish()

@@ -1,0 +1,75 @@
+"""A picture's notes: all that it was drawn with, kept in its file. Keys that are flags make up its command."""
+
+import json
+import shlex
+from collections.abc import Container, Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import PngImagePlugin
+
+from ..errors import require
+from ..files import parse_nested
+
+# In A1111's `parameters`, whose readers know these labels.
+LABELS = {"steps": "Steps", "sampler": "Sampler", "guidance": "CFG scale", "seed": "Seed", "size": "Size"}
+LABELS |= {"model_hash": "Model hash", "model": "Model", "strength": "Denoising strength"}
+
+
+def plain(notes: Mapping[str, Any]) -> dict[str, Any]:
+    """As they come back from a file, and without what was not given."""
+    given = {key: value for key, value in notes.items() if value is not None and value != ()}
+    return json.loads(json.dumps(given, default=str))
+
+
+def command(script: str, notes: Mapping[str, Any], flags: Container[str]) -> str:
+    """The shell command that draws this one picture."""
+    words = [script]
+    for key, value in notes.items():
+        flag = f"--{key.replace('_', '-')}"
+        if key not in flags or value is False:
+            continue
+        for each in value if isinstance(value, list) else [value]:
+            if each is True:
+                words.append(flag)
+            else:
+                words += [f"{flag}={each}"] if str(each).startswith("-") else [flag, str(each)]
+    return shlex.join(words)
+
+
+def parameters(notes: Mapping[str, Any]) -> str:
+    """The prompt, the negative prompt, and a last line of `Label: value` pairs."""
+    values = {**notes, "size": f"{notes['width']}x{notes['height']}", "model": Path(notes["model"]).name}
+    if not (notes.get("init_image") or notes.get("two_pass")):
+        values.pop("strength", None)
+
+    def quoted(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False) if set(str(value)) & set(',:"\n') else str(value)
+
+    lines = [" ".join(notes["prompt"].split())]  # one line, so that no part of it is read as a label
+    if notes.get("negative_prompt"):
+        lines.append(f"Negative prompt: {' '.join(notes['negative_prompt'].split())}")
+    lines.append(", ".join(f"{label}: {quoted(values[key])}" for key, label in LABELS.items() if key in values))
+    return "\n".join(lines)
+
+
+def png_chunks(notes: Mapping[str, Any]) -> dict[str, Any]:
+    """A chunk for each note, and `settings` with all of them as JSON, which keeps their types."""
+    return {**notes, "settings": json.dumps(notes), "parameters": parameters(notes)}
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    """Empty for a file that is damaged, or that has none."""
+    failures: tuple[type[Exception], ...] = (OSError, ValueError, SyntaxError, KeyError)
+    try:
+        if path.suffix == ".mp4":
+            av = require("av")
+            failures += (av.FFmpegError,)
+            with av.open(str(path), format="mp4") as clip:
+                notes = parse_nested(clip.metadata["comment"])
+        else:
+            with open(path, "rb") as file:
+                notes = parse_nested(PngImagePlugin.PngImageFile(file).info["settings"])  # no limit on pixels
+    except failures:
+        return {}
+    return notes if isinstance(notes, dict) else {}

@@ -1,0 +1,159 @@
+"""What each picture of a job is to show: the flags, and over them a prompts file's own values."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import cli
+from ..console import warn
+from ..errors import UserError
+from ..models.settings import MAX_FRAMES, MAX_SIDE
+from .prompts import MAX_PICTURES, MAX_PROMPT_CHARS, SamplerFlags
+from .tables import PROMPT_COLUMNS, Cells, read_rows
+
+SPELLINGS = {"negative": "negative_prompt", "num_frames": "frames", "mask_image": "mask"}
+
+
+class Request(NamedTuple):
+    """The fields are flags, and the columns of a prompts file. A sampler takes those that it has flags for."""
+
+    prompt: str
+    seed: int  # of a prompt's first picture; the others count on from it
+    negative_prompt: str | None = None
+    height: int | None = None
+    width: int | None = None
+    frames: int | None = None
+    image: tuple[Path, ...] = ()
+    init_image: Path | None = None
+    strength: float | None = None
+    mask: Path | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """(frames, height, width), once the sampler has settled them."""
+        return self.frames or 1, self.height or 0, self.width or 0
+
+    def pictures(self) -> list[tuple[str, Path]]:
+        """(flag, file) for each picture that it is given."""
+        named = [*(("--image", path) for path in self.image), ("--init-image", self.init_image), ("--mask", self.mask)]
+        return [(flag, path) for flag, path in named if path]
+
+
+def check_text(text: str) -> str:
+    if len(text) > MAX_PROMPT_CHARS:
+        raise UserError(f"the prompt {text[:40]!r}... is over {MAX_PROMPT_CHARS} characters: shorten it")
+    if text.encode(errors="replace").decode() != text or "\0" in text:
+        raise UserError(f"the prompt {text[:40]!r} is not valid UTF-8: set the terminal to UTF-8")
+    return text
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text")
+    return value
+
+
+def _text(value: Any) -> str:
+    return check_text(" ".join(_string(value).split()))  # as prep does captions
+
+
+def _whole(parse: Callable[[str], int]) -> Callable[[Any], int]:
+    def read(value: Any) -> int:
+        digits = re.fullmatch(r"(-?\d{1,20})(\.0*)?", str(value).strip())  # pandas writes 7.0 in a column with gaps
+        if not digits:
+            raise ValueError("must be a whole number")
+        return parse(digits[1])
+
+    return read
+
+
+_side = _whole(cli.number(int, 1, MAX_SIDE))
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "prompt": _text,
+    "negative_prompt": _text,
+    "seed": _whole(cli.seed),
+    "height": _side,
+    "width": _side,
+    "frames": _whole(cli.number(int, 1, MAX_FRAMES)),
+    "strength": lambda value: cli.fraction(str(value)),
+}
+
+
+def _fields(column: str, value: Any, folder: Path) -> dict[str, Any]:
+    """What one cell sets. Paths start at the prompts file's folder."""
+
+    def path(name: Any) -> Path:
+        if "\0" in _string(name):
+            raise ValueError("must be a file's name")
+        return folder / name.strip()
+
+    if column == "size":
+        sides = re.split("[xX*×]", str(value))
+        if len(sides) > 2:
+            raise ValueError("must be WIDTHxHEIGHT")
+        return {"width": _side(sides[0]), "height": _side(sides[-1])}
+    if column == "image":
+        return {"image": tuple(map(path, value if isinstance(value, list) else [value]))}
+    return {column: PARSERS.get(column, path)(value)}
+
+
+def _own_values(where: str, cells: Cells, flags: SamplerFlags, unapplied: dict[str, None]) -> dict[str, Any]:
+    """A row's fields. The columns that this sampler doesn't take are added to `unapplied`."""
+    cells = [(name, value) for name, value in cells if not (value is None or _is_nan(value))]
+    prompt = next((column for column in PROMPT_COLUMNS if any(name == column for name, _ in cells)), None)
+    if prompt is None:
+        raise UserError(f"{where} has no prompt: give it one, under `prompt`")
+    own: dict[str, Any] = {}
+    for name, value in cells:
+        column = "prompt" if name == prompt else re.sub(r"^images?_?\d*$", "image", SPELLINGS.get(name, name))
+        if column != "size" and not (column in Request._fields and hasattr(flags, column)):
+            unapplied[name] = None
+            continue
+        if value == "" and column not in ("prompt", "negative_prompt"):
+            continue
+        try:
+            fields = _fields(column, value, Path(flags.prompts or "").parent)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from error
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            raise UserError(f"{where}: {name} is {value!r:.40}, and {error}") from error
+        for field, found in fields.items():
+            if field == "image":
+                own[field] = own.get(field, ()) + found
+            elif own.setdefault(field, found) != found:
+                raise UserError(f"{where} gives its {field} twice: keep one")
+    return own
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)  # an empty cell, after pandas
+
+
+def read_requests(flags: SamplerFlags) -> list[Request]:
+    """One for each prompt, which stands for --per-prompt pictures."""
+    shared = {name: getattr(flags, name, None) for name in Request._fields}
+    shared["image"] = tuple(shared["image"] or ())
+    check_text(flags.negative_prompt or "")
+    unapplied: dict[str, None] = {}
+    rows: Any = ({"prompt": check_text(text)} for text in flags.prompt or ())
+    if flags.prompts and not flags.prompt:
+        rows = (_own_values(where, cells, flags, unapplied) for where, cells in read_rows(flags.prompts))
+    requests: list[Request] = []
+    for own in rows:
+        number = len(requests) * flags.per_prompt
+        if number + flags.per_prompt > MAX_PICTURES:
+            job = f"these prompts, times --per-prompt {flags.per_prompt:,}, are"
+            raise UserError(f"{job} over the limit of {MAX_PICTURES:,} pictures: split the job")
+        requests.append(Request(**shared | {"seed": flags.seed + number} | own))
+    if not requests:
+        raise UserError(f"{flags.prompts} holds no prompts: write one on each line")
+    if unapplied:
+        names = ", ".join(repr(name[:40]) for name in list(unapplied)[:30])
+        taken = ", ".join(name for name in Request._fields if hasattr(flags, name))
+        warn(f"{flags.prompts}: not applied: {names}. A prompt can have its own {taken}")
+    if flags.guidance <= 1 and any(request.negative_prompt for request in requests):
+        warn("--negative-prompt is not applied: it needs a --guidance above 1")
+    return requests

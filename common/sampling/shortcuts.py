@@ -1,0 +1,45 @@
+"""The ways to fewer evaluations, as both samplers offer them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..errors import UserError
+from .forecast import evaluated_steps
+from .guidance import Interval, guided_steps
+
+SOLVERS = ("euler", "multistep")
+
+
+class Phase(NamedTuple):
+    """Steps that are all guided, or all not. The prediction jumps between two phases, so no trend is carried over."""
+
+    steps: range
+    guided: bool
+    evaluated: list[int]  # counted from the phase's first step
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """The fields are flags. By default none is taken."""
+
+    solver: str | None = None
+    forecast: float = 0.0  # the share of the steps that don't run the model
+    guidance_interval: Interval | None = None
+
+    def __post_init__(self) -> None:
+        if self.solver not in (None, *SOLVERS):
+            raise UserError(f"--solver must be one of {', '.join(SOLVERS)}, not {self.solver!r}")
+        if not 0 <= self.forecast < 1:
+            raise UserError(f"--forecast must be at least 0 and below 1, not {self.forecast}")
+        if self.forecast and self.solver == "multistep":
+            raise UserError("--solver multistep already follows the trend: leave out --forecast, and lower --steps")
+
+    def phases(self, steps: int, guidance: float) -> list[Phase]:
+        guided = guided_steps(steps, self.guidance_interval) if guidance > 1 else range(0)
+        runs = [(range(guided.start), False), (guided, True), (range(guided.stop, steps), False)]
+        evaluated = evaluated_steps(steps, self.forecast)
+        return [
+            Phase(run, is_guided, [i - run.start for i in run if i == run.start or i in evaluated])
+            for run, is_guided in runs
+            if run
+        ]
