@@ -19,7 +19,12 @@ from .shortcuts import Shortcuts
 from .solvers import euler, forecast_euler, multistep
 
 CLEAN_SIGMA_FLOOR = 0.2
+MULTISTEP_SHIFT = 4.0  # the multistep solver shifts by the geometric mean of this and the model's shift
 ALONE, NO_SHORTCUTS = Team(), Shortcuts()
+
+
+def _shift(sigma: Tensor, by: float) -> Tensor:
+    return by * sigma / (1 + (by - 1) * sigma)
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,10 @@ class FlowScheduler:
 
     def shifted(self, sigma: Tensor, extent: Sequence[int]) -> Tensor:
         """More tokens survive more noise, so above 256 of them sigma moves towards 1 (arXiv 2403.03206)."""
-        s = self.shift or max(self.least_shift, math.sqrt(math.prod(patch_grid(extent, self.patch_size)) / 256))
-        return s * sigma / (1 + (s - 1) * sigma)
+        return _shift(sigma, self.shift or max(self.least_shift, self._shift_for(extent)))
+
+    def _shift_for(self, extent: Sequence[int]) -> float:
+        return math.sqrt(math.prod(patch_grid(extent, self.patch_size)) / 256)
 
     def sigmas(self, steps: int, extent: Sequence[int]) -> Tensor:
         """(steps + 1,), from 1 to 0."""
@@ -50,7 +57,13 @@ class FlowScheduler:
         first = int(steps - steps * strength)
         if solver != "multistep":
             return self.sigmas(steps, extent)[first:].tolist()
-        return self.shifted(strength * torch.linspace(1, 0, steps - first + 1), extent).tolist()
+        # Paths bend most at their two ends, so the steps lie halfway between even ones and a cosine's.
+        even = torch.linspace(1, 0, steps - first + 1, dtype=torch.float64)
+        places = (even + torch.sin(even * math.pi / 2).square()) / 2
+        # `least_shift` weights the training, and says nothing of where they bend.
+        shift = math.sqrt(MULTISTEP_SHIFT * (self.shift or max(self._shift_for(extent), 1)))
+        top = _shift(self.shifted(even.new_tensor(strength), extent), 1 / shift)  # the noise that euler would start from
+        return _shift(top * places, shift).tolist()
 
     def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         """Each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1)."""

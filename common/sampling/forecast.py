@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 State = TypeVar("State")
-CROWDING = 1.3  # above 1, evaluations lie closer together at the start, where the composition is decided
+CROWDING = 2.0  # above 1, evaluations lie closer together at the start, where the composition is decided
 
 
 def through(points: Sequence[tuple[float, Tensor]], at: float) -> Any:

@@ -95,7 +95,7 @@ def compiled_beside_eager():
             for block in dit.double_blocks:
                 block.compile(fullgraph=True, dynamic=False)
             errors.append(error(dit(*inputs, blocks=SharedBlocks(sharing)), wanted))
-            with torch.compiler.set_stance("fail_on_recompile"):
+            with torch._dynamo.config.patch(error_on_recompile=True):
                 errors.append(error(dit(*inputs, blocks=SharedBlocks(sharing)), wanted))
         return errors
 
