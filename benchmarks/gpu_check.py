@@ -1,4 +1,4 @@
-"""The GPU tests and benchmarks: offline, on random weights, planned for 9 minutes on an 80 GB GPU, 16 cores.
+"""The GPU tests and benchmarks: offline, on random weights, planned for 10 minutes on an 80 GB GPU, 16 cores.
 
     python -m benchmarks.gpu_check [--report FILE] [--only PART ...]
 
@@ -30,6 +30,7 @@ PARTS = {
     "sdxl-compiled-peer": "sdxl_one_device.measure_compiled_peer",
     "prep": "prep_speed.measure_gpu",
     "train": "dit_step.measure",
+    "dit": "dit_sampling.measure",
     "joyai": "joyai_one_device.measure",  # last, since it needs the memory that the others hold while they wait
 }
 

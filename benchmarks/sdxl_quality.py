@@ -32,6 +32,8 @@ OURS: dict[str, dict[str, Any]] = {
     "naive": {"parallelism": "naive_patch"},
     "cache 3": {"sync": "exact", "cache_interval": 3},
     "stale, cache 3": {"cache_interval": 3},
+    "forecast 0.6": {"sync": "exact"},
+    "stale, forecast 0.6": {},
 }
 PEERS = {"distrifuser sync": "full_sync", "distrifuser stale": "corrected_async_gn"}
 
@@ -44,7 +46,8 @@ def draw(model: str, prompts: list[str]) -> dict[str, np.ndarray]:
         stock = load_sdxl(model, dtype)
         for name, options in OURS.items() if world.size > 1 else [("unsplit", {})]:
             with SDXLPipeline(stock, world, Options(split_batch=False, **options)) as pipe:
-                found[name] = np.concatenate([pipe(p, seed=i, **job).images for i, p in enumerate(prompts)])  # type: ignore[arg-type]
+                own: Any = job | {"forecast": 0.6 if "forecast" in name else 0}
+                found[name] = np.concatenate([pipe(p, seed=i, **own).images for i, p in enumerate(prompts)])
         for name, mode in PEERS.items() if world.size > 1 else ():
             peer, images = (distrifuser(load_sdxl(model, dtype).to(world.device), pipe.native, pipe.native, mode), [])
             peer.set_progress_bar_config(disable=True)

@@ -84,6 +84,9 @@ class Traffic(TorchDispatchMode):
             self.sent += size
         elif operation == "recv_":
             self.received += size
+        elif operation == "alltoall_base_" and args[3]:  # with its own sizes, as a swap between two ranks
+            self.sent += args[1].nbytes
+            self.received += size
         elif operation in ("allgather_", "alltoall_base_", "allreduce_"):
             summing = operation == "allreduce_"
             ranks = torch.distributed.ProcessGroup.unbox(args[1 if summing else 2]).size()

@@ -1,9 +1,13 @@
-"""The `distrifuser` package on gloo and today's diffusers, as the peer of sample_sdxl.py."""
+"""The samplers' peers on gloo and today's diffusers: `distrifuser` for SDXL, and `cache-dit` for the DiT."""
 
+import dataclasses
+import re
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from diffusers import JoyImageEditTransformer3DModel
 from diffusers.models import resnet
 from diffusers.models.unets import unet_2d_condition
 
@@ -27,3 +31,45 @@ def distrifuser(
     )  # fmt: skip
     stock.unet = (pipelines.NaivePatchUNet if mode == "naive_patch" else pipelines.DistriUNetPP)(stock.unet, config)
     return pipelines.DistriSDXLPipeline(stock, config)
+
+
+def as_diffusers(dit: Any) -> Any:
+    """diffusers' class on the very tensors of our `dit`."""
+    fields = dataclasses.asdict(dit.config)
+    del fields["pooled_dim"], fields["prediction"]
+    with torch.device("meta"):
+        model = JoyImageEditTransformer3DModel(**fields)
+    weights = {re.sub(r"\.(img|txt)_attn_", r".attn.\1_attn_", name): value for name, value in dit.state_dict().items()}
+    model.load_state_dict(weights, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def _adapter(model: Any) -> Any:
+    import cache_dit
+
+    pattern = cache_dit.ForwardPattern.Pattern_0
+    return cache_dit.BlockAdapter(transformer=model, blocks=model.double_blocks, forward_pattern=pattern)
+
+
+def cache_dit_ulysses(model: Any) -> Any:
+    """`model` of diffusers' class, changed in place to share its tokens over all ranks."""
+    import cache_dit
+
+    how = cache_dit.ParallelismConfig(ulysses_size=dist.get_world_size())
+    cache_dit.enable_cache(_adapter(model), parallelism_config=how, attention_backend="native")
+    return model
+
+
+def cache_dit_dbcache(model: Any, threshold: float, steps: int) -> None:
+    """At its fastest: one block decides, 4 steps warm up, and TaylorSeer forecasts. Each branch is a call."""
+    import cache_dit
+
+    cache = cache_dit.DBCacheConfig(
+        Fn_compute_blocks=1,
+        max_warmup_steps=4,
+        residual_diff_threshold=threshold,
+        enable_separate_cfg=True,
+        num_inference_steps=steps,
+    )
+    calibrator = cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=1)
+    cache_dit.enable_cache(_adapter(model), cache_config=cache, calibrator_config=calibrator)

@@ -52,7 +52,9 @@ class _Band(TorchFunctionMode):
         return convolve(x, weight, bias, stride, (*pad[:-2], 0, pad[-1]), *rest)
 
     def _group_norm(self, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        grouped = x.flatten(2).unflatten(1, (groups, -1)).float()  # (B, groups, C / groups, pixels); fp16 would overflow
+        grouped = (
+            x.flatten(2).unflatten(1, (groups, -1)).float()
+        )  # (B, groups, C / groups, pixels); fp16 would overflow
         own = torch.var_mean(grouped, dim=(2, 3), correction=0, keepdim=True)
         variances, means = self.team.gather(torch.stack(own)).unbind(1)
         shares = [height / sum(self.heights) for height in self.heights]

@@ -24,7 +24,12 @@ class Team:
         if self.size == 1:
             return x[None]
         whole = x.new_empty(self.size, *x.shape)
-        dist.all_gather(list(whole), x.contiguous(), group=self.group)
+        if self.size == 2:  # a swap, which needs no staging buffer
+            whole[self.rank] = x
+            rows = [self.rank, 1 - self.rank]  # for rank 0 and for rank 1
+            dist.all_to_all_single(whole[1 - self.rank, None], x[None].contiguous(), rows, rows, group=self.group)
+        else:
+            dist.all_gather(list(whole), x.contiguous(), group=self.group)
         return whole
 
     def trade(self, x: Tensor) -> Tensor:

@@ -62,7 +62,9 @@ class FlowScheduler:
         places = (even + torch.sin(even * math.pi / 2).square()) / 2
         # `least_shift` weights the training, and says nothing of where they bend.
         shift = math.sqrt(MULTISTEP_SHIFT * (self.shift or max(self._shift_for(extent), 1)))
-        top = _shift(self.shifted(even.new_tensor(strength), extent), 1 / shift)  # the noise that euler would start from
+        top = _shift(
+            self.shifted(even.new_tensor(strength), extent), 1 / shift
+        )  # the noise that euler would start from
         return _shift(top * places, shift).tolist()
 
     def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:

@@ -21,8 +21,10 @@ def _shares(x: Tensor, count: int, fill: float = 0.0) -> Tensor:
     return F.pad(x, padding, value=fill).unflatten(1, (count, -1))
 
 
-def _key_bias(whole: Embedded, count: int) -> Tensor:
+def _key_bias(whole: Embedded, count: int) -> Tensor | None:
     """(B, 1, 1, keys), in the order in which the keys arrive: each rank's picture tokens, and then its text's."""
+    if whole.mask is None and whole.img.shape[1] % count == whole.txt.shape[1] % count == 0:
+        return None
     on_img = whole.img.new_zeros(whole.img.shape[:2])
     on_txt = whole.img.new_zeros(whole.txt.shape[:2])
     if whole.mask is not None:

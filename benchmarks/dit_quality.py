@@ -1,0 +1,153 @@
+"""What fewer evaluations cost, on trained models, beside simply fewer steps and beside cache-dit. One thread.
+
+    python -m benchmarks.dit_quality [latent] [pixel] [cifar]
+
+The constants were chosen on "latent", with other seeds. Decibels are the mean of each picture's PSNR, and in brackets
+the PSNR of all together, which a few pictures that change their subject decide.
+"""
+
+import functools
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks import trained
+from benchmarks.fashion import SAMPLES, make_judge
+from benchmarks.timing import race
+from common.pixels import contact_sheet, psnr, save_png, to_pil
+from common.sampling.flow import FlowScheduler
+from common.sampling.pipeline import DiTPipeline, load_pipeline
+from common.sampling.prompts import draw_noise, make_generators
+from common.sampling.shortcuts import Shortcuts
+from testbed.peer import as_diffusers, cache_dit_dbcache
+
+PICTURES = 100
+WAYS: dict[str, dict[str, Any]] = {
+    "Euler, 30 steps": {"steps": 30},
+    "Euler, 10 steps": {"steps": 10},
+    "Euler, 8 steps": {"steps": 8},
+    "--fast": {"steps": 10, "solver": "multistep"},
+    "--solver multistep --steps 15": {"steps": 15, "solver": "multistep"},
+    "--forecast 0.67": {"steps": 30, "forecast": 0.67},
+    "--forecast 0.5": {"steps": 30, "forecast": 0.5},
+}
+INTERVALS = {
+    "--fast --guidance-interval 0:0.6": WAYS["--fast"] | {"guidance_interval": "0:0.6"},
+    "--fast --guidance-interval 0.2:0.8": WAYS["--fast"] | {"guidance_interval": "0.2:0.8"},
+}
+THRESHOLDS = (0.08, 0.16, 0.32)  # the first is cache-dit's default
+
+
+def decibels(found: Tensor, wanted: Tensor) -> str:
+    return f"{statistics.mean(map(psnr, found, wanted)):.1f} ({psnr(found, wanted):.1f})"
+
+
+def denoise(pipeline: DiTPipeline, count: int, **options: Any) -> Tensor:
+    batches = [range(i, i + PICTURES) for i in range(0, count, PICTURES)]
+    return torch.cat([pipeline.denoise([trained.PROMPTS[i % 10] for i in b], b, **options) for b in batches])
+
+
+def decode(pipeline: DiTPipeline, latents: Tensor) -> Tensor:
+    return torch.cat([pipeline.vae.decode(part) for part in latents.split(PICTURES)])[:, :, 0].clamp(-1, 1)
+
+
+def peer(pipeline: DiTPipeline, threshold: float, count: Callable[..., None]) -> Callable[[], Tensor]:
+    """30 Euler steps of diffusers' class under DBCache and TaylorSeer, a call for each branch as in its pipeline."""
+    model = as_diffusers(pipeline.dit)
+    model.double_blocks[-1].register_forward_pre_hook(count)
+    cache_dit_dbcache(model, threshold, steps=30)
+    text, *_ = pipeline.text_encoder.encode([trained.PROMPTS[i % 10] for i in range(PICTURES)])
+    negative = pipeline.text_encoder.encode([""] * PICTURES)[0][:, :1]  # that class takes no mask
+    noise = draw_noise(pipeline.vae.latent_shape(*pipeline.settings.shape), make_generators(range(PICTURES)))
+    job = (noise, [text], [negative], 30, 4.0)
+    return functools.partial(pipeline.scheduler.sample, lambda *inputs: model(*inputs)[0], *job, apart=True)
+
+
+def errors_and_times(kind: str, pipeline: DiTPipeline) -> None:
+    """Guidance 4. An evaluation is one picture and branch through all the blocks."""
+    rows: list[int] = []
+
+    def count(_: Any, inputs: Any) -> None:
+        rows.append(len(inputs[0]))
+
+    converged = decode(pipeline, denoise(pipeline, PICTURES, steps=200, solver="multistep"))
+    rivals: dict[str, Any] = {name: functools.partial(denoise, pipeline, PICTURES, **way) for name, way in WAYS.items()}
+    rivals |= {f"cache-dit, threshold {threshold}": peer(pipeline, threshold, count) for threshold in THRESHOLDS}
+    pictures, evaluations = {}, {}
+    with pipeline.dit.double_blocks[-1].register_forward_pre_hook(count):  # type: ignore[attr-defined]
+        for name, rival in rivals.items():
+            rows.clear()
+            pictures[name] = decode(pipeline, rival())
+            evaluations[name] = sum(rows) // PICTURES
+    seconds = race(rivals, 3)
+    finer = decode(pipeline, denoise(pipeline, PICTURES, steps=400, solver="multistep"))
+    print(f"the converged solution is {decibels(finer, converged)} dB from one of twice as many steps")
+    print(f"| {kind} | Evaluations | Seconds | dB from converged | dB from the default |")
+    for name, found in pictures.items():
+        scores = " | ".join(decibels(found, wanted) for wanted in (converged, pictures["Euler, 30 steps"]))
+        print(f"| {name} | {evaluations[name]} | {seconds[name]:.2f} | {scores} |", flush=True)
+    shown = {"converged": converged} | {name: pictures[name] for name in list(WAYS)[:2] + ["--fast", "--forecast 0.67"]}
+    tiles = [to_pil(tile) for found in shown.values() for tile in found[:10]]
+    labels = [name for name in shown for _ in range(10)]
+    save_png(Path(f"out/bench/dit-quality-{kind}.png"), contact_sheet(tiles, labels, 10))
+
+
+def judged(kind: str, pipeline: DiTPipeline) -> None:
+    """An interval changes the solution, so only a judge can score it."""
+    judge, wanted = make_judge(pipeline.vae), torch.arange(SAMPLES) % 10
+    print(f"| {kind} | Fréchet distance, unguided | At guidance 4 | Accuracy at guidance 4 |")
+
+    def score(way: dict[str, Any], guidance: float) -> dict[str, float]:
+        return judge(decode(pipeline, denoise(pipeline, SAMPLES, guidance=guidance, **way)), wanted)
+
+    for name in ("Euler, 30 steps", "Euler, 10 steps", "Euler, 8 steps", "--fast", "--forecast 0.67", *INTERVALS):
+        unguided = f"{score(WAYS[name], 1)['frechet']:.1f}" if name in WAYS else ""
+        guided = score((WAYS | INTERVALS)[name], 4)
+        print(f"| {name} | {unguided} | {guided['frechet']:.1f} | {guided['accuracy']:.0%} |", flush=True)
+
+
+def on_cifar(count: int = 16) -> None:
+    """A published model that we did not train: DDPM (Ho et al., 2020), as a flow. It takes no prompt."""
+    name = "google/ddpm-cifar10-32"
+    unet = diffusers.UNet2DModel.from_pretrained(name).to(memory_format=torch.channels_last)
+    signal = diffusers.DDPMScheduler.from_pretrained(name).alphas_cumprod.double().numpy()
+    sigmas = 1 / (1 + np.sqrt(signal / (1 - signal)))  # the flow's sigma at each of its timesteps
+
+    def velocity(x: Tensor, timestep: Tensor, _: Tensor) -> Tensor:
+        sigma = min(float(timestep[0]) / 1000, sigmas[-1])
+        own = torch.tensor([np.interp(sigma, sigmas, np.arange(len(sigmas)))])
+        noise = unet(x[:, :, 0] / np.hypot(sigma, 1 - sigma), own).sample[:, :, None]
+        return (noise - x) / (1 - sigma)
+
+    def draw(steps: int, **shortcuts: Any) -> Tensor:
+        noise = draw_noise((3, 1, 32, 32), make_generators(range(count)))
+        job = (velocity, noise, [noise], [noise], steps, 1.0)
+        return FlowScheduler().sample(*job, shortcuts=Shortcuts(**shortcuts)).clamp(-1, 1)
+
+    converged, default = draw(100, solver="multistep"), draw(30)
+    print("| cifar | dB from converged | dB from the default |")
+    for way in ("Euler, 30 steps", "Euler, 10 steps", "--fast", "--forecast 0.67"):
+        found = default if way == "Euler, 30 steps" else draw(**WAYS[way])
+        print(f"| {way} | {decibels(found, converged)} | {decibels(found, default)} |", flush=True)
+
+
+def main(kinds: list[str]) -> None:
+    torch.set_num_threads(1)
+    for kind in kinds or ["latent", "pixel", "cifar"]:
+        if kind == "cifar":
+            on_cifar()
+            continue
+        pipeline = load_pipeline(trained.dit(kind))
+        errors_and_times(kind, pipeline)
+        judged(kind, pipeline)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
