@@ -99,6 +99,14 @@ def sample(flags):
     call(sample_dit, flags)
 
 
+@pytest.mark.parametrize(("count", "flags"), [(2, "--compile"), (3, ""), (4, "--shard")])
+def test_a_dit_team_over_nccl_equals_one_gpu(count, flags, joyai, tmp_path):
+    job = f"--model {joyai} --prompt cat --height 64 --width 48 --steps 8 --guidance-interval 0:0.5 --dtype fp32"
+    run_ranks(1, sample, f"{job} --out {tmp_path}/one")
+    run_ranks(count, sample, f"{job} {flags} --out {tmp_path}/team", timeout=240)
+    assert np.abs(pngs(tmp_path / "team") - pngs(tmp_path / "one")).max() <= 1
+
+
 @pytest.mark.parametrize("edit", [False, True])
 def test_joyai_under_graphs_and_offloaded_equals_the_cpu(edit, joyai, tmp_path):
     picture(0).save(tmp_path / "photo.png")

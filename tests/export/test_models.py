@@ -21,6 +21,10 @@ def sdxl_sample(flags):
     call(sample_sdxl, flags)
 
 
+def sample(flags):
+    call(sample_dit, flags)
+
+
 @needs_rtx
 def test_dit_engine_and_its_export_in_the_sampler(trained, latents, tmp_path, capsys):
     engines = tmp_path / "engines"
@@ -37,6 +41,10 @@ def test_dit_engine_and_its_export_in_the_sampler(trained, latents, tmp_path, ca
     job += f" --device cpu --out {tmp_path}"
     call(sample_dit, f"{job}/torch")
     call(sample_dit, f"{job}/onnx --engine {engines} --runtime onnx")
+    fast = "--fast --guidance-interval 0:0.7 --device cpu"
+    call(sample_dit, f"{job}/fast {fast}")
+    run_ranks(2, sample, f"{job}/pair {fast} --engine {engines} --runtime onnx --ranks-per-picture 2")
+    assert np.abs(pngs(tmp_path / "pair") - pngs(tmp_path / "fast")).max() <= 1
     assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
 
     train(latents, tmp_path / "other", "--steps 1 --pooled-clip")

@@ -21,6 +21,7 @@ from common.sampling.pipeline import load_pipeline
 from common.sampling.rounds import plan_rounds
 from common.sampling.sequence import SharedBlocks
 from common.sampling.shortcuts import Shortcuts
+from testbed import dit_counts
 from testbed.counting import Traffic
 from testbed.local_ranks import run_ranks
 from testbed.recorder import capture
@@ -83,6 +84,16 @@ def test_a_team_equals_one_rank_and_divides_its_work(count, size):
     for passes, runs in run_ranks(count, in_teams, size):
         assert all(wrong < 1e-5 and collectives <= 2 * LAYERS + 1 for wrong, collectives in passes)
         assert all(wrong < 1e-5 and replayed == 0 and share < 1.25 / size for wrong, replayed, share in runs), runs
+
+
+def test_the_16b_models_counts_equal_the_formulas():
+    tokens, width, blocks = 4096 + 128, 4096, 40
+    whole = 2 * DiTConfig(width, 32, blocks).flops(4096, 128) / 1e12
+    # In each block, in bf16: half of the keys and values, or three quarters of a rank's q, k, v and result.
+    for count, values in ((4, tokens * width), (8, 3 / 4 * 4 * (tokens / 4) * width)):
+        found = dit_counts.count("16B", (1, 128, 128), 128, count)
+        assert found["tflop"] == pytest.approx(whole / count, rel=0.01)
+        assert found["received_mb"] == pytest.approx(2 * blocks * values / 1e6, rel=0.04)
 
 
 def compiled_beside_eager():
