@@ -44,5 +44,5 @@ slurm-check: .venv/.dev
 # distrifuser and cache-dit are the samplers' peers. The first one's own pins would downgrade diffusers.
 .venv/.dev: .venv/.base requirements-dev.txt
 	$(PIP) -r requirements-dev.txt
-	$(PIP) --no-deps distrifuser==0.0.1b1 cache-dit==1.5.3 einops
+	$(PIP) --no-deps distrifuser==0.0.1b1 cache-dit==1.5.3
 	touch $@

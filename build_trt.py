@@ -32,6 +32,7 @@ from common.models.vae import VAE
 from common.runtime import locks, ranks
 from common.runtime.hashes import hash_files
 from common.sdxl import files as sdxl_files
+from common.sdxl.conditions import size_count
 from common.sdxl.files import load_sdxl
 from common.trt.builder import Builder
 from common.trt.engines import TOLERANCE, TYPES, OnnxEngine, TensorRTEngine, gpu_architecture, relative_error
@@ -77,6 +78,7 @@ class Flags:
     text_len: Span | None
     export_only: bool
     config: str | None
+    unet: str | None
     vae: str | None
     vae_config: str | None
     lora: Sequence[str]
@@ -134,7 +136,13 @@ def check_flags(flags: Flags) -> None:
     ours = flags.dit or flags.sdxl
     applies: dict[str, object] = dict.fromkeys((*RANGES, "export_only", "config", "vae"), ours)
     applies |= dict.fromkeys(("frames", "vae_config"), flags.dit)
-    applies |= {"lora": flags.sdxl, "linfusion": flags.sdxl, "shape": flags.onnx, "axis": flags.onnx}
+    applies |= {
+        "unet": flags.sdxl,
+        "lora": flags.sdxl,
+        "linfusion": flags.sdxl,
+        "shape": flags.onnx,
+        "axis": flags.onnx,
+    }
     if idle := [name for name, fits in applies.items() if getattr(flags, name) and not fits]:
         raise UserError(f"--{idle[0].replace('_', '-')} does not apply to this kind of source (see --help)")
     if flags.dtype != "auto" and not ours:
@@ -298,9 +306,11 @@ def build_dit(flags: Flags, builder: Builder | None, dtype: str) -> None:
 
 
 def build_sdxl(flags: Flags, builder: Builder | None, dtype: str) -> None:
-    parts = {name: getattr(flags, name) for name in ("config", "vae", "lora", "linfusion")}
+    parts = {name: getattr(flags, name) for name in ("config", "unet", "vae", "lora", "linfusion")}
     hashes: dict[str, str] = {}
     pipe = load_sdxl(flags.sdxl, cli.DTYPES[dtype], hashes=hashes, **parts)
+    if size_count(pipe) != 6:
+        raise UserError("the refiner can't be exported: run it without an engine")
     spatial, window = VAE(pipe.vae).spatial, pipe.tokenizer_2.model_max_length
     native, multiples = pipe.unet.config.sample_size * spatial, {"height": spatial, "width": spatial}
     text_len = Span(window, window, 3 * window)

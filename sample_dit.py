@@ -30,12 +30,14 @@ from common.models.tokens import companion_folder
 from common.pixels import to_pil, to_uint8
 from common.runtime import ranks, slurm
 from common.runtime.graphs import Graphed, default_capture, prepare_compiler
+from common.runtime.hashes import combine
 from common.runtime.teams import check_team_size, form_teams
 from common.sampling import prompts, redraw
 from common.sampling.jobs import Job, open_job
 from common.sampling.pipeline import DiTPipeline, length_class, load_pipeline
-from common.sampling.requests import Request, read_requests
+from common.sampling.requests import Request, naming, read_requests
 from common.sampling.rounds import Round, group_by, plan_rounds
+from common.sampling.shortcuts import Shortcuts
 from common.trt.engines import Engine, engine_dtype, load_engine
 
 # The flags that shape every picture, which its notes keep.
@@ -155,9 +157,12 @@ def check_job(flags: Flags, job: Job) -> None:
                 raise UserError(f"--{flag} does not apply to an edit with --image: leave it out")
     for request in job.requests:
         if request.mask:
-            redraw.check_mask(job.inputs.seen[request.mask], job.inputs.seen.get(request.init_image))
+            with naming(request):
+                redraw.check_mask(job.inputs.seen[request.mask], job.inputs.seen.get(request.init_image))
         if request.init_image:
-            redraw.choose_strength(request.strength, masked=False)
+            with naming(request):
+                steps = redraw.steps_run(flags.steps, redraw.choose_strength(request.strength, bool(request.mask)))
+                Shortcuts(guidance_interval=flags.guidance_interval).phases(steps, flags.guidance)
     starts = [request for request in job.requests if request.strength is not None]
     if starts and not any(request.init_image for request in starts):
         warn("--strength is not applied: it needs --init-image")
@@ -200,7 +205,9 @@ def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) ->
 
     def identify() -> str:
         weights = Weights(flags.model)
-        return weights.digest(weights.config(flags.config))[:16]
+        place = str(cli.model_name(flags.model))  # where a pipeline's parts lie too
+        recorded = {name: str(value).removeprefix(place) for name, value in read_settings(flags.model).items() if value}
+        return combine([weights.digest(weights.config(flags.config))], recorded)[:16]
 
     job.requests = [sized(request) for request in job.requests]
     clips = any(request.frames != 1 for request in job.requests)
@@ -273,11 +280,19 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
     graphs = not (
         flags.no_cuda_graph or is_sharded(flags) or flags.cpu_offload or (flags.engine and flags.runtime == "onnx")
     )
-    pipeline.dit = graphed = Graphed(pipeline.dit, default_capture(world.device, graphs))
+    dit = pipeline.dit
+    graphed: dict[Sequence[int], Graphed] = {}  # for the present shape alone, since a job may have thousands
+
+    def close_graphs() -> None:
+        while graphed:
+            graphed.popitem()[1].close()
 
     def draw_batch(team_size: int, batch: list[Request], on_step: Callable[[], object]) -> list[Any]:
-        pipeline.team = teams[team_size]
         first = batch[0]
+        if first.shape not in graphed:
+            close_graphs()
+            pipeline.dit = graphed[first.shape] = Graphed(dit, default_capture(world.device, graphs))
+        pipeline.team = teams[team_size]
         clips = pipeline(
             [request.prompt for request in batch],
             [request.seed for request in batch],
@@ -297,7 +312,7 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
         return [to_pil(clip[:, 0]) if first.frames == 1 else to_uint8(clip).cpu() for clip in clips]
 
     job.draw(rounds, draw_batch, in_step=is_sharded(flags))
-    graphed.close()  # not after a failure, when the GPU may be waiting for a peer
+    close_graphs()  # not after a failure, when the GPU may be waiting for a peer
 
 
 @cli.command

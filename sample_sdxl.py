@@ -9,136 +9,245 @@ Leaves 00000.png, ..., index.jsonl and a labelled sheet.png. Run the same comman
 docs/sdxl.md says which mode to choose.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from common import cli
 from common.compat.imports import keep_released_helpers
+from common.console import warn
 from common.errors import UserError
+from common.pixels import to_pil
 from common.runtime import ranks, slurm
 from common.runtime.hashes import combine
-from common.sampling import prompts
+from common.sampling import prompts, redraw
 from common.sampling.inputs import check_own_size
 from common.sampling.jobs import Job, open_job
-from common.sampling.requests import Request, read_requests
+from common.sampling.requests import Request, naming, read_requests
 from common.sampling.rounds import group_by, plan_rounds
 from common.sdxl import files as sdxl_files
+from common.sdxl import schedules
+from common.sdxl.call import Call, default_strength
 from common.sdxl.denoiser import CHOICES
-from common.sdxl.files import DEFAULT_SDXL, SCHEDULERS
 from common.sdxl.pipeline import SDXLPipeline
-from common.sdxl.text import count_windows
+from common.sdxl.text import Reading, count_windows
 
-MODEL_FLAGS = ("config", "vae", "lora", "linfusion", "scheduler", "karras")
-MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "cache_interval")
-# The other flags that shape every picture, which its notes keep too.
-NOTED = "model compile engine no_split_batch steps guidance forecast guidance_interval two_pass"
+# The flags that shape every picture, which its notes keep.
+MODEL_FLAGS = ("config", "unet", "vae", "lora", "linfusion", "embedding", "controlnet", "prediction")
+SCHEDULE_FLAGS = ("scheduler", "solver", "karras", "spacing")
+MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "no_split_batch", "cache_interval", "compress_kv")
+CALL_FLAGS = ("guidance_rescale", "forecast", "guidance_interval", "clip_skip", "prompt_weights", "two_pass")
+OTHER_FLAGS = "model compile engine steps timesteps guidance first_pass_size second_pass_steps refiner refine_at"
+STEPS, REFINE_AT = 50, 0.8
+REFINER_SEEDS = 1_000_003  # added to a picture's seed, so that no noise is used twice
 
 
 @dataclass(frozen=True)
 class Flags(prompts.SamplerFlags):
     model: str
     config: str | None
+    unet: str | None
     vae: str | None
     lora: Sequence[str]
     linfusion: str | None
+    embedding: Sequence[str]
+    prediction: str | None
+    refiner: str | None
+    refine_at: float | None
+
     scheduler: str | None
     karras: bool
+    spacing: str | None
+    timesteps: str | None
+    guidance_rescale: float
+
     batch: int
+    prompt_weights: bool
+    clip_skip: int
+
     init_image: Path | None
+    strength: float | None
+    mask: Path | None
+    controlnet: Sequence[str]
+    control_image: Sequence[Path]
     two_pass: bool
-    strength: float
+    first_pass_size: str | None
+    second_pass_steps: int | None
+
     parallelism: str
     sync: str
     warmup_steps: int
     split_scheme: str
     no_split_batch: bool
     cache_interval: int
+    compress_kv: bool
 
 
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="samples")
     add = parser.add_argument_group("model").add_argument
-    add("--model", default=DEFAULT_SDXL, metavar="NAME|DIR|FILE", help="hub name, folder or .safetensors")
+    add("--model", default=sdxl_files.DEFAULT_SDXL, metavar="NAME|DIR|FILE", help="hub name, folder or .safetensors")
     sdxl_files.add_flags(add)
-    add("--scheduler", choices=list(SCHEDULERS), help="the model's own by default")
-    add("--karras", action="store_true", help="Karras sigmas, for euler, dpmpp_2m and unipc")
-    prompts.add_flags(parser, steps=50, guidance=5.0, batch=1)
+    add("--embedding", action="append", default=[], metavar="PATH[:WORD]", help="textual inversion; repeat it for more")
+    add("--prediction", choices=list(schedules.PREDICTIONS), help="what the UNet gives; by default what its file says")
+    add("--refiner", nargs="?", const=sdxl_files.DEFAULT_REFINER, metavar="NAME|DIR|FILE", help="takes the last steps")
+    add("--refine-at", type=cli.fraction, help=f"the share of the noise that is gone by then; {REFINE_AT} by default")
+    add = parser.add_argument_group("schedule").add_argument
+    add("--scheduler", choices=list(schedules.SCHEDULERS), help="the model's own by default")
+    add("--karras", action="store_true", help="Karras sigmas")
+    add("--spacing", choices=schedules.SPACINGS, help="trailing starts from pure noise, as Lightning and Turbo need")
+    add("--timesteps", metavar="T,T,...", help="in place of --steps, such as 999,749,499,249")
+    add("--guidance-rescale", type=cli.fraction, default=0.0, help="0.7 keeps v-prediction models from burning out")
+    prompts.add_flags(parser, steps=STEPS, guidance=5.0, batch=1)
+    add = parser.add_argument_group("reading prompts").add_argument
+    add("--prompt-weights", action="store_true", help="read (word:1.2), (word), [word] and BREAK as A1111 does")
+    add("--clip-skip", type=cli.count, default=0, help="further CLIP layers left out; A1111's 2 is 0 here")
     add = parser.add_argument_group("starting from a picture").add_argument
     add("--init-image", type=Path, metavar="FILE", help="its size is the default size")
+    add("--strength", type=cli.fraction, help="how much of it is redrawn; by default 0.4, or 1 within a --mask")
+    add("--mask", type=Path, metavar="FILE", help="white is redrawn, and black is kept")
+    add("--controlnet", action="append", default=[], metavar="PATH[:SCALE]", help="repeat it for more")
+    add("--control-image", type=Path, action="append", default=[], metavar="FILE", help="one for each --controlnet")
     add("--two-pass", action="store_true", help="compose at the native size, then refine; for 2K and up")
-    add("--strength", type=cli.fraction, default=0.4, help="how much of the picture is redrawn")
+    add("--first-pass-size", metavar="WIDTHxHEIGHT", help="by default the picture's aspect at the native area")
+    add("--second-pass-steps", type=cli.positive, metavar="N", help="by default --steps times --strength")
     add = parser.add_argument_group("dividing the work").add_argument
     add("--parallelism", choices=CHOICES["parallelism"], default="patch", help="naive_patch bands don't see each other")
-    add("--sync", choices=CHOICES["sync"], default="stale", help="stale reads other bands a step late; exact waits")
+    add("--sync", choices=CHOICES["sync"], default="auto", help="stale reads other bands a step late; exact waits")
     add("--warmup-steps", type=cli.count, default=4, help="synchronous steps after the first")
     add("--split-scheme", choices=CHOICES["split_scheme"], default="row", help="how naive_patch cuts")
     add("--no-split-batch", action="store_true", help="keep both guidance branches on every rank")
     add("--cache-interval", type=cli.positive, default=1, metavar="N", help="run the deep layers every N-th step only")
+    add("--compress-kv", action="store_true", help="stale bands send under a third of the bytes; for PCIe and nodes")
     return parser
 
 
-def settle_solver(given: Flags) -> Flags:
-    """--fast and --solver as the other flags that they stand for."""
-    if given.solver and given.scheduler:
-        raise UserError("--solver stands for a --scheduler: give one of the two")
-    chosen = given.scheduler or given.karras or given.solver == "euler"
-    flags = prompts.settle_shortcuts(given, keeps_solver=bool(chosen))
-    if flags.solver == "multistep":
-        return replace(flags, scheduler="unipc", karras=True)
-    return replace(flags, scheduler=flags.solver or flags.scheduler)
+def whole_numbers(flags: Flags, name: str, separator: str, count: int | None = None) -> list[int] | None:
+    text = getattr(flags, name)
+    if text is None:
+        return None
+    words = text.lower().strip("[] ").replace(separator, " ").split()
+    if not words or not all(word.isdecimal() for word in words) or count not in (None, len(words)):
+        example = separator.join(["1024", "768"] if count else ["999", "499"])
+        raise UserError(f"--{name.replace('_', '-')} must be whole numbers such as {example}, not {text!r}")
+    return [int(word) for word in words]
 
 
-def choose_size(request: Request, job: Job) -> Request:
-    """With the size of its --init-image, where it has none of its own."""
+def settle_flags(flags: Flags) -> Flags:
+    timesteps = whole_numbers(flags, "timesteps", ",")
+    if timesteps and flags.steps not in (STEPS, len(timesteps)):
+        warn("--steps is not applied: --timesteps gives the steps")
+    if flags.refine_at is not None and not flags.refiner:
+        warn("--refine-at is not applied: it needs --refiner")
+    flags = replace(flags, steps=len(timesteps)) if timesteps else flags
+    chosen = flags.scheduler or flags.karras or flags.spacing or timesteps or flags.solver == "euler"
+    return prompts.settle_shortcuts(flags, keeps_solver=bool(chosen))
+
+
+def settle_request(flags: Flags, request: Request, job: Job) -> Request:
+    """With its strength and, where it has no size, that of its --init-image or first --control-image."""
+    seen = job.inputs.seen
     if (request.height or 0) % 8 or (request.width or 0) % 8:
-        size = f"{request.width or 'any'}x{request.height or 'any'}"
-        raise UserError(f"--height and --width must be multiples of 8, not {size} as for {request.prompt[:40]!r}")
-    if not request.init_image or (request.height and request.width):
+        raise UserError("--height and --width must be multiples of 8")
+    if len(request.control_image) != len(flags.controlnet):
+        counts = f"{len(request.control_image)} for {len(flags.controlnet)}"
+        raise UserError(f"give a --control-image for each --controlnet, not {counts}")
+    if request.mask:
+        redraw.check_mask(seen[request.mask], seen.get(request.init_image))
+    if request.strength is None:
+        request = request._replace(strength=default_strength(bool(request.mask)))
+    followed = request.init_image or next(iter(request.control_image), None)
+    if not followed or (request.height and request.width):
         return request
-    image = job.inputs.seen[request.init_image]
-    height = request.height or max(image.height // 8, 1) * 8
-    width = request.width or max(image.width // 8, 1) * 8
-    check_own_size(height, width)
+    height = request.height or max(seen[followed].height // 8, 1) * 8
+    width = request.width or max(seen[followed].width // 8, 1) * 8
+    check_own_size(height, width, "--init-image" if request.init_image else "--control-image")
     return request._replace(height=height, width=width)
 
 
-def load(flags: Flags) -> SDXLPipeline:
-    chosen = {name: getattr(flags, name) for name in (*MODEL_FLAGS, *MODE_FLAGS, "dtype", "compile")}
-    pipe = SDXLPipeline.from_pretrained(
-        flags.model,
-        device=flags.device,
-        split_batch=not flags.no_split_batch,
-        cuda_graph=not flags.no_cuda_graph,
-        engine=flags.engine,
-        runtime=flags.runtime,
-        ranks_per_picture=flags.ranks_per_picture,
-        hashed=True,
-        **chosen,
-    )
-    pipe.set_progress_bar_config(disable=True)  # the job counts pictures
-    return pipe
+@contextlib.contextmanager
+def load(flags: Flags) -> Iterator[list[SDXLPipeline]]:
+    """The model and, if there is one, the refiner."""
+    shared = (*SCHEDULE_FLAGS, *MODE_FLAGS, "device", "dtype", "compile", "no_cuda_graph", "ranks_per_picture")
+    how: dict[str, Any] = {name: getattr(flags, name) for name in shared} | {"hashed": True}
+    own = {name: getattr(flags, name) for name in (*MODEL_FLAGS, "engine", "runtime")}
+    with contextlib.ExitStack() as stack:
+        pipes = [stack.enter_context(SDXLPipeline.from_pretrained(flags.model, **how, **own))]
+        if flags.refiner:
+            pipes.append(stack.enter_context(SDXLPipeline.from_pretrained(flags.refiner, vae=pipes[0].vae, **how)))
+        for pipe in pipes:
+            pipe.set_progress_bar_config(disable=True)  # the job counts pictures
+        yield pipes
 
 
-def settle(flags: Flags, pipe: SDXLPipeline, job: Job) -> None:
+def settle_job(flags: Flags, pipes: list[SDXLPipeline], job: Job) -> None:
     """Gives the job what only the model knows: its own size, and the notes that identify it."""
+    pipe = pipes[0]
     job.requests = [r._replace(height=r.height or pipe.native, width=r.width or pipe.native) for r in job.requests]
+    texts = {text for request in job.requests for text in (request.prompt, request.negative_prompt or "")}
+    used = {word for text in texts for word in pipe.embeddings.split(text)[1::2]}
+    if unused := sorted(set(pipe.embeddings.words) - used):
+        warn(f"no prompt has the word of the embedding {', '.join(unused)}, so it is not applied")
+    bands = pipe.bands(pipe.is_guided(flags.guidance) and not flags.guidance_interval)
+    if flags.compress_kv and bands == 1:
+        warn("--compress-kv is not applied: these ranks make no bands")
     job.settle(
-        model_hash=combine(pipe.hashes.values())[:16],
-        dtype=cli.dtype_name(pipe.stock.unet.dtype),
+        model_hash=combine(digest for each in pipes for digest in each.hashes.values())[:16],
+        dtype=cli.dtype_name(pipe.dtype),
         runtime=flags.runtime if flags.engine else None,
-        sampler=sdxl_files.sampler_name(pipe.scheduler),
+        sampler=schedules.sampler_name(pipe.scheduler),
         ranks=pipe.team.size,
-        ranks_per_picture=pipe.team.size,
+        bands=bands if flags.sync != "exact" or flags.parallelism != "patch" else None,
+        naive_bands=bands if flags.parallelism == "naive_patch" else None,  # another count is another job
     )
 
 
-def draw(flags: Flags, pipe: SDXLPipeline, job: Job, world: ranks.World) -> None:
-    guided = flags.guidance > 1
-    windows = functools.cache(functools.partial(count_windows, pipe.stock))
+def arguments(flags: Flags, batch: Sequence[Request], read: Callable[[Path], Any]) -> dict[str, Any]:
+    """Of the model's call for a batch."""
+    first = batch[0]
+    controls = [read(path) for path in first.control_image]
+    size = whole_numbers(flags, "first_pass_size", "x", 2)
+    return {name: getattr(flags, name) for name in (*CALL_FLAGS, "second_pass_steps")} | {
+        "prompt": [request.prompt for request in batch],
+        "seed": [request.seed for request in batch],
+        "negative_prompt": first.negative_prompt,
+        "height": first.height,
+        "width": first.width,
+        "num_inference_steps": flags.steps,
+        "timesteps": whole_numbers(flags, "timesteps", ","),
+        "guidance_scale": flags.guidance,
+        "image": first.init_image and read(first.init_image),
+        "strength": first.strength,
+        "mask_image": first.mask and read(first.mask),
+        "control_image": controls[0] if len(controls) == 1 else controls or None,
+        "first_pass_size": size and (size[1], size[0]),
+        "denoising_end": (REFINE_AT if flags.refine_at is None else flags.refine_at) if flags.refiner else None,
+        "output_type": "latent",
+    }
+
+
+def for_refiner(call: dict[str, Any], latents: Any) -> dict[str, Any]:
+    """It takes over from `latents`, with no shortcut and no ControlNet."""
+    same = "prompt negative_prompt height width num_inference_steps timesteps guidance_scale prompt_weights output_type"
+    return {name: call[name] for name in same.split()} | {
+        "seed": [seed + REFINER_SEEDS for seed in call["seed"]],
+        "latents": latents,
+        "denoising_start": call["denoising_end"],
+        "image": call["image"] if call["mask_image"] else None,
+        "mask_image": call["mask_image"],
+    }
+
+
+def draw(flags: Flags, pipes: list[SDXLPipeline], job: Job, world: ranks.World) -> None:
+    pipe = pipes[0]
+    guided = pipe.is_guided(flags.guidance)
+    reading = Reading(flags.prompt_weights, pipe.embeddings)
+    windows = functools.cache(functools.partial(count_windows, pipe.stock, reading=reading))
 
     def kind_of(number: int) -> tuple[Request, int]:
         """A batch's prompts need as many text windows: padding a short one would change its picture."""
@@ -146,41 +255,42 @@ def draw(flags: Flags, pipe: SDXLPipeline, job: Job, world: ranks.World) -> None
         return request._replace(prompt="", seed=0), windows(request.prompt, request.negative_prompt if guided else None)
 
     def draw_batch(_: int, batch: list[Request], on_step: Callable[[], object]) -> list[Image.Image]:
-        first = batch[0]
-        return pipe(
-            [request.prompt for request in batch],
-            negative_prompt=first.negative_prompt,
-            height=first.height,
-            width=first.width,
-            num_inference_steps=flags.steps,
-            guidance_scale=flags.guidance,
-            seed=[request.seed for request in batch],
-            image=job.inputs.read_optional(first.init_image),
-            strength=first.strength or 0,
-            two_pass=flags.two_pass,
-            forecast=flags.forecast,
-            guidance_interval=flags.guidance_interval,
-            on_step=on_step,
-        ).images
+        call = arguments(flags, batch, job.inputs.read)
+        latents = pipe(**call, on_step=on_step).latents
+        for refiner in pipes[1:]:
+            latents = refiner(**for_refiner(call, latents), on_step=on_step).latents
+        pixels = pipe.decode(latents)
+        if call["mask_image"]:
+            pixels = redraw.paste(pixels[:, :, None], call["image"], call["mask_image"])[:, :, 0]
+        return [to_pil(picture) for picture in pixels]
 
     kinds = group_by(job.missing, kind_of)
     rounds = plan_rounds([(numbers, flags.batch) for numbers in kinds.values()], world.size, [pipe.team.size])
-    for size, (request, count) in {(len(batch), kind_of(batch[0])) for each in rounds for batch in each.batches}:
-        pipe.check(size, *request.shape[1:], guided, count)
+    unlike = {(len(batch), kind_of(batch[0])): batch for each in rounds for batch in each.batches}
+    for (_, (_, count)), numbers in unlike.items():  # no row may stop the job halfway
+        batch = [job.request(number) for number in numbers]
+        with naming(batch[0]):
+            for call, size in pipe.passes(Call.read(arguments(flags, batch, lambda _: Image.new("RGB", (8, 8))))):
+                pipe.check(len(batch), *size, guided, count)
+                pipe.plan_steps(call)
     job.draw(rounds, draw_batch)
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    flags = settle_solver(Flags(**vars(make_parser().parse_args(argv))))
+    flags = settle_flags(Flags(**vars(make_parser().parse_args(argv))))
     requests = read_requests(flags)
-    noted = [*MODEL_FLAGS, *MODE_FLAGS, *NOTED.split()]
+    if flags.strength is not None and not (flags.two_pass or any(request.init_image for request in requests)):
+        warn("--strength is not applied: it needs --init-image or --two-pass")
+    noted = [*MODEL_FLAGS, *SCHEDULE_FLAGS, *MODE_FLAGS, *CALL_FLAGS, *OTHER_FLAGS.split()]
     with ranks.launch(flags.device) as world, open_job("sample_sdxl.py", flags, requests, noted) as job:
-        job.requests = [choose_size(request, job) for request in requests]
-        with load(flags) as pipe:
-            settle(flags, pipe, job)
-            draw(flags, pipe, job, world)
+        for i, request in enumerate(requests):
+            with naming(request):
+                job.requests[i] = settle_request(flags, request, job)
+        with load(flags) as pipes:
+            settle_job(flags, pipes, job)
+            draw(flags, pipes, job, world)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def measure() -> dict[str, Any]:
     torch.manual_seed(0)
     dit = DiT(DiTConfig(768, 12, 4, text_dim=768))
     for parameter in dit.parameters():
-        parameter += 0.02 * torch.randn_like(parameter)
+        parameter.add_(torch.randn_like(parameter), alpha=0.02)
     noise, text, negative = torch.randn(1, 16, 1, 64, 64), torch.randn(1, 64, 768), torch.randn(1, 64, 768)
     vae = VAE(diffusers.AutoencoderKLWan())
 
@@ -44,7 +44,7 @@ def measure() -> dict[str, Any]:
             return vae.decode(noise[..., :48, :8])  # the full-size decoder, on 384 x 64 px
 
     with ranks.launch("cpu") as world:
-        rivals = {  # each with the one that it is measured against
+        rivals: dict[str, tuple[Callable[[], torch.Tensor], str]] = {  # each with the one that it is measured against
             "one rank": (sample(dit), "one rank"),
             "by guidance": (sample(dit, team=form_teams(2)), "one rank"),
             "by tokens": (sample(dit, team=Team(world.rank, 2)), "one rank"),

@@ -12,4 +12,5 @@ if __name__ == "__main__":
             plain, linear = count(pixels, size, {}), count(pixels, size, {}, linfusion=True)
             cells = [*plain.values(), linear["tflop"], linear["received_mb"]]
             print(f"| {pixels} | {size} | {' | '.join(f'{cell:.1f}' for cell in cells)} |", flush=True)
+    print("3840 px on 8 GPUs, --compress-kv:", count(3840, 8, {"compress_kv": True}, stale=True)["received_mb"], "MB")
     print("3840 px in 8 bands with LinFusion:", count(3840, 8, {"split_batch": False}, linfusion=True))

@@ -14,8 +14,9 @@ from benchmarks.fashion import CLASSES
 from benchmarks.timing import race
 from common.runtime import ranks
 from common.sdxl.denoiser import Options
-from common.sdxl.files import choose_scheduler, load_sdxl
+from common.sdxl.files import load_sdxl
 from common.sdxl.pipeline import SDXLPipeline
+from common.sdxl.schedules import MULTISTEP, choose_scheduler
 from testbed.local_ranks import run_ranks
 
 DEFAULT = "Euler, 30 steps"
@@ -34,7 +35,7 @@ def denoiser(
 ) -> Any:
     stock = load_sdxl(str(trained.sdxl()))
     if multistep:
-        stock.scheduler = choose_scheduler(stock.scheduler, "unipc", karras=True)
+        stock.scheduler = choose_scheduler(stock.scheduler, MULTISTEP, karras=False)
     pipe = SDXLPipeline(stock, world, Options(split_batch=False, cache_interval=cache_interval))
     pipe.set_progress_bar_config(disable=True)
     job: dict[str, Any] = {"num_inference_steps": steps, "guidance_scale": 3.0, "forecast": forecast}

@@ -55,10 +55,10 @@ def clip_config(width: int, pooled: int) -> Any:
     return transformers.CLIPTextConfig(projection_dim=pooled, **ids, **shape)
 
 
-def sdxl_unet(size: str) -> Any:
+def sdxl_unet(size: str, **changes: Any) -> Any:
     channels, layers, depths, heads, text, _ = SDXL_SIZES[size]
     pooled, time_ids = (1280, 256) if size == "full" else (text // 2, 8)
-    return diffusers.UNet2DConditionModel(
+    config = dict(
         sample_size=128 if size == "full" else 16,
         block_out_channels=channels,
         layers_per_block=layers,
@@ -72,7 +72,8 @@ def sdxl_unet(size: str) -> Any:
         addition_embed_type="text_time",
         addition_time_embed_dim=time_ids,
         projection_class_embeddings_input_dim=pooled + 6 * time_ids,
-    ).eval()
+    )
+    return diffusers.UNet2DConditionModel(**config | changes).eval()
 
 
 def sdxl_vae(size: str, **changes: Any) -> Any:
@@ -111,6 +112,33 @@ def sdxl(size: str) -> Any:
     )
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def sdxl_refiner() -> Any:
+    """A tiny StableDiffusionXLImg2ImgPipeline of the refiner's shape: four levels, one encoder and five sizes."""
+    parts = sdxl("tiny").components | {"text_encoder": None, "tokenizer": None}
+    parts["unet"] = sdxl_unet(
+        "tiny",
+        block_out_channels=(16, 32, 32, 32),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=1,
+        attention_head_dim=2,
+        cross_attention_dim=16,
+        projection_class_embeddings_input_dim=16 + 5 * 8,
+    )
+    how = {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False, "add_watermarker": False}
+    return diffusers.StableDiffusionXLImg2ImgPipeline(**parts, **how)
+
+
+def controlnet(small: bool = False) -> Any:
+    """For the tiny SDXL, with no layer at zero. A `small` one has no attention, like diffusers' own."""
+    plain = {"down_block_types": ("DownBlock2D",) * 3, "up_block_types": ("UpBlock2D",) * 3}
+    unet = sdxl_unet("tiny", **plain | {"mid_block_type": "UNetMidBlock2D"} if small else {})
+    net = diffusers.ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=(4, 4, 8, 8))
+    for parameter in net.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return net.eval()
 
 
 def add_linfusion(unet: Any, hidden: int | None = None, folder: Path | None = None) -> None:

@@ -19,7 +19,9 @@ from testbed.counting import FusedAttention, Memory, Traffic
 
 
 @torch.no_grad()
-def count(pixels: int, world_size: int, options: dict[str, Any], linfusion: bool = False) -> dict[str, float]:
+def count(
+    pixels: int, world_size: int, options: dict[str, Any], linfusion: bool = False, stale: bool = False
+) -> dict[str, float]:
     how, side = Options(**options), pixels // 8
     bands = world_size // how.branches(world_size, True)
     world = ranks.World(min(1, bands - 1), world_size, torch.device("meta"))
@@ -35,8 +37,10 @@ def count(pixels: int, world_size: int, options: dict[str, Any], linfusion: bool
                 torch.empty(2, 77, 2048).half(), torch.empty(2, 1280).half(), torch.empty(2, 6)
             )
             latents = torch.empty(1, 4, side, side)
-            with FlopCounterMode(display=False) as flops, Memory() as memory, Traffic() as traffic:
+            if stale:
                 denoiser(latents, torch.empty(()), 0, condition, 5.0)
+            with FlopCounterMode(display=False) as flops, Memory() as memory, Traffic() as traffic:
+                denoiser(latents, torch.empty(()), stale * (how.warmup_steps + 1), condition, 5.0)
             with Memory() as decoding:
                 decode(vae, latents, Layers(Bands(split_rows(side, world_size)) if world_size > 1 else None))
     finally:

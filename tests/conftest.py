@@ -10,7 +10,7 @@ import transformers
 
 from common.models.dit_files import load_dit
 from testbed import joyai_models, models
-from tests.helpers import make_oracle, prep, train, write_pictures
+from tests.helpers import make_oracle, prep, train, write_lora, write_pictures
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -55,6 +55,21 @@ def vae(shared):
 def sdxl(shared):
     models.sdxl("tiny").save_pretrained(shared / "sdxl")
     return shared / "sdxl"
+
+
+@pytest.fixture(scope="session")
+def sdxl_kin(shared, sdxl):
+    """The folder that holds `sdxl`, with its relatives and what people add to it."""
+    models.sdxl_refiner().save_pretrained(shared / "refiner")
+    for name, changes in {"inpainting": {"in_channels": 9}, "lcm": {"time_cond_proj_dim": 16}}.items():
+        pipe = models.sdxl("tiny")
+        pipe.unet = models.sdxl_unet("tiny", **changes)
+        pipe.save_pretrained(shared / name)
+    for name in ("canny", "small"):
+        models.controlnet(small=name == "small").save_pretrained(shared / name)
+    for seed, name in enumerate(("ink", "pixel")):
+        write_lora(shared / f"{name}.safetensors", "mid_block.attentions.0.transformer_blocks.0.attn1.to_v", seed)
+    return shared
 
 
 @pytest.fixture(scope="session")

@@ -177,6 +177,31 @@ LDM_VAE = [
 ]
 
 
+def _part(kind):
+    return int(kind == "attentions")
+
+
+# For one layer a block.
+LDM_UNET = [
+    (r"(resnets\.\d)\.norm1", r"\1.in_layers.0"),
+    (r"(resnets\.\d)\.conv1", r"\1.in_layers.2"),
+    (r"(resnets\.\d)\.norm2", r"\1.out_layers.0"),
+    (r"(resnets\.\d)\.conv2", r"\1.out_layers.3"),
+    ("time_emb_proj", "emb_layers.1"),
+    ("conv_shortcut", "skip_connection"),
+    (r"time_embedding.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
+    (r"add_embedding.linear_(\d)", lambda m: f"label_emb.0.{2 * int(m[1]) - 2}"),
+    ("^conv_in", "input_blocks.0.0"),
+    ("^conv_norm_out", "out.0"),
+    ("^conv_out", "out.2"),
+    (r"down_blocks.(\d).downsamplers.0.conv", lambda m: f"input_blocks.{2 * int(m[1]) + 2}.0.op"),
+    (r"down_blocks.(\d).(\w+).0", lambda m: f"input_blocks.{2 * int(m[1]) + 1}.{_part(m[2])}"),
+    (r"up_blocks.(\d).upsamplers.0", lambda m: f"output_blocks.{2 * int(m[1]) + 1}.2"),
+    (r"up_blocks.(\d).(\w+).(\d)", lambda m: f"output_blocks.{2 * int(m[1]) + int(m[3])}.{_part(m[2])}"),
+    (r"mid_block.(\w+).(\d)", lambda m: f"middle_block.{2 * int(m[2]) + _part(m[1])}"),
+]
+
+
 needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="needs tensorrt-rtx")
 
 

@@ -15,13 +15,17 @@ RELEASED = ROOT / "tests/stored/interface.txt"
 MANUAL = "\n".join(path.read_text() for path in ROOT.glob("docs/*.md") if path.stem != "architecture")
 
 
+def optional(parameter):
+    return parameter.default is not parameter.empty or parameter.kind == parameter.VAR_KEYWORD
+
+
 def parameters(function):
     """Their names, with = after an optional one and * before one that can't be given by position."""
     try:
         found = inspect.signature(function).parameters.values()
     except ValueError:  # an exception class
         return []
-    return ["*" * (p.kind > p.POSITIONAL_OR_KEYWORD) + p.name + "=" * (p.default is not p.empty) for p in found]
+    return ["*" * (p.kind > p.POSITIONAL_OR_KEYWORD) + p.name + "=" * optional(p) for p in found]
 
 
 def in_manual(name):

@@ -44,7 +44,7 @@ RELEASED = {
     "records": ["trt.records", "runtime.hashes:hash_files,hash_tensors"],
     "samples": ["data.captions", "data.members:MemberFile,list_folder", "data.tars:list_tar"],
     "sdxl_denoiser": ["sdxl.denoiser"],
-    "sdxl_files": ["sdxl.files"],
+    "sdxl_files": ["sdxl.files", "sdxl.schedules:SCHEDULERS,adds_noise,choose_scheduler"],
     "sdxl_layers": ["sdxl.layers", "sdxl.unet:SUPPORTED,UNet,check_unet,text_keys_and_values,transformer_blocks,tune"],
     "sdxl_pipeline": ["sdxl.pipeline"],
     "sdxl_text": ["sdxl.text"],

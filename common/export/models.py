@@ -54,6 +54,8 @@ def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int)
 
 def unet_export(unet: Any, ranges: dict[str, Span], spatial: int) -> Export:
     rows, config = _rows(ranges["batch"]), unet.config
+    if config.time_cond_proj_dim:
+        raise UserError("a UNet that is told its guidance, as LCM's is, can't be exported: run it without an engine")
     inputs: dict[str, list[int | Axis]] = {
         "sample": [rows, config.in_channels, *(_axis(name, ranges[name], spatial) for name in ("height", "width"))],
         "timestep": [rows],

@@ -1,5 +1,6 @@
 """Names of models and their parts, on the disk or on the hub."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -43,6 +44,19 @@ def has_part(name: str, part: str) -> bool:
     if not is_repository(name):
         return Path(name, part).is_dir()
     return not _in_repository(name, "config.json") and _in_repository(name, f"{part}/config.json")
+
+
+def list_files(repository: str) -> list[str]:
+    """Without a network, those that have been fetched."""
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    try:
+        return list_repo_files(repository)
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            folder = Path(snapshot_download(repository, local_files_only=True))
+            return [str(path.relative_to(folder)) for path in folder.rglob("*")]
+        raise error from None
 
 
 def locate(name: str, weights: bool = True) -> str:

@@ -60,6 +60,12 @@ class VAE:
         """`config` is as for `load_autoencoder`."""
         return cls(None if name == "pixels" else load_autoencoder(str(name), dtype, config).to(device))
 
+    def __getattr__(self, name: str) -> Any:
+        """A diffusers script reads `pipe.vae.config`, and calls `pipe.vae.enable_tiling()`."""
+        if name.startswith("_") or name == "model":
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
     @property
     def patch(self) -> int:
         """The side of a DiT patch that suits these latents: 16 pixels a token, or 8 for raw pixels."""
@@ -83,15 +89,16 @@ class VAE:
         return frames.unflatten(0, (len(x), -1)).transpose(1, 2).float()
 
     @torch.no_grad()
-    def encode(self, pixels: Tensor) -> Tensor:
-        """The posterior mean, normalised."""
+    def encode(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """The posterior's mean or, with a generator, a sample of it; normalised."""
         self.latent_shape(*pixels.shape[2:])
         if self.model is None:
             return pixels.float()
 
         def mean(x: Tensor) -> Tensor:
             out = self.model.encode(x)[0]
-            out = out if isinstance(out, Tensor) else out.mode()
+            if not isinstance(out, Tensor):
+                out = out.mode() if generator is None else out.sample(generator)
             return F.pixel_unshuffle(out, self._fold) if self._fold > 1 else out
 
         return (self._run(mean, pixels) - self._mean) * self._scale
@@ -117,11 +124,12 @@ class VAE:
         if not enabled or self.model is None:
             yield
             return
+        before = self.model.use_tiling
         self.model.enable_tiling()
         try:
             yield
         finally:
-            self.model.disable_tiling()
+            self.model.use_tiling = before
 
     def encode_in_fp32(self, pixels: Tensor) -> Tensor:
         """A second try for pictures that overflowed."""

@@ -9,6 +9,7 @@ from ..console import log, warn
 from ..errors import UserError, loading
 from ..files import read_json
 from . import hub
+from .notices import relayed
 from .tokens import ORIGINAL_ENCODER
 
 CLASSES = (
@@ -136,6 +137,7 @@ def _load_folder(name: str, path: str, kind: str, dtype: torch.dtype) -> Any:
     return model
 
 
+@relayed()
 def load_autoencoder(name: str, dtype: torch.dtype, config: str | None = None) -> Any:
     """The diffusers model in `name` or its `vae` folder; in fp32 if it would overflow in fp16.
 

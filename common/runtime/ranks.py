@@ -127,6 +127,17 @@ def barrier() -> None:
         token.item()
 
 
+@contextlib.contextmanager
+def patient_barrier() -> Iterator[Callable[[], object]]:
+    """A barrier for ranks whose work may differ by hours, where `barrier` would time out. All ranks call it."""
+    if position()[1] == 1:
+        yield lambda: None
+        return
+    group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+    yield lambda: dist.barrier(group)
+    dist.destroy_process_group(group)
+
+
 def position() -> tuple[int, int]:
     """(rank, ranks), also outside a group."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

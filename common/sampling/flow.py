@@ -14,7 +14,7 @@ from ..sparse import batch_tensor_to_sparse, patch_grid
 from ..tensors import average_with_scatter_add
 from .branches import divided
 from .guidance import Model, guide
-from .redraw import Start
+from .redraw import Start, steps_run
 from .shortcuts import Shortcuts
 from .solvers import euler, forecast_euler, multistep
 
@@ -53,8 +53,8 @@ class FlowScheduler:
         return self.shifted(torch.linspace(1, 0, steps + 1), extent)
 
     def schedule(self, steps: int, extent: Sequence[int], solver: str | None, strength: float = 1.0) -> list[float]:
-        """The sigmas that a solver visits. A `strength` below 1 leaves out the first, as diffusers' FLUX does."""
-        first = int(steps - steps * strength)
+        """The sigmas that a solver visits. A `strength` below 1 leaves out the first."""
+        first = steps - steps_run(steps, strength)
         if solver != "multistep":
             return self.sigmas(steps, extent)[first:].tolist()
         # Paths bend most at their two ends, so the steps lie halfway between even ones and a cosine's.

@@ -47,6 +47,15 @@ def lerp_as_diffusers(without: Tensor, with_text: Tensor, scale: float) -> Tenso
     return without + scale * (with_text - without)
 
 
+def rescaled(mix: Callable[..., Tensor], share: float, without: Tensor, with_text: Tensor, scale: float) -> Tensor:
+    """`mix`, moved by `share` towards the deviation of the prompt's own prediction (arXiv 2305.08891)."""
+    mixed = mix(without, with_text, scale)
+    if not share:
+        return mixed
+    wanted, found = (x.std(dim=list(range(1, x.ndim)), keepdim=True) for x in (with_text, mixed))
+    return torch.lerp(mixed, mixed * (wanted / found), share)
+
+
 def guide(branches: Branches, scale: float, keep_norm: bool = False, mix: Callable[..., Tensor] = torch.lerp) -> Model:
     """keep_norm: the result has the length, over the channels, of the prompt's own prediction."""
 

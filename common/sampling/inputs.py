@@ -47,8 +47,8 @@ class Inputs:
         return self.read(path) if path else None
 
 
-def check_own_size(height: int, width: int) -> None:
+def check_own_size(height: int, width: int, flag: str = "--init-image") -> None:
     """For a size that the user did not ask for."""
     if height * width > MAX_OWN_PIXELS or max(height, width) > MAX_SIDE:
         limit = f"{MAX_OWN_PIXELS / 1e6:.0f} megapixels or {MAX_SIDE:,} a side"
-        raise UserError(f"--init-image makes a picture of {width}x{height}, over {limit}: give --height and --width")
+        raise UserError(f"{flag} makes a picture of {width}x{height}, over {limit}: give --height and --width")

@@ -20,7 +20,7 @@ from ..files import atomic, sweep
 from ..pixels import save_mp4, save_png
 from ..runtime import locks, ranks
 from .inputs import Inputs
-from .notes import command, plain, png_chunks, read_notes
+from .notes import command, is_whole, plain, png_chunks, read_notes
 from .prompts import SamplerFlags
 from .requests import Request
 from .rounds import Round
@@ -29,7 +29,7 @@ from .sheet import SHEET_PICTURES, write_sheet
 INDEX, SHEET = "index.jsonl", "sheet.png"
 # Notes that may change within a job: where a hashed file lies, and how the work is done.
 MAY_CHANGE = {"model", "config", "lora", "image", "init_image", "mask", "command"}
-MAY_CHANGE |= {"ranks", "ranks_per_picture", "compile", "engine", "runtime"}
+MAY_CHANGE |= {"unet", "control_image", "ranks", "bands", "compile", "engine", "runtime"}
 # (the team's size, the batch's requests, what to call after each step) -> a picture or a clip (3, T, H, W) for each
 Draw = Callable[[int, list[Request], Callable[[], object]], Iterable[Image.Image | Tensor]]
 
@@ -53,13 +53,18 @@ class Job:
         request = self.requests[row]
         return request._replace(seed=request.seed + copy) if copy else request
 
+    def is_clip(self, number: int) -> bool:
+        return self.request(number).shape[0] > 1
+
     def path(self, number: int) -> Path:
-        return self.out / f"{number:05d}.{'mp4' if (self.request(number).frames or 1) > 1 else 'png'}"
+        return self.out / f"{number:05d}.{'mp4' if self.is_clip(number) else 'png'}"
 
     def notes(self, number: int) -> dict[str, Any]:
         request = self.request(number)
         hashes = tuple(f"{flag[2:]} {self.inputs.seen[path].digest}" for flag, path in request.pictures())
         notes = plain(request._asdict() | {"input_hashes": hashes} | self.settings)
+        if not self.is_clip(number):
+            notes.pop("fps", None)
         return notes | {"command": command(self.script, notes, vars(self.flags))}
 
     def _earlier(self) -> list[Path]:
@@ -75,7 +80,8 @@ class Job:
             cause = f"this job ends at {self.count - 1:05d}"
         else:
             wanted = self.notes(number)
-            keys = [key for key in (found | wanted if settled else wanted) if key not in MAY_CHANGE]
+            known = found | wanted if settled else [key for key in wanted if key != "strength"]  # it may go unused
+            keys = [key for key in known if key not in MAY_CHANGE]
             cause = differences({key: found.get(key) for key in keys}, {key: wanted.get(key) for key in keys})
         if cause:
             raise UserError(f"{path} is from an earlier run ({cause:.300}): choose another --out, or pass --overwrite")
@@ -96,7 +102,7 @@ class Job:
             return set()
         for path in earlier:
             self._refuse_if_foreign(path, settled=True)
-        return {int(path.stem) for path in ours}
+        return {int(path.stem) for path in ours if is_whole(path)}
 
     def settle(self, **settings: Any) -> None:
         """Adds the notes that only the loaded model knows, and finds what is missing. `requests` must have sizes."""
@@ -123,8 +129,11 @@ class Job:
         with (
             progress(total=self.count, initial=done, unit="picture", unit_scale=True) as bar,
             ThreadPoolExecutor(1) as writer,  # files are compressed while the next batch is drawn
+            ranks.patient_barrier() as barrier,
         ):
             for team_size, batches in rounds:
+                if team_size != rounds[0].team_size:  # these teams' ranks have been at other work until now
+                    barrier()
                 team, place = divmod(rank, team_size)
                 pictures = sum(map(len, batches))
                 done += pictures
@@ -140,11 +149,10 @@ class Job:
                         saving = writer.submit(self._save, batches[team], results)
                 elif in_step:
                     draw(team_size, [self.request(batches[0][0])], on_step)
-                ranks.barrier()  # or a fast team would wait out the timeout at the end of a long job
                 on_step(pictures)
             if saving:
                 saving.result()
-        ranks.barrier()
+            barrier()
         self.seconds = time.perf_counter() - began
 
     def _write_index_and_sheet(self) -> None:

@@ -1,6 +1,7 @@
 """A picture's notes: all that it was drawn with, kept in its file. Keys that are flags make up its command."""
 
 import json
+import os
 import shlex
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -23,8 +24,9 @@ def plain(notes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def command(script: str, notes: Mapping[str, Any], flags: Container[str]) -> str:
-    """The shell command that draws this one picture."""
-    words = [script]
+    """The shell command that draws this one picture. `bands` is noted where their number shapes it."""
+    words = ["torchrun", "--nproc-per-node", str(notes["ranks"])] if notes.get("bands", 1) > 1 else ["python"]
+    words += [script, "--out", "redrawn"]
     for key, value in notes.items():
         flag = f"--{key.replace('_', '-')}"
         if key not in flags or value is False:
@@ -56,6 +58,13 @@ def parameters(notes: Mapping[str, Any]) -> str:
 def png_chunks(notes: Mapping[str, Any]) -> dict[str, Any]:
     """A chunk for each note, and `settings` with all of them as JSON, which keeps their types."""
     return {**notes, "settings": json.dumps(notes), "parameters": parameters(notes)}
+
+
+def is_whole(path: Path) -> bool:
+    """A PNG's notes come first, and outlive a copy that was cut short. An MP4's come last."""
+    with open(path, "rb") as file:
+        file.seek(-8, os.SEEK_END)
+        return path.suffix != ".png" or file.read(4) == b"IEND"
 
 
 def read_notes(path: Path) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def settle_shortcuts(flags: Flags, keeps_solver: bool) -> Flags:
     """
     if flags.fast:
         evaluations = max(math.ceil(flags.steps / 3), min(flags.steps, FAST_STEPS))
-        if keeps_solver or flags.forecast:
+        if (keeps_solver and flags.solver != "multistep") or flags.forecast:
             flags = replace(flags, forecast=flags.forecast or round(1 - evaluations / flags.steps, 4))
         else:
             flags = replace(flags, solver="multistep", steps=evaluations)

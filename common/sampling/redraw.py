@@ -31,6 +31,11 @@ def choose_strength(strength: float | None, masked: bool) -> float:
     return strength
 
 
+def steps_run(steps: int, strength: float) -> int:
+    """Rounded up, as by diffusers' FLUX pipelines."""
+    return steps - int(steps - steps * strength)
+
+
 def check_mask(mask: Sized, picture: Sized | None) -> None:
     """Both are cropped to the target, so they must have one aspect."""
     if picture is None:
@@ -50,13 +55,17 @@ def fit_mask(mask: Image.Image, size: Sequence[int]) -> Tensor:
     return (fit(mask.convert("L"), size)[:, :1] + 1) / 2
 
 
-def latent_mask(mask: Image.Image, size: Sequence[int], spatial: int) -> Tensor:
-    """A latent cell is redrawn if any of its pixels is."""
-    marked = fit_mask(mask, size) > 0.5
+def warn_if_uniform(marked: Tensor) -> None:
     if not marked.any():
         warn("--mask has no white in the picture's frame, so nothing is redrawn")
     if marked.all():
         warn("--mask is all white or transparent, so nothing is kept: paint what is to stay black")
+
+
+def latent_mask(mask: Image.Image, size: Sequence[int], spatial: int) -> Tensor:
+    """A latent cell is redrawn if any of its pixels is."""
+    marked = fit_mask(mask, size) > 0.5
+    warn_if_uniform(marked)
     return F.max_pool2d(marked[0].float(), spatial, ceil_mode=True).bool()[None]
 
 

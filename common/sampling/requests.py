@@ -1,9 +1,10 @@
 """What each picture of a job is to show: the flags, and over them a prompts file's own values."""
 
 import argparse
+import contextlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from .prompts import MAX_PICTURES, MAX_PROMPT_CHARS, SamplerFlags
 from .tables import PROMPT_COLUMNS, Cells, read_rows
 
 SPELLINGS = {"negative": "negative_prompt", "num_frames": "frames", "mask_image": "mask"}
+SEVERAL = ("image", "control_image")  # columns that hold any number of files
 
 
 class Request(NamedTuple):
@@ -30,6 +32,7 @@ class Request(NamedTuple):
     init_image: Path | None = None
     strength: float | None = None
     mask: Path | None = None
+    control_image: tuple[Path, ...] = ()
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -39,13 +42,25 @@ class Request(NamedTuple):
     def pictures(self) -> list[tuple[str, Path]]:
         """(flag, file) for each picture that it is given."""
         named = [*(("--image", path) for path in self.image), ("--init-image", self.init_image), ("--mask", self.mask)]
+        named += [("--control-image", path) for path in self.control_image]
         return [(flag, path) for flag, path in named if path]
+
+
+@contextlib.contextmanager
+def naming(request: Request) -> Iterator[None]:
+    """Says which prompt a refusal is about."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{error} (for the prompt {request.prompt[:40]!r})") from error
 
 
 def check_text(text: str) -> str:
     if len(text) > MAX_PROMPT_CHARS:
         raise UserError(f"the prompt {text[:40]!r}... is over {MAX_PROMPT_CHARS} characters: shorten it")
-    if text.encode(errors="replace").decode() != text or "\0" in text:
+    if "\0" in text:
+        raise UserError(f"the prompt {text[:40]!r} holds a NUL character: remove it")
+    if text.encode(errors="replace").decode() != text:
         raise UserError(f"the prompt {text[:40]!r} is not valid UTF-8: set the terminal to UTF-8")
     return text
 
@@ -95,8 +110,8 @@ def _fields(column: str, value: Any, folder: Path) -> dict[str, Any]:
         if len(sides) > 2:
             raise ValueError("must be WIDTHxHEIGHT")
         return {"width": _side(sides[0]), "height": _side(sides[-1])}
-    if column == "image":
-        return {"image": tuple(map(path, value if isinstance(value, list) else [value]))}
+    if column in SEVERAL:
+        return {column: tuple(map(path, value if isinstance(value, list) else [value]))}
     return {column: PARSERS.get(column, path)(value)}
 
 
@@ -108,7 +123,9 @@ def _own_values(where: str, cells: Cells, flags: SamplerFlags, unapplied: dict[s
         raise UserError(f"{where} has no prompt: give it one, under `prompt`")
     own: dict[str, Any] = {}
     for name, value in cells:
-        column = "prompt" if name == prompt else re.sub(r"^images?_?\d*$", "image", SPELLINGS.get(name, name))
+        column = (
+            "prompt" if name == prompt else re.sub(r"^((control_)?image)s?_?\d*$", r"\1", SPELLINGS.get(name, name))
+        )
         if column != "size" and not (column in Request._fields and hasattr(flags, column)):
             unapplied[name] = None
             continue
@@ -121,7 +138,7 @@ def _own_values(where: str, cells: Cells, flags: SamplerFlags, unapplied: dict[s
         except (ValueError, argparse.ArgumentTypeError) as error:
             raise UserError(f"{where}: {name} is {value!r:.40}, and {error}") from error
         for field, found in fields.items():
-            if field == "image":
+            if field in SEVERAL:
                 own[field] = own.get(field, ()) + found
             elif own.setdefault(field, found) != found:
                 raise UserError(f"{where} gives its {field} twice: keep one")
@@ -135,7 +152,7 @@ def _is_nan(value: Any) -> bool:
 def read_requests(flags: SamplerFlags) -> list[Request]:
     """One for each prompt, which stands for --per-prompt pictures."""
     shared = {name: getattr(flags, name, None) for name in Request._fields}
-    shared["image"] = tuple(shared["image"] or ())
+    shared |= {name: tuple(shared[name] or ()) for name in SEVERAL}
     check_text(flags.negative_prompt or "")
     unapplied: dict[str, None] = {}
     rows: Any = ({"prompt": check_text(text)} for text in flags.prompt or ())

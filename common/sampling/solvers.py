@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .forecast import forecast, through
 from .guidance import Model
+
+After = Callable[[Tensor, int, Any], Tensor]  # (x after a step, that step, the scheduler) -> the x to go on from
 
 
 def euler(velocity: Model, x: Tensor, sigmas: Sequence[float], on_step: Callable[[], object] = lambda: None) -> Tensor:
@@ -70,15 +71,17 @@ def follow_scheduler(
     x: Tensor,
     scheduler: Any,
     timesteps: Iterable[Tensor],
-    generators: Sequence[torch.Generator],
+    generators: Any,
     on_step: Callable[[], object] = lambda: None,
+    after: After = lambda x, *_: x,
+    eta: float = 0.0,
 ) -> Tensor:
     """Any diffusers scheduler, whose timesteps are set. One that adds noise draws it from each picture's generator."""
-    adds_noise = "generator" in inspect.signature(scheduler.step).parameters
-    options = {"generator": generators} if adds_noise else {}
+    taken = inspect.signature(scheduler.step).parameters
+    options = {name: value for name, value in (("generator", generators), ("eta", eta)) if name in taken}
     for step, timestep in enumerate(timesteps):
         prediction = model(scheduler.scale_model_input(x, timestep), timestep, step)
-        x = scheduler.step(prediction, timestep, x, **options, return_dict=False)[0]
+        x = after(scheduler.step(prediction, timestep, x, **options, return_dict=False)[0], step, scheduler)
         on_step()
     return x
 
@@ -98,6 +101,7 @@ def forecast_scheduler(
     timesteps: Tensor,
     evaluated: Sequence[int],
     on_step: Callable[[], object] = lambda: None,
+    after: After = lambda x, *_: x,
 ) -> Tensor:
     """`follow_scheduler` for one that adds no noise, with the model run on the `evaluated` steps only."""
 
@@ -111,6 +115,6 @@ def forecast_scheduler(
         x, scheduler = state
         a, b = _mixture(scheduler, timesteps[step])
         output = a * v + b * scheduler.scale_model_input(x, timesteps[step])
-        return scheduler.step(output, timesteps[step], x, return_dict=False)[0], scheduler
+        return after(scheduler.step(output, timesteps[step], x, return_dict=False)[0], step, scheduler), scheduler
 
     return forecast(evaluate, advance, (x, scheduler), range(len(timesteps)), evaluated, on_step)[0]

@@ -77,7 +77,9 @@ def _csv(path: Path, text: str) -> Rows:
     line, header = next(((n, found) for n, found in lines if not found.startswith("sep=")), (0, ""))  # Excel's hint
     delimiter = "\t" if path.suffix.lower() == ".tsv" and "\t" not in header else _delimiter(header)
     if delimiter is None or _delimiter(header) is None:
-        raise UserError(f"{path} has no `prompt` column: add a header, or name a file of plain lines .txt")
+        raise UserError(
+            f"{path} has no `prompt` column in its first line: begin with a header, or name a file of plain lines .txt"
+        )
     source = io.StringIO(text).readlines()[line - 1 :]
     reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
     where = f"{path}:{line}"

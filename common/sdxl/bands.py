@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import UserError
+from .quantise import quantise, restore
 
 LAYERS_PER_MESSAGE = 32  # stale exchanges that start together
 SMALL_BYTES = 1 << 17  # above this, packing a message costs more than sending it alone
@@ -51,11 +52,18 @@ class Bands:
 
     remember: keep each layer's buffers between steps, which stale steps need.
     extrapolate: carry stale rows on along their last step's change. They are most of the error at a seam.
+    compress: stale steps send the change of keys and values in four bits. What that misses is part of the next change.
     """
 
     def __init__(
-        self, heights: Sequence[int], group: Any = None, remember: bool = False, extrapolate: bool = True
+        self,
+        heights: Sequence[int],
+        group: Any = None,
+        remember: bool = False,
+        extrapolate: bool = True,
+        compress: bool = False,
     ) -> None:
+        self.compress = compress
         self.heights, self.group, self.remember, self.extrapolate = list(heights), group, remember, extrapolate
         self.index, self.count = dist.get_rank(group), len(heights)
         self.start = sum(heights[: self.index])
@@ -67,6 +75,7 @@ class Bands:
         self._queued: list[list[Swap]] = []
         self._travelling: list[tuple[list[Any], object]] = []  # each with what must stay alive until it arrives
         self._unpack: list[tuple[Tensor, list[Tensor]]] = []
+        self._changes: list[tuple[Tensor, Tensor, Tensor]] = []  # another band's keys and values, codes, scales
 
     def _rows(self) -> list[int]:
         return [math.ceil(height / 2**self.level) for height in self.heights]
@@ -107,7 +116,9 @@ class Bands:
                 work.wait()
         for parcel, places in self._unpack:
             torch._foreach_copy_(places, parcel.split([len(place) for place in places]))
-        self._travelling, self._unpack = [], []
+        for part, codes, scales in self._changes:
+            part += restore(codes, scales)
+        self._travelling, self._unpack, self._changes = [], [], []
 
     def _exchange(self, swaps: list[Swap]) -> None:
         self._queued.append(swaps)
@@ -178,8 +189,27 @@ class Bands:
         whole = self._buffer(layer, tokens, sum(counts), tokens.shape[0], tokens.shape[2])  # a band is contiguous
         parts = [whole[a:b] for a, b in itertools.pairwise(itertools.accumulate(counts, initial=0))]
         parts[self.index].copy_(tokens.transpose(0, 1))
-        self._exchange(self._with_all(parts))
+        if self.compress:
+            self._send_change(layer, parts)
+        else:
+            self._exchange(self._with_all(parts))
         return whole.transpose(0, 1)
+
+    def _send_change(self, layer: Hashable, parts: Sequence[Tensor]) -> None:
+        mine = parts[self.index]
+        known = self._buffer((layer, "known"), mine, *mine.shape)  # what the other bands have of it
+        if not self.stale:
+            known.copy_(mine)
+            self._exchange(self._with_all(parts))
+            return
+        message = quantise(mine - known)
+        known += restore(*message)
+        swaps: list[Swap] = []
+        for peer, _, part in self._with_all(parts):
+            codes, scales = (sent.new_empty(len(part), *sent.shape[1:]) for sent in message)
+            swaps += [(peer, message[0], codes), (peer, message[1], scales)]
+            self._changes.append((part, codes, scales))
+        self._exchange(swaps)
 
     def average(self, layer: Hashable, value: Tensor) -> Tensor:
         """A mean over this band's tokens -> the mean over the picture's."""

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -13,14 +13,16 @@ from ..runtime.graphs import Capture, Graphed
 from ..runtime.ranks import World
 from ..sampling.guidance import guide, lerp_as_diffusers
 from .bands import Bands, gather_bands, split_rows
+from .controlnet import Control, ControlNet
 from .layers import Layers
 from .unet import UNet, text_keys_and_values
 
 CHOICES = {
     "parallelism": ("patch", "naive_patch"),
-    "sync": ("stale", "exact"),
+    "sync": ("auto", "stale", "exact"),
     "split_scheme": ("row", "col", "alternate"),
 }
+FEW_STEPS = 8  # with which the picture changes too much in a step for stale bands
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Options:
     """How the work is done. sample_sdxl.py has a flag for each."""
 
     parallelism: Literal["patch", "naive_patch"] = "patch"
-    sync: Literal["stale", "exact"] = "stale"
+    sync: Literal["auto", "stale", "exact"] = "auto"  # auto: stale, unless the steps are few
     warmup_steps: int = 4  # synchronous steps after the first, which always is
     split_batch: bool = True
     split_scheme: Literal["row", "col", "alternate"] = "row"
@@ -36,6 +38,7 @@ class Options:
     cuda_graph: bool = True
     compile: bool = False
     ranks_per_picture: int | None = None  # None: all
+    compress_kv: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -43,8 +46,17 @@ class Options:
                 raise UserError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         if self.warmup_steps < 0 or self.cache_interval < 1:
             raise UserError("warmup_steps must be at least 0, and cache_interval at least 1")
+        if self.compress_kv and (self.sync == "exact" or self.parallelism != "patch"):
+            raise UserError("--compress-kv is for stale bands: leave it out, or --sync and --parallelism")
         if self.split_scheme != "row" and self.parallelism == "patch":
             raise UserError(f"--split-scheme {self.split_scheme} needs --parallelism naive_patch")
+
+    def for_steps(self, steps: int) -> Self:
+        """With `sync` settled. Whoever shortens the warm-up or compresses has asked for stale steps."""
+        asked = self.warmup_steps < Options.warmup_steps or self.compress_kv
+        if self.sync != "auto":
+            return self
+        return replace(self, sync="exact" if steps <= FEW_STEPS and not asked else "stale")
 
     def branches(self, ranks: int, guided: bool) -> int:
         """Into how many groups the ranks fall: the first half takes the negative prompt, the second the prompt."""
@@ -76,7 +88,9 @@ class Denoiser:
         engine: Callable[..., Tensor] | None = None,
         noisy: bool = False,
         group: Any = None,
+        controlnets: Sequence[Any] = (),
     ) -> None:
+        self.controlnets = controlnets
         self.group = group
         self.unet = unet
         self.guided = guided
@@ -89,26 +103,42 @@ class Denoiser:
         self.bands = None
         if count > 1 and options.parallelism == "patch":
             peers = half if self.branches == 2 else group
-            self.bands = Bands(self.cuts[0][1], peers, remember=options.sync == "stale", extrapolate=not noisy)
-        model = engine or UNet(unet, Layers(self.bands, options.compile), keep_deep=options.cache_interval > 1)
-        self.model = Graphed(model, capture)
+            remember = options.sync != "exact"
+            self.bands = Bands(self.cuts[0][1], peers, remember, not noisy, compress=options.compress_kv and remember)
+        layers = Layers(self.bands, options.compile)
+        steering = [ControlNet(net, layers) for net in controlnets]
+        self.model = Graphed(engine or UNet(unet, layers, options.cache_interval > 1, steering), capture)
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        """With guidance the first half of the rows is the negative prompt's."""
+        return rows.chunk(self.branches)[self.branch]
 
     def condition(self, text: Tensor, pooled: Tensor, time_ids: Tensor) -> tuple[Tensor, ...]:
-        """Once for each prompt. With guidance the first half of the rows is the negative prompt's."""
-        text, pooled, time_ids = (t.chunk(self.branches)[self.branch] for t in (text, pooled, time_ids))
+        """Once for each prompt."""
+        text, pooled, time_ids = map(self.own_rows, (text, pooled, time_ids))
         return text if self.engine else text_keys_and_values(self.unet, text), pooled, time_ids
 
-    def predict(self, latents: Tensor, timestep: Tensor, step: int, condition: Sequence[Tensor]) -> Sequence[Tensor]:
+    def predict(
+        self,
+        latents: Tensor,
+        timestep: Tensor,
+        step: int,
+        condition: Sequence[Tensor],
+        controls: Sequence[Control] = (),
+        guidance: Tensor | None = None,
+    ) -> Sequence[Tensor]:
         """The whole prediction of each guidance branch in fp32, alike on all ranks. Step 0 uses nothing from before."""
         options = self.options
-        phase = {}
-        if self.bands and options.sync == "stale":
+        phase: dict[str, Any] = {} if guidance is None else {"guidance": guidance}
+        if self.bands and self.bands.remember:
             # Synchronous steps fill the same buffers as stale ones, so the first stale step needs no graph of its own.
             phase["stale"] = step > options.warmup_steps
         if options.cache_interval > 1:
             phase["shallow"] = step % options.cache_interval > 0
         axis, lengths = self.cuts[step // options.cache_interval % len(self.cuts)]
         sample = latents if self.bands else latents.split(lengths, axis)[self.band]
+        if controls:
+            phase["controls"] = [each._replace(hint=each.hint.split(lengths, axis)[self.band]) for each in controls]
         if self.guided and self.branches == 1:
             sample = torch.cat([sample, sample])
         band = self.model(sample, timestep.expand(len(sample)), *condition, **phase)

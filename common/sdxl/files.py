@@ -1,7 +1,6 @@
-"""Loading SDXL with its VAE, LinFusion and LoRAs, and choosing a scheduler."""
+"""Loading SDXL with its UNet, VAE, LinFusion and LoRAs."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,141 +8,159 @@ import torch
 
 from ..errors import UserError, loading, require
 from ..models import hub
+from ..models.adapter_files import read_adapter, split_scale
+from ..models.adapters import bind, merge
+from ..models.notices import relayed
 from ..models.vae_files import config_to_borrow, load_autoencoder, safe_dtype
-from ..runtime.hashes import hash_tensors
+from ..runtime.hashes import combine, hash_tensors
+from .embeddings import Embeddings
 from .linfusion import DEFAULT_LINFUSION, apply_linfusion
+from .loras import PREFIXES, sdxl_layers
+from .schedules import believe_file
 from .unet import check_unet
 
 DEFAULT_SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
-SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "euler": ("EulerDiscreteScheduler", {}),
-    "euler_a": ("EulerAncestralDiscreteScheduler", {}),
-    "ddim": ("DDIMScheduler", {"clip_sample": False}),
-    "dpmpp_2m": ("DPMSolverMultistepScheduler", {"algorithm_type": "dpmsolver++", "solver_order": 2}),
-    "unipc": ("UniPCMultistepScheduler", {}),
-}
-A1111_NAMES = {"EulerDiscrete": "Euler", "EulerAncestralDiscrete": "Euler a"}
-A1111_NAMES |= {"DPMSolverMultistep": "DPM++ 2M", "UniPCMultistep": "UniPC"}
+DEFAULT_REFINER = "stabilityai/stable-diffusion-xl-refiner-1.0"
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
 
 
 def add_flags(add: Any) -> None:
     """The flags that change an SDXL model, for the sampler and the engine builder."""
     add("--config", metavar="NAME|DIR", help="configs and tokenizers for a single-file checkpoint; SDXL's by default")
+    add("--unet", metavar="NAME|DIR|FILE", help="another UNet, such as LCM's, Lightning's or DMD2's")
     add("--vae", metavar="NAME|DIR", help="another VAE, such as madebyollin/sdxl-vae-fp16-fix")
     add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="repeat it for more")
     add("--linfusion", nargs="?", const=DEFAULT_LINFUSION, metavar="NAME|DIR", help="linear attention, for 2K and up")
 
 
-def _split_scale(lora: str) -> tuple[str, float]:
-    path, _, scale = lora.rpartition(":")
-    if not path or Path(lora).exists():
-        return lora, 1.0
-    try:
-        if math.isfinite(float(scale)):
-            return path, float(scale)
-    except ValueError:
-        pass
-    raise UserError(f"--lora {lora}: write the scale as a number, such as {path}:0.8")
-
-
-def _load_stock(name: str, config: str | None, dtype: torch.dtype, parts: dict[str, Any]) -> Any:
+def _load_stock(name: str, config: str | None, dtype: torch.dtype, options: dict[str, Any]) -> Any:
     from diffusers import StableDiffusionXLPipeline as Stock
     from diffusers.utils.logging import disable_progress_bar
     from huggingface_hub.utils import are_progress_bars_disabled
 
     if are_progress_bars_disabled():  # diffusers has a switch of its own
         disable_progress_bar()
-    options = {"dtype": dtype, "add_watermarker": False, **parts}
+    options = {"dtype": dtype, "add_watermarker": False, **options}
+    variant = options.pop("variant", None)
     if Path(name).is_file() or name.lower().endswith((".safetensors", ".ckpt")):
         if not (Path(name).is_file() and name.lower().endswith(".safetensors")):
             raise UserError(f"'{name}' is not a .safetensors file: check the path, or convert the checkpoint")
-        return Stock.from_single_file(name, config=config, **options)
+        options.pop("use_safetensors", None)
+        pipe = Stock.from_single_file(name, config=config, **options)
+        believe_file(pipe, name)
+        pipe.scheduler = options.get("scheduler", pipe.scheduler)
+        return pipe
+    if variant:
+        return Stock.from_pretrained(name, variant=variant, **options)
     halved = dtype != torch.float32  # fp16 files halve the download
     return hub.either_variant(lambda variant: Stock.from_pretrained(name, variant=variant, **options), halved)
 
 
-def _load_vae(vae: str, name: str, config: str | None, dtype: torch.dtype) -> Any:
-    """The VAE `vae`, with the normalisation that the model `name` was trained on."""
+def _configs_of(name: str, config: str | None) -> str:
+    """The folder or repository with the configs of the model's parts. A file's are where diffusers looks for them."""
     from diffusers.loaders import single_file_utils
 
-    served = name
-    if Path(name).is_file():  # its configs are where diffusers looks for those of its other parts
-        state = single_file_utils.load_single_file_checkpoint(name)
-        served = config or single_file_utils.fetch_diffusers_config(state)["pretrained_model_name_or_path"]
-    return load_autoencoder(vae, dtype, config_to_borrow(vae, served))
+    if not Path(name).is_file():
+        return name
+    state = single_file_utils.load_single_file_checkpoint(name)
+    return config or single_file_utils.fetch_diffusers_config(state)["pretrained_model_name_or_path"]
 
 
+def _load_unet(name: str, served: str, dtype: torch.dtype) -> Any:
+    """A file takes its config from the model `served`."""
+    from diffusers import UNet2DConditionModel as Stock
+
+    with loading("UNet", name):
+        path = hub.locate(name)
+        if hub.is_weights_file(path):
+            if not Path(path).is_file():
+                raise UserError(f"there is no UNet at '{name}': give a folder, a file or a hub name")
+            return Stock.from_single_file(path, config=served, subfolder="unet", dtype=dtype)
+        options = {"dtype": dtype, "subfolder": "unet" if hub.has_part(path, "unet") else None}
+        return hub.either_variant(lambda v: Stock.from_pretrained(path, variant=v, **options), dtype != torch.float32)
+
+
+def _hashes(pipe: Any, loras: list[Any]) -> dict[str, str]:
+    """Before the LoRAs are merged, whose rounding differs between machines."""
+    encoders = torch.nn.ModuleList(filter(None, (pipe.text_encoder, pipe.text_encoder_2)))
+    configs = (pipe.config, pipe.scheduler.config, pipe.vae.config)
+    return {
+        "unet": hash_tensors(pipe.unet.state_dict(), loras),
+        "vae": hash_tensors(pipe.vae.state_dict()),
+        "text": hash_tensors(encoders.state_dict()),
+        "configs": combine([], [{key: value for key, value in c.items() if key[0] != "_"} for c in configs]),
+    }
+
+
+@relayed()
 def load_sdxl(
     name: str = DEFAULT_SDXL,
     dtype: torch.dtype = torch.float32,
     *,
     config: str | None = None,
-    vae: str | None = None,
+    vae: Any = None,
     lora: Sequence[str] = (),
     linfusion: str | None = None,
     hashes: dict[str, str] | None = None,
+    unet: Any = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Any:
     """The stock diffusers pipeline on the CPU, with LinFusion applied and LoRAs merged into its weights.
 
-    hashes: if given, receives what identifies the "unet", the "vae" and the "text" encoders.
+    Its `embeddings` are those that came with the LoRAs.
+    vae, unet: a name or a model.
+    hashes: if given, receives what identifies its parts; "unet" and "vae" do so to an engine.
+    options: for diffusers' loader.
     """
-    loras = [_split_scale(text) for text in lora]
-    if loras:
-        require("peft")
+    name = hub.locate(str(name)) if hub.is_weights_file(str(name)) and not Path(name).exists() else str(name)
+    scaled = [(read_adapter(path, PREFIXES), scale) for path, scale in map(split_scale, map(str, lora))]
     with loading("SDXL model", name):
-        parts = {"vae": _load_vae(str(vae), str(name), config, dtype)} if vae else {}
-        pipe = _load_stock(str(name), config, dtype, parts)
+        if isinstance(vae, str | Path):  # with the normalisation that the model was trained on
+            vae = load_autoencoder(str(vae), dtype, config_to_borrow(str(vae), _configs_of(name, config)))
+        if isinstance(unet, str | Path):
+            unet = _load_unet(str(unet), _configs_of(name, config), dtype)
+        parts = {part: model for part, model in (("vae", vae), ("unet", unet)) if model is not None}
+        pipe = _load_stock(name, config, dtype, {**(options or {}), **parts})
     check_unet(pipe.unet)
-    unet = pipe.unet.config
-    sizes = unet.projection_class_embeddings_input_dim - pipe.text_encoder_2.config.projection_dim
-    if sizes != 6 * unet.addition_time_embed_dim:
-        raise UserError(f"'{name}' is conditioned like the refiner: use a text-to-image SDXL model")
-    if pipe.vae.config.get("latent_channels") != unet.in_channels:
+    if pipe.vae.config.get("latent_channels") != pipe.unet.config.out_channels:
         raise UserError(
-            f"the VAE '{vae or name}' does not have SDXL's {unet.in_channels} latent channels: use one that does"
+            f"the VAE does not have SDXL's {pipe.unet.config.out_channels} latent channels: use one that does"
         )
-    pipe.vae.to(safe_dtype(pipe.vae.config, dtype))
+    torch.nn.Module.to(pipe.vae, safe_dtype(pipe.vae.config, dtype))
     if linfusion:
         apply_linfusion(pipe.unet, linfusion)
-    names, scales = [f"lora{i}" for i in range(len(loras))], [scale for _, scale in loras]
-    for adapter, (path, _) in zip(names, loras):
-        with loading("LoRA", path):
-            file = {"weight_name": Path(path).name} if Path(path).is_file() else {}
-            pipe.load_lora_weights(str(Path(path).parent) if file else path, adapter_name=adapter, **file)
-        if not any(adapter in adapters for adapters in pipe.get_list_adapters().values()):
-            raise UserError(f"the LoRA '{path}' matches no layer of this model: use one made for SDXL")
-    if hashes is not None:  # before the merge, whose rounding differs between machines
-        hashes |= {"unet": hash_tensors(pipe.unet.state_dict(), scales), "vae": hash_tensors(pipe.vae.state_dict())}
-        encoders = torch.nn.ModuleList(filter(None, (pipe.text_encoder, pipe.text_encoder_2)))
-        hashes["text"] = hash_tensors(encoders.state_dict(), scales)
-    if loras:
-        pipe.set_adapters(names, scales)
-        pipe.fuse_lora(adapter_names=names)
-        pipe.unload_lora_weights()
+    if hashes is not None:
+        hashes |= _hashes(pipe, [(hash_tensors(adapter.tensors), adapter.factors, scale) for adapter, scale in scaled])
+    pipe.embeddings = Embeddings(pipe)
+    layers = sdxl_layers(pipe) if scaled else {}
+    merge((layer, update, scale) for adapter, scale in scaled for layer, update in bind(adapter, layers))
+    for adapter, _ in scaled:
+        pipe.embeddings.add_all(adapter.embeddings, adapter.name)
     for model in (pipe.unet, pipe.vae):
         model.eval().requires_grad_(False)
     return pipe
 
 
-def choose_scheduler(own: Any, name: str | None, karras: bool) -> Any:
-    """`name` or the model's own scheduler, on the model's noise schedule."""
-    import diffusers
+def hash_before_own_merge(merged: Any, name: str, dtype: torch.dtype, lora: Sequence[str], **parts: Any) -> str | None:
+    """The "unet" hash of engines that were built while diffusers merged our LoRAs.
 
-    if name is not None and name not in SCHEDULERS:
-        raise UserError(f"the scheduler must be one of {', '.join(SCHEDULERS)}, not {name!r}")
-    kind, settings = (getattr(diffusers, SCHEDULERS[name][0]), SCHEDULERS[name][1]) if name else (type(own), {})
-    if karras and "use_karras_sigmas" not in kind._get_init_keys(kind):
-        raise UserError(f"{kind.__name__} has no Karras sigmas: use --scheduler euler, dpmpp_2m or unipc")
-    return kind.from_config(own.config, **settings, **({"use_karras_sigmas": True} if karras else {}))
-
-
-def sampler_name(scheduler: Any) -> str:
-    """As A1111 calls it, where it has a name there."""
-    kind = type(scheduler).__name__.removesuffix("Scheduler")
-    return A1111_NAMES.get(kind, kind) + (" Karras" if scheduler.config.get("use_karras_sigmas") else "")
-
-
-def adds_noise(scheduler: Any) -> bool:
-    """Whether each step draws fresh noise."""
-    name = f"{type(scheduler).__name__} {scheduler.config.get('algorithm_type')}".lower()
-    return any(word in name for word in ("ancestral", "sde", "ddpm", "lcm", "tcd"))
+    None if its merge differs from `merged`, our UNet: such an engine has the wrong weights.
+    """
+    require("peft")
+    pipe = load_sdxl(name, dtype, **parts)
+    paths, scales = zip(*map(split_scale, lora))
+    names = [f"lora{i}" for i in range(len(paths))]
+    try:
+        for adapter, path in zip(names, paths):
+            file = {"weight_name": Path(path).name} if Path(path).is_file() else {}
+            pipe.load_lora_weights(str(Path(path).parent) if file else path, adapter_name=adapter, **file)
+    except Exception:  # then no engine was built from it
+        return None
+    found = hash_tensors(pipe.unet.state_dict(), scales)
+    pipe.set_adapters(names, list(scales))
+    pipe.fuse_lora(adapter_names=names)
+    pipe.unload_lora_weights()
+    ours = merged.state_dict()
+    close = 4 * max(torch.finfo(dtype).eps, 1e-5)
+    same = all((ours[key].float() - x).norm() <= close * x.float().norm() for key, x in pipe.unet.state_dict().items())
+    return found if same else None

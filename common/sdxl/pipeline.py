@@ -6,50 +6,54 @@ with SDXLPipeline.from_pretrained("stabilityai/stable-diffusion-xl-base-1.0", sy
 
 import atexit
 import contextlib
+import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
-from PIL import Image
 from torch import Tensor
 
-from .. import cli
-from ..console import progress
+from ..console import progress, warn
 from ..errors import UserError
-from ..media.pictures import decode_picture
-from ..models.vae import TILE_ABOVE, VAE
-from ..pixels import to_float, to_pil
+from ..models.vae import TILE_ABOVE
+from ..pixels import to_pil
 from ..runtime import ranks
 from ..runtime.graphs import default_capture, prepare_compiler
 from ..runtime.teams import check_team_size, form_teams
-from ..sampling.guidance import Interval, Model, guide, lerp_as_diffusers
 from ..sampling.prompts import MAX_SIDE, draw_noise, make_generators
 from ..sampling.shortcuts import Shortcuts
-from ..sampling.solvers import follow_scheduler, forecast_scheduler
 from ..tensors import resize_and_crop
-from ..trt.engines import Engine, engine_dtype, load_engine
-from .bands import Bands, gather_bands, split_rows
+from ..trt.engines import Engine
+from . import conditions, schedules
+from .call import Call, Size, Text, default_strength
+from .components import Components
+from .decoding import Decoder
 from .denoiser import Denoiser, Options
-from .files import DEFAULT_SDXL, adds_noise, choose_scheduler, load_sdxl
-from .layers import Layers, decode
-from .text import count_windows, encode_prompt
-from .unet import tune
+from .files import DEFAULT_SDXL
+from .loading import load_model, sort_arguments
+from .start import LATENT_CHANNELS, begin, own_size
+from .steering import control_pictures, steer
+from .steps import Run
+from .text import unread_syntax
 
 KEPT_SHAPES = 4  # latent shapes whose graphs and stale activations stay in memory
 
 
 class Output(NamedTuple):
-    images: list[Image.Image]  # empty with output_type="latent"
+    images: Any  # a list of PIL pictures, or what `output_type` asks for
     latents: Tensor
 
 
-class SDXLPipeline:
+class SDXLPipeline(Components):
     tile_above = TILE_ABOVE
+    # What diffusers' callbacks read and set.
+    _guidance_scale = 5.0
+    _interrupt = False
+    num_timesteps = 0
 
     def __init__(
         self, stock: Any, world: ranks.World, options: Options | None = None, engines: dict[str, Engine] | None = None
@@ -59,23 +63,17 @@ class SDXLPipeline:
         self.options = options or Options()
         self.team = form_teams(self.options.ranks_per_picture or world.size)
         self.world = ranks.World(self.team.rank, self.team.size, world.device)  # this rank's place in its team
-        self.hashes: dict[str, str] = {}  # of the model's parts, if `from_pretrained` was asked for them
         self.engines = engines or {}
-        for model in (stock.text_encoder, stock.text_encoder_2, stock.vae, None if self.engines else stock.unet):
-            if model is not None:
-                model.to(world.device)
-        if not self.engines:
-            tune(stock.unet)
+        self.hashes: dict[str, str] = {}  # of the model's parts, if `from_pretrained` was asked for them
+        self.capture = default_capture(world.device, self.options.cuda_graph)
+        self._denoisers: dict[tuple[Any, ...], Denoiser] = {}
+        self._progress: dict[str, Any] = {}
+        self._warned: set[str] = set()
+        self._resources = contextlib.ExitStack()
+        self._take_stock()
+        self.controlnet = []
         if self.options.compile:
             prepare_compiler()
-        self.vae = VAE(stock.vae)
-        self.scheduler = stock.scheduler
-        self.native = stock.unet.config.sample_size * self.vae.spatial
-        self._cut_unit = 2**stock.unet.num_upsamplers  # latent rows that halve evenly at every level
-        self.capture = default_capture(world.device, self.options.cuda_graph)
-        self._denoisers: dict[tuple[int, ...], Denoiser] = {}
-        self._progress: dict[str, Any] = {}
-        self._resources = contextlib.ExitStack()
         atexit.register(self._release_graphs)
 
     @classmethod
@@ -86,44 +84,40 @@ class SDXLPipeline:
         device: str = "auto",
         dtype: str | torch.dtype = "auto",
         config: str | None = None,
-        vae: str | None = None,
+        vae: Any = None,
         lora: Sequence[str] = (),
         linfusion: str | None = None,
-        scheduler: str | None = None,
+        scheduler: Any = None,
         karras: bool = False,
         engine: Path | None = None,
         runtime: str = "tensorrt",
-        hashed: bool = False,
         **options: Any,
     ) -> Self:
-        """Joins torchrun's ranks, if any, and loads the model. `options` are the fields of `Options`."""
-        if engine and runtime == "onnx":
-            options["cuda_graph"] = False  # it runs on the host
-        how = Options(**options)
-        if engine and (how.compile or how.cache_interval > 1):
-            raise UserError("--engine runs the UNet as it was built: leave out --compile and --cache-interval")
-        dtype = dtype if isinstance(dtype, str) else cli.dtype_name(dtype)
-        parts: dict[str, Any] = {
-            "config": config,
-            "vae": vae,
-            "lora": [lora] if isinstance(lora, str) else lora,
-            "linfusion": linfusion,
-        }
+        """Joins torchrun's ranks, if any, and loads the model. `options`: more of `Sources` and `Options`."""
+        options |= {"dtype": dtype, "config": config, "vae": vae, "lora": lora, "linfusion": linfusion}
+        options |= {"scheduler": scheduler, "karras": karras, "engine": engine, "runtime": runtime}
+        sources, how = sort_arguments(name, options)
         with contextlib.ExitStack() as resources:
-            world, hashes, engines = resources.enter_context(ranks.launch(device)), dict[str, str](), {}
+            world = resources.enter_context(ranks.launch(device))
             check_team_size(how.ranks_per_picture or 1)
-            flags = cli.as_flags({"sdxl": name, **parts})
-            dtype = engine_dtype(engine, "unet", runtime, dtype, flags) if engine else dtype
-            precision = cli.pick_dtype(dtype, world.device, half=torch.float16)
-            stock = load_sdxl(str(name), precision, hashes=hashes if engine or hashed else None, **parts)
-            stock.scheduler = choose_scheduler(stock.scheduler, scheduler, karras)
-            if engine:
-                for part in ("unet", "vae"):
-                    engines[part] = load_engine(engine, part, runtime, world.device, hashes[part], flags)
-            pipeline = cls(stock, world, how, engines)
-            pipeline.hashes = hashes
+            model = load_model(sources, world.device)
+            pipeline = cls(model.stock, world, how, model.engines)
+            pipeline.controlnet = model.controlnets
+            pipeline.control_scales = model.control_scales
+            pipeline.hashes = model.hashes
             pipeline._resources = resources.pop_all()
         return pipeline
+
+    from_single_file = from_pretrained
+
+    def _share(self, controlnet: Any) -> None:
+        """For a shallow copy, which has graphs of its own and leaves the ranks to the original."""
+        self._denoisers = {}
+        self._resources = contextlib.ExitStack()
+        self.capture = default_capture(self.device, self.options.cuda_graph)
+        if controlnet is not None:
+            self.controlnet = controlnet
+        atexit.register(self._release_graphs)
 
     def set_progress_bar_config(self, **options: Any) -> None:
         """Arguments for tqdm, such as disable=True."""
@@ -132,6 +126,8 @@ class SDXLPipeline:
     def _release_graphs(self) -> None:
         while self._denoisers:
             self._denoisers.popitem()[1].model.close()
+            if not self._denoisers and self.device.type == "cuda":  # a memory pool ends with its last graph
+                self.capture = default_capture(self.device, self.options.cuda_graph)
 
     def __enter__(self) -> Self:
         return self
@@ -146,196 +142,244 @@ class SDXLPipeline:
         """Frees the graphs, and then the process group if `from_pretrained` made it. The other order hangs."""
         self.__exit__(None, None, None)
 
+    @property
+    def native(self) -> int:
+        """The side, in pixels, that the model was trained at."""
+        return self.stock.unet.config.sample_size * self.vae.spatial
+
+    @property
+    def guidance_scale(self) -> float:
+        return self._guidance_scale
+
+    @property
+    def interrupt(self) -> bool:
+        return self._interrupt
+
+    @property
+    def _cut_unit(self) -> int:
+        """The latent rows that halve evenly at every level."""
+        return 2**self.stock.unet.num_upsamplers
+
+    def is_guided(self, scale: float) -> bool:
+        """Whether the negative prompt is run. A distilled UNet is told the scale instead."""
+        return scale > 1 and not self.stock.unet.config.time_cond_proj_dim
+
+    def bands(self, guided: bool) -> int:
+        return self.world.size // self.options.branches(self.world.size, guided)
+
     def check(self, batch: int, height: int, width: int, guided: bool, windows: int = 1) -> None:
         """Refuses a job that these ranks or engines can't do."""
         if max(height, width) > MAX_SIDE:
             raise UserError(f"{width}x{height} is over the limit of {MAX_SIDE:,} a side: give --height and --width")
         _, _, *size = self.vae.latent_shape(1, height, width)
-        bands = self.world.size // self.options.branches(self.world.size, guided)
-        self.options.cuts(size, bands, self._cut_unit)
-        if self.engines and bands > 1:
+        self.options.cuts(size, self.bands(guided), self._cut_unit)
+        if self.engines and self.bands(guided) > 1:
             raise UserError("an engine can't run in bands: use 1 rank, or 2 with guidance split, or leave out --engine")
         if self.engines:
             tokens = windows * self.stock.tokenizer_2.model_max_length
             self.engines["unet"].admit(batch=batch, height=height, width=width, text_len=tokens)
 
-    def _denoiser(self, shape: Sequence[int], guided: bool, noisy: bool) -> Denoiser:
-        key = (*shape, guided, noisy)
+    def _denoiser(self, shape: Sequence[int], options: Options, noisy: bool, guided: bool) -> Denoiser:
+        key = (*shape, guided, noisy, options)
         half = self.team.half.group if self.team.half else None
-        how = (self.options, self.capture, self.engines.get("unet"), noisy, self.team.group)
-        denoiser = self._denoisers.pop(key, None) or Denoiser(
-            self.stock.unet, shape[2:], guided, self.world, half, *how
-        )
+        how = (options, self.capture, self.engines.get("unet"), noisy, self.team.group, self._controlnets)
+        denoiser = self._denoisers.pop(key, None) or Denoiser(self.unet, shape[2:], guided, self.world, half, *how)
         self._denoisers[key] = denoiser
         if len(self._denoisers) > KEPT_SHAPES:
             self._denoisers.pop(next(iter(self._denoisers))).model.close()
         return denoiser
 
-    def _model(self, shape: Sequence[int], condition: Sequence[Tensor], guidance: float, guided: bool) -> Model:
-        """The prediction during one phase. With `guidance` above 1, `condition` has the negative prompt's rows too."""
-        both = guidance > 1
-        if both and not guided and self._all_can_be_bands(shape):  # the negative prompt's ranks are free
-            condition = [rows.chunk(2)[1] for rows in condition]
-            both = False
-        denoiser = self._denoiser(shape, both, adds_noise(self.scheduler))
-        prepared = denoiser.condition(*condition)
-        calls = itertools.count()  # stale and cached steps follow the last evaluation, however long ago it was
-
-        def branches(x: Tensor, timestep: Tensor, _: int) -> Sequence[Tensor]:
-            # fp32, since Karras timesteps are fractional. Filling takes no copy from the host, which would wait.
-            on_device = x.new_full((), float(timestep), dtype=torch.float32)
-            predictions = denoiser.predict(x, on_device, next(calls), prepared)
-            return predictions if guided else predictions[-1:]
-
-        return guide(branches, guidance, mix=lerp_as_diffusers)
-
     def _all_can_be_bands(self, shape: Sequence[int]) -> bool:
-        units = math.ceil(min(shape[2:] if self.options.split_scheme != "row" else shape[2:3]) / self._cut_unit)
-        return self.world.size <= (1 if self.engines else units)
+        sides = shape[2:3] if self.options.split_scheme == "row" else shape[2:]
+        return self.world.size <= (1 if self.engines else math.ceil(min(sides) / self._cut_unit))
 
-    def _denoise(
-        self,
-        text: Sequence[Tensor],
-        generators: list[torch.Generator],
-        steps: int,
-        guidance: float,
-        shortcuts: Shortcuts,
-        on_step: Callable[[], object],
-        size: tuple[int, int],
-        start: Tensor | None = None,
-        strength: float = 1.0,
-    ) -> Tensor:
-        """From noise, or from the latents `start` noised to `strength`. Every rank steps the whole latent alike."""
+    def plan_steps(self, call: Call) -> tuple[int, Tensor]:
+        """Sets the scheduler. Returns the number of its steps, and the timesteps that this call runs."""
         scheduler = self.scheduler
-        device = self.world.device
-        channels, _, *extent = self.vae.latent_shape(1, *size)
-        noise = draw_noise((channels, *extent), generators).to(device)
-        scheduler.set_timesteps(steps)  # on the host, where the scheduler reads them without waiting for the GPU
-        first = 0 if start is None else (steps - int(steps * strength)) * scheduler.order
-        timesteps = scheduler.timesteps[first:]
-        if hasattr(scheduler, "set_begin_index"):
-            scheduler.set_begin_index(first)
-        if start is None:
-            latents = noise * scheduler.init_noise_sigma
-        else:
-            latents = scheduler.add_noise(start.expand_as(noise), noise, timesteps[:1].repeat(len(noise)))
+        if call.forecast and (schedules.adds_noise(scheduler) or scheduler.order > 1 or call.eta):
+            raise UserError("--forecast and --fast can't follow Heun or a scheduler that adds noise: use euler")
+        steps = schedules.set_steps(scheduler, call.num_inference_steps, call.timesteps, call.sigmas)
+        timesteps = schedules.part_of_schedule(scheduler, steps, call.redrawn, call.denoising_start, call.denoising_end)
+        Shortcuts(None, call.forecast, call.guidance_interval).phases(len(timesteps), call.guidance_scale)
+        return steps, timesteps
 
-        time_ids = noise.new_tensor([*size, 0, 0, *size]).repeat(len(text[0]), 1)  # original size, crop, target size
+    def _denoise(self, call: Call, size: Size, text: Sequence[Tensor], generators: Any) -> Tensor:
+        scheduler = self.scheduler
+        steps, timesteps = self.plan_steps(call)
+        shape = (call.batch, LATENT_CHANNELS, *self.vae.latent_shape(1, *size)[2:])
+        if call.latents is not None:
+            if call.latents.shape != shape:
+                raise UserError(f"latents must be {shape} for this call, not {tuple(call.latents.shape)}")
+            call = dataclasses.replace(call, latents=call.latents.to(self.device, torch.float32))
+
+        def draw() -> Tensor:
+            from diffusers.utils.torch_utils import randn_tensor
+
+            if call.generator is None:
+                return draw_noise(shape[1:], generators).to(self.device)
+            return randn_tensor(shape, generators, self.device, self.dtype).float()  # the very numbers of diffusers
+
+        inpainting = self.unet.config.in_channels > LATENT_CHANNELS
+        start = begin(call, size, scheduler, timesteps[:1], functools.partial(self._encode, call), draw, inpainting)
+        guided = self.is_guided(call.guidance_scale)
+        sizes = conditions.time_ids(self.stock, call, size, guided).to(self.device)
+        steering = steer(self._controlnets, self.control_scales, call, size, len(timesteps))
+        options = self.options.for_steps(steps)
+        noisy = schedules.adds_noise(scheduler) or scheduler.order > 1 or call.eta > 0
+        denoiser_for = functools.partial(self._denoiser, shape, options, noisy)
+        run = Run(self, call, start, timesteps, [*text, sizes], steering, denoiser_for, self._all_can_be_bands(shape))
+
+        self._guidance_scale = call.guidance_scale
+        self._interrupt = False
+        self.num_timesteps = len(timesteps)
         with progress(total=len(timesteps), **self._progress) as bar:
-
-            def count_step() -> None:
-                bar.update()
-                on_step()
-
-            for phase in shortcuts.phases(len(timesteps), guidance):
-                model = self._model(latents.shape, [*text, time_ids], guidance, phase.guided)
-                part = timesteps[phase.steps.start : phase.steps.stop]
-                if shortcuts.forecast:
-                    latents = forecast_scheduler(model, latents, scheduler, part, phase.evaluated, count_step)
-                else:
-                    latents = follow_scheduler(model, latents, scheduler, part, generators, count_step)
+            latents = run.denoise(scheduler, generators, lambda: (bar.update(), call.on_step()))
         if not latents.isfinite().all():
             raise UserError("the UNet gave NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return latents
 
-    def _bands_fit(self, latent: Tensor) -> bool:
-        """Whether every GPU has room to decode its band: a rank can't recover alone from running out."""
-        model, pixels = self.vae.model, latent[0, 0].numel() * self.vae.spatial**2 / self.world.size
-        if pixels <= self.tile_above or not latent.is_cuda:
-            return True
-        torch.cuda.empty_cache()
-        needed = 5 * pixels * max(model.config.block_out_channels[:2]) * latent.itemsize  # five full-size activations
-        spare = latent.new_tensor(torch.cuda.mem_get_info()[0] - needed, dtype=torch.float32)
-        dist.all_reduce(spare, dist.ReduceOp.MIN, self.team.group)
-        return bool(spare > 0)
-
-    def _decode_raw(self, latent: Tensor) -> Tensor:
-        model, rows = self.vae.model, latent.shape[2]
-        if self.engines:
-            return self.engines["vae"](latent)
-        if self.vae.kind == "AutoencoderKL" and 1 < self.world.size <= rows and self._bands_fit(latent):
-            heights = split_rows(rows, self.world.size)
-            band = decode(model, latent, Layers(Bands(heights, self.team.group), self.options.compile))
-            return torch.cat(gather_bands(band, [h * self.vae.spatial for h in heights], 2, self.team.group), 2)
-        if latent[0, 0].numel() * self.vae.spatial**2 <= self.tile_above:
-            with contextlib.suppress(torch.OutOfMemoryError):
-                if self.options.compile and self.vae.kind == "AutoencoderKL":
-                    return decode(model, latent, Layers(compiled=True))
-                return model.decode(latent)[0]
-        with self.vae.tiled():
-            return model.decode(latent)[0]
-
-    @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         """(B, 4, h, w) -> (B, 3, H, W) in [-1, 1], one picture at a time: in bands, or if large in tiles."""
-        return torch.cat([self.vae.decode(z[None, :, None], self._decode_raw)[:, :, 0] for z in latents]).clamp(-1, 1)
+        return Decoder(self.vae, self.team, self.engines.get("vae"), self.options.compile, self.tile_above)(latents)
 
-    def _encode(self, pixels: Tensor) -> Tensor:
+    def _encode(self, call: Call, pixels: Tensor) -> Tensor:
+        """With a `generator` the posterior is sampled, as diffusers does. Latents pass."""
+        if pixels.shape[1] == LATENT_CHANNELS:
+            return pixels.to(self.device)
+        generators = call.generator if isinstance(call.generator, list) else [call.generator] * len(pixels)
         with self.vae.tiled(pixels[0, 0].numel() > self.tile_above):
-            latents = torch.cat([self.vae.encode(x[None, :, None])[:, :, 0] for x in pixels]).contiguous()
+            parts = [self.vae.encode(x[None, :, None], each)[:, :, 0] for x, each in zip(pixels, generators)]
+        latents = torch.cat(parts).contiguous()
         if self.world.size > 1:  # GPUs may round differently, and all ranks must hold one latent
             dist.broadcast(latents, group=self.team.group, group_src=0)
         return latents
+
+    def _generators(self, call: Call) -> Any:
+        if call.generator is None:
+            seeds = call.seed if isinstance(call.seed, Sequence) else range(call.seed, call.seed + call.batch)
+            found = make_generators(seeds)
+        else:
+            found = call.generator
+        each = found if isinstance(found, list) else [found]
+        if isinstance(found, list) and len(found) != call.batch:
+            raise UserError(f"{call.batch} pictures need as many seeds or generators, not {len(found)}")
+        if call.generator is not None and self.world.size > 1:  # an unseeded one differs between the ranks
+            states = [generator.get_state() for generator in each]
+            dist.broadcast_object_list(states, group=self.team.group, group_src=0)
+            for generator, state in zip(each, states):
+                generator.set_state(state)
+        return found
 
     def first_pass_size(self, height: int, width: int) -> tuple[int, int]:
         """The same aspect at about the model's native area."""
         scale, unit = self.native / math.sqrt(height * width), self.vae.spatial * self._cut_unit
         return max(round(height * scale / unit), 1) * unit, max(round(width * scale / unit), 1) * unit
 
+    def _size_of(self, call: Call) -> Size:
+        """By default the model's own, or that of latents, of a masked picture or of the first control picture."""
+        followed = [call.latents, call.image if call.mask_image is not None or torch.is_tensor(call.image) else None]
+        followed += control_pictures(call, len(self._controlnets))
+        first = next((picture for picture in followed if picture is not None), None)
+        height, width = (self.native, self.native) if first is None else own_size(first, self.vae.spatial)
+        return call.height or height, call.width or width
+
+    def passes(self, call: Call) -> list[tuple[Call, Size]]:
+        """One, or those of `two_pass`. The second's `image` is yet to be drawn."""
+        size = self._size_of(call)
+        if not call.two_pass:
+            return [(call, size)]
+        small = call.first_pass_size or self.first_pass_size(*size)
+        if math.prod(size) <= (math.prod(small) if call.first_pass_size else self.native**2):
+            limit = f"{small[1]}x{small[0]}" if call.first_pass_size else f"{self.native}x{self.native}"
+            raise UserError(f"--two-pass needs a picture above {limit}")
+        strength = default_strength(masked=False) if call.strength is None else call.strength
+        steps = call.num_inference_steps
+        if call.second_pass_steps and strength:
+            steps = math.ceil((call.second_pass_steps + 1e-6) / strength) if strength < 1 else call.second_pass_steps
+        plain = dataclasses.replace(call, two_pass=False, first_pass_size=None, second_pass_steps=None)
+        second = dataclasses.replace(plain, image=torch.empty(0), strength=strength, num_inference_steps=steps)
+        return [(dataclasses.replace(plain, denoising_end=None), small), (second, size)]
+
+    def _warn_of_unapplied(self, call: Call) -> None:
+        """Once for each kind, since a job makes many calls."""
+        given = (call.prompt, call.prompt_2, call.negative_prompt, call.negative_prompt_2)
+        texts = [text for each in given for text in ([each] if isinstance(each, str) else each or ())]
+        found = unread_syntax(texts, call.prompt_weights)
+        guided = self.is_guided(call.guidance_scale)
+        if call.negative_prompt and call.guidance_scale > 1 and not guided:
+            found["negative"] = "the negative prompt is not applied: this UNet was distilled to need none"
+        if call.guidance_rescale and not guided:
+            found["rescale"] = "--guidance-rescale is not applied: it needs guidance"
+        for kind in found.keys() - self._warned:
+            warn(found[kind])
+        self._warned |= found.keys()
+
+    def _output(self, latents: Tensor, kind: str) -> Any:
+        if kind == "latent":
+            return latents
+        pixels = self.decode(latents)
+        if kind == "pil":
+            return [to_pil(x) for x in pixels]
+        return (pixels + 1) / 2 if kind == "pt" else ((pixels + 1) / 2).permute(0, 2, 3, 1).cpu().numpy()
+
     @torch.no_grad()
     def __call__(
         self,
-        prompt: str | Sequence[str],
+        prompt: Text = None,
         *,
-        negative_prompt: str | None = None,
+        negative_prompt: Text = None,
         height: int | None = None,
         width: int | None = None,
         num_inference_steps: int = 50,
         guidance_scale: float = 5.0,
         seed: int | Sequence[int] = 0,
-        image: Image.Image | None = None,
-        strength: float = 0.4,
+        image: Any = None,
+        strength: float | None = None,
         two_pass: bool = False,
         output_type: str = "pil",
-        forecast: float = 0.0,
-        guidance_interval: Interval | None = None,
-        on_step: Callable[[], object] = lambda: None,
-    ) -> Output:
-        """One picture for each prompt, as one batch; picture i uses `seed + i`, or `seed[i]`.
+        **more: Any,
+    ) -> Any:
+        """Pictures for each prompt, as one batch: an `Output`. `more`: the other fields of `Call`."""
+        more |= {"prompt": prompt, "negative_prompt": negative_prompt, "height": height, "width": width, "seed": seed}
+        more |= {"num_inference_steps": num_inference_steps, "guidance_scale": guidance_scale, "image": image}
+        call = Call.read(more | {"strength": strength, "two_pass": two_pass, "output_type": output_type})
+        self._check_stock()
+        self._warn_of_unapplied(call)
+        self._merge_loras((call.cross_attention_kwargs or {}).get("scale", 1.0))
+        guided = self.is_guided(call.guidance_scale)
+        text = conditions.encode_text(self.stock, call, guided, self.embeddings)
+        passes = self.passes(call)
+        for each, size in passes:
+            self.check(call.batch, *size, guided, text[0].shape[1] // self.stock.tokenizer_2.model_max_length)
+            self.plan_steps(each)
 
-        image: the picture to start from, of which `strength` is redrawn.
-        two_pass: compose at the native size, enlarge, and redraw `strength` of that.
+        generators = self._generators(call)
+        latents = self._denoise(*passes[0], text, generators)
+        for second, size in passes[1:]:
+            enlarged = self._encode(call, resize_and_crop(self.decode(latents), size).clamp(-1, 1))
+            latents = self._denoise(dataclasses.replace(second, image=enlarged), size, text, generators)
+        output = Output(self._output(latents, call.output_type), latents)
+        return output if call.return_dict else (output.images,)
+
+    def prepare(self, height: int | None = None, width: int | None = None, **arguments: Any) -> None:
+        """Captures the graphs, and compiles if asked, for calls of this size, so that the first is as fast as any.
+
+        `arguments` are those of such a call, where they shape the work: a list of prompts, `guidance_scale`, ...
         """
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        size, guided = (height or self.native, width or self.native), guidance_scale > 1
-        if not prompts or output_type not in ("pil", "latent"):
-            raise UserError("give at least one prompt, and output_type 'pil' or 'latent'")
-        if two_pass and (image is not None or size[0] * size[1] <= self.native**2):
-            raise UserError(f"--two-pass needs a picture above {self.native}x{self.native}, and no --init-image")
-        if (two_pass or image is not None) and not (strength <= 1 and int(num_inference_steps * strength) >= 1):
-            raise UserError(f"--strength must be at most 1 and leave at least one of {num_inference_steps} steps")
-        if not 1 <= num_inference_steps < (trained := self.scheduler.config.num_train_timesteps):
-            raise UserError(f"--steps must be between 1 and {trained - 1}")
-        shortcuts = Shortcuts(forecast=forecast, guidance_interval=guidance_interval)
-        if forecast and adds_noise(self.scheduler):
-            raise UserError("--forecast and --fast can't follow a scheduler that adds noise: use --scheduler euler")
-        seeds = seed if isinstance(seed, Sequence) else range(seed, seed + len(prompts))
-        if len(seeds) != len(prompts):
-            raise UserError(f"{len(prompts)} prompts need as many seeds, not {len(seeds)}")
-        windows = count_windows(self.stock, *prompts, negative_prompt if guided else None)
-        for each in {size, self.first_pass_size(*size) if two_pass else size}:
-            self.check(len(prompts), *each, guided, windows)
+        height, width = height or self.native, width or self.native
+        blank = torch.zeros(1, 3, height, width)
+        job: dict[str, Any] = {"prompt": "", "height": height, "width": width, "seed": 0}
+        if self._controlnets:
+            job["control_image"] = [blank] * len(self._controlnets) if len(self._controlnets) > 1 else blank
+        if self.unet.config.in_channels > LATENT_CHANNELS:
+            job |= {"image": blank, "mask_image": torch.eye(height, width)[None, None]}
+        # A graph is captured at its second use, and there is one for each phase of stale bands and of the cache.
+        needed = self.options.warmup_steps + 2 * self.options.cache_interval
+        if not {"forecast", "guidance_interval"} & set(arguments):
 
-        rows = [negative_prompt] * (len(prompts) * guided) + [*prompts]
-        encoded = {text: encode_prompt(self.stock, text, windows) for text in dict.fromkeys(rows)}
-        text = [torch.cat(parts) for parts in zip(*(encoded[row] for row in rows))]
-        generators = make_generators(seeds)
-        how = (num_inference_steps, guidance_scale, shortcuts, on_step)
-        denoise = functools.partial(self._denoise, text, generators, *how)
-        start = None
-        if two_pass:
-            start = self._encode(resize_and_crop(self.decode(denoise(self.first_pass_size(*size))), size).clamp(-1, 1))
-        elif image is not None:
-            start = self._encode(to_float(decode_picture(image.copy(), size))[None])
-        latents = denoise(size, start, strength)
-        return Output([to_pil(x) for x in self.decode(latents)] if output_type == "pil" else [], latents)
+            def stop(pipe: Self, step: int, *_: Any) -> None:
+                pipe._interrupt = step >= needed
+
+            job["callback_on_step_end"] = stop
+        for _ in range(2):
+            self(**job | arguments)

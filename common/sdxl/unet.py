@@ -1,6 +1,8 @@
 """The forward pass of SDXL's UNet, over diffusers' own modules and weights."""
 
 import itertools
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,15 +21,16 @@ SUPPORTED = {
     "conv_in_kernel": 3,
     "conv_out_kernel": 3,
     "mid_block_scale_factor": 1,
-    **dict.fromkeys(("time_cond_proj_dim", "class_embed_type", "num_class_embeds", "encoder_hid_dim_type"), None),
+    **dict.fromkeys(("class_embed_type", "num_class_embeds", "encoder_hid_dim_type"), None),
     **dict.fromkeys(("center_input_sample", "only_cross_attention", "dual_cross_attention"), False),
 }
 
 
 def check_unet(unet: Any) -> None:
-    for key, value in (SUPPORTED | {"in_channels": unet.config.out_channels}).items():
+    inpainting = unet.config.in_channels == 2 * unet.config.out_channels + 1
+    for key, value in (SUPPORTED | ({} if inpainting else {"in_channels": unet.config.out_channels})).items():
         if unet.config[key] != value:
-            raise UserError(f"the UNet has {key}={unet.config[key]!r}, not {value!r}: use a text-to-image SDXL model")
+            raise UserError(f"the UNet has {key}={unet.config[key]!r}, not {value!r}: use an SDXL model")
 
 
 def transformer_blocks(unet: nn.Module) -> list[Any]:
@@ -46,11 +49,24 @@ def tune(unet: Any) -> None:
                 part.weight.data = view
 
 
+def convert(unet: Any, dtype: torch.dtype) -> None:
+    """Changes the precision of a model that may be tuned: converted one by one, views would become copies."""
+    for block in transformer_blocks(unet):
+        vars(block.attn1)["_buffers"].pop("qkv", None)
+    nn.Module.to(unet, dtype)
+
+
+def guidance_embedding(scale: float, width: int) -> Tensor:
+    """(1, width): how a UNet that was distilled with guidance (LCM, arXiv 2310.04378) is told its scale."""
+    rates = torch.exp(torch.arange(width // 2) * (-math.log(10000) / (width // 2 - 1)))
+    angles = 1000 * (scale - 1) * rates
+    return F.pad(torch.cat([angles.sin(), angles.cos()]), (0, width % 2))[None]
+
+
 def text_keys_and_values(unet: nn.Module, text: Tensor) -> Tensor:
     """(B, L, D) -> those of all cross-attention layers, side by side. They are the same at every step."""
-    return torch.cat(
-        [to(text) for block in transformer_blocks(unet) for to in (block.attn2.to_k, block.attn2.to_v)], -1
-    )
+    parts = [to(text) for block in transformer_blocks(unet) for to in (block.attn2.to_k, block.attn2.to_v)]
+    return torch.cat(parts, -1) if parts else text[..., :0]  # a small ControlNet has no attention
 
 
 class Context(NamedTuple):
@@ -72,7 +88,8 @@ def _stages(block: Any) -> list[_Stage]:
 class UNet:
     """A UNet2DConditionModel's noise prediction, for this rank's band: `embed`, `down`, `up` and `head`."""
 
-    def __init__(self, unet: Any, layers: Layers, keep_deep: bool = False) -> None:
+    def __init__(self, unet: Any, layers: Layers, keep_deep: bool = False, controlnets: Sequence[Any] = ()) -> None:
+        self.controlnets = controlnets
         self.unet = unet
         self.layers = layers
         self.keep_deep = keep_deep
@@ -87,10 +104,12 @@ class UNet:
         if self.layers.bands:
             self.layers.bands.level += levels
 
-    def embed(self, timestep: Tensor, text_kv: Tensor, pooled: Tensor, time_ids: Tensor) -> Context:
+    def embed(
+        self, timestep: Tensor, text_kv: Tensor, pooled: Tensor, time_ids: Tensor, guidance: Tensor | None = None
+    ) -> Context:
         unet = self.unet
         sizes = unet.add_time_proj(time_ids.flatten()).view(time_ids.shape[0], -1).to(pooled.dtype)
-        time = unet.time_embedding(unet.time_proj(timestep).to(pooled.dtype))
+        time = unet.time_embedding(unet.time_proj(timestep).to(pooled.dtype), guidance)
         time = F.silu(time + unet.add_embedding(torch.cat([pooled, sizes], 1)))
         widths = [2 * block.attn2.to_k.out_features for block in self._blocks]
         return Context(time, dict(zip(self._blocks, text_kv.split(widths, dim=-1))))
@@ -130,24 +149,34 @@ class UNet:
 
     def __call__(
         self, sample: Tensor, timestep: Tensor, text_kv: Tensor, pooled: Tensor, time_ids: Tensor,
-        *, stale: bool = False, shallow: bool = False,
+        *, stale: bool = False, shallow: bool = False, controls: Sequence[Any] = (), guidance: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        """sample (B, 4, H, W) is the whole latent; timestep (B,) and time_ids (B, 6) are fp32.
+        """sample (B, 4 or 9, H, W) is the whole latent; timestep (B,) and time_ids (B, 6) are fp32.
 
         shallow: only the outermost layers run, on the deep features of the last full step (DeepCache).
+        controls: what each ControlNet is given. guidance: a distilled UNet's `guidance_embedding`.
         """
         bands = self.layers.bands
         if bands:
             bands.stale = stale
-        context = self.embed(timestep, text_kv, pooled, time_ids)
-        outer = self.layers.conv_in(self.unet.conv_in, sample.to(pooled.dtype))
+        sample = sample.to(pooled.dtype)
+        residuals: list[Tensor] = []  # for `outer`, each skip and the middle
+        for net, control in zip(self.controlnets, controls, strict=True):
+            own = net.residuals(sample, timestep, pooled, time_ids, control, shallow)
+            residuals = list(map(torch.add, residuals, own)) or own
+        context = self.embed(timestep, text_kv, pooled, time_ids, guidance)
+        outer = self.layers.conv_in(self.unet.conv_in, sample)
         if shallow:
             deep = self._deep[sample.shape]
         else:
-            deep = self.up(*self.down(outer, context), context)
+            middle, skips = self.down(outer, context)
+            if residuals:
+                middle = middle + residuals.pop()
+                skips = [skip + residuals.pop(1) for skip in skips]
+            deep = self.up(middle, skips, context)
             if self.keep_deep:  # in place, since graphs replay into fixed addresses
                 self._deep.setdefault(sample.shape, deep).copy_(deep)
-        prediction = self.head(deep, outer, context)
+        prediction = self.head(deep, outer + residuals[0] if residuals else outer, context)
         if bands:
             bands.finish()
         return prediction

@@ -45,7 +45,9 @@ def test_a_killed_job_draws_only_what_is_missing(script, model, tmp_path, capsys
     (out / "00001.png").unlink()
     (out / ".00001.png.0123abcd.tmp").mkdir()
     before = stamps(out)
-    assert 2 < len(before) < 24
+    (out / "00000.png").write_bytes((out / "00000.png").read_bytes()[:-100])  # as a copy that was cut short
+    del before["00000.png"]
+    assert 1 < len(before) < 24
     capsys.readouterr()
     sample(script, f"{job} --out {out}")
     assert stamps(out).items() > before.items() and not list(out.glob(".*"))
@@ -92,6 +94,11 @@ def test_another_job_is_refused_and_told_how_it_differs(script, model, tmp_path,
     file = sorted(moved.rglob("model.safetensors"))[0]  # the DiT, or a text encoder
     save_file({name: value + 0.01 for name, value in load_file(file).items()}, file, {"format": "pt"})
     assert "model_hash was" in refusal(capsys, sample, script, job)
+    config = moved / ("config.json" if script == "sample_dit.py" else "scheduler/scheduler_config.json")
+    sample(script, f"{job} --overwrite")
+    before = stamps(out)
+    config.write_text(config.read_text().replace('"epsilon"', '"v_prediction"').replace('shift": 1.0', 'shift": 2.0'))
+    assert "model_hash was" in refusal(capsys, sample, script, job)
     picture(0).save(out / "00000.png")
     assert "holds no settings" in refusal(capsys, sample, script, job)
     assert stamps(out)["00001.png"] == before["00001.png"]
@@ -116,7 +123,7 @@ def test_a_pictures_notes_draw_it_again(script, model, tmp_path):
     for i, row in enumerate(index(tmp_path / "job")):
         info = Image.open(tmp_path / "job" / row["file"]).info
         assert "null" not in "".join(info.values()) and row["command"] == info["command"]
-        name, *words = shlex.split(info["command"])
+        _, name, *words = shlex.split(info["command"])
         SCRIPTS[name].main([*words, "--out", str(tmp_path / str(i))])
         assert np.abs(pngs(tmp_path / str(i))[0] - pngs(tmp_path / "job")[i]).max() <= 1
     assert [row["prompt"] for row in index(tmp_path / "job")] == ["123", "123", odd, odd]
@@ -140,3 +147,20 @@ def test_clips_resume_and_get_a_sheet(trained, tmp_path):
         ("00001.mp4", 7, 16),
     ]
     assert Image.open(tmp_path / "sheet.png").size == (4 * 96 + 4, 2 * (96 + 32))
+
+
+def test_a_table_of_unlike_rows_resumes_and_grows(trained, tmp_path, capsys):
+    picture(0, 32, 32).save(tmp_path / "a.png")
+    job = f"--model {trained} --prompts {tmp_path}/p.csv --steps 4 --strength 0.5 --out {tmp_path}/out"
+    for rows in ("cat,,\ndog,a.png,", "cat,,\ndog,a.png,\ndot,,3"):
+        (tmp_path / "p.csv").write_text(f"prompt,init_image,frames\n{rows}")
+        sample("sample_dit.py", job)
+    assert "1 drawn" in capsys.readouterr().out.splitlines()[-1]
+
+
+@both
+def test_a_row_that_cannot_be_drawn_stops_the_job_before_any_is(script, model, tmp_path, capsys):
+    picture(0, 32, 32).save(tmp_path / "a.png")
+    (tmp_path / "p.csv").write_text("prompt,init_image,strength\ncat,,\ndog,a.png,0.1")
+    job = f"--model {model} --prompts {tmp_path}/p.csv --steps 10 --guidance-interval 0.2:0.8 --out {tmp_path}/out"
+    assert "for the prompt 'dog'" in refusal(capsys, sample, script, job) and not stamps(tmp_path / "out")

@@ -17,8 +17,8 @@ from common.sampling.flow import FlowScheduler
 from common.sampling.forecast import evaluated_steps
 from common.sampling.shortcuts import Shortcuts
 from common.sampling.solvers import follow_scheduler, forecast_euler, forecast_scheduler, multistep
-from common.sdxl.files import choose_scheduler
 from common.sdxl.pipeline import SDXLPipeline
+from common.sdxl.schedules import choose_scheduler
 from testbed import models
 from testbed.local_ranks import run_ranks
 from testbed.recorder import capture
@@ -152,7 +152,7 @@ def test_fast_stands_for_other_flags(trained, sdxl, tmp_path):
     cases = [
         (sample_dit, trained, "", "--solver multistep --steps 9"),
         (sample_dit, trained, "--solver euler", "--forecast 0.667"),
-        (sample_sdxl, sdxl, "", "--scheduler unipc --karras --steps 9"),
+        (sample_sdxl, sdxl, "", "--scheduler unipc --spacing trailing --steps 9"),
         (sample_sdxl, sdxl, "--scheduler ddim", "--forecast 0.667"),
     ]
     for i, (script, model, chosen, meant) in enumerate(cases):

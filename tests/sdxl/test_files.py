@@ -1,17 +1,21 @@
 """Loading SDXL: single files, LoRAs and precisions."""
 
+import json
+import shutil
+
 import diffusers
 import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import sample_sdxl
 from common.errors import UserError
 from common.sdxl.files import load_sdxl
+from common.sdxl.pipeline import SDXLPipeline
 from testbed import models
-from tests.helpers import LDM_VAE, call, error, pngs, rename, seeded, write_lora
+from tests.helpers import LDM_UNET, LDM_VAE, call, error, pngs, refusal, rename, seeded, write_lora
 
 
 def test_loras_add_up_on_top_of_linfusion(sdxl, linfusion, tmp_path):
@@ -32,31 +36,6 @@ def test_force_upcast_keeps_the_vae_in_fp32(sdxl):
     assert (pipe.unet.dtype, pipe.vae.dtype) == (torch.float16, torch.float32)
 
 
-def part(kind):
-    return int(kind == "attentions")
-
-
-# For one layer a block.
-UNET = [
-    (r"(resnets\.\d)\.norm1", r"\1.in_layers.0"),
-    (r"(resnets\.\d)\.conv1", r"\1.in_layers.2"),
-    (r"(resnets\.\d)\.norm2", r"\1.out_layers.0"),
-    (r"(resnets\.\d)\.conv2", r"\1.out_layers.3"),
-    ("time_emb_proj", "emb_layers.1"),
-    ("conv_shortcut", "skip_connection"),
-    (r"time_embedding.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
-    (r"add_embedding.linear_(\d)", lambda m: f"label_emb.0.{2 * int(m[1]) - 2}"),
-    ("^conv_in", "input_blocks.0.0"),
-    ("^conv_norm_out", "out.0"),
-    ("^conv_out", "out.2"),
-    (r"down_blocks.(\d).downsamplers.0.conv", lambda m: f"input_blocks.{2 * int(m[1]) + 2}.0.op"),
-    (r"down_blocks.(\d).(\w+).0", lambda m: f"input_blocks.{2 * int(m[1]) + 1}.{part(m[2])}"),
-    (r"up_blocks.(\d).upsamplers.0", lambda m: f"output_blocks.{2 * int(m[1]) + 1}.2"),
-    (r"up_blocks.(\d).(\w+).(\d)", lambda m: f"output_blocks.{2 * int(m[1]) + int(m[3])}.{part(m[2])}"),
-    (r"mid_block.(\w+).(\d)", lambda m: f"middle_block.{2 * int(m[2]) + part(m[1])}"),
-]
-
-
 OPEN_CLIP = [
     (r"text_model\.", ""),
     ("embeddings.position_embedding.weight", "positional_embedding"),
@@ -70,7 +49,10 @@ OPEN_CLIP = [
 ]
 
 
-def test_a_single_file_equals_its_folder(tmp_path):
+@pytest.fixture(scope="module")
+def single(tmp_path_factory):
+    """A pipeline, its tensors as a single file has them, and a folder with its configs."""
+    tmp_path = tmp_path_factory.mktemp("single")
     # The loader tells the two text encoders apart by their widths, which add up to the UNet's 32.
     encoders = {
         "text_encoder": transformers.CLIPTextModel(models.clip_config(12, 16)).eval(),
@@ -82,7 +64,7 @@ def test_a_single_file_equals_its_folder(tmp_path):
     pipe.save_pretrained(tmp_path / "config")
     for file in tmp_path.glob("config/*/*.safetensors"):
         file.unlink()
-    state = {f"model.diffusion_model.{rename(k, UNET)}": v for k, v in pipe.unet.state_dict().items()}
+    state = {f"model.diffusion_model.{rename(k, LDM_UNET)}": v for k, v in pipe.unet.state_dict().items()}
     state |= {f"first_stage_model.{rename(k, LDM_VAE)}": v for k, v in pipe.vae.state_dict().items()}
     for key, value in pipe.text_encoder.state_dict().items():
         state[f"conditioner.embedders.0.transformer.text_model.{key.removeprefix('text_model.')}"] = value
@@ -92,15 +74,91 @@ def test_a_single_file_equals_its_folder(tmp_path):
         second[key.replace("q_proj.", "in_proj_")] = torch.cat(
             [second.pop(key.replace("q_proj", f"{x}_proj")) for x in "qkv"]
         )
-    save_file(
-        state | {f"conditioner.embedders.1.model.{k}": v for k, v in second.items()}, tmp_path / "model.safetensors"
-    )
+    return pipe, state | {f"conditioner.embedders.1.model.{k}": v for k, v in second.items()}, tmp_path / "config"
 
-    loaded = load_sdxl(str(tmp_path / "model.safetensors"), config=str(tmp_path / "config"))
-    for name in ("unet", "vae", *encoders):
+
+def test_a_single_file_equals_its_folder(single, tmp_path):
+    pipe, state, config = single
+    save_file(state, tmp_path / "model.safetensors")
+    loaded = load_sdxl(str(tmp_path / "model.safetensors"), config=str(config))
+    for name in ("unet", "vae", "text_encoder", "text_encoder_2"):
         torch.testing.assert_close(getattr(loaded, name).state_dict(), getattr(pipe, name).state_dict(), atol=0, rtol=0)
 
     job = "--prompt cat --negative-prompt red --steps 3 --height 64 --width 48 --device cpu"
-    call(sample_sdxl, f"--model {tmp_path}/model.safetensors --config {tmp_path}/config {job} --out {tmp_path}/out")
+    call(sample_sdxl, f"--model {tmp_path}/model.safetensors --config {config} {job} --out {tmp_path}/out")
     stock = pipe("cat", negative_prompt="red", num_inference_steps=3, height=64, width=48, generator=seeded())
     assert np.abs(pngs(tmp_path / "out")[0] - np.asarray(stock.images[0])).max() <= 1
+
+
+MARK = torch.tensor([])
+V = {"prediction_type": "v_prediction"}
+ZERO_SNR = V | {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+EDM = {"edm_mean": torch.tensor([-1.6, 1.4, -0.2, 2.7]).view(1, 4, 1, 1), "edm_std": torch.tensor([8.5, 6, 6.5, 5.2])}
+COS_XL = {"sigma_max": 120.0, "sigma_data": 1.0, "sigma_schedule": "exponential"} | V
+
+
+@pytest.mark.parametrize(
+    ("marks", "options", "kind", "config"),
+    [
+        ({"v_pred": MARK}, {}, "EulerDiscrete", V),
+        ({"v_pred": MARK, "ztsnr": MARK}, {}, "EulerDiscrete", ZERO_SNR),
+        ({"v_pred": MARK, "ztsnr": MARK}, {"scheduler": "dpmpp_2m"}, "DPMSolverMultistep", ZERO_SNR),
+        ({"v_pred": MARK}, {"prediction": "epsilon"}, "EulerDiscrete", {}),
+        ({}, {"prediction": "v", "scheduler": "euler_a"}, "EulerAncestralDiscrete", V),
+        (EDM, {}, "EDMDPMSolverMultistep", {}),
+        (EDM, {"scheduler": "euler"}, "EDMEuler", {}),
+        (EDM, {"solver": "multistep"}, "EDMDPMSolverMultistep", {}),
+        ({"edm_vpred.sigma_max": torch.tensor([120.0])}, {}, "EDMEuler", COS_XL),
+    ],
+)
+def test_a_file_is_sampled_as_it_says(marks, options, kind, config, single, tmp_path):
+    pipe, state, configs = single
+    save_file(state | marks, path := tmp_path / "model.safetensors")
+    kind = getattr(diffusers, f"{kind}Scheduler")
+    scheduler = kind(**config) if "EDM" in kind.__name__ else kind.from_config(pipe.scheduler.config, **config)
+    stock = diffusers.StableDiffusionXLPipeline(**pipe.components | {"scheduler": scheduler}, add_watermarker=False)
+    job = dict(height=32, width=32, num_inference_steps=4, guidance_rescale=0.7)
+    wanted = stock("cat", generator=seeded(), output_type="latent", **job).images
+    with SDXLPipeline.from_single_file(path, config=str(configs), device="cpu", **options) as ours:
+        found = ours("cat", output_type="pt", **job)
+    raw = wanted * EDM["edm_std"].view(4, 1, 1) / 0.5 + EDM["edm_mean"] if marks is EDM else wanted / 0.13025
+    assert error(found.latents, wanted) < 1e-4
+    assert error(found.images, (pipe.vae.decode(raw)[0].detach().clamp(-1, 1) + 1) / 2) < 1e-4
+
+
+def test_a_scheduler_that_cannot_serve_the_file_is_refused(single, tmp_path, capsys):
+    _, state, configs = single
+    for marks, flags, cause in [
+        (EDM, "--scheduler ddim", "can't sample an EDM model"),
+        (EDM, "--spacing trailing", "no --spacing"),
+        ({"v_pred": MARK, "ztsnr": MARK}, "--scheduler heun", "no zero terminal SNR"),
+    ]:
+        save_file(state | marks, path := tmp_path / "model.safetensors")
+        job = f"--model {path} --config {configs} --prompt a --out {tmp_path} {flags}"
+        assert cause in refusal(capsys, call, sample_sdxl, job)
+
+
+def test_another_unet_from_a_file_or_a_folder(sdxl_kin, tmp_path):
+    wanted = models.sdxl_unet("tiny").state_dict()
+    save_file(wanted, tmp_path / "lightning.safetensors")
+    save_file(
+        {f"model.diffusion_model.{rename(k, LDM_UNET)}": v for k, v in wanted.items()}, tmp_path / "ldm.safetensors"
+    )
+    for name in ("lightning", "ldm"):
+        found = load_sdxl(sdxl_kin / "sdxl", unet=f"{tmp_path}/{name}.safetensors").unet.state_dict()
+        torch.testing.assert_close(found, wanted)
+    for folder in ("lcm", "lcm/unet"):
+        assert load_sdxl(sdxl_kin / "sdxl", unet=sdxl_kin / folder).unet.config.time_cond_proj_dim == 16
+
+
+def test_what_diffusers_ignores_reaches_the_user(sdxl, tmp_path, capsys):
+    load_sdxl(sdxl)
+    assert "warning" not in capsys.readouterr().err
+    model = shutil.copytree(sdxl, tmp_path / "model")
+    file = model / "unet/diffusion_pytorch_model.safetensors"
+    save_file({k: v.clone() for k, v in load_file(file).items()} | {"extra.weight": torch.ones(1)}, file)
+    file = model / "scheduler/scheduler_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"new_setting": 1}))
+    load_sdxl(model)
+    said = capsys.readouterr().err
+    assert "extra.weight" in said and "new_setting" in said

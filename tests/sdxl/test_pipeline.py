@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 import sample_sdxl
 from common.pixels import psnr
 from common.runtime import ranks
-from common.sdxl.files import SCHEDULERS
 from common.sdxl.pipeline import SDXLPipeline
+from common.sdxl.schedules import SCHEDULERS
 from testbed import models
 from testbed.local_ranks import run_ranks
 from testbed.peer import distrifuser

@@ -1,0 +1,181 @@
+"""Reading a LoRA or one of its relatives, as kohya's scripts, LyCORIS, diffusers or PEFT saved it."""
+
+import collections
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..console import warn
+from ..errors import UserError, loading
+from ..files import read_json
+from . import hub
+
+PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
+# How a key ends, after its layer's name -> what we call that part.
+PARTS = {
+    r"[._]lora(?:_linear_layer)?[._](?:down|A)(?:\.\w+)?\.weight": "down",
+    r"[._]lora(?:_linear_layer)?[._](?:up|B)(?:\.\w+)?\.weight": "up",
+    r"\.lora_B(?:\.\w+)?\.bias": "up_bias",
+    r"\.lora_mid\.weight": "mid",
+    r"\.lora_embedding_A": "table_down",
+    r"\.lora_embedding_B": "table_up",
+    r"\.lora_magnitude_vector(?:\.\w+)*": "magnitude",
+    r"\.(?:diff|w_norm)": "diff",
+    r"\.(?:diff_b|b_norm)": "diff_bias",
+    r"\.(alpha|dora_scale|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2))": None,  # as it is
+}
+
+
+@dataclass
+class Update:
+    """One layer's tensors."""
+
+    parts: dict[str, Tensor] = field(default_factory=dict)
+    factor: float | None = None  # alpha / rank, where a config gives it
+
+
+@dataclass
+class Adapter:
+    name: str
+    updates: dict[str, Update] = field(default_factory=lambda: collections.defaultdict(Update))  # by the file's names
+    embeddings: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # bundled: a word -> an encoder -> vectors
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # all, for hashing
+
+    @property
+    def factors(self) -> list[float | None]:
+        return [self.updates[name].factor for name in sorted(self.updates)]
+
+
+def split_scale(text: str, flag: str = "--lora") -> tuple[str, float]:
+    """PATH[:SCALE] -> the two."""
+    path, _, scale = text.rpartition(":")
+    if not path or Path(text).exists():
+        return text, 1.0
+    try:
+        if math.isfinite(float(scale)):
+            return path, float(scale)
+    except ValueError:
+        pass
+    raise UserError(f"{flag} {text}: write the scale as a number, such as {path}:0.8")
+
+
+def _choose(name: str, files: Iterable[str], components: Iterable[str]) -> list[str]:
+    """Of a folder's files, the one adapter, or PEFT's one for each component."""
+    weights = [file for file in sorted(files) if hub.is_weights_file(file) and not Path(file).name.startswith(".")]
+    weights = [file for file in weights if file.lower().endswith(".safetensors")] or weights
+    own = [file for file in weights if "/" not in file]
+    if len(own) > 1:
+        raise UserError(f"'{name}' holds {len(own)} files: name one, such as {name}/{own[0]} ({', '.join(own[:20])})")
+    chosen = own or [file for file in weights if re.fullmatch(rf"({'|'.join(components)})/adapter_model\.\w+", file)]
+    if not chosen:
+        raise UserError(f"'{name}' holds no weights at its top: name the file")
+    return chosen
+
+
+def _fetch(repository: str, file: str) -> Path:
+    """The file, and PEFT's config if that lies beside it."""
+    from huggingface_hub import snapshot_download
+
+    wanted = [re.sub(r"([*?\[])", r"[\1]", file), str(Path(file).with_name(PEFT_CONFIG))]
+    return Path(snapshot_download(repository, allow_patterns=wanted), file)
+
+
+def find_files(name: str, components: Iterable[str] = ()) -> list[Path]:
+    """For a file, a folder, OWNER/NAME or OWNER/NAME/FILE."""
+    path = Path(name)
+    if path.is_dir():
+        inside = (str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern))
+        return [path / file for file in _choose(name, inside, components)]
+    if hub.is_repository(name):
+        return [_fetch(name, file) for file in _choose(name, hub.list_files(name), components)]
+    remote = re.fullmatch(f"({hub.REPOSITORY})/(.+)", name)
+    if remote and not Path(remote[1]).exists():
+        path = _fetch(*remote.groups())
+    if not path.is_file():
+        raise UserError(f"there is no file '{name}': give a file, a folder, OWNER/NAME or OWNER/NAME/FILE")
+    return [path]
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The contents, and the header's notes."""
+    if path.suffix.lower() != ".safetensors":
+        return torch.load(path, map_location="cpu", weights_only=True), {}
+    with safe_open(path, "pt") as opened:
+        return load_file(path), opened.metadata() or {}
+
+
+def _peft_factor(config: Mapping[str, Any], layer: str) -> float:
+    """A pattern is a regular expression for the end of a layer's name."""
+
+    def setting(patterns: str, default: float) -> float:
+        matches = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", layer))
+        return next(matches, default)
+
+    rank = setting("rank_pattern", config["r"])
+    alpha = setting("alpha_pattern", config.get("lora_alpha", config.get("alpha", rank)))
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _configs(path: Path, notes: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """PEFT's config for the keys of each prefix. diffusers keeps them in the header."""
+    configs: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for key, value in json.loads(notes.get("lora_adapter_metadata", "{}")).items():
+        component, dot, setting = key.rpartition(".")
+        configs[component + dot][setting] = value
+    if not configs and path.with_name(PEFT_CONFIG).is_file():
+        configs[PEFT_PREFIX] = read_json(path.with_name(PEFT_CONFIG))
+    return configs
+
+
+def add_tensors(
+    adapter: Adapter, tensors: Mapping[str, Tensor], configs: Mapping[str, Mapping[str, Any]], component: str = ""
+) -> None:
+    """component: what the keys belong to, if they don't say."""
+    unknown = []
+    for key, tensor in tensors.items():
+        adapter.tensors[component + key] = tensor
+        if bundled := re.fullmatch(r"bundle_emb\.(.+)\.(\w+)", key):
+            adapter.embeddings.setdefault(bundled[1], {})[bundled[2]] = tensor
+            continue
+        endings = ((re.search(f"{ending}$", key), part) for ending, part in PARTS.items())
+        match, part = next(((match, part) for match, part in endings if match), (None, None))
+        if match is None:
+            unknown.append(key)
+            continue
+        layer = key[: match.start()]
+        update = adapter.updates[component + layer.replace(PEFT_PREFIX, "").replace(".processor.", ".")]
+        if update.parts.setdefault(part or match[1], tensor) is not tensor:
+            unknown.append(key)  # a second adapter in the same file
+        for prefix, config in configs.items():
+            if layer.startswith(prefix):
+                update.factor = _peft_factor(config, layer.removeprefix(prefix))
+    if unknown:
+        kinds = "LoRA, LoCon, DoRA, LoHa or LoKr"
+        raise UserError(f"the LoRA '{adapter.name}' has {len(unknown)} tensors of no {kinds}: {', '.join(unknown[:4])}")
+    if not configs and any(key.startswith(PEFT_PREFIX) for key in tensors):
+        warn(f"'{adapter.name}' has no {PEFT_CONFIG} beside it, so its alpha is taken to be its rank")
+
+
+def read_adapter(source: str | Path | Mapping[str, Tensor], components: Iterable[str] = ()) -> Adapter:
+    """components: the models that it may be for. PEFT saves each one's adapter in a folder of that name."""
+    adapter = Adapter("the tensors given" if isinstance(source, Mapping) else str(source))
+    with loading("LoRA", adapter.name):
+        if isinstance(source, Mapping):
+            add_tensors(adapter, source, {})
+        else:
+            for path in find_files(str(source), components):
+                tensors, notes = read_tensors(path)
+                by_folder = path.parent.name in components and path.stem == "adapter_model"
+                add_tensors(adapter, tensors, _configs(path, notes), f"{path.parent.name}." if by_folder else "")
+    if not adapter.tensors:
+        raise UserError(f"the LoRA '{adapter.name}' is empty")
+    return adapter

@@ -1,0 +1,185 @@
+"""What a diffusers script does to a pipeline between calls: reading and replacing its parts, `to`, embeddings."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..console import warn
+from ..errors import UserError
+from ..models.vae import VAE
+from ..models.vae_files import safe_dtype
+from ..runtime.graphs import prepare_compiler
+from .controlnet import check_controlnet
+from .denoiser import Options
+from .embeddings import ENCODERS, Embeddings
+from .loading import COMPONENTS, listed
+from .loras import LoraMethods
+from .unet import check_unet, convert, tune
+
+OF_STOCK = (*COMPONENTS, "config", "image_processor", "vae_scale_factor", "encode_prompt", "default_sample_size")
+# They choose kernels or save memory, and change no picture.
+NOT_APPLIED = ("enable_xformers_memory_efficient_attention", "enable_attention_slicing", "enable_vae_slicing")
+NOT_APPLIED += ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "fuse_qkv_projections")  # type: ignore[assignment]
+
+
+class Components(LoraMethods):
+    """The part of `SDXLPipeline` that holds the models."""
+
+    world: Any
+    options: Options
+    control_scales: list[float]
+    _controlnets: list[Any]
+    _release_graphs: Callable[[], None]
+
+    def _take_stock(self) -> None:
+        stock = self.stock
+        if hasattr(stock.unet, "peft_config") and stock.unet.peft_config:  # adapters that diffusers has loaded
+            stock.fuse_lora()
+            stock.unload_lora_weights()
+        self.embeddings = stock.embeddings = vars(stock).get("embeddings") or Embeddings(stock)
+        self._start_loras()
+        stock.load_textual_inversion = self.load_textual_inversion
+        for encoder in filter(None, (stock.text_encoder, stock.text_encoder_2)):
+            encoder.to(self.device)
+        self.vae = stock.vae
+        if not self.engines:
+            tune(stock.unet.to(self.device))
+
+    def _check_stock(self) -> None:
+        """What diffusers can do to a UNet, and our forward pass would not see."""
+        unet = self.stock.unet
+        changes = {
+            "FreeU": getattr(unet.up_blocks[0], "s1", None),
+            "an IP-Adapter": unet.encoder_hid_proj is not None,
+            "an adapter put into the UNet itself, and not by load_lora_weights,": getattr(unet, "peft_config", None),
+        }
+        for name, present in changes.items():
+            if present:
+                raise UserError(f"{name} is not supported")
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stock.unet.dtype
+
+    @property
+    def scheduler(self) -> Any:
+        return self.stock.scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        self.stock.scheduler = scheduler
+
+    @property
+    def vae(self) -> VAE:
+        if self._vae.model is not self.stock.vae:
+            self.vae = self.stock.vae
+        return self._vae
+
+    @vae.setter
+    def vae(self, vae: Any) -> None:
+        model = vae.model if isinstance(vae, VAE) else vae
+        self.stock.vae = torch.nn.Module.to(model, self.device, safe_dtype(model.config, model.dtype))
+        self._vae = VAE(model)
+
+    def _uncompiled(self, model: Any) -> Any:
+        """A script's `torch.compile(...)` asks for what `compile=True` does."""
+        if hasattr(model, "_orig_mod"):
+            prepare_compiler()
+            self.options = dataclasses.replace(self.options, compile=True)
+        self._release_graphs()
+        return getattr(model, "_orig_mod", model)
+
+    @property
+    def unet(self) -> Any:
+        return self.stock.unet
+
+    @unet.setter
+    def unet(self, unet: Any) -> None:
+        unet = self._uncompiled(unet)
+        if unet is not self.stock.unet and (self.engines or self._loras.bound):
+            raise UserError("the UNet can't be replaced under an engine or a LoRA: give it to from_pretrained")
+        check_unet(unet)
+        self.stock.unet = unet
+        tune(unet.to(self.device))
+
+    @property
+    def controlnet(self) -> Any:
+        return self._controlnets[0] if len(self._controlnets) == 1 else list(self._controlnets)
+
+    @controlnet.setter
+    def controlnet(self, nets: Any) -> None:
+        self._controlnets = []
+        for net in map(self._uncompiled, listed(nets or [])):
+            check_controlnet(net, self.stock.unet)
+            net = copy.deepcopy(net) if net in self._controlnets else net  # stale activations are kept by layer
+            if net.dtype != self.dtype:
+                convert(net, self.dtype)
+            tune(net.to(self.device))
+            self._controlnets.append(net)
+        self.control_scales = [1.0] * len(self._controlnets)
+
+    def to(self, *places: Any, device: Any = None, dtype: Any = None, torch_dtype: Any = None) -> Self:
+        """The device is the rank's own, from the start. The precision may change."""
+        dtype = dtype or torch_dtype or next((place for place in places if isinstance(place, torch.dtype)), None)
+        device = device or next((place for place in places if not isinstance(place, torch.dtype)), None)
+        if device is not None and torch.device(device).type != self.device.type:
+            kind = torch.device(device).type
+            raise UserError(f"this pipeline runs on {self.device}: give device={kind!r} to from_pretrained")
+        if dtype not in (None, self.dtype):
+            if self.engines:
+                raise UserError("an engine has the precision that it was built with")
+            self._release_graphs()
+            for model in (self.stock.unet, *self._controlnets):
+                convert(model, dtype)
+                tune(model)
+            for encoder in filter(None, (self.stock.text_encoder, self.stock.text_encoder_2)):
+                encoder.to(dtype)
+            torch.nn.Module.to(self.stock.vae, safe_dtype(self.stock.vae.config, dtype))
+        return self
+
+    def load_textual_inversion(
+        self,
+        source: str | Path | Tensor | Mapping[str, Tensor],
+        token: str | Sequence[str] | None = None,
+        tokenizer: Any = None,
+        text_encoder: Any = None,
+        weight_name: str | None = None,
+    ) -> None:
+        """A file with both encoders' vectors or, as in diffusers, a tensor for one. The tokenizers stay as they are."""
+        tokens = listed(token)
+        if isinstance(source, str | Path):
+            self.embeddings.load("/".join(filter(None, (str(source), weight_name))), tokens[0])
+            return
+        if token is None:
+            raise UserError("tensors need the word that stands for them: give token=")
+        if isinstance(source, Tensor):
+            chosen = text_encoder or self.stock.text_encoder
+            source = {key: source for key, name in ENCODERS.items() if getattr(self.stock, name) is chosen}
+        parts = {key: x.reshape(-1, x.shape[-1]).tensor_split(len(tokens)) for key, x in source.items()}
+        words = {word: {key: rows[i] for key, rows in parts.items()} for i, word in enumerate(tokens)}
+        self.embeddings.add_all(words, str(token))
+
+    def enable_vae_tiling(self) -> None:
+        self.stock.vae.enable_tiling()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in OF_STOCK:
+            return getattr(self.stock, name)
+        if name in NOT_APPLIED:
+            return lambda *_, **__: warn(f"{name} is not applied: this pipeline has its own kernels and placement")
+        raise AttributeError(f"{type(self).__name__} does not support {name}: docs/sdxl-python.md lists what it does")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in COMPONENTS:
+            setattr(self.stock, name, value.to(self.device) if isinstance(value, torch.nn.Module) else value)
+        else:
+            super().__setattr__(name, value)

@@ -1,0 +1,76 @@
+"""What the UNet is told in a call: the text, and the sizes. With guidance, the negative prompt's rows come first."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from .call import Call, Size, Text
+from .embeddings import Embeddings
+from .text import Reading, count_windows, encode_prompt
+
+
+def _each(text: Text, name: str, count: int) -> list[Any]:
+    texts = [text] * count if text is None or isinstance(text, str) else list(text)
+    if len(texts) != count:
+        raise UserError(f"{name} has {len(texts)} texts for {count} prompts: give one, or one for each")
+    return texts
+
+
+def encode_text(stock: Any, call: Call, guided: bool, embeddings: Embeddings) -> tuple[Tensor, Tensor]:
+    """-> features (rows, L, D) and pooled features (rows, P)."""
+    reading = Reading(call.prompt_weights, embeddings)
+    sides = ["negative_", ""] if guided else [""]
+    texts = {
+        side: list(zip(*(_each(getattr(call, side + n), side + n, call.prompts) for n in ("prompt", "prompt_2"))))
+        for side in sides
+    }
+    given = {side: getattr(call, f"{side}prompt_embeds") for side in sides}
+    window = stock.tokenizer_2.model_max_length
+    windows = max(
+        count_windows(stock, *(text for pair in texts[side] for text in pair), reading=reading)
+        if given[side] is None
+        else max(given[side].shape[1] // window, 1)
+        for side in sides
+    )
+
+    @functools.cache
+    def encode(text: str | None, text_2: str | None, clip_skip: int) -> tuple[Tensor, Tensor]:
+        return encode_prompt(stock, text, windows, reading._replace(clip_skip=clip_skip), text_2)
+
+    halves = []
+    for side in sides:
+        features, pooled = given[side], getattr(call, f"{side}pooled_prompt_embeds")
+        if features is None:
+            clip_skip = 0 if side else call.clip_skip or 0  # diffusers skips for the prompt only
+            features, own = map(torch.cat, zip(*(encode(*pair, clip_skip) for pair in texts[side])))
+            pooled = own if pooled is None else pooled
+        halves.append([x.to(stock.text_encoder_2.device, stock.unet.dtype) for x in (features, pooled)])
+    shapes = {tuple(features.shape) for features, _ in halves}
+    if len(shapes) > 1 or halves[0][0].shape[2] != stock.unet.config.cross_attention_dim:
+        wanted = f"(prompts, tokens, {stock.unet.config.cross_attention_dim})"
+        raise UserError(f"prompt_embeds and the negative ones must both be {wanted}, not {sorted(shapes)}")
+    features, pooled = (torch.cat(parts).repeat_interleave(call.num_images_per_prompt, 0) for parts in zip(*halves))
+    return features, pooled
+
+
+def size_count(stock: Any) -> int:
+    """How many numbers the UNet is told: 6, or 5 if it is a refiner."""
+    config = stock.unet.config
+    sizes = config.projection_class_embeddings_input_dim - stock.text_encoder_2.config.projection_dim
+    return sizes // config.addition_time_embed_dim
+
+
+def time_ids(stock: Any, call: Call, size: Size, guided: bool) -> Tensor:
+    """(rows, 6): the original size, the crop's corner and the target size. A refiner has a score for the last."""
+    original, target = call.original_size or size, call.target_size or size
+    own: list[float] = [*original, *call.crops_coords_top_left, *target]
+    negative = own
+    corner = call.negative_crops_coords_top_left
+    if call.negative_original_size or call.negative_target_size or any(corner):
+        negative = [*(call.negative_original_size or original), *corner, *(call.negative_target_size or target)]
+    if size_count(stock) == 5:
+        own, negative = [*own[:4], call.aesthetic_score], [*negative[:4], call.negative_aesthetic_score]
+    return torch.tensor([negative, own] if guided else [own], dtype=torch.float32).repeat_interleave(call.batch, 0)

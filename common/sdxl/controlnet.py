@@ -1,0 +1,91 @@
+"""ControlNets (arXiv 2302.05543): loading one, and its forward pass, which runs in the UNet's bands."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import UserError, loading
+from ..models import hub
+from ..models.adapter_files import find_files, read_tensors
+from .unet import UNet
+
+SAME_AS_UNET = ("block_out_channels", "layers_per_block", "cross_attention_dim", "addition_embed_type")
+SAME_AS_UNET += ("projection_class_embeddings_input_dim",)  # type: ignore[assignment]
+
+
+class Control(NamedTuple):
+    """What one ControlNet is given in a step."""
+
+    text_kv: Tensor
+    hint: Tensor  # (B, C, h, w): the embedded control picture, of this rank's band
+    scales: Tensor  # (B, residuals)
+
+
+def _load_file(name: str, dtype: torch.dtype) -> Any:
+    from diffusers import ControlNetModel
+
+    (path,) = find_files(name)
+    tensors, _ = read_tensors(path)
+    if any(word in key for key in tensors for word in ("task_embedding", "lllite", "lora_controlnet", "adapter.body")):
+        raise UserError(f"'{name}' is a Union, LLLite, LoRA or T2I adapter: use a plain ControlNet for SDXL")
+    beside = {"config": str(path.parent)} if path.with_name("config.json").is_file() else {}
+    return ControlNetModel.from_single_file(str(path), dtype=dtype, **beside)
+
+
+def load_controlnet(name: str, dtype: torch.dtype) -> Any:
+    """From a folder, a hub name or a single file, whose config lies beside it or is diffusers' for its size."""
+    from diffusers import ControlNetModel
+
+    def load_folder(variant: str | None) -> Any:
+        model, report = ControlNetModel.from_pretrained(path, variant=variant, dtype=dtype, output_loading_info=True)
+        return model, [*report["unexpected_keys"], *report["missing_keys"]]
+
+    with loading("ControlNet", name):
+        if hub.is_weights_file(name):
+            return _load_file(name, dtype)
+        if not (Path(name).is_dir() or hub.is_repository(name) or Path(path := hub.locate(name)).is_dir()):
+            raise UserError(f"there is no ControlNet at '{name}': give a folder, a file or a hub name")
+        path = hub.locate(name)
+        model, unfit = hub.either_variant(load_folder, dtype != torch.float32)
+    if unfit:
+        raise UserError(f"'{name}' is no plain ControlNet, and differs in {len(unfit)} tensors: {', '.join(unfit[:3])}")
+    return model
+
+
+def check_controlnet(net: Any, unet: Any) -> None:
+    if type(net).__name__ != "ControlNetModel" or net.config.global_pool_conditions:
+        raise UserError(f"a {type(net).__name__} is not supported here: use a plain ControlNet, without global pooling")
+    for key in SAME_AS_UNET:
+        ours, theirs = (
+            torch.tensor(v).tolist() if isinstance(v, tuple) else v for v in (unet.config[key], net.config[key])
+        )
+        if ours != theirs:
+            raise UserError(f"the ControlNet has {key}={theirs!r} and the UNet {ours!r}: use one made for SDXL")
+
+
+def embed_hint(net: Any, pixels: Tensor) -> Tensor:
+    """(B, 3, H, W) in [-1, 1] -> (B, C, h, w). It is the same at every step."""
+    pixels = (pixels + 1) / 2
+    if net.config.controlnet_conditioning_channel_order == "bgr":
+        pixels = pixels.flip(1)
+    return net.controlnet_cond_embedding(pixels.to(net.device, net.dtype))
+
+
+class ControlNet(UNet):
+    """The UNet's way down, on other weights."""
+
+    def residuals(
+        self, sample: Tensor, timestep: Tensor, pooled: Tensor, time_ids: Tensor, control: Control, shallow: bool
+    ) -> list[Tensor]:
+        """For the output of `conv_in` and, unless `shallow`, for each skip and for the middle."""
+        net = self.unet
+        features = [self.layers.conv_in(net.conv_in, sample[:, : net.config.in_channels]) + control.hint]
+        if not shallow:
+            middle, skips = self.down(features[0], self.embed(timestep, control.text_kv, pooled, time_ids))
+            self._descend(1 - len(net.down_blocks))
+            features += [*skips, middle]
+        convolutions = [*net.controlnet_down_blocks, net.controlnet_mid_block]  # all 1 x 1
+        scales = control.scales.to(sample.dtype).T[..., None, None, None]
+        return [convolve(x) * scale for convolve, x, scale in zip(convolutions, features, scales)]

@@ -1,0 +1,71 @@
+"""`SDXLPipeline` under diffusers' class names, with each one's own defaults and its meaning of `image`.
+
+Here a picture is stretched to the size, not cropped, and without a generator the noise is torch's global one.
+"""
+
+import copy
+from typing import Any, Self
+
+import torch
+from PIL import Image
+
+from .call import Size
+from .pipeline import SDXLPipeline
+from .start import own_size
+
+PICTURES = ("image", "mask_image", "control_image")
+
+
+def _stretched(pictures: Any, size: Size) -> Any:
+    if isinstance(pictures, list | tuple):
+        return [_stretched(picture, size) for picture in pictures]
+    return pictures.resize(size[::-1], Image.Resampling.LANCZOS) if isinstance(pictures, Image.Image) else pictures
+
+
+class DiffusionPipeline(SDXLPipeline):
+    """For any task: the arguments say which."""
+
+    @classmethod
+    def from_pipe(cls, pipe: SDXLPipeline, controlnet: Any = None) -> Self:
+        """On the very weights, ranks and LoRAs of `pipe`, which must stay open."""
+        twin = copy.copy(pipe)
+        twin.__class__ = cls
+        twin._share(controlnet)
+        return twin  # type: ignore[return-value]
+
+    def _size(self, arguments: dict[str, Any]) -> Size:
+        """What diffusers' pipeline for this task takes, where the call has no height or width."""
+        followed = arguments.get("image") if "image" in arguments else arguments.get("control_image")
+        is_latent = isinstance(followed, torch.Tensor) and followed.shape[1:2] == (4,)
+        if followed is None or ("mask_image" in arguments and not (self._controlnets or is_latent)):
+            return self.native, self.native
+        while isinstance(followed, list | tuple):
+            followed = followed[0]
+        return own_size(followed, self.vae.spatial)
+
+    def __call__(self, prompt: Any = None, prompt_2: Any = None, **arguments: Any) -> Any:  # type: ignore[override]
+        arguments = {name: value for name, value in arguments.items() if value is not None}
+        masked = "mask_image" in arguments
+        if self._controlnets and "control_image" not in arguments and "image" in arguments:
+            arguments["control_image"] = arguments.pop("image")
+        if "image" in arguments:
+            steered = bool(self._controlnets)
+            arguments.setdefault("strength", 0.9999 if masked else 0.8 if steered else 0.3)
+            if masked and not steered:
+                arguments.setdefault("guidance_scale", 7.5)
+            if steered and not masked:
+                arguments.setdefault("controlnet_conditioning_scale", 0.8)
+        height, width = self._size(arguments)
+        size = arguments.setdefault("height", height), arguments.setdefault("width", width)
+        arguments |= {name: _stretched(arguments[name], size) for name in PICTURES if name in arguments}
+        if "seed" not in arguments:
+            on_gpu = self.device.type == "cuda"
+            default = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+            arguments.setdefault("generator", default)
+        return super().__call__(prompt, prompt_2=prompt_2, **arguments)
+
+
+AutoPipelineForText2Image = AutoPipelineForImage2Image = AutoPipelineForInpainting = DiffusionPipeline
+StableDiffusionXLPipeline = StableDiffusionXLImg2ImgPipeline = StableDiffusionXLInpaintPipeline = DiffusionPipeline
+StableDiffusionXLControlNetPipeline = StableDiffusionXLControlNetImg2ImgPipeline = DiffusionPipeline
+StableDiffusionXLControlNetInpaintPipeline = DiffusionPipeline

@@ -1,0 +1,188 @@
+"""LoRAs for SDXL: the names that trainers give its layers, and diffusers' methods for loading and unloading them."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import UserError
+from ..models.adapter_files import read_adapter
+from ..models.adapters import Bound, Merged, bind, layer_names
+from .embeddings import Embeddings
+
+PREFIXES = {
+    "unet": ("lora_unet_", "unet.", "", "lycoris_", "diffusion_model.", "model.diffusion_model."),
+    "text_encoder": ("lora_te1_", "lora_te_", "text_encoder."),
+    "text_encoder_2": ("lora_te2_", "text_encoder_2."),
+}
+RESNET = {"norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3"}
+RESNET |= {"time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection"}
+ENDS = {"conv_in": "input_blocks.0.0", "conv_norm_out": "out.0", "conv_out": "out.2"}
+ENDS |= {"time_embedding.linear_1": "time_embed.0", "time_embedding.linear_2": "time_embed.2"}
+ENDS |= {"add_embedding.linear_1": "label_emb.0.0", "add_embedding.linear_2": "label_emb.0.2"}
+Scale = float | Mapping[str, float]  # for the whole adapter, or for each component
+
+
+def _original_name(unet: Any, name: str) -> str:
+    """In Stability's own code, which kohya's scripts use: there, the blocks of all levels are numbered in one row."""
+    inside = re.fullmatch(r"(?:(down|up)_blocks\.(\d+)|mid_block)\.(\w+)\.(\d+)\.(.+)", name)
+    if not inside:
+        return ENDS.get(name, name)
+    side, level, kind, index, rest = inside.groups()
+    rest = RESNET.get(rest, rest) if kind == "resnets" else rest
+    second = int(kind == "attentions")
+    if side is None:
+        return f"middle_block.{2 * int(index) + second}.{rest}"
+    row = len(unet.up_blocks[0].resnets)  # numbers that a level takes
+    first = int(level) * row
+    if kind == "downsamplers":
+        return f"input_blocks.{first + row}.0.op"
+    if kind == "upsamplers":
+        return f"output_blocks.{first + row - 1}.{1 + hasattr(unet.up_blocks[int(level)], 'attentions')}.conv"
+    if side == "down":
+        return f"input_blocks.{first + int(index) + 1}.{second}.{rest}"
+    return f"output_blocks.{first + int(index)}.{second}.{rest}"
+
+
+def _text_spellings(name: str) -> Iterator[str]:
+    """transformers has dropped `text_model` from one class, and early diffusers called q_proj `to_q`."""
+    bare = name.removeprefix("text_model.")
+    for each in (bare, re.sub(r"\.(q|k|v|out)_proj$", r".to_\1", bare)):
+        yield from (each, f"text_model.{each}")
+
+
+def sdxl_layers(stock: Any) -> dict[str, nn.Module]:
+    def unet_spellings(name: str) -> list[str]:
+        return [name, _original_name(stock.unet, name), name.replace("to_out.0", "to_out")]
+
+    layers = layer_names(stock.unet, PREFIXES["unet"], unet_spellings)
+    for component in ("text_encoder", "text_encoder_2"):
+        if encoder := getattr(stock, component):
+            layers |= layer_names(encoder, PREFIXES[component], _text_spellings)
+    return layers
+
+
+class LoraMethods:
+    """diffusers' methods, for `SDXLPipeline`. What is active is merged into the weights at once."""
+
+    stock: Any
+    engines: Mapping[str, Any]
+    embeddings: Embeddings
+
+    def _start_loras(self) -> None:
+        self._loras = _State()
+        # diffusers' own would wrap the layers, which our forward pass reads directly.
+        for name, method in vars(LoraMethods).items():
+            if callable(method) and not name.startswith("_"):
+                setattr(self.stock, name, getattr(self, name))
+
+    def _merge_loras(self, multiplier: float = 1.0) -> None:
+        state = self._loras
+        scaled = []
+        for name in state.active if state.enabled else ():
+            scale = state.scales[name]
+            for component in PREFIXES:
+                model = getattr(self.stock, component)
+                own = set(model.modules()) if model else set()
+                factor = scale.get(component, 1.0) if isinstance(scale, Mapping) else scale
+                factor *= multiplier if state.fused is None else state.fused
+                scaled += [(layer, update, factor) for layer, update in state.bound[name] if layer in own]
+        state.merged.set(scaled)
+
+    def load_lora_weights(
+        self,
+        source: str | Path | Mapping[str, Tensor],
+        adapter_name: str | None = None,
+        *,
+        weight_name: str | None = None,
+        subfolder: str | None = None,
+    ) -> None:
+        """A file, a folder, a hub name or tensors. As in diffusers, it becomes the one active adapter."""
+        state = self._loras
+        name = adapter_name or next(
+            f"default_{i}" for i in range(len(state.bound) + 1) if f"default_{i}" not in state.bound
+        )
+        if self.engines:
+            raise UserError("an engine's weights are fixed: give the LoRA to build_trt.py and to from_pretrained")
+        if name in state.bound:
+            raise UserError(f"an adapter named {name!r} is loaded already: choose another adapter_name")
+        if not isinstance(source, Mapping) and not Path(source).is_file():
+            source = "/".join(str(part) for part in (source, subfolder, weight_name) if part)
+        adapter = read_adapter(source, PREFIXES)
+        bound = bind(adapter, sdxl_layers(self.stock))
+        self.embeddings.add_all(adapter.embeddings, adapter.name)
+        state.bound[name] = bound
+        state.words[name] = list(adapter.embeddings)
+        self.set_adapters(name)
+
+    def _loaded(self, names: str | Sequence[str]) -> list[str]:
+        names = [names] if isinstance(names, str) else list(names)
+        if unknown := [name for name in names if name not in self._loras.bound]:
+            raise UserError(f"no adapter is named {unknown[0]!r}: those loaded are {list(self._loras.bound)}")
+        return names
+
+    def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Scale | Sequence[Scale] = 1.0) -> None:
+        names = self._loaded(adapter_names)
+        scales = list(adapter_weights) if isinstance(adapter_weights, Sequence) else [adapter_weights] * len(names)
+        if len(scales) != len(names):
+            raise UserError(f"{len(names)} adapters need as many weights, not {len(scales)}")
+        for scale in (scale for scale in scales if isinstance(scale, Mapping)):
+            if not set(scale) <= set(PREFIXES) or any(isinstance(value, Mapping) for value in scale.values()):
+                raise UserError(f"weights by block are not supported: give a number for each of {', '.join(PREFIXES)}")
+        self._loras.active = names
+        self._loras.scales |= {name: 1.0 if scale is None else scale for name, scale in zip(names, scales)}
+        self._merge_loras()
+
+    def get_active_adapters(self) -> list[str]:
+        return list(self._loras.active)
+
+    def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
+        state = self._loras
+        for name in self._loaded(adapter_names):
+            del state.bound[name]
+            self.embeddings.remove(state.words.pop(name))
+        state.active = [name for name in state.active if name in state.bound]
+        self._merge_loras()
+
+    def disable_lora(self) -> None:
+        self._loras.enabled = False
+        self._merge_loras()
+
+    def enable_lora(self) -> None:
+        self._loras.enabled = True
+        self._merge_loras()
+
+    def fuse_lora(self, *, lora_scale: float = 1.0, adapter_names: Sequence[str] | None = None) -> None:
+        """They are merged anyway. After this, unloading leaves them in the weights."""
+        self._loras.active = self._loaded(adapter_names or self._loras.active)
+        self._loras.fused = lora_scale
+        self._merge_loras()
+
+    def unfuse_lora(self) -> None:
+        self._loras.fused = None
+        self._merge_loras()
+
+    def unload_lora_weights(self) -> None:
+        state = self._loras
+        if state.fused is None:
+            self.delete_adapters(list(state.bound))
+        state.merged.keep()
+        state.reset()
+
+
+class _State:
+    """Pipelines that share their weights share this too."""
+
+    def __init__(self) -> None:
+        self.merged = Merged()
+        self.reset()
+
+    def reset(self) -> None:
+        self.bound: dict[str, Bound] = {}
+        self.words: dict[str, list[str]] = {}  # of the embeddings that came with each
+        self.scales: dict[str, Scale] = {}
+        self.active: list[str] = []
+        self.enabled = True
+        self.fused: float | None = None  # the scale at which they were
