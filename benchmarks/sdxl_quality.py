@@ -29,6 +29,7 @@ STEPS, GUIDANCE = 30, 3.0
 OURS: dict[str, dict[str, Any]] = {
     "exact": {"sync": "exact"},
     "stale": {},
+    "compressed": {"compress_kv": True},
     "naive": {"parallelism": "naive_patch"},
     "cache 3": {"sync": "exact", "cache_interval": 3},
     "stale, cache 3": {"cache_interval": 3},

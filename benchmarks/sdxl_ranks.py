@@ -56,7 +56,7 @@ def measure() -> dict[str, Any]:
                 latents[name] = rivals[name]()
             ranks.barrier()
 
-        seconds = race({name: functools.partial(run, name) for name in rivals}, 5)
+        seconds = race({name: functools.partial(run, name) for name in rivals}, 3)
     return {
         name: {
             "seconds": value,

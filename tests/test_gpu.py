@@ -59,6 +59,23 @@ def test_nccl_graphs_equal_eager(count, sdxl, linfusion):
         assert np.abs(graphed[2] - eager[2]).max() <= 1
 
 
+def steered(at):
+    torch.backends.cudnn.allow_tf32 = False
+    how = dict(controlnet=at / "canny", dtype="fp32", split_batch=False, warmup_steps=2, compress_kv=True)
+    found = []
+    with ranks.launch("cuda"):
+        for graphs in (True, False):
+            with SDXLPipeline.from_pretrained(at / "sdxl", cuda_graph=graphs, **how) as pipe:
+                pipe.prepare(JOB["height"], JOB["width"])
+                pipe.load_lora_weights(at / "ink.safetensors")
+                found.append(pipe("a cat", image=picture(0), mask_image=picture(1), control_image=picture(2), **JOB)[1])
+    return found
+
+
+def test_a_controlnet_a_mask_and_a_late_lora_under_graphs(sdxl_kin):
+    assert error(*run_ranks(2, steered, sdxl_kin, timeout=200)[0]) < 1e-4
+
+
 def test_compiled_bands_equal_eager(sdxl):
     cases = [{"split_batch": False, "compile": compiled} for compiled in (True, False)]
     compiled, eager = run_ranks(2, draw, sdxl, cases, timeout=240)[0]

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import sample_dit
+import sample_sdxl
 from tests.helpers import ROOT, call, encoded, picture, pngs, write_pictures, write_tar
 
 COMMIT = "a" * 40
@@ -137,3 +138,13 @@ def test_a_pipelines_name_serves_as_its_vae_and_its_text_encoder(hub, joyai, tmp
     call(sample_dit, f"{job}/local")
     assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1
     assert {name.split("/")[0] for name in hub.downloads if name.endswith(".safetensors")} == {"vae", "text_encoder"}
+
+
+def test_a_lora_in_a_repository_of_several(hub, sdxl_kin, tmp_path):
+    hub.files.update({name: (sdxl_kin / name).read_bytes() for name in ("ink.safetensors", "pixel.safetensors")})
+    job = f"--model {sdxl_kin}/sdxl --prompt cat --steps 2 --height 32 --width 32 --out {tmp_path}"
+    assert "holds 2 files" in run(hub, tmp_path, "sample_sdxl.py", *f"{job} --lora owner/name".split(), status=1)
+    run(hub, tmp_path, "sample_sdxl.py", *f"{job}/named --lora owner/name/pixel.safetensors:9".split())
+    call(sample_sdxl, f"{job}/local --lora {sdxl_kin}/pixel.safetensors:9")
+    assert hub.downloads == ["pixel.safetensors"]
+    assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1

@@ -47,6 +47,13 @@ def gather_bands(band: Tensor, sizes: Sequence[int], axis: int, group: Any = Non
     return [part.narrow(axis, 0, size) for part, size in zip(whole, sizes)]
 
 
+def _pool(table: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each band's (mean, variance) -> the picture's mean, and its variance within the bands and between them."""
+    means, variances = table.unbind(1)
+    mean = (means * shares).sum(0)
+    return mean, (variances * shares).sum(0), ((means - mean).square() * shares).sum(0)
+
+
 class Bands:
     """One rank's view.
 
@@ -72,6 +79,8 @@ class Bands:
         self.received = 0  # bytes
         self._buffers: dict[Hashable, Tensor] = {}
         self._shares: dict[int, Tensor] = {}
+        self._tables: dict[Hashable, tuple[Tensor, Tensor]] = {}  # each GroupNorm's moments, and the bands' shares
+        self._drifts: dict[Hashable, tuple[Tensor, Tensor]] = {}  # for the present step
         self._queued: list[list[Swap]] = []
         self._travelling: list[tuple[list[Any], object]] = []  # each with what must stay alive until it arrives
         self._unpack: list[tuple[Tensor, list[Tensor]]] = []
@@ -119,6 +128,7 @@ class Bands:
         for part, codes, scales in self._changes:
             part += restore(codes, scales)
         self._travelling, self._unpack, self._changes = [], [], []
+        self._drifts = {}
 
     def _exchange(self, swaps: list[Swap]) -> None:
         self._queued.append(swaps)
@@ -153,6 +163,16 @@ class Bands:
         older.copy_(rows)
         return extended
 
+    def keep_halo(self, layer: Hashable, x: Tensor) -> Tensor:
+        """Leaves `layer`'s buffers as `halo` would have, for an `x` that came with its halo."""
+        if self.remember:
+            ends = x[:, :, :: x.shape[2] - 1].permute(2, 0, 3, 1)[:, :, None]  # (2, B, 1, W, C)
+            rows = self._buffer((layer, "edges"), x, 2, *ends.shape)[0]
+            if self.extrapolate:
+                self._buffer((layer, "older"), x, *rows.shape).copy_(ends)
+            rows.copy_(ends)
+        return x
+
     def clear_border(self, x: Tensor) -> Tensor:
         """Zeros the halo rows that lie outside the picture, as a convolution's padding would."""
         for row in [0] * (self.index == 0) + [-1] * (self.index == self.count - 1):
@@ -169,18 +189,36 @@ class Bands:
         table = self._buffer((layer, "moments"), moments, self.count, *moments.shape)
         if self.level not in self._shares:  # made once, since a graph can't capture a copy from the host
             self._shares[self.level] = moments.new_tensor(self._rows()).view(-1, 1, 1) / sum(self._rows())
-        known = table
+        if self.remember:
+            self._tables[layer] = table, self._shares[self.level]
         if self.stale:
-            # The other bands are taken to have drifted as this one has. A ratio keeps their variances positive.
-            (mean, variance), (old_mean, old_variance) = moments, table[self.index]
-            growth = (variance + 1e-6) / (old_variance + 1e-6)
-            known = torch.stack([table[:, 0] + (mean - old_mean), table[:, 1] * growth], dim=1)
+            self._drifts = self._drifts or self._plan_drifts()
+            offset, factor = self._drifts[layer]
         table[self.index] = moments
         self._exchange(swaps + self._with_all(table.unbind()))
-        (means, variances), shares = known.unbind(1), self._shares[self.level]
-        mean = (means * shares).sum(0)
-        variance = ((variances + (means - mean).square()) * shares).sum(0)
-        return torch.stack([mean, variance]), self._extend(x, rows) if halo else x
+        if self.stale:
+            return torch.addcmul(offset, factor, moments), self._extend(x, rows) if halo else x
+        mean, within, between = _pool(table, self._shares[self.level])
+        return torch.stack([mean, within + between]), self._extend(x, rows) if halo else x
+
+    def _plan_drifts(self) -> dict[Hashable, tuple[Tensor, Tensor]]:
+        """For each layer, the line from this band's new moments to the picture's, from the last step's tables.
+
+        The other bands are taken to have drifted as this one has. A ratio keeps their variances positive. All layers
+        go at once, which saves some twenty small kernels in each.
+        """
+        drifts: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        for shape in {table.shape for table, _ in self._tables.values()}:
+            layers = [layer for layer, (table, _) in self._tables.items() if table.shape == shape]
+            tables, shares = zip(*(self._tables[layer] for layer in layers))
+            stacked = torch.stack(tables, dim=2)  # (bands, 2, layers, B, groups)
+            mean, within, between = _pool(stacked, torch.stack(shares, dim=1))
+            own_mean, own_variance = stacked[self.index]
+            growth = within / (own_variance + 1e-6)
+            offsets = torch.stack([mean - own_mean, between + 1e-6 * growth], dim=1)
+            factors = torch.stack([torch.ones_like(growth), growth], dim=1)
+            drifts |= zip(layers, zip(offsets, factors))
+        return drifts
 
     def gather(self, layer: Hashable, tokens: Tensor) -> Tensor:
         """(B, this band's tokens, D) -> (B, the picture's tokens, D)."""

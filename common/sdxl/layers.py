@@ -17,6 +17,11 @@ from .bands import Bands
 
 def moments(x: Tensor, groups: int) -> Tensor:
     """(2, B, groups): mean and variance, in fp32 since the square of 300 overflows fp16."""
+    if x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():  # one pass; CUDA's would copy x
+        batch, channels, height, width = x.shape
+        x = x.contiguous(memory_format=torch.channels_last)
+        _, mean, inverse_deviation = torch.native_group_norm(x, None, None, batch, channels, height * width, groups, 0)
+        return torch.stack([mean, inverse_deviation.pow_(-2)])
     means = x.mean((2, 3), keepdim=True, dtype=torch.float32)  # by channel first, which is fast channels-last
     centred = x - means
     within = centred.mul_(centred).mean((2, 3)).view(len(x), groups, -1).mean(2)
@@ -78,7 +83,7 @@ class Layers:
         if not bands and not self._own_norm:
             return conv(F.silu(norm(x))) if silu else norm(x)
         statistics = self._moments(x, norm.num_groups)
-        raw_halo = bands is not None and silu and not bands.remember
+        raw_halo = bands is not None and silu and not bands.stale
         if bands:
             statistics, x = bands.statistics(norm, statistics, x, halo=raw_halo)
         x = self._normalise(norm, x, statistics, silu)
@@ -87,7 +92,7 @@ class Layers:
     def conv(self, conv: Any, x: Tensor, has_halo: bool = False) -> Tensor:
         if not (bands := self.bands):
             return conv(x)
-        x = bands.clear_border(x if has_halo else bands.halo(conv, x))
+        x = bands.clear_border(bands.keep_halo(conv, x) if has_halo else bands.halo(conv, x))
         return F.conv2d(x, conv.weight, conv.bias, conv.stride, (0, 1))
 
     def conv_in(self, conv: Any, whole: Tensor) -> Tensor:

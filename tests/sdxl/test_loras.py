@@ -12,7 +12,8 @@ from diffusers.loaders.single_file_utils import convert_ldm_unet_checkpoint
 from safetensors.torch import load_file, save_file
 
 from common.errors import UserError
-from common.sdxl.files import load_sdxl
+from common.runtime.hashes import hash_tensors
+from common.sdxl.files import hash_before_own_merge, load_sdxl
 from common.sdxl.loras import _original_name
 from common.sdxl.pipeline import SDXLPipeline
 from testbed import models
@@ -177,3 +178,11 @@ def test_a_lora_comes_and_goes_through_the_stock_pipeline_too(sdxl_kin, tmp_path
         pipe.unet.load_lora_adapter(load_file(lora), prefix="unet")
         with pytest.raises(UserError, match="not by load_lora_weights"):
             pipe("cat", **job)
+
+
+def test_engines_built_with_diffusers_merge_fit_only_if_it_was_right(sdxl_kin):
+    sdxl, lora = str(sdxl_kin / "sdxl"), [f"{sdxl_kin}/ink.safetensors:0.5"]
+    released = diffusers.StableDiffusionXLPipeline.from_pretrained(sdxl)
+    released.load_lora_weights(str(sdxl_kin), weight_name="ink.safetensors", adapter_name="lora0")
+    found = [hash_before_own_merge(load_sdxl(sdxl, lora=own).unet, sdxl, torch.float32, lora) for own in (lora, [])]
+    assert found == [hash_tensors(released.unet.state_dict(), [0.5]), None]
