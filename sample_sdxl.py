@@ -180,6 +180,7 @@ def load(flags: Flags) -> Iterator[list[SDXLPipeline]]:
         pipes = [stack.enter_context(SDXLPipeline.from_pretrained(flags.model, **how, **own))]
         if flags.refiner:
             pipes.append(stack.enter_context(SDXLPipeline.from_pretrained(flags.refiner, vae=pipes[0].vae, **how)))
+            pipes[1].scheduler = schedules.for_refiner(pipes[0].scheduler, pipes[1].scheduler)
         for pipe in pipes:
             pipe.set_progress_bar_config(disable=True)  # the job counts pictures
         yield pipes
@@ -222,7 +223,7 @@ def arguments(flags: Flags, batch: Sequence[Request], read: Callable[[Path], Any
         "timesteps": whole_numbers(flags, "timesteps", ","),
         "guidance_scale": flags.guidance,
         "image": first.init_image and read(first.init_image),
-        "strength": first.strength,
+        "strength": first.strength if first.init_image or flags.two_pass else None,
         "mask_image": first.mask and read(first.mask),
         "control_image": controls[0] if len(controls) == 1 else controls or None,
         "first_pass_size": size and (size[1], size[0]),
@@ -234,6 +235,7 @@ def arguments(flags: Flags, batch: Sequence[Request], read: Callable[[Path], Any
 def for_refiner(call: dict[str, Any], latents: Any) -> dict[str, Any]:
     """It takes over from `latents`, with no shortcut and no ControlNet."""
     same = "prompt negative_prompt height width num_inference_steps timesteps guidance_scale prompt_weights output_type"
+    same += " guidance_rescale clip_skip"
     return {name: call[name] for name in same.split()} | {
         "seed": [seed + REFINER_SEEDS for seed in call["seed"]],
         "latents": latents,

@@ -33,7 +33,7 @@ def test_every_flag_exists(path):
         assert flags(rest) <= known[script]
 
 
-@pytest.mark.parametrize("page", ["common.md", "sample-dit.md", "joyai.md", "sdxl.md"])
+@pytest.mark.parametrize("page", ["common.md", "sample-dit.md", "joyai.md", "sdxl-python.md"])
 def test_python_examples_run(page, trained, sdxl, joyai, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     picture(0).save("fox.jpg")

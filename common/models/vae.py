@@ -60,12 +60,6 @@ class VAE:
         """`config` is as for `load_autoencoder`."""
         return cls(None if name == "pixels" else load_autoencoder(str(name), dtype, config).to(device))
 
-    def __getattr__(self, name: str) -> Any:
-        """A diffusers script reads `pipe.vae.config`, and calls `pipe.vae.enable_tiling()`."""
-        if name.startswith("_") or name == "model":
-            raise AttributeError(name)
-        return getattr(self.model, name)
-
     @property
     def patch(self) -> int:
         """The side of a DiT patch that suits these latents: 16 pixels a token, or 8 for raw pixels."""

@@ -14,6 +14,8 @@ from ..errors import UserError
 from ..models.vae import VAE
 from ..models.vae_files import safe_dtype
 from ..runtime.graphs import prepare_compiler
+from .call import Call, Text
+from .conditions import encode_text
 from .controlnet import check_controlnet
 from .denoiser import Options
 from .embeddings import ENCODERS, Embeddings
@@ -21,15 +23,17 @@ from .loading import COMPONENTS, listed
 from .loras import LoraMethods
 from .unet import check_unet, convert, tune
 
-OF_STOCK = (*COMPONENTS, "config", "image_processor", "vae_scale_factor", "encode_prompt", "default_sample_size")
+OF_STOCK = (*COMPONENTS, "config", "image_processor", "vae_scale_factor", "components", "default_sample_size")
 # They choose kernels or save memory, and change no picture.
 NOT_APPLIED = ("enable_xformers_memory_efficient_attention", "enable_attention_slicing", "enable_vae_slicing")
 NOT_APPLIED += ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "fuse_qkv_projections")  # type: ignore[assignment]
+PLAIN_PROCESSORS = ("AttnProcessor", "AttnProcessor2_0", "FusedAttnProcessor2_0", "XFormersAttnProcessor")
 
 
 class Components(LoraMethods):
     """The part of `SDXLPipeline` that holds the models."""
 
+    diffusers_vae = False  # whether `vae` is diffusers' model, and not our wrapper of it
     world: Any
     options: Options
     control_scales: list[float]
@@ -53,7 +57,12 @@ class Components(LoraMethods):
     def _check_stock(self) -> None:
         """What diffusers can do to a UNet, and our forward pass would not see."""
         unet = self.stock.unet
+        modules = list(unet.modules())
         changes = {
+            "an attention processor of your own": any(
+                type(module.processor).__name__ not in PLAIN_PROCESSORS for module in modules if hasattr(module, "to_q")
+            ),
+            "padding other than zeros": any(vars(module).get("padding_mode", "zeros") != "zeros" for module in modules),
             "FreeU": getattr(unet.up_blocks[0], "s1", None),
             "an IP-Adapter": unet.encoder_hid_proj is not None,
             "an adapter put into the UNet itself, and not by load_lora_weights,": getattr(unet, "peft_config", None),
@@ -79,10 +88,14 @@ class Components(LoraMethods):
         self.stock.scheduler = scheduler
 
     @property
-    def vae(self) -> VAE:
+    def _codec(self) -> VAE:
         if self._vae.model is not self.stock.vae:
             self.vae = self.stock.vae
         return self._vae
+
+    @property
+    def vae(self) -> Any:
+        return self.stock.vae if self.diffusers_vae else self._codec
 
     @vae.setter
     def vae(self, vae: Any) -> None:
@@ -167,6 +180,33 @@ class Components(LoraMethods):
         parts = {key: x.reshape(-1, x.shape[-1]).tensor_split(len(tokens)) for key, x in source.items()}
         words = {word: {key: rows[i] for key, rows in parts.items()} for i, word in enumerate(tokens)}
         self.embeddings.add_all(words, str(token))
+
+    def unload_textual_inversion(self, tokens: str | Sequence[str] | None = None, **_: Any) -> None:
+        """For both encoders at once."""
+        self.embeddings.remove(listed(tokens or list(self.embeddings.words)))
+
+    @torch.no_grad()
+    def encode_prompt(
+        self,
+        prompt: Text,
+        prompt_2: Text = None,
+        device: Any = None,
+        num_images_per_prompt: int = 1,
+        do_classifier_free_guidance: bool = True,
+        negative_prompt: Text = None,
+        *,
+        lora_scale: float | None = None,
+        **more: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+        """As diffusers': the features, the negative ones, and the pooled features of each."""
+        more |= {"prompt": prompt, "prompt_2": prompt_2, "negative_prompt": negative_prompt}
+        call = Call.read(more | {"num_images_per_prompt": num_images_per_prompt})
+        with self._scaled_loras(lora_scale):
+            found = encode_text(self.stock, call, do_classifier_free_guidance, self.embeddings)
+        features, pooled = (x.to(device).split(call.batch) for x in found)
+        if do_classifier_free_guidance:
+            return features[1], features[0], pooled[1], pooled[0]
+        return features[0], None, pooled[0], None
 
     def enable_vae_tiling(self) -> None:
         self.stock.vae.enable_tiling()

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from PIL import Image
 
+from ..errors import UserError
 from .call import Size
 from .pipeline import SDXLPipeline
 from .start import own_size
@@ -25,13 +26,22 @@ def _stretched(pictures: Any, size: Size) -> Any:
 class DiffusionPipeline(SDXLPipeline):
     """For any task: the arguments say which."""
 
+    diffusers_vae = True
+    keeps_controlnet = True  # of the pipeline that it is made from
+    image_is_control = True  # where there is a ControlNet, and no `control_image`
+
     @classmethod
-    def from_pipe(cls, pipe: SDXLPipeline, controlnet: Any = None) -> Self:
+    def from_pipe(cls, pipe: SDXLPipeline, **parts: Any) -> Self:
         """On the very weights, ranks and LoRAs of `pipe`, which must stay open."""
-        twin = copy.copy(pipe)
+        if unknown := set(parts) - {"controlnet", "scheduler", "vae", "torch_dtype"}:
+            raise UserError(f"not supported in from_pipe: {', '.join(sorted(unknown))}")
+        twin: Any = copy.copy(pipe)
         twin.__class__ = cls
-        twin._share(controlnet)
-        return twin  # type: ignore[return-value]
+        twin._share()
+        twin.to(dtype=parts.pop("torch_dtype", None))
+        for name, part in (({} if cls.keeps_controlnet else {"controlnet": None}) | parts).items():
+            setattr(twin, name, part)
+        return twin
 
     def _size(self, arguments: dict[str, Any]) -> Size:
         """What diffusers' pipeline for this task takes, where the call has no height or width."""
@@ -41,12 +51,12 @@ class DiffusionPipeline(SDXLPipeline):
             return self.native, self.native
         while isinstance(followed, list | tuple):
             followed = followed[0]
-        return own_size(followed, self.vae.spatial)
+        return own_size(followed, self._codec.spatial)
 
     def __call__(self, prompt: Any = None, prompt_2: Any = None, **arguments: Any) -> Any:  # type: ignore[override]
         arguments = {name: value for name, value in arguments.items() if value is not None}
         masked = "mask_image" in arguments
-        if self._controlnets and "control_image" not in arguments and "image" in arguments:
+        if self.image_is_control and self._controlnets and "control_image" not in arguments and "image" in arguments:
             arguments["control_image"] = arguments.pop("image")
         if "image" in arguments:
             steered = bool(self._controlnets)
@@ -65,7 +75,15 @@ class DiffusionPipeline(SDXLPipeline):
         return super().__call__(prompt, prompt_2=prompt_2, **arguments)
 
 
-AutoPipelineForText2Image = AutoPipelineForImage2Image = AutoPipelineForInpainting = DiffusionPipeline
-StableDiffusionXLPipeline = StableDiffusionXLImg2ImgPipeline = StableDiffusionXLInpaintPipeline = DiffusionPipeline
-StableDiffusionXLControlNetPipeline = StableDiffusionXLControlNetImg2ImgPipeline = DiffusionPipeline
-StableDiffusionXLControlNetInpaintPipeline = DiffusionPipeline
+class StableDiffusionXLPipeline(DiffusionPipeline):
+    keeps_controlnet = False
+
+
+class AutoPipelineForImage2Image(DiffusionPipeline):
+    image_is_control = False
+
+
+StableDiffusionXLImg2ImgPipeline = StableDiffusionXLInpaintPipeline = StableDiffusionXLPipeline
+AutoPipelineForText2Image = StableDiffusionXLControlNetPipeline = DiffusionPipeline
+AutoPipelineForInpainting = AutoPipelineForImage2Image
+StableDiffusionXLControlNetImg2ImgPipeline = StableDiffusionXLControlNetInpaintPipeline = AutoPipelineForImage2Image

@@ -1,5 +1,6 @@
 """LoRAs for SDXL: the names that trainers give its layers, and diffusers' methods for loading and unloading them."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..models.adapter_files import read_adapter
+from ..models.adapter_files import Update, read_adapter
 from ..models.adapters import Bound, Merged, bind, layer_names
 from .embeddings import Embeddings
 
@@ -78,18 +79,28 @@ class LoraMethods:
             if callable(method) and not name.startswith("_"):
                 setattr(self.stock, name, getattr(self, name))
 
+    def _updates(self, name: str, multiplier: float) -> list[tuple[Any, Update, float]]:
+        scale = self._loras.scales[name]
+        updates = []
+        for component in PREFIXES:
+            model = getattr(self.stock, component)
+            own = set(model.modules()) if model else set()
+            factor = multiplier * (scale.get(component, 1.0) if isinstance(scale, Mapping) else scale)
+            updates += [(layer, update, factor) for layer, update in self._loras.bound[name] if layer in own]
+        return updates
+
     def _merge_loras(self, multiplier: float = 1.0) -> None:
         state = self._loras
-        scaled = []
-        for name in state.active if state.enabled else ():
-            scale = state.scales[name]
-            for component in PREFIXES:
-                model = getattr(self.stock, component)
-                own = set(model.modules()) if model else set()
-                factor = scale.get(component, 1.0) if isinstance(scale, Mapping) else scale
-                factor *= multiplier if state.fused is None else state.fused
-                scaled += [(layer, update, factor) for layer, update in state.bound[name] if layer in own]
-        state.merged.set(scaled)
+        loose = [self._updates(name, multiplier) for name in state.active if state.enabled and name not in state.fused]
+        state.merged.set([each for updates in (*state.fused.values(), *loose) for each in updates])
+
+    @contextlib.contextmanager
+    def _scaled_loras(self, multiplier: float | None) -> Iterator[None]:
+        self._merge_loras(1.0 if multiplier is None else multiplier)
+        try:
+            yield
+        finally:
+            self._merge_loras()
 
     def load_lora_weights(
         self,
@@ -98,6 +109,7 @@ class LoraMethods:
         *,
         weight_name: str | None = None,
         subfolder: str | None = None,
+        low_cpu_mem_usage: bool = True,  # diffusers' switch for what is always so
     ) -> None:
         """A file, a folder, a hub name or tensors. As in diffusers, it becomes the one active adapter."""
         state = self._loras
@@ -154,20 +166,35 @@ class LoraMethods:
         self._loras.enabled = True
         self._merge_loras()
 
-    def fuse_lora(self, *, lora_scale: float = 1.0, adapter_names: Sequence[str] | None = None) -> None:
-        """They are merged anyway. After this, unloading leaves them in the weights."""
-        self._loras.active = self._loaded(adapter_names or self._loras.active)
-        self._loras.fused = lora_scale
+    def get_list_adapters(self) -> dict[str, list[str]]:
+        """The adapters that change each component."""
+        models = {name: set(model.modules()) for name in PREFIXES if (model := getattr(self.stock, name))}
+        bound = self._loras.bound
+        found = {c: [n for n in bound if any(layer in own for layer, _ in bound[n])] for c, own in models.items()}
+        return {component: names for component, names in found.items() if names}
+
+    def fuse_lora(
+        self,
+        components: Sequence[str] = tuple(PREFIXES),
+        lora_scale: float = 1.0,
+        adapter_names: Sequence[str] | None = None,
+    ) -> None:
+        """They are merged anyway. After this their scale is fixed, and unloading leaves them in the weights."""
+        for name in self._loaded(adapter_names or self._loras.active):
+            if left := [c for c, names in self.get_list_adapters().items() if name in names and c not in components]:
+                raise UserError(f"fusing a part of a LoRA is not supported: add {', '.join(left)} to `components`")
+            self._loras.fused[name] = self._updates(name, lora_scale)
         self._merge_loras()
 
     def unfuse_lora(self) -> None:
-        self._loras.fused = None
+        self._loras.fused = {}
         self._merge_loras()
 
     def unload_lora_weights(self) -> None:
         state = self._loras
-        if state.fused is None:
-            self.delete_adapters(list(state.bound))
+        for name in state.fused:
+            state.words[name] = []  # its embeddings stay with it
+        self.delete_adapters(list(state.bound))
         state.merged.keep()
         state.reset()
 
@@ -185,4 +212,4 @@ class _State:
         self.scales: dict[str, Scale] = {}
         self.active: list[str] = []
         self.enabled = True
-        self.fused: float | None = None  # the scale at which they were
+        self.fused: dict[str, list[tuple[Any, Update, float]]] = {}

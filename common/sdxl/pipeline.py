@@ -6,6 +6,7 @@ with SDXLPipeline.from_pretrained("stabilityai/stable-diffusion-xl-base-1.0", sy
 
 import atexit
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -46,6 +47,9 @@ KEPT_SHAPES = 4  # latent shapes whose graphs and stale activations stay in memo
 class Output(NamedTuple):
     images: Any  # a list of PIL pictures, or what `output_type` asks for
     latents: Tensor
+
+    def __getitem__(self, key: Any) -> Any:
+        return getattr(self, key) if isinstance(key, str) else tuple.__getitem__(self, key)
 
 
 class SDXLPipeline(Components):
@@ -110,13 +114,12 @@ class SDXLPipeline(Components):
 
     from_single_file = from_pretrained
 
-    def _share(self, controlnet: Any) -> None:
-        """For a shallow copy, which has graphs of its own and leaves the ranks to the original."""
+    def _share(self) -> None:
+        """For a shallow copy, which has graphs and assigned parts of its own, and leaves the ranks to the original."""
+        self.stock = copy.copy(self.stock)
         self._denoisers = {}
         self._resources = contextlib.ExitStack()
         self.capture = default_capture(self.device, self.options.cuda_graph)
-        if controlnet is not None:
-            self.controlnet = controlnet
         atexit.register(self._release_graphs)
 
     def set_progress_bar_config(self, **options: Any) -> None:
@@ -145,7 +148,7 @@ class SDXLPipeline(Components):
     @property
     def native(self) -> int:
         """The side, in pixels, that the model was trained at."""
-        return self.stock.unet.config.sample_size * self.vae.spatial
+        return self.stock.unet.config.sample_size * self._codec.spatial
 
     @property
     def guidance_scale(self) -> float:
@@ -171,7 +174,7 @@ class SDXLPipeline(Components):
         """Refuses a job that these ranks or engines can't do."""
         if max(height, width) > MAX_SIDE:
             raise UserError(f"{width}x{height} is over the limit of {MAX_SIDE:,} a side: give --height and --width")
-        _, _, *size = self.vae.latent_shape(1, height, width)
+        _, _, *size = self._codec.latent_shape(1, height, width)
         self.options.cuts(size, self.bands(guided), self._cut_unit)
         if self.engines and self.bands(guided) > 1:
             raise UserError("an engine can't run in bands: use 1 rank, or 2 with guidance split, or leave out --engine")
@@ -206,7 +209,7 @@ class SDXLPipeline(Components):
     def _denoise(self, call: Call, size: Size, text: Sequence[Tensor], generators: Any) -> Tensor:
         scheduler = self.scheduler
         steps, timesteps = self.plan_steps(call)
-        shape = (call.batch, LATENT_CHANNELS, *self.vae.latent_shape(1, *size)[2:])
+        shape = (call.batch, LATENT_CHANNELS, *self._codec.latent_shape(1, *size)[2:])
         if call.latents is not None:
             if call.latents.shape != shape:
                 raise UserError(f"latents must be {shape} for this call, not {tuple(call.latents.shape)}")
@@ -240,15 +243,15 @@ class SDXLPipeline(Components):
 
     def decode(self, latents: Tensor) -> Tensor:
         """(B, 4, h, w) -> (B, 3, H, W) in [-1, 1], one picture at a time: in bands, or if large in tiles."""
-        return Decoder(self.vae, self.team, self.engines.get("vae"), self.options.compile, self.tile_above)(latents)
+        return Decoder(self._codec, self.team, self.engines.get("vae"), self.options.compile, self.tile_above)(latents)
 
     def _encode(self, call: Call, pixels: Tensor) -> Tensor:
         """With a `generator` the posterior is sampled, as diffusers does. Latents pass."""
         if pixels.shape[1] == LATENT_CHANNELS:
             return pixels.to(self.device)
         generators = call.generator if isinstance(call.generator, list) else [call.generator] * len(pixels)
-        with self.vae.tiled(pixels[0, 0].numel() > self.tile_above):
-            parts = [self.vae.encode(x[None, :, None], each)[:, :, 0] for x, each in zip(pixels, generators)]
+        with self._codec.tiled(pixels[0, 0].numel() > self.tile_above):
+            parts = [self._codec.encode(x[None, :, None], each)[:, :, 0] for x, each in zip(pixels, generators)]
         latents = torch.cat(parts).contiguous()
         if self.world.size > 1:  # GPUs may round differently, and all ranks must hold one latent
             dist.broadcast(latents, group=self.team.group, group_src=0)
@@ -272,7 +275,7 @@ class SDXLPipeline(Components):
 
     def first_pass_size(self, height: int, width: int) -> tuple[int, int]:
         """The same aspect at about the model's native area."""
-        scale, unit = self.native / math.sqrt(height * width), self.vae.spatial * self._cut_unit
+        scale, unit = self.native / math.sqrt(height * width), self._codec.spatial * self._cut_unit
         return max(round(height * scale / unit), 1) * unit, max(round(width * scale / unit), 1) * unit
 
     def _size_of(self, call: Call) -> Size:
@@ -280,7 +283,7 @@ class SDXLPipeline(Components):
         followed = [call.latents, call.image if call.mask_image is not None or torch.is_tensor(call.image) else None]
         followed += control_pictures(call, len(self._controlnets))
         first = next((picture for picture in followed if picture is not None), None)
-        height, width = (self.native, self.native) if first is None else own_size(first, self.vae.spatial)
+        height, width = (self.native, self.native) if first is None else own_size(first, self._codec.spatial)
         return call.height or height, call.width or width
 
     def passes(self, call: Call) -> list[tuple[Call, Size]]:
@@ -306,10 +309,16 @@ class SDXLPipeline(Components):
         texts = [text for each in given for text in ([each] if isinstance(each, str) else each or ())]
         found = unread_syntax(texts, call.prompt_weights)
         guided = self.is_guided(call.guidance_scale)
-        if call.negative_prompt and call.guidance_scale > 1 and not guided:
-            found["negative"] = "the negative prompt is not applied: this UNet was distilled to need none"
-        if call.guidance_rescale and not guided:
-            found["rescale"] = "--guidance-rescale is not applied: it needs guidance"
+        idle = {  # each with what it needs
+            "the negative prompt": (call.negative_prompt and not guided, "guidance, by a UNet that is not distilled"),
+            "--guidance-rescale": (call.guidance_rescale and not guided, "guidance"),
+            "--strength": (call.strength is not None and call.image is None and not call.two_pass, "--init-image"),
+            "controlnet_conditioning_scale": (
+                call.controlnet_conditioning_scale and not self.controlnet,
+                "a ControlNet",
+            ),
+        }
+        found |= {name: f"{name} is not applied: it needs {need}" for name, (unused, need) in idle.items() if unused}
         for kind in found.keys() - self._warned:
             warn(found[kind])
         self._warned |= found.keys()
@@ -345,7 +354,12 @@ class SDXLPipeline(Components):
         call = Call.read(more | {"strength": strength, "two_pass": two_pass, "output_type": output_type})
         self._check_stock()
         self._warn_of_unapplied(call)
-        self._merge_loras((call.cross_attention_kwargs or {}).get("scale", 1.0))
+        with self._scaled_loras((call.cross_attention_kwargs or {}).get("scale")):
+            latents = self._draw(call)
+        output = Output(self._output(latents, call.output_type), latents)
+        return output if call.return_dict else (output.images,)
+
+    def _draw(self, call: Call) -> Tensor:
         guided = self.is_guided(call.guidance_scale)
         text = conditions.encode_text(self.stock, call, guided, self.embeddings)
         passes = self.passes(call)
@@ -358,8 +372,7 @@ class SDXLPipeline(Components):
         for second, size in passes[1:]:
             enlarged = self._encode(call, resize_and_crop(self.decode(latents), size).clamp(-1, 1))
             latents = self._denoise(dataclasses.replace(second, image=enlarged), size, text, generators)
-        output = Output(self._output(latents, call.output_type), latents)
-        return output if call.return_dict else (output.images,)
+        return latents
 
     def prepare(self, height: int | None = None, width: int | None = None, **arguments: Any) -> None:
         """Captures the graphs, and compiles if asked, for calls of this size, so that the first is as fast as any.
@@ -368,7 +381,8 @@ class SDXLPipeline(Components):
         """
         height, width = height or self.native, width or self.native
         blank = torch.zeros(1, 3, height, width)
-        job: dict[str, Any] = {"prompt": "", "height": height, "width": width, "seed": 0}
+        job: dict[str, Any] = {"height": height, "width": width, "seed": 0}
+        job["prompt"] = None if "prompt_embeds" in arguments else ""
         if self._controlnets:
             job["control_image"] = [blank] * len(self._controlnets) if len(self._controlnets) > 1 else blank
         if self.unet.config.in_channels > LATENT_CHANNELS:

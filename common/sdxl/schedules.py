@@ -100,14 +100,24 @@ def choose_scheduler(
         "rescale_betas_zero_snr": "no zero terminal SNR, which this model needs",
     }
     for key, value in asked.items():
-        if value is not None and (key not in keys or (key == "timestep_spacing" and "LCM" in kind.__name__)):
+        if value is not None and (
+            key not in keys or (key == "timestep_spacing" and "original_inference_steps" in keys)
+        ):
             raise UserError(f"{kind.__name__} has {lacks[key]}: use another --scheduler, such as dpmpp_2m")
     settings |= {key: value for key, value in asked.items() if value is not None}
     if "rescale_betas_zero_snr" in keys:
         settings["rescale_betas_zero_snr"] = zero_snr
     if karras and spacing:
         raise UserError("--karras places the steps itself: leave out --spacing")
-    return kind.from_config(own.config, **settings)
+    config = {key: value for key, value in own.config.items() if key in keys or key.startswith("_")}
+    return kind.from_config(config, **settings)
+
+
+def for_refiner(base: Any, own: Any) -> Any:
+    """The base model's steps, or the two would disagree on the noise that is handed over."""
+    if _is_edm(base) or base.config.get("rescale_betas_zero_snr"):
+        raise UserError("this model's noise schedule is not the refiner's: leave out --refiner")
+    return base.from_config(base.config, prediction_type=own.config.prediction_type)
 
 
 def sampler_name(scheduler: Any) -> str:

@@ -54,7 +54,9 @@ def test_two_controlnets_and_the_refiner(sdxl_kin, tmp_path):
     base = stock("ControlNet", sdxl_kin / "sdxl", controlnet=nets)
     latents = base("cat", num_inference_steps=6, denoising_end=0.6, generator=seeded(), **job).images
     refiner = stock("Img2Img", sdxl_kin / "refiner")
-    assert_same(tmp_path / "out", refiner("cat", image=latents, num_inference_steps=6, denoising_start=0.6))
+    assert_same(
+        tmp_path / "out", refiner("cat", image=latents, num_inference_steps=6, denoising_start=0.6, clip_skip=1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,6 +136,7 @@ def test_refusals(sdxl_kin, tmp_path, capsys):
         "--timesteps 999 --scheduler ddim": "takes no timesteps",
         "--scheduler lcm --steps 60": "can't take these steps",
         "--scheduler lcm --spacing trailing": "no --spacing",
+        "--scheduler tcd --spacing trailing": "no --spacing",
         "--clip-skip 2": "between 0 and 1",
         "--first-pass-size 32x32": "need --two-pass",
         "--compress-kv --sync exact": "for stale bands",

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.callbacks import SDXLCFGCutoffCallback
+from diffusers.models.attention_processor import AttnAddedKVProcessor, AttnProcessor
 from PIL import Image
 
 import common.sdxl
@@ -81,6 +82,11 @@ def loras(load, at):
     pipe.disable_lora()
     yield draw()
     pipe.enable_lora()
+    pipe.set_adapters("pixel")
+    pipe.fuse_lora(components=["unet"], lora_scale=0.5)
+    yield draw()
+    pipe.unfuse_lora()
+    pipe.set_adapters(["ink", "pixel"], adapter_weights=[2.0, -1.0])
     pipe.fuse_lora(adapter_names=["ink"], lora_scale=2.0)
     pipe.unload_lora_weights()
     yield draw()
@@ -158,7 +164,7 @@ def errors(found, wanted):
 def test_only_the_import_changes(count, options, sdxl_kin, wanted):
     for found in run_ranks(count, run_ours, sdxl_kin, options):
         assert {name: wrong for name, wrong in errors(found, wanted).items() if wrong > 3e-5} == {}
-    drawn = [wanted[f"loras {i}"] for i in range(5)]
+    drawn = [wanted[f"loras {i}"] for i in range(6)]
     assert min(error(a, b) for i, a in enumerate(drawn) for b in drawn[:i]) > 1e-4  # or they would prove nothing
 
 
@@ -220,11 +226,24 @@ def test_pipelines_share_their_weights_and_change_precision(sdxl_kin):
     assert first.options.compile and first.unet is second.unet
 
 
+def test_a_pipeline_made_from_another_has_its_own_task_and_scheduler(sdxl_kin):
+    found, canny = [], diffusers.ControlNetModel.from_pretrained(sdxl_kin / "canny")
+    for library in (diffusers, common.sdxl):
+        with ranks.launch("cpu"):
+            first = library.StableDiffusionXLControlNetPipeline.from_pretrained(sdxl_kin / "sdxl", controlnet=canny)
+            second = library.StableDiffusionXLImg2ImgPipeline.from_pipe(first)
+            second.scheduler = diffusers.DDIMScheduler.from_config(first.scheduler.config)
+            found.append(second.vae.decode(second("cat", image=EDGES, strength=0.5, **job())["images"])[0].detach())
+            assert isinstance(first.scheduler, diffusers.EulerDiscreteScheduler)
+    assert error(*found) < 1e-5
+
+
 def test_what_is_not_supported_is_named(sdxl, capsys):
     load = functools.partial(common.sdxl.DiffusionPipeline.from_pretrained, sdxl, device="cpu")
     with load() as pipe:
         pipe.enable_model_cpu_offload()
         assert "enable_model_cpu_offload is not applied" in capsys.readouterr().err
+        conv = pipe.unet.conv_in
         for attempt, cause in [
             (lambda: load(distri_config=SimpleNamespace()), "distri_config"),
             (lambda: load(steps=3), "give steps to the call"),
@@ -235,7 +254,19 @@ def test_what_is_not_supported_is_named(sdxl, capsys):
             (lambda: pipe("a", control_image=PHOTO), "for each --controlnet"),
             (lambda: pipe.to("cuda"), "device='cuda'"),
             (lambda: pipe.load_ip_adapter("x"), "does not support load_ip_adapter"),
-            (lambda: pipe.stock.enable_freeu(1, 1, 1, 1) or pipe("a"), "FreeU"),
+            (lambda: pipe.unet.set_attn_processor(AttnAddedKVProcessor()) or pipe("a"), "processor of your own"),
+            (
+                lambda: (
+                    pipe.unet.set_attn_processor(AttnProcessor())
+                    or setattr(conv, "padding_mode", "circular")
+                    or pipe("a")
+                ),
+                "padding",
+            ),
+            (
+                lambda: setattr(conv, "padding_mode", "zeros") or pipe.stock.enable_freeu(1, 1, 1, 1) or pipe("a"),
+                "FreeU",
+            ),
         ]:
             with pytest.raises((UserError, AttributeError), match=cause):
                 attempt()

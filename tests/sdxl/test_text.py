@@ -80,6 +80,7 @@ def test_embeddings_equal_diffusers_from_a_file_a_lora_or_tensors(sdxl_kin, tmp_
                 plain = pipe("smugly", **JOB).latents
                 as_in_the_manual(pipe)
                 assert torch.equal(pipe("smugly", **JOB).latents, plain)
+            assert error(pipe.encode_prompt("a ugly")[0], stock.encode_prompt("a ugly")[0].detach()) < 1e-5
             assert error(pipe("a UGLY, b", negative_prompt="ugly", **JOB).latents, wanted) < 1e-5
     save_file({"emb_params": torch.ones(2, 768)}, tmp_path / "old.safetensors")
     with pytest.raises(UserError, match="made for SDXL"):
