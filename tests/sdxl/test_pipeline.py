@@ -96,6 +96,14 @@ def test_stale_error_is_no_larger_than_distrifusers(count, scheduler, sdxl):
     assert never_stale < 1e-5 < ours <= theirs
 
 
+def test_few_steps_make_bands_exact_unless_asked(sdxl):
+    modes = [({}, 8), ({}, 9), ({"sync": "stale"}, 8)]
+    cases = [(options | {"split_batch": False}, {"num_inference_steps": steps}) for options, steps in modes]
+    found = run_ranks(2, draw, sdxl, cases)[0]
+    exact = [error(x, expected(stock(sdxl), **job)) < 1e-5 for x, (_, job) in zip(found, cases)]
+    assert exact == [True, False, False]
+
+
 def test_naive_bands_equal_the_unet_on_each_crop(sdxl):
     schemes = {"row": [2], "col": [3], "alternate": [2, 3]}
     cases = [(dict(parallelism="naive_patch", split_scheme=s, split_batch=False), {}) for s in schemes]
