@@ -152,9 +152,11 @@ def check_job(flags: Flags, job: Job) -> None:
         joyai.is_plus(settings.editing, max(len(request.image) for request in edits))
         companion_folder(str(settings.t5), "processor")
         others = {"frames": any((request.frames or 1) > 1 for request in edits), "t5-len": flags.t5_len}
-        for flag, given in (others | {"engine": flags.engine}).items():
+        for flag, given in others.items():
             if given:
-                raise UserError(f"--{flag} does not apply to an edit with --image: leave it out")
+                raise UserError(f"--{flag} does not apply to an edit: leave it out")
+        if flags.engine:
+            raise UserError("--engine runs the model as it was built: leave out --image")
     for request in job.requests:
         if request.mask:
             with naming(request):

@@ -76,8 +76,8 @@ def test_lycoris_under_kohyas_names(kind, sdxl, tmp_path):
 
 def test_stabilitys_names_at_full_size_are_those_that_diffusers_converts():
     with torch.device("meta"):
-        unets = [models.sdxl_unet("full"), models.sdxl_refiner().unet]
-    for unet in unets:
+        full = models.sdxl_unet("full")
+    for unet in (full, models.sdxl_refiner().unet):
         keys = {}
         for key in unet.state_dict():
             layer, _, part = key.rpartition(".")
