@@ -164,7 +164,7 @@ class Job:
 
     def finish(self) -> None:
         ranks.on_first(self._write_index_and_sheet)
-        clips = any((request.frames or 1) > 1 for request in self.requests)
+        clips = any(request.shape[0] > 1 for request in self.requests)
         drawn = len(self.missing)
         rate = "none was missing"
         if drawn:

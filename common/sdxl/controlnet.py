@@ -45,9 +45,9 @@ def load_controlnet(name: str, dtype: torch.dtype) -> Any:
     with loading("ControlNet", name):
         if hub.is_weights_file(name):
             return _load_file(name, dtype)
-        if not (Path(name).is_dir() or hub.is_repository(name) or Path(path := hub.locate(name)).is_dir()):
-            raise UserError(f"there is no ControlNet at '{name}': give a folder, a file or a hub name")
         path = hub.locate(name)
+        if not (Path(path).is_dir() or hub.is_repository(path)):
+            raise UserError(f"there is no ControlNet at '{name}': give a folder, a file or a hub name")
         model, unfit = hub.either_variant(load_folder, dtype != torch.float32)
     if unfit:
         raise UserError(f"'{name}' is no plain ControlNet, and differs in {len(unfit)} tensors: {', '.join(unfit[:3])}")
@@ -58,9 +58,7 @@ def check_controlnet(net: Any, unet: Any) -> None:
     if type(net).__name__ != "ControlNetModel" or net.config.global_pool_conditions:
         raise UserError(f"a {type(net).__name__} is not supported here: use a plain ControlNet, without global pooling")
     for key in SAME_AS_UNET:
-        ours, theirs = (
-            torch.tensor(v).tolist() if isinstance(v, tuple) else v for v in (unet.config[key], net.config[key])
-        )
+        ours, theirs = (list(v) if isinstance(v, tuple) else v for v in (unet.config[key], net.config[key]))
         if ours != theirs:
             raise UserError(f"the ControlNet has {key}={theirs!r} and the UNet {ours!r}: use one made for SDXL")
 

@@ -199,7 +199,7 @@ class SDXLPipeline(Components):
     def plan_steps(self, call: Call) -> tuple[int, Tensor]:
         """Sets the scheduler. Returns the number of its steps, and the timesteps that this call runs."""
         scheduler = self.scheduler
-        if call.forecast and (schedules.adds_noise(scheduler) or scheduler.order > 1 or call.eta):
+        if call.forecast and not schedules.follows_a_trend(scheduler, call.eta):
             raise UserError("--forecast and --fast can't follow Heun or a scheduler that adds noise: use euler")
         steps = schedules.set_steps(scheduler, call.num_inference_steps, call.timesteps, call.sigmas)
         timesteps = schedules.part_of_schedule(scheduler, steps, call.redrawn, call.denoising_start, call.denoising_end)
@@ -228,7 +228,7 @@ class SDXLPipeline(Components):
         sizes = conditions.time_ids(self.stock, call, size, guided).to(self.device)
         steering = steer(self._controlnets, self.control_scales, call, size, len(timesteps))
         options = self.options.for_steps(steps)
-        noisy = schedules.adds_noise(scheduler) or scheduler.order > 1 or call.eta > 0
+        noisy = not schedules.follows_a_trend(scheduler, call.eta)
         denoiser_for = functools.partial(self._denoiser, shape, options, noisy)
         run = Run(self, call, start, timesteps, [*text, sizes], steering, denoiser_for, self._all_can_be_bands(shape))
 

@@ -134,6 +134,11 @@ def adds_noise(scheduler: Any) -> bool:
     return any(word in name for word in ("ancestral", "sde", "ddpm", "lcm", "tcd"))
 
 
+def follows_a_trend(scheduler: Any, eta: float) -> bool:
+    """Whether one evaluation can be extrapolated from those before: no fresh noise, and no timestep twice."""
+    return not (adds_noise(scheduler) or eta or scheduler.order > 1)
+
+
 def set_steps(scheduler: Any, steps: int, timesteps: Sequence[int] | None, sigmas: Sequence[float] | None) -> int:
     """Sets them on the host, where the scheduler reads them without waiting for the GPU. Returns their number."""
     trained = scheduler.config.num_train_timesteps

@@ -40,14 +40,14 @@ class Run:
         """At the start of a phase, and after a callback has changed the text or the guidance."""
         batch = len(self.start.latents)
         condition = self.condition
-        self._both = len(condition[0]) > batch and (guided or not self.can_drop_negative)
-        self._guided = guided and self._both
-        condition = condition if self._both else [rows[-batch:] for rows in condition]
-        self._denoiser = denoiser = self.denoiser_for(self._both)
+        both = len(condition[0]) > batch and (guided or not self.can_drop_negative)
+        self._guided = guided and both
+        condition = condition if both else [rows[-batch:] for rows in condition]
+        self._denoiser = denoiser = self.denoiser_for(both)
         self._prepared = denoiser.condition(*condition)
         self._evaluations = 0  # stale and cached steps follow the last evaluation, however long ago it was
 
-        copies = 1 + self._both
+        copies = 1 + both
         steered = condition[1].new_ones(copies, batch, 1, dtype=torch.float32)
         steered[:-1] = not self.call.guess_mode  # in which only the prompt is steered
         self._steered = denoiser.own_rows(steered.flatten(0, 1))
