@@ -21,12 +21,12 @@ import torch
 from benchmarks.timing import show
 from common.data.captions import CAPTION_FIELDS
 from common.data.dataset import Dataset, Order
-from common.data.decoding import make_buckets
 from common.data.index import open_shards
 from common.data.shard_writer import ShardWriter
 from common.data.sources import find_sources
 from common.models.dit import PRESETS, DiT, DiTConfig
 from common.models.dit_files import load_dit, save_dit
+from common.prep.decoding import make_buckets
 from common.runtime import fsdp, ranks
 from common.sdxl.pipeline import SDXLPipeline
 from testbed import models

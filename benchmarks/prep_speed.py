@@ -28,10 +28,11 @@ from PIL import Image
 import prep_latents
 from benchmarks.timing import Turn, race, show
 from common.data.captions import CAPTION_FIELDS
-from common.data.decoding import Decoder
-from common.data.ledger import Cache
 from common.data.sources import find_sources
 from common.pixels import psnr, to_float
+from common.prep.batches import Batch
+from common.prep.decoding import Decoder
+from common.prep.ledger import Cache
 from common.runtime.prefetch import prefetch
 from common.runtime.workers import Workers
 from testbed import models
@@ -70,7 +71,7 @@ def usual_method(tar: Path) -> Iterator[np.ndarray]:
         yield from pool.map(decode, [data for name, data in members.items() if name.endswith(".jpg")])
 
 
-def batches(args: Any, workers: Workers, device: str = "cpu") -> Iterator[prep_latents.Batch]:
+def batches(args: Any, workers: Workers, device: str = "cpu") -> Iterator[Batch]:
     sources = dict(enumerate(find_sources(args.src, Path(args.out), args.shard_size, CAPTION_FIELDS)))
     decoder = Decoder([(256, 256)], exact=args.exact_decode)
     return prefetch(prep_latents.read_batches(args, sources, decoder, torch.device(device), workers), 1)

@@ -16,11 +16,11 @@ LIBRARY = __name__.removesuffix(".compat.imports")
 RELEASED = {
     "bands": ["sdxl.bands"],
     "builder": ["trt.builder"],
-    "cache": ["data.ledger"],
+    "cache": ["prep.ledger"],
     "checkpoints": ["training.checkpoints"],
     "cli": ["cli", "console:log,progress,warn", "errors:differences,loading,one_line,require"],
     "dataset": ["data.dataset"],
-    "decoding": ["data.decoding"],
+    "decoding": ["prep.decoding"],
     "dit": ["models.dit"],
     "dit_files": ["models.dit_files"],
     "dit_pipeline": ["sampling.pipeline", "compat.records:UNRECORDED"],
@@ -63,6 +63,7 @@ TOOK_ARGS = {
     "sample_dit": "load",
 }
 LEFT_THE_SCRIPT = {
+    "prep_latents": ["prep.batches:Batch,allocate,count_workers"],
     "sample_dit": ["compat.sampling:write_sheet", "sampling.sheet:SHEET_PICTURES"],
     "sample_sdxl": ["compat.sampling:batches,read_image"],
     "train_dit": [
@@ -151,12 +152,12 @@ def _taking_args(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def keep_released_helpers(script: str, namespace: dict[str, Any]) -> None:
     """For a script that is imported, not run. Its helpers took the parser's namespace, which has the flags' fields."""
+    _give_back(namespace, LEFT_THE_SCRIPT.get(script, ()))
     for owner, name in (path.rpartition(".")[::2] for path in TOOK_ARGS.get(script, "").split()):
         if owner:
             setattr(namespace[owner], name, _taking_args(getattr(namespace[owner], name)))
         else:
             namespace[name] = _taking_args(namespace[name])
-    _give_back(namespace, LEFT_THE_SCRIPT.get(script, ()))
     if script == "sample_dit":
         from .sampling import drawing_pictures
 

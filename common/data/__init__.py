@@ -1,1 +1,1 @@
-"""From a user's files to training batches: sources, captions, decoding, shards, prep's ledger and the dataset."""
+"""Users' files as captioned samples, and latent shards as a training set."""

@@ -45,7 +45,7 @@ def test_old_spellings_of_an_import():
     assert common.dit_pipeline.load_pipeline is sampling.load_pipeline and ranks is common.runtime.ranks
     assert UserError is common.errors.UserError and to_pil is common.pixels.to_pil
     vars(common).pop("cache", None)  # as before its first import
-    assert common.cache.Cache is common.data.ledger.Cache
+    assert common.cache.Cache is common.prep.ledger.Cache
     assert isinstance(common.data.sources.Tar("a.tar", "", 0), common.sources.Source)
     assert pickle.loads(b"ccommon.dit\nDiTConfig\n.") is common.models.dit.DiTConfig
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from common.data import listing
 from common.data.captions import CAPTION_FIELDS, pair
-from common.data.claims import Claims
 from common.data.members import list_folder
 from common.data.sources import find_sources
+from common.prep.claims import Claims
 from testbed.local_ranks import run_ranks
 from tests.helpers import PNG, encoded, picture, prep, same_arrays, write_files, write_pictures, write_tar
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ..console import escape, log
+from ..data.members import Skip
+from ..data.open_files import readers
+from ..data.shard_writer import ShardWriter
+from ..data.shards import DamagedShard, is_sound, read_contents
+from ..data.sources import SourceShard
 from ..errors import UserError, differences
 from ..files import atomic, read_json, write_json
 from ..models.settings import upgrade
-from .members import Skip
-from .open_files import readers
-from .shard_writer import ShardWriter
-from .shards import DamagedShard, is_sound, read_contents
-from .sources import SourceShard
 
 
 @dataclass

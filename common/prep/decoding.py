@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..data.captions import CAPTION_FIELDS, Sample
+from ..data.members import MemberFile, Skip, suffix
 from ..errors import UserError, one_line
 from ..media import video
 from ..media.pictures import WHITE, Unusable, decode_picture, open_picture
@@ -17,8 +19,6 @@ from ..runtime.prefetch import interleave
 from ..runtime.workers import Workers
 from ..temporal import split_temporal_dimension
 from ..tensors import resize_and_crop
-from .captions import CAPTION_FIELDS, Sample
-from .members import MemberFile, Skip, suffix
 
 MAX_PICTURE_BYTES = 256 << 20
 PIXELS_PER_CALL = 1 << 19  # that a worker returns at once

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.data.captions import CAPTION_FIELDS, pair
-from common.data.decoding import Decoder, decode_all, make_buckets
 from common.data.members import list_folder
 from common.errors import UserError
 from common.models.vae import VAE
+from common.prep.decoding import Decoder, decode_all, make_buckets
 from common.runtime.workers import Workers
 from testbed import models
 from testbed.local_ranks import run_ranks, start_ranks

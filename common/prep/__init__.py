@@ -1,0 +1,1 @@
+"""What prep_latents.py does with its sources: decoding, encoding, and the record of what is done."""
