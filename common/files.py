@@ -3,18 +3,25 @@
 import codecs
 import contextlib
 import json
+import logging
 import os
 import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from bs4 import UnicodeDammit
+
+from .console import warn
 from .errors import UserError
 
 MAX_TEXT_BYTES = 1 << 30
 MAX_NESTING = 100
+EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
+
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # its warning names no file
 
 
 class NewerFormat(UserError):
@@ -55,20 +62,34 @@ def write_json(path: Path, value: Any) -> None:
         draft.write_text(json.dumps(value, indent=1) + "\n")
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32 by the byte-order mark; otherwise UTF-8, then cp1252. Lines end in \\n."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252")
+class Text(NamedTuple):
+    text: str
+    guessed: bool  # it is no UTF-8, and neither a mark nor the caller says what it is
+
+
+def decode(data: bytes, encoding: str | None = None) -> Text:
+    """By the byte-order mark; otherwise UTF-8, then `encoding` or cp1252. Lines end in \\n."""
+    if data in EMPTY_FILES:  # the library takes an empty text for a failure
+        return Text("", False)
+    tried = ["utf-8", encoding or "cp1252"]
+    if "\n".encode(tried[1]) != b"\n":  # English in UTF-16 is valid UTF-8
+        tried.reverse()
+    found = UnicodeDammit(data, user_encodings=tried)
+    marked = found.detector.sniffed_encoding
+    if found.original_encoding not in ([marked] if marked else tried) or found.contains_replacement_characters:
+        raise ValueError(f"it is not valid {marked or ' or '.join(tried)}")
+    text = re.sub("\r+\n|\r", "\n", str(found.unicode_markup)).replace("\ufeff", "")
+    return Text(text, not encoding and found.original_encoding == "cp1252")
+
+
+def refuse_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("it holds NUL bytes, so it is binary or UTF-16 without a byte-order mark")
-    return re.sub("\r+\n|\r", "\n", text).replace("\ufeff", "")
+    return text
+
+
+def decode_text(data: bytes) -> str:
+    return refuse_nul(decode(data).text)
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
@@ -78,9 +99,13 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     if data is None or len(data) > limit:
         raise UserError(f"{path} is over the limit of {limit >> 20} MiB: split it")
     try:
-        return decode_text(data)
+        text, guessed = decode(data)
+        refuse_nul(text)
     except ValueError as error:
         raise UserError(f"cannot read {path} as text ({error}): save it as UTF-8") from error
+    if guessed:
+        warn(f"{path} is not UTF-8, and is read as cp1252: if it is in another encoding, save it as UTF-8")
+    return text
 
 
 def parse_nested(text: str, parse: Callable[[str], Any] = json.loads) -> Any:

@@ -18,6 +18,8 @@ from .files import atomic
 
 __all__ = ["contact_sheet", "psnr", "save_mp4", "save_png", "to_float", "to_pil", "to_uint8"]
 
+BT709 = 1  # in ITU-T H.273
+
 
 def to_float(pixels: Tensor) -> Tensor:
     """uint8 -> fp32 in [-1, 1]."""
@@ -77,6 +79,11 @@ def save_mp4(path: Path, clip: Tensor, fps: float, notes: Mapping[str, Any] | No
         container.metadata["comment"] = json.dumps(dict(notes or {}))
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "16"})
         stream.height, stream.width, stream.pix_fmt = clip.shape[2], clip.shape[3], "yuv420p"
+        # Untagged, the colours would be whatever a player guesses from the size.
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = BT709
+        codec.color_range = av.video.reformatter.ColorRange.MPEG
         for pixels in clip.permute(1, 2, 3, 0).contiguous().numpy():
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            container.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709")))
         container.mux(stream.encode())

@@ -1,24 +1,37 @@
 """Picture files to upright 8-bit sRGB."""
 
 import functools
+import importlib
 import io
+import re
 import warnings
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
+from PIL import Image, ImageCms, ImageFile
 from torch import Tensor
 
-from ..errors import UserError
+from ..errors import UserError, one_line
 from ..tensors import resize_and_crop
+from .metadata import SIDEWAYS, orientation, upright, without_metadata
 
-SUFFIXES = {"jpg", "jpeg", "jfif", "png", "webp", "avif", "bmp", "gif", "tif", "tiff"}
+Colour = tuple[int, int, int]
+
+SUFFIXES = {"jpg", "jpeg", "jfif", "jpe", "png", "apng", "webp", "avif", "bmp", "gif", "tif", "tiff"}
+SUFFIXES |= {"heic", "heif", "hif", "jxl"}
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF"]
+SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|....ftyp.{0,40}avi[fs]|BM|GIF8|II[*+]|MM\0[*+]", re.DOTALL)
+HEIF = re.compile(rb"....ftyp(he[iv][cxms]|mif1|msf1)", re.DOTALL)
+JXL = re.compile(rb"\xff\x0a|\0\0\0\x0cJXL ")
+SIGNATURE_BYTES = 64
+PLUG_INS = {"pillow_heif": "pillow-heif", "pillow_jxl": "pillow-jxl-plugin"}  # module -> package
 MAX_PIXELS = 150_000_000
+MAX_BYTES = 1 << 30
 WHITE = (255, 255, 255)
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")  # about odd metadata
 
 
 class Unusable(ValueError):
@@ -29,21 +42,60 @@ class Unusable(ValueError):
         self.reason, self.detail = reason, detail
 
 
-def open_picture(file: Path | IO[bytes]) -> tuple[ImageFile.ImageFile, tuple[int, int]]:
-    """Reads the header only. Returns the picture and its upright (height, width)."""
-    if isinstance(file, Path) and file.suffix and file.is_fifo():  # the shell's <(...) has no suffix, and a writer
-        raise Unusable("not a regular file")
+def is_picture(head: bytes) -> bool:
+    """By a file's first SIGNATURE_BYTES."""
+    return any(signature.match(head) for signature in (SIGNATURE, HEIF, JXL))
+
+
+def _formats(head: bytes) -> list[str]:
+    """Those that Pillow may try, with the plug-in loaded that the file needs."""
+    if SIGNATURE.match(head) or not is_picture(head):
+        return FORMATS
+    module = "pillow_heif" if HEIF.match(head) else "pillow_jxl"
     try:
-        image = Image.open(file, formats=FORMATS)
+        plug_in = importlib.import_module(module)
+    except ImportError as error:
+        raise Unusable(f"needs {PLUG_INS[module]}", f"pip install {PLUG_INS[module]}") from error
+    if module == "pillow_jxl":
+        return ["JXL"]
+    plug_in.register_heif_opener()
+    return ["HEIF"]
+
+
+def _open(file: IO[bytes], formats: list[str]) -> tuple[ImageFile.ImageFile, tuple[int, int]]:
+    try:
+        image = Image.open(file, formats=formats)
     except Image.DecompressionBombError as error:
         raise Unusable("too many pixels", f"the limit is {MAX_PIXELS:,}") from error
-    except Image.UnidentifiedImageError as error:
-        raise Unusable("corrupt", f"not one of {', '.join(FORMATS)}") from error
     if image.width * image.height > MAX_PIXELS:
         raise Unusable("too many pixels", f"{image.width}x{image.height}; the limit is {MAX_PIXELS:,}")
-    # Pillow already reports a TIFF's size upright.
-    sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    sideways = orientation(image) in SIDEWAYS
+    if any(isinstance(image.info.get(key), str) for key in ("icc_profile", "transparency")):
+        raise ValueError("a PNG's text has taken the place of the value that Pillow keeps under its name")
     return image, image.size if sideways else (image.height, image.width)
+
+
+def open_picture(file: Path | IO[bytes]) -> tuple[ImageFile.ImageFile, tuple[int, int]]:
+    """Reads as little as it can. Returns the picture and its upright (height, width)."""
+    if isinstance(file, Path):
+        if file.suffix and file.is_fifo():  # the shell's <(...) has no suffix, and a writer
+            raise Unusable("not a regular file")
+        with open(file, "rb") as opened:
+            file = io.BytesIO(opened.read(MAX_BYTES + 1))
+        if file.getbuffer().nbytes > MAX_BYTES:
+            raise Unusable("too many bytes", f"over {MAX_BYTES:,}")
+    file.seek(0)
+    formats = _formats(file.read(SIGNATURE_BYTES))
+    try:
+        return _open(file, formats)
+    except (Unusable, MemoryError):
+        raise
+    except Exception:  # Pillow's readers raise all kinds of things
+        file.seek(0)
+    try:
+        return _open(io.BytesIO(without_metadata(file.read())), formats)
+    except Image.UnidentifiedImageError as error:
+        raise Unusable("corrupt", f"not one of {', '.join(FORMATS)}, HEIC, JPEG XL") from error
 
 
 @functools.lru_cache(maxsize=16)
@@ -57,7 +109,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         return None  # a broken or mismatched profile: show the pixels as they are, as viewers do
 
 
-def _flatten(image: Image.Image, background: tuple[int, int, int]) -> Image.Image:
+def flatten(image: Image.Image, background: Colour) -> Image.Image:
     """Any mode -> opaque sRGB."""
     profile, alpha = image.info.get("icc_profile"), None
     if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
@@ -80,29 +132,33 @@ def _flatten(image: Image.Image, background: tuple[int, int, int]) -> Image.Imag
 
 
 def decode_picture(
-    image: Image.Image, target: tuple[int, int], exact: bool = True, background: tuple[int, int, int] = WHITE
+    image: Image.Image, target: tuple[int, int], exact: bool = True, background: Colour = WHITE
 ) -> Tensor:
     """An opened picture -> uint8 (3, *target): upright, sRGB, centre-cropped.
 
     Unless `exact`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size where that still covers the target.
     """
     stored, factor = image.size, 1
-    sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    if not exact and (draft := image.draft(None, target if sideways else target[::-1])):
-        factor = round(stored[0] / draft[1][2])
-    ImageOps.exif_transpose(image, in_place=True)
+    turn = orientation(image)
+    sideways = turn in SIDEWAYS
+    if not exact and image.format in ("JPEG", "MPO"):  # a HEIC's draft would be its thumbnail
+        draft = image.draft(None, target if sideways else target[::-1])
+        factor = round(stored[0] / draft[1][2]) if draft else 1
+    image.load()
     height, width = stored if sideways else stored[::-1]
-    return resize_and_crop(
-        _flatten(image, background), target, reduced_from=(height, width, factor) if factor > 1 else None
-    )
+    shown = flatten(upright(image, turn), background)
+    return resize_and_crop(shown, target, reduced_from=(height, width, factor) if factor > 1 else None)
 
 
 def read_picture(source: Image.Image | str | Path) -> Image.Image:
     """A user's picture at its own size, as prep would see it: upright, opaque sRGB."""
     try:
         image = source if isinstance(source, Image.Image) else open_picture(Path(source))[0]
-        upright = _flatten(ImageOps.exif_transpose(image), WHITE)
-    except (Unusable, OSError, SyntaxError) as error:  # Pillow's PNG reader raises the last
-        raise UserError(f"cannot use the picture {source} ({error})") from error
-    upright.info = {}  # its profile has been applied
-    return upright
+        turn = orientation(image)
+        shown = flatten(upright(image.copy(), turn), WHITE)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise UserError(f"cannot use the picture {source} ({one_line(error)})") from error
+    shown.info = {}  # its profile has been applied
+    return shown

@@ -1,46 +1,174 @@
-"""Reading video through PyAV."""
+"""Videos, through PyAV, and animated pictures, as frames at their own rate or at another."""
 
+import contextlib
+import itertools
+import math
+import re
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any, NamedTuple, Protocol
 
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from ..errors import require
-from .pictures import MAX_PIXELS, Unusable
+from .frames import Screen
+from .metadata import SIDEWAYS, orientation, upright
+from .pictures import MAX_PIXELS, WHITE, Colour, Unusable, flatten
 
-SUFFIXES = {"mp4", "m4v", "mov", "mkv", "webm", "avi"}
+SUFFIXES = {"mp4", "m4v", "mov", "mkv", "webm", "avi", "3gp", "mts", "m2ts", "mpg", "mpeg", "flv", "wmv", "ogv"}
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"  # a playlist would make FFmpeg open other files or addresses
+SIGNATURE = re.compile(rb"....(ftyp|moov|mdat|wide)|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave the alpha out
+ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")  # not a TIFF's pages, or a JPEG's second view
 MAX_PAUSE_SECONDS = 3600  # in all, over the frames that stand for more than a second
+ROUNDING_SECONDS = 0.002  # of timestamps, which containers store in as little as 1/600 s
+
+
+class Timed(NamedTuple):
+    frame: Any
+    start: float  # seconds
+    duration: float
+
+
+class Movie(Protocol):
+    size: tuple[int, int]  # (height, width), as shown
+    rate: float  # frames a second
+
+    def frames(self) -> Iterator[Timed]: ...
+
+    def show(self, frame: Any, cover: tuple[int, int] | None = None) -> Image.Image:
+        """Upright, opaque sRGB, perhaps scaled down to where it just covers (height, width)."""
+
+
+class Video:
+    def __init__(self, container: Any, background: Colour) -> None:
+        self._container = container
+        self._stream = stream = container.streams.best("video")  # the first may be cover art
+        if stream is None:
+            raise Unusable("corrupt", "no video stream")
+        if stream.width * stream.height > MAX_PIXELS:
+            raise Unusable("too many pixels", f"{stream.width}x{stream.height}")
+        self.rate = float(stream.guessed_rate or 25)
+        self._reached = 0.0  # the time up to which there are packets, of sound too
+        self._decoded = self._decode()
+        self._first = next(self._decoded, None)
+        if self._first is None:
+            raise Unusable("corrupt", "no frames")
+        screen = Screen(self._first, float(stream.sample_aspect_ratio or 1), background)
+        self.size = screen.size(self._first)
+        self.show = screen.show
+
+    def _decode(self) -> Iterator[Any]:
+        decoder = self._stream.codec_context
+        tags = {name.lower(): value for name, value in self._stream.metadata.items()}
+        if tags.get("alpha_mode") == "1" and decoder.name in ALPHA_DECODERS:
+            decoder = require("av").CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
+        decoder.thread_count = 1  # videos are decoded side by side
+        for packet in self._container.demux():
+            if packet.pts is not None:
+                self._reached = max(self._reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if packet.stream is self._stream:
+                yield from decoder.decode(packet)
+
+    def _check_length(self, seen: float) -> None:
+        """A file that is cut off just ends."""
+        if self._stream.duration:
+            length = float(self._stream.duration * self._stream.time_base)
+        else:  # Matroska has only the length of the whole, whose sound may go on after the last frame
+            length = (self._container.duration or 0) / 1e6
+            seen = max(seen, self._reached)
+        if seen < 0.9 * length - 0.5:
+            raise Unusable("cut-off video", f"frames end after {seen:.1f} of {length:.1f} s")
+
+    def frames(self) -> Iterator[Timed]:
+        unit = float(self._stream.time_base)
+        origin = None
+        start = duration = 0.0
+        for frame in itertools.chain([self._first], self._decoded):
+            stamp = None if frame.pts is None else frame.pts * unit
+            origin = stamp if origin is None else origin
+            if stamp is not None and stamp - origin > start:
+                start = stamp - origin
+            else:  # no timestamp, or one out of order, as in an AVI with B-frames
+                start += duration
+            duration = max((frame.duration or 0) * unit, 1 / self.rate)
+            yield Timed(frame, start, duration)
+        self._check_length(start + duration)
+
+
+class Animation:
+    def __init__(self, image: Image.Image, background: Colour) -> None:
+        self._image = image
+        self._background = background
+        self._orientation = orientation(image)
+        self.size = image.size if self._orientation in SIDEWAYS else (image.height, image.width)
+        self.rate = 1 / self._duration()
+
+    def _duration(self) -> float:
+        self._image.load()  # which tells a WebP's
+        milliseconds = self._image.info.get("duration", 0)
+        return milliseconds / 1000 if milliseconds > 10 else 0.1  # as browsers play it
+
+    def frames(self) -> Iterator[Timed]:
+        start = 0.0
+        poster = int(self._image.info.get("default_image", False))  # what an APNG has for viewers that can't play it
+        for count, image in enumerate(itertools.islice(ImageSequence.Iterator(self._image), poster, None), start=1):
+            duration = self._duration()
+            yield Timed(image.copy(), start, duration)
+            start += duration
+            self.rate = count / start
+
+    def show(self, frame: Any, cover: tuple[int, int] | None = None) -> Image.Image:
+        return upright(flatten(frame, self._background), self._orientation)
+
+
+def is_animation(image: Image.Image) -> bool:
+    return image.format in ANIMATED and getattr(image, "is_animated", False)
+
+
+@contextlib.contextmanager
+def open_video(file: IO[bytes], background: Colour = WHITE) -> Iterator[Video]:
+    options = {"format_whitelist": CONTAINERS}
+    with require("av").open(file, "r", options=options, metadata_errors="replace") as container:
+        yield Video(container, background)
+
+
+def _with_ends(frames: Iterator[Timed]) -> Iterator[tuple[Any, float]]:
+    """Each frame, and when the next takes its place."""
+    held = None
+    try:
+        for following in frames:
+            if held:
+                yield held.frame, following.start
+            held = following
+    except Exception:  # the frames before the damage are good
+        if held:
+            yield held.frame, held.start + held.duration
+        raise
+    if held:
+        yield held.frame, held.start + held.duration
+
+
+def play(movie: Movie, fps: float | None) -> Iterator[tuple[Any, int]]:
+    """Each frame that is on the screen at a multiple of 1 / `fps`, and at how many. Without `fps`, each frame once."""
+    if fps is None:
+        yield from ((timed.frame, 1) for timed in movie.frames())
+        return
+    early = min(ROUNDING_SECONDS, 0.25 / movie.rate)
+    made = 0
+    paused = 0.0
+    for frame, end in _with_ends(movie.frames()):
+        ticks = math.ceil((end - early) * fps) - made
+        if ticks > max(fps, 2):
+            paused += ticks / fps
+            if paused > MAX_PAUSE_SECONDS:
+                raise Unusable("gaps in video", f"its frames stand still for over {MAX_PAUSE_SECONDS} s")
+        if ticks > 0:
+            made += ticks
+            yield frame, ticks
 
 
 def read_frames(file: IO[bytes], fps: float | None) -> Iterator[Image.Image]:
-    """Upright frames with square pixels, one at a time. With `fps`, frames are dropped or repeated to that rate."""
-    av = require("av")
-    # A playlist under a video's name would make FFmpeg open other files or addresses.
-    with av.open(file, "r", options={"format_whitelist": "mov,matroska,avi"}) as container:
-        if not container.streams.video:
-            raise Unusable("corrupt", "no video stream")
-        stream = container.streams.video[0]
-        if stream.width * stream.height > MAX_PIXELS:
-            raise Unusable("too many pixels", f"{stream.width}x{stream.height}")
-        interval = 1 / float(stream.guessed_rate or 25)
-        start, time, made = None, 0.0, 0
-        paused = 0.0
-        for index, frame in enumerate(container.decode(stream)):
-            time = index * interval if frame.time is None else frame.time
-            start = time if start is None else start
-            due = made + 1 if fps is None else (time - start + interval / 2) * fps  # ticks nearest to this frame
-            if made >= due:
-                continue
-            if fps and due - made > max(fps, 2):
-                paused += (due - made) / fps
-                if paused > MAX_PAUSE_SECONDS:
-                    raise Unusable("gaps in video", f"its frames stand still for over {MAX_PAUSE_SECONDS} s")
-            image = frame.to_image(width=round(frame.width * (stream.sample_aspect_ratio or 1)), height=frame.height)
-            image = image.rotate(frame.rotation, expand=True) if frame.rotation else image
-            while made < due:
-                made += 1
-                yield image
-        # A Matroska file that is cut off just ends. Its only length is the container's, sound included.
-        length = float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
-        if (seen := time - (start or 0) + interval) < 0.9 * length - 0.5:
-            raise Unusable("cut-off video", f"frames end after {seen:.1f} of {length:.1f} s")
+    """A video's frames at their own size, one at a time. With `fps`, frames are dropped or repeated to that rate."""
+    with open_video(file) as video:
+        for frame, times in play(video, fps):
+            yield from itertools.repeat(video.show(frame), times)

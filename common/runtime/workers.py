@@ -1,14 +1,15 @@
 """Calls that run in other processes, so that they don't queue for the interpreter lock of the one that feeds a GPU."""
 
 import gc
+import itertools
 import multiprocessing
 import os
-import queue
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -33,6 +34,30 @@ def _serve(connection: Connection) -> None:
         connection.send(answer)
 
 
+_generators: dict[int, Iterator[Any]] = {}  # in a worker, those that `Workers.iterate` has started
+
+
+def _start(number: int, function: Callable[..., Iterator[Any]], *args: Any) -> None:
+    _generators[number] = function(*args)
+
+
+def _advance(number: int) -> list[Any]:
+    """The next value, or none at the end."""
+    generator = _generators.pop(number)
+    values = list(itertools.islice(generator, 1))
+    if values:
+        _generators[number] = generator
+    return values
+
+
+@dataclass(eq=False)
+class _Worker:
+    connection: Connection
+    process: Any
+    busy: bool = False
+    generators: int = 0
+
+
 class Workers:
     """`count` forked processes, which any thread may call. Make them before threads or CUDA are started.
 
@@ -41,36 +66,62 @@ class Workers:
     """
 
     def __init__(self, count: int) -> None:
-        self._processes: list[Any] = []
-        self._idle: queue.SimpleQueue[tuple[Connection, Any]] = queue.SimpleQueue()
+        self._workers: list[_Worker] = []
+        self._changed = threading.Condition()
+        self._numbers = itertools.count()
         for _ in range(count if sys.platform == "linux" and not multiprocessing.current_process().daemon else 0):
             ours, theirs = multiprocessing.Pipe()
             process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs,), daemon=True)
             process.start()
             theirs.close()
-            self._processes.append(process)
-            self._idle.put((ours, process))
+            self._workers.append(_Worker(ours, process))
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(*args)` in an idle process. Raises what it raises, or ChildProcessError if the process dies."""
-        if not self._processes:
-            return function(*args)
-        connection, process = worker = self._idle.get()
+    def _ask(self, among: list[_Worker], function: Callable[..., T], *args: Any) -> T:
+        with self._changed:
+            worker = self._changed.wait_for(lambda: next((each for each in among if not each.busy), None))
+            assert worker
+            worker.busy = True
         try:
-            connection.send((function, args))
-            value, error = connection.recv()
+            worker.connection.send((function, args))
+            value, error = worker.connection.recv()
         except (EOFError, OSError):
-            process.join(1)
-            raise ChildProcessError(f"a worker process died with status {process.exitcode}") from None
+            worker.process.join(1)
+            raise ChildProcessError(f"a worker process died with status {worker.process.exitcode}") from None
         finally:
-            self._idle.put(worker)
+            with self._changed:
+                worker.busy = False
+                self._changed.notify_all()
         if error:
             raise error
         return value
 
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """`function(*args)` in an idle process. Raises what it raises, or ChildProcessError if the process dies."""
+        return self._ask(self._workers, function, *args) if self._workers else function(*args)
+
+    def iterate(self, function: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
+        """What `function(*args)` yields. The generator stays in one process, which does other work between values.
+
+        The first of several processes is left to `call`, so that a long call holds no generator up.
+        """
+        if not self._workers:
+            yield from function(*args)
+            return
+        with self._changed:
+            number = next(self._numbers)
+            worker = min(self._workers[1:] or self._workers, key=lambda each: each.generators)
+            worker.generators += 1
+        try:
+            self._ask([worker], _start, number, function, *args)
+            while values := self._ask([worker], _advance, number):
+                yield values.pop()
+        finally:
+            with self._changed:
+                worker.generators -= 1
+
     def close(self) -> None:
         """Ends the processes at once, and with them the calls in progress."""
-        for process in self._processes:
-            process.kill()
-        for process in self._processes:
-            process.join()
+        for worker in self._workers:
+            worker.process.kill()
+        for worker in self._workers:
+            worker.process.join()
