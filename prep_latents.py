@@ -2,14 +2,18 @@
 
     python prep_latents.py --src photos/ --out latents
     python prep_latents.py --src photos/ --model jdopensource/JoyAI-Image-Edit-Diffusers --size 1024 --batch 4
+    python prep_latents.py --src animals/ --caption 'a photo of a {folder}' --out latents
     python prep_latents.py --src 'data/part-{000..099}.tar' --size 512 --buckets --out latents
     torchrun --nproc-per-node 8 prep_latents.py --out latents        # CC12M from the hub, on 8 GPUs
     python prep_latents.py --start 0 --end 50 --out latents          # one job of an array
 
-Run the same command again to finish an interrupted job. docs/prep.md has the details.
+Run the same command again to finish an interrupted job, or to take in new files. docs/prep.md has the details.
 """
 
+import argparse
+import codecs
 import contextlib
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -20,8 +24,10 @@ from PIL import ImageColor
 from common import cli
 from common.compat.imports import keep_released_helpers
 from common.console import log, warn
-from common.data.captions import CAPTION_FIELDS
+from common.data.captions import CaptionRules, Fields, check_template
+from common.data.fields import CAPTION_FIELDS
 from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources
+from common.data.table_index import index_table
 from common.errors import UserError, require
 from common.models import hub
 from common.models.dit_files import read_settings
@@ -41,22 +47,55 @@ def colour(text: str) -> list[int]:
     return list(ImageColor.getrgb(text)[:3])
 
 
+def template(text: str) -> str:
+    try:
+        check_template(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error}; a brace that is text is written twice") from error
+    return text
+
+
+def encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(f"{name} is none of Python's, such as gbk, shift_jis or cp1251") from error
+    return codecs.lookup(name).name
+
+
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="latents")
     add = parser.add_argument_group("sources").add_argument
-    add("--src", nargs="+", default=[DEFAULT_SOURCE], metavar="PATH", help="folders, tars, patterns, hf://datasets/...")
+    kinds = "folders, tars, zips, parquet files, patterns, hf://datasets/..."
+    add("--src", nargs="+", action=cli.Accumulate, default=[DEFAULT_SOURCE], metavar="PATH", help=kinds)
     add("--start", type=cli.count, default=0, help="first source shard; it also numbers the output")
     add("--end", type=cli.count, help="stop before this source shard")
-    add("--shard-size", type=cli.positive, default=4096, help="files of a folder that make one source shard")
-    add("--caption-field", metavar="NAME", help=f"JSON field or CSV column, if none of {', '.join(CAPTION_FIELDS)}")
-    add("--tmp", type=Path, metavar="DIR", help="for downloads and unpacked tars; inside --out by default")
+    add(
+        "--shard-size",
+        type=cli.positive,
+        default=4096,
+        help="samples of a folder, zip or parquet file in one source shard",
+    )
+    add("--tmp", type=Path, metavar="DIR", help="for downloads and unpacked archives; inside --out by default")
     add("--verify", action="store_true", help="read the finished shards, and make damaged ones again")
+    add = parser.add_argument_group("captions").add_argument
+    add(
+        "--caption", type=template, metavar="TEMPLATE", help="for pictures without one: 'a photo of a {folder}', {name}"
+    )
+    add("--captions", type=Path, metavar="TABLE", help="a CSV, JSONL, JSON or parquet file of file names and captions")
+    add("--caption-field", metavar="NAME", help=f"the field or column to use, in place of {', '.join(CAPTION_FIELDS)}")
+    add("--encoding", type=encoding, metavar="NAME", help="of files that are not UTF-8 or marked, such as gbk")
+    add(
+        "--repeats",
+        action=argparse.BooleanOptionalAction,
+        help="read a folder 10_fox as kohya's scripts do; on by default",
+    )
     add = parser.add_argument_group("pictures and clips").add_argument
     add("--size", type=cli.number(int, 1, 8192), default=256, help="side of the square crop")
     add("--buckets", action="store_true", help="keep aspect ratios, in shapes of about size x size pixels")
     add("--min-size", type=cli.positive, help="skip pictures with a shorter side; a quarter of --size by default")
     add("--background", type=colour, default="white", help="what shows through transparency")
-    add("--exact-decode", action="store_true", help="decode JPEGs at full size, at under half the speed")
+    add("--exact-decode", action="store_true", help="decode JPEGs and videos at full size, at under half the speed")
     add("--frames", type=cli.number(int, 1, 1024), default=1, help="frames in a clip; above 1 takes videos too")
     add("--fps", type=cli.number(float, 0.01, 1000), help="resample videos to this rate")
     add("--pad-clips", action="store_true", help="keep a video's last, short clip, filled by reflection")
@@ -111,7 +150,7 @@ def check_other_vae(flags: Flags, vae: VAE) -> None:
         warn(f"--vae gives other latents than '{model.vae}': a fine-tune has to learn them anew")
 
 
-def make_decoder(flags: Flags, vae: VAE, fields: tuple[str, ...]) -> Decoder:
+def make_decoder(flags: Flags, vae: VAE, fields: Fields) -> Decoder:
     align = vae.spatial * vae.patch
     if flags.buckets and flags.size % align:
         raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {flags.size}")
@@ -130,7 +169,27 @@ def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
     return settings | {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
 
 
-def choose_sources(flags: Flags, fields: tuple[str, ...]) -> tuple[list[SourceShard], range]:
+def caption_rules(flags: Flags) -> CaptionRules:
+    fields = (flags.caption_field,) if flags.caption_field else CAPTION_FIELDS
+    table = index_table(flags.captions, Path(flags.out), fields, flags.encoding) if flags.captions else None
+    return CaptionRules(fields, flags.encoding, flags.caption, table, flags.repeats is not False)
+
+
+def caption_flags(flags: Flags) -> dict[str, Any]:
+    """Those that were given. What a table holds is in its sources' fingerprints."""
+    given = {name: getattr(flags, name) for name in ("caption", "caption_field", "encoding", "repeats")}
+    given["captions"] = flags.captions and "TABLE"
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def log_rate(encoder: Encoder, seconds: float) -> None:
+    """All ranks call it."""
+    encoded, kept = map(sum, zip(*ranks.gather((encoder.encoded, encoder.kept))))
+    again = f", and kept the latents of {kept:,}" if kept else ""
+    log(f"encoded {encoded:,} samples in {seconds:,.1f} s, {encoded / seconds:,.1f} a second{again}")
+
+
+def choose_sources(flags: Flags, fields: Fields) -> tuple[list[SourceShard], range]:
     """All the source shards, and the numbers of this job's."""
     chosen = slice(flags.start, flags.end)
     is_part = flags.start > 0 or flags.end is not None
@@ -147,7 +206,6 @@ def choose_sources(flags: Flags, fields: tuple[str, ...]) -> tuple[list[SourceSh
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
     flags = parse_flags(argv)
-    fields = (flags.caption_field,) if flags.caption_field else CAPTION_FIELDS
     if flags.frames > 1:
         require("av")
     with (
@@ -155,27 +213,31 @@ def main(argv: Sequence[str] | None = None) -> None:
         contextlib.closing(start_workers(flags)) as workers,
         ranks.launch(flags.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
     ):
-        sources, wanted = ranks.on_first(lambda: choose_sources(flags, fields))
+        rules = ranks.on_first(lambda: caption_rules(flags))
+        sources, wanted = ranks.on_first(lambda: choose_sources(flags, rules))
         encoder = Encoder(flags, world.device)
         if flags.model:
             check_other_vae(flags, encoder.vae)
-        decoder = make_decoder(flags, encoder.vae, fields)
-        cache = Cache(Path(flags.out), describe(flags, encoder.vae), len(sources), flags.verify)
-        pending = ranks.on_first(lambda: cache.pending(sources, wanted))
+        decoder = make_decoder(flags, encoder.vae, rules)
+        cache = Cache(Path(flags.out), describe(flags, encoder.vae), len(sources), flags.verify, caption_flags(flags))
+        pending = ranks.on_first(lambda: cache.pending(sources, wanted, encoder.vae.channels))
+        cache.beside_plain = ranks.on_first(lambda: cache.beside_plain)
         if len(pending) < len(wanted):
             log(f"{len(wanted) - len(pending)} are done already")
 
         def claim(index: int) -> bool:
             return claims.take(index, lambda index: cache.is_needed(index, sources[index]))
 
+        began = time.perf_counter()
         mine = pending[world.rank :: world.size]
         while mine:
             batches = read_batches(flags, {i: sources[i] for i in mine}, decoder, world.device, workers, claim)
             encode_all(prefetch(batches, 1), encoder, cache, len(mine), claims.release)
             mine = claims.wait_for_others()
         ranks.barrier()
-        if world.rank == 0:
-            cache.summarise(wanted, len(sources))
+        seconds = time.perf_counter() - began
+        ranks.on_first(lambda: cache.summarise(wanted, len(sources), rules.table))
+        log_rate(encoder, seconds)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from common.errors import UserError, require
 from common.models import joyai
 from common.models.dit import DiT
 from common.models.dit_files import Weights, read_settings, sharding
+from common.models.settings import DEFAULT_FPS
 from common.models.tokens import companion_folder
 from common.pixels import to_pil, to_uint8
 from common.runtime import ranks, slurm
@@ -221,7 +222,7 @@ def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) ->
         model_hash=ranks.on_first(identify),
         model_step=settings.step,
         shift=settings.shift,
-        fps=flags.fps or settings.fps or 16 if clips else None,
+        fps=flags.fps or settings.fps or DEFAULT_FPS if clips else None,
         dtype=cli.dtype_name(cli.pick_dtype(flags.dtype, world.device)) if not flags.engine else flags.dtype,
         runtime=flags.runtime if flags.engine else None,
         sampler=(flags.solver or "euler").capitalize(),

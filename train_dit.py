@@ -3,6 +3,7 @@
     python train_dit.py --data latents --model B --out run
     torchrun --nproc-per-node 8 train_dit.py --data latents --model XL --batch 1024 --micro-batch 64 --out run
     torchrun --nproc-per-node 8 train_dit.py --data more --init run/model --out tuned
+    python train_dit.py --data photos drawings:3 --out mixed
     python train_dit.py --model 16B --dry-run --world-size 64 --activation-checkpointing
 
 Run the same command again to resume. Ctrl-C, SIGTERM or SIGUSR1 saves and exits. docs/train.md has the details.
@@ -13,6 +14,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 if __name__ == "__main__" or sys.argv[0].endswith("train-dit"):
     # The imports take seconds. A stop signal waits until `main` can handle it.
@@ -31,12 +33,23 @@ from common.training.setup import open_data, resume, set_up
 from common.training.signals import stop_signals
 
 
+class DataFlag(argparse.Action):
+    """The first set is `data`, and the others, also of a repeated flag, are `more_data`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        earlier = [namespace.data, *namespace.more_data] if namespace.data else []
+        sets = [*earlier, *values]
+        namespace.data = sets[0]
+        namespace.more_data = sets[1:]
+
+
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="run")
     switch = argparse.BooleanOptionalAction
     amount = cli.number(float, 0)
     add = parser.add_argument_group("data and model").add_argument
-    add("--data", type=Path, metavar="DIR", help="latent shards")
+    add("--data", nargs="+", action=DataFlag, type=Path, metavar="DIR[:WEIGHT]", help="latent shards, or sets to mix")
+    parser.set_defaults(more_data=[])
     add("--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init")
     add("--init", metavar="PATH", help="start from this model: a folder, a file or a hub name")
     add("--pooled-clip", action="store_true", help="also condition on CLIP's pooled caption")
@@ -75,7 +88,7 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("checkpoints and reports").add_argument
     add("--save-every", type=cli.positive, default=1000, help="steps between checkpoints")
     add("--keep", type=cli.positive, default=3, help="checkpoints kept")
-    add("--new-data", action="store_true", help="resume although the shards have changed since the checkpoint")
+    add("--new-data", action="store_true", help="resume although the data, its mix or --batch has changed")
     add("--requeue", action="store_true", help="under Slurm: requeue the job after SIGUSR1 or pre-emption")
     add("--val-samples", type=cli.count, help="held out; by default 1%% of a set of 1000 or more, at most 1024")
     add("--val-every", type=cli.positive, default=1000, help="steps between validations")

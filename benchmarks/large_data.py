@@ -19,9 +19,10 @@ import psutil
 import torch
 
 from benchmarks.timing import show
-from common.data.captions import CAPTION_FIELDS
-from common.data.dataset import Dataset, Order
+from common.data.dataset import Dataset
+from common.data.fields import CAPTION_FIELDS
 from common.data.index import open_shards
+from common.data.order import Order
 from common.data.shard_writer import ShardWriter
 from common.data.sources import find_sources
 from common.models.dit import PRESETS, DiT, DiTConfig

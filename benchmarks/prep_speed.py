@@ -27,7 +27,7 @@ from PIL import Image
 
 import prep_latents
 from benchmarks.timing import Turn, race, show
-from common.data.captions import CAPTION_FIELDS
+from common.data.fields import CAPTION_FIELDS
 from common.data.sources import find_sources
 from common.pixels import psnr, to_float
 from common.prep.batches import Batch

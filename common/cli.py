@@ -37,6 +37,14 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see --help)")
 
 
+class Accumulate(argparse.Action):
+    """With nargs="+": a flag that is repeated adds to its values. argparse's "extend" would keep the default too."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, values if earlier is self.default else [*earlier, *values])
+
+
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
     """An argparse type for a finite number in [low, high]."""
 

@@ -19,7 +19,7 @@ import build_trt
 import sample_dit
 import sample_sdxl
 from common import cli
-from common.data.sources import _count_names
+from common.data.patterns import count_names
 from tests.helpers import (
     MICRO,
     PNG,
@@ -57,7 +57,7 @@ patterns = st.recursive(
 
 @given(patterns)
 def test_names_are_counted_as_braceexpand_makes_them(pattern):
-    assert _count_names(pattern) == len(list(braceexpand(pattern)))
+    assert count_names(pattern) == len(list(braceexpand(pattern)))
 
 
 def test_a_tar_that_unpacks_without_end(t5, tmp_path, capsys):

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..data.dataset import Dataset, Order
+from ..data.dataset import Dataset
+from ..data.order import Order
 from ..models.dit import DiT, DiTConfig
 from ..models.dit_family import DIT
 from ..models.dit_files import Weights

@@ -1,4 +1,4 @@
-"""Latent shards as a training set. Every batch follows from the seed and the step alone."""
+"""Latent shards as a training set."""
 
 import collections
 import hashlib
@@ -7,16 +7,19 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..console import log, warn
 from ..errors import UserError, differences
 from ..models.encoders import DEFAULT_T5
 from ..models.settings import Settings, upgrade
 from ..models.vae import DEFAULT_VAE
 from .index import list_shards
+from .mix import DataSet, read_sets
 from .open_files import READERS, readers
 from .shards import Array, Shard
 
@@ -24,11 +27,12 @@ Piece = tuple[list[int], dict[str, np.ndarray]]  # places in a batch, and their 
 
 # What a shard with only the four arrays is taken for.
 BARE = Settings(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
+LATENTS = ("vae", "vae_config", "channels", "spatial", "temporal", "patch")
+TEXT = ("t5", "t5_len", "template", "clip", "clip_len")
 
 
-def _settings(shard: Shard, arrays: dict[str, Array]) -> Settings:
-    recorded = upgrade(shard.meta.get("settings", {}))
-    settings = BARE.but(**{key: value for key, value in recorded.items() if key in BARE})
+def _settings(recorded: dict[str, Any], arrays: dict[str, Array]) -> Settings:
+    settings = BARE.but(**{key: value for key, value in upgrade(recorded).items() if key in BARE})
     return settings.but(
         channels=arrays["latents"].shape[1],
         t5_len=settings.t5_len if settings.template else arrays["t5_ids"].shape[1],  # a template's rows are unpadded
@@ -37,44 +41,123 @@ def _settings(shard: Shard, arrays: dict[str, Array]) -> Settings:
     )
 
 
-class Dataset:
-    """All shards of a folder. Samples are numbered in file order; a bucket holds those of one latent shape."""
+def _folder_settings(shards: Sequence[Shard]) -> Settings:
+    """Shards without a record take that of the ones with which prep continued them."""
+    continued: dict[str, Any] = next((shard.meta["settings"] for shard in shards if shard.meta.get("beside_plain")), {})
+    first = None
+    for shard in shards:
+        for arrays in shard.groups.values():
+            settings = _settings(shard.meta.get("settings", continued), arrays)
+            first = first or settings
+            if changed := differences(first, settings):
+                raise UserError(f"{shard.path} was not made like {shards[0].path.name} ({changed}): keep them apart")
+    assert first
+    return first
 
-    def __init__(self, folder: Path, shards: Sequence[Shard] | None = None) -> None:
-        """`shards` are the folder's, if they are open already."""
-        shards = shards or [Shard(path) for path in list_shards(folder)]
-        self._groups: list[tuple[Shard, str]] = []
-        starts = [0]
-        ranges = collections.defaultdict(list)
-        digest = hashlib.sha256()
-        for shard in shards:
-            for group, arrays in shard.groups.items():
-                count, _, *extent = arrays["latents"].shape
-                settings = _settings(shard, arrays)
-                if not self._groups:
-                    self.settings: Settings = settings
-                elif changed := differences(self.settings, settings):
-                    raise UserError(
-                        f"{shard.path} was not made like {shards[0].path.name} ({changed}): keep them apart"
-                    )
-                ranges[(1, *extent)[-3:]].append((starts[-1], starts[-1] + count))
-                self._groups.append((shard, group))
-                starts.append(starts[-1] + count)
-                digest.update(repr([(arrays[name].shape, arrays[name].crc) for name in ("latents", "t5_ids")]).encode())
-        self._starts = np.array(starts)
-        if not len(self):
-            raise UserError(f"the shards in {folder} are empty")
-        buckets = {extent: np.concatenate([np.arange(*ends) for ends in ranges[extent]]) for extent in sorted(ranges)}
-        self.buckets = {extent: ids for extent, ids in buckets.items() if len(ids)}
-        self.bare = not any(shard.meta for shard, _ in self._groups)  # no shard says how it was made
+
+def _joint_settings(folders: dict[Path, Settings], captioned: bool) -> Settings:
+    """The first folder's. Captions are tokenised anew, so only token ids without them must agree."""
+    (first_folder, first), *others = folders.items()
+    needed = LATENTS if captioned else LATENTS + TEXT
+    for folder, settings in others:
+        ours, theirs = ({key: each[key] for key in needed} for each in (first, settings))
+        if changed := differences(ours, theirs):
+            raise UserError(f"{folder} was not made like {first_folder} ({changed}): make it again with those flags")
+    if any((settings.dino, settings.dino_dim) != (first.dino, first.dino_dim) for _, settings in others):
+        warn("the sets don't all have the same --dino features, so none are used")
+        first = first.but(dino=None, dino_dim=0)
+    if any(settings[key] != first[key] for _, settings in others for key in TEXT):
+        log(f"the sets' tokenizers or text lengths differ: those of {first_folder} are the default")
+    return first
+
+
+def _usual_rate(shards: Sequence[Shard]) -> float | None:
+    """The frames a second of most clips."""
+    rates = collections.Counter[float]()
+    for shard in shards:
+        rate = shard.meta.get("settings", {}).get("fps") or shard.meta.get("rate")
+        if rate:
+            rates[rate] += sum(arrays["latents"].shape[0] for arrays in shard.groups.values())
+    return rates.most_common(1)[0][0] if rates else None
+
+
+def _count(shards: Sequence[Shard]) -> int:
+    return sum(arrays["latents"].shape[0] for shard in shards for arrays in shard.groups.values())
+
+
+class Part(NamedTuple):
+    """One of the sets that --data names."""
+
+    name: str
+    weight: float | None
+    samples: range
+    folders: dict[Path, int]  # and their samples
+
+
+class Dataset:
+    """The shards of one or more sets. Samples are numbered in file order; a bucket holds those of one latent shape."""
+
+    def __init__(self, folder: Path | Sequence[DataSet], shards: Sequence[Shard] | None = None) -> None:
+        """`shards` are those of all the folders, if they are open already."""
+        sets = read_sets([folder]) if isinstance(folder, Path | str) else folder
+        by_folder: dict[Path, list[Shard]] = {inner: [] for each in sets for inner in each.folders}
+        for shard in shards or [Shard(path) for inner in by_folder for path in list_shards(inner)]:
+            by_folder[shard.path.parent].append(shard)
+        shards = [shard for own in by_folder.values() for shard in own]
+        self._groups = [(shard, group) for shard in shards for group in shard.groups]
+        arrays = [shard.groups[group] for shard, group in self._groups]
+        self._starts = np.cumsum([0, *(each["latents"].shape[0] for each in arrays)])
+
+        self.parts: list[Part] = []
+        for name, folders, weight in sets:
+            counts = {inner: _count(by_folder[inner]) for inner in folders}
+            start = self.parts[-1].samples.stop if self.parts else 0
+            self.parts.append(Part(name, weight, range(start, start + sum(counts.values())), counts))
+            if not self.parts[-1].samples:
+                raise UserError(f"the shards in {name} are empty")
+        self.weighted = len(sets) > 1 and any(each.weight for each in sets)
+        self.bare = not any(shard.meta for shard in shards)  # no shard says how it was made
         self.captioned = all(shard.has_captions(group) for shard, group in self._groups)
-        self.fingerprint = f"{len(self)} samples, {digest.hexdigest()[:12]}"
+        settings = _joint_settings({inner: _folder_settings(own) for inner, own in by_folder.items()}, self.captioned)
+        self.settings: Settings = settings.but(fps=_usual_rate(shards))
+        self.buckets = self._find_buckets()
+        self._repeats = self._read_repeats()
+        self.fingerprint = self._fingerprint()
+
+    def _find_buckets(self) -> dict[tuple[int, ...], np.ndarray]:
+        ranges = collections.defaultdict(list)
+        for (shard, group), start, end in zip(self._groups, self._starts, self._starts[1:]):
+            if end > start:
+                ranges[(1, *shard.groups[group]["latents"].shape[2:])[-3:]].append((start, end))
+        return {extent: np.concatenate([np.arange(*ends) for ends in ranges[extent]]) for extent in sorted(ranges)}
+
+    def _read_repeats(self) -> np.ndarray | None:
+        repeats = None
+        for (shard, group), start, end in zip(self._groups, self._starts, self._starts[1:]):
+            if "repeats" in shard.groups[group]:
+                repeats = np.ones(len(self), np.int32) if repeats is None else repeats
+                repeats[start:end] = shard.read(group, ["repeats"], range(end - start))["repeats"]
+        return repeats
+
+    def _fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for shard, group in self._groups:
+            arrays = shard.groups[group]
+            names = [name for name in ("latents", "t5_ids", "repeats") if name in arrays]
+            digest.update(repr([(arrays[name].shape, arrays[name].crc) for name in names]).encode())
+        weights = ":".join(f"{part.weight or 1:g}" for part in self.parts)
+        return f"{len(self)} samples, {digest.hexdigest()[:12]}" + (f", mixed {weights}" if self.weighted else "")
+
+    def repeated(self, ids: np.ndarray) -> np.ndarray:
+        """Each as often as its shard asks."""
+        return ids if self._repeats is None else ids.repeat(self._repeats[ids])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def _pieces(self, ids: np.ndarray, names: Sequence[str]) -> Iterator[Piece]:
         """The rows of `ids`, which threads wait for side by side."""
+        ids = ids % len(self)  # a sample's copies in one batch have ids of their own
         order = np.argsort(ids, kind="stable")  # neighbours in a file are read at once
         groups = np.searchsorted(self._starts, ids[order], side="right") - 1
         wanted = list(zip(groups.tolist(), order.tolist(), (ids[order] - self._starts[groups]).tolist()))
@@ -112,45 +195,3 @@ class Dataset:
         arrays = self._read(ids, [*names, "captions"])
         captions = arrays.pop("captions").tolist()
         return {name: torch.from_numpy(array) for name, array in arrays.items()}, captions
-
-
-class Order:
-    """Which samples make each global batch. An epoch shows each once, so a bucket's last batch may be short."""
-
-    def __init__(self, dataset: Dataset, batch: int, seed: int, held_out: int) -> None:
-        if held_out >= len(dataset):
-            raise UserError(f"--val-samples {held_out} leaves none of the {len(dataset)} samples to train on")
-        held = np.zeros(len(dataset), dtype=bool)
-        held[np.random.default_rng(0).choice(len(dataset), held_out, replace=False)] = True  # alike for all seeds
-        self.batch, self.seed = batch, seed
-        self.buckets = [ids[~held[ids]] for ids in dataset.buckets.values()]
-        self.validation = [b for ids in dataset.buckets.values() for b in self._cut(ids[held[ids]])]
-        self.steps_per_epoch = sum(math.ceil(len(ids) / batch) for ids in self.buckets)
-        self._epoch, self._batches = -1, list[np.ndarray]()
-
-    def _cut(self, ids: np.ndarray) -> list[np.ndarray]:
-        return [ids[i : i + self.batch] for i in range(0, len(ids), self.batch)]
-
-    def __getitem__(self, step: int) -> np.ndarray:
-        """The samples of a step, counted from 0."""
-        epoch, position = divmod(step, self.steps_per_epoch)
-        if epoch != self._epoch:
-            rng = np.random.default_rng([self.seed, epoch])
-            batches = [b for ids in self.buckets for b in self._cut(rng.permutation(ids))]
-            self._epoch, self._batches = epoch, [batches[i] for i in rng.permutation(len(batches))]
-        return self._batches[position]
-
-
-def split_batch(ids: np.ndarray, rank: int, ranks: int, micro: int, pad: bool) -> list[tuple[np.ndarray, np.ndarray]]:
-    """A rank's micro-batches, as (samples, weights that sum to 1 over all ranks).
-
-    All ranks get the same number, since each is a round of collectives: a rank with nothing left repeats a
-    sample at weight 0. With `pad` every micro-batch is full, which spares a compiled model new shapes.
-    """
-    mine, parts = ids[rank::ranks], []
-    for start in range(0, math.ceil(len(ids) / ranks), micro):
-        part = mine[start : start + micro]
-        size = micro if pad else max(len(part), 1)
-        weights = (np.arange(size) < len(part)) / len(ids)
-        parts.append((np.concatenate([part, ids[:1].repeat(size - len(part))]), weights.astype(np.float32)))
-    return parts

@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..files import atomic, read_json
 from ..runtime import ranks
 from ..runtime.hashes import hash_tensors
+from .mix import SHARDS
 from .open_files import allow_open_files, readers, stamp
 from .shards import REMAKE, Shard, check_shapes, is_sound, read_contents
 
@@ -22,7 +23,7 @@ Contents = dict[str, Any]
 
 
 def list_shards(folder: Path) -> list[Path]:
-    paths = sorted(folder.glob("[!.]*.npz")) if folder.is_dir() else []
+    paths = sorted(folder.glob(SHARDS)) if folder.is_dir() else []
     if not paths:
         raise UserError(f"--data {folder} is not a folder with .npz shards: make them with prep_latents.py")
     return paths
@@ -104,8 +105,8 @@ def _warn_of_missing(folder: Path, known: dict[str, Any]) -> None:
         warn(f"{len(missing)} of {total} shards are missing from {folder} ({_as_ranges(sorted(missing))}): {cure}")
 
 
-def open_shards(folder: Path, index: Path) -> list[Shard]:
-    """All shards of `folder`, each with checksums. All ranks call it."""
+def open_shards(folder: Path, index: Path, beside: int = 0) -> list[Shard]:
+    """All shards of `folder`, each with checksums. All ranks call it. beside: the shards that are open already."""
     rank, size = ranks.position()
     known: dict[str, Any] = ranks.on_first(lambda: _survey(folder, index))
     unread = [folder / name for name, contents in known.items() if contents is None]
@@ -115,7 +116,7 @@ def open_shards(folder: Path, index: Path) -> list[Shard]:
         ranks.on_first(lambda: _write(index, known))
     if rank == 0:
         _warn_of_missing(folder, known)
-    allow_open_files(2 * len(known) + 256)  # a shard, and perhaps its checksums
+    allow_open_files(2 * (len(known) + beside) + 256)  # a shard, and perhaps its checksums
     shards = []
     for name, contents in known.items():
         shards.append(Shard(folder / name, contents))

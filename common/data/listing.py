@@ -1,5 +1,6 @@
-"""A folder's samples, cut into parts that are kept in --out: one process lists, and each reads only its own parts."""
+"""A folder's or a zip's samples, in parts that are kept in --out. One process lists, and each reads only its own."""
 
+import collections
 import contextlib
 import gzip
 import hashlib
@@ -7,7 +8,6 @@ import itertools
 import json
 import math
 import os
-import posixpath
 import sqlite3
 import stat
 import time
@@ -20,24 +20,26 @@ from typing import Any
 from ..console import warn
 from ..errors import UserError, one_line
 from ..files import atomic, read_json, write_json
-from ..media import pictures, video
 from ..runtime import locks
-from .captions import CAPTION_SUFFIXES, TABLES, Sample, pair, read_table
-from .members import TAR, Member, Skip, is_litter, plain_name, suffix, walk
+from .captions import CaptionRules, Sample
+from .history import History
+from .members import GUESSED, Member, Skip, archive_kind, as_blob, family, is_litter, plain_name, suffix, walk
 from .open_files import readers, stamp
+from .pairing import is_table, pair, source_label, table_rows
+from .tables import Row
+from .zips import ZipMember, walk_zip
 
 Listing = tuple[list[Sample], list[Skip]]
 
-LAYOUT = 1  # listings are only a cache: those of another layout get another folder
-KNOWN_SUFFIXES = {*CAPTION_SUFFIXES, *pictures.SUFFIXES, *video.SUFFIXES, ""}
-PAIRED_AT_ONCE = 4096
+LAYOUT = 2  # listings are only a cache: those of another layout get another folder
+PAIRED_AT_ONCE = 8192  # files
 SETTLED_NS = 2 * 10**9  # a folder that changed more recently could change again within one tick of its clock
 
 
 @dataclass
 class Summary:
-    parts: list[tuple[str, int]] = field(default_factory=list)  # fingerprint, bytes
-    tars: list[str] = field(default_factory=list)
+    parts: list[tuple[int, str, int]] = field(default_factory=list)  # number, fingerprint, bytes
+    archives: list[str] = field(default_factory=list)
     watched: dict[str, Any] = field(default_factory=dict)  # stamps of what decides which file is in which part
     failed: list[str] = field(default_factory=list)  # paths that could not be looked at
     settled: bool = True
@@ -59,126 +61,181 @@ def _still_fails(path: str) -> bool:
     return False
 
 
-def _blob(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")  # a file's name need not be text
-
-
-def _family(name: str) -> bytes:
-    """Files that could be paired have the same: their name without its known suffixes."""
-    while True:
-        stem, extension = posixpath.splitext(name)
-        if not extension or suffix(name) not in KNOWN_SUFFIXES:
-            return _blob(name.lower())
-        name = stem
-
-
 def _place(path: str) -> bytes:
     """Sorts as a walk does that takes each folder's entries by name."""
-    return _blob(path.replace("/", "\0"))
+    return as_blob(path.replace("/", "\0"))
 
 
-def _sample(key: str, media: list[Any], sidecars: list[list[Any]], listed: str | None) -> Sample:
-    return Sample(key, Member(*media), tuple(Member(*sidecar) for sidecar in sidecars), listed)
+def _place_of(member: Member) -> bytes:
+    return _place(member.name if isinstance(member, ZipMember) else member.path)
+
+
+def _sample(kind: type[Member], key: str, media: list[Any], sidecars: list[list[Any]], *rest: Any) -> Sample:
+    return Sample(key, kind(*media), tuple(kind(*sidecar) for sidecar in sidecars), *rest)
 
 
 def _row(sample: Sample) -> list[Any]:
-    return [sample.key, sample.media, sample.sidecars, sample.listed_caption]
+    return [sample.key, sample.media, sample.sidecars, sample.listed_caption, sample.label, sample.row]
 
 
 class _Lister:
     """Sorts in a temporary database on the disk, so that memory does not grow with the folder."""
 
-    def __init__(self, folder: Path, fields: tuple[str, ...]) -> None:
-        self.folder = folder
-        self.fields = fields
+    def __init__(self, root: Path, rules: CaptionRules) -> None:
+        self.root = root
+        self.rules = rules
+        self.kind = Member if root.is_dir() else ZipMember
         self.summary = Summary()
         self.skips: list[Skip] = []
         self.unpaired: list[tuple[tuple[Any, ...], Skip]] = []  # each with its rank: a fingerprint has their order
+        self.archives: dict[str | None, list[str]] = collections.defaultdict(list)
         self.has_pictures = False
         self.database = sqlite3.connect("")
         self.database.execute("create table files (family blob, place blob, row text)")
-        self.database.execute("create table samples (place blob, row text)")
+        self.database.execute("create table samples (place blob, key blob, name blob, row text)")
+        self.database.execute("create table taken (is_key int, text blob, part int, primary key (is_key, text))")
 
     def _watch(self, path: str) -> None:
         self.summary.watched[path] = found = _stamp_or_error(path)
         if isinstance(found, list) and abs(time.time_ns() - found[1]) < SETTLED_NS:
             self.summary.settled = False
 
+    def _walk(self, ignore: Path) -> Iterator[Member | Skip]:
+        if self.kind is Member:
+            return walk(self.root, ignore, on_folder=self._watch)
+        self._watch(str(self.root))
+        return walk_zip(self.root, self.rules.encoding)
+
     def _files(self, ignore: Path) -> Iterator[tuple[bytes, bytes, str]]:
         tables = []
-        for found in walk(self.folder, ignore, on_folder=self._watch):
+        for found in self._walk(ignore):
+            archive = archive_kind(found.name) if self.kind is Member else None
             if isinstance(found, Skip):
-                if TAR.search(found.name):
-                    raise UserError(f"cannot read {self.folder / found.name} ({found.reason}): restore or remove it")
+                if archive == "tar":
+                    raise UserError(f"cannot read {self.root / found.name} ({found.reason}): restore or remove it")
                 if found.detail:  # an error, which may pass
-                    self.summary.failed.append(str(self.folder / found.name))
+                    self.summary.failed.append(str(self.root / found.name))
                 self.skips.append(found)
-            elif is_litter(found.name):
                 continue
-            elif TAR.search(found.name):
-                self.summary.tars.append(found.path)
-            elif posixpath.basename(plain_name(found.name)).lower() in TABLES:
-                tables.append(found._replace(name=plain_name(found.name)))
-            else:
-                yield _family(plain_name(found.name)), _place(found.path), json.dumps(found)
-        self.summary.tars.sort(key=_place)
+            name = plain_name(found.name)
+            if is_litter(name):
+                continue
+            if is_table(name):
+                tables.append(found._replace(name=name))
+                continue
+            if archive:
+                self.archives[archive].append(found.path)
+            if archive != "tar":
+                yield family(name), _place_of(found), json.dumps(found)
         self.skips.sort(key=lambda skip: _place(skip.name))
-        for table in sorted(tables, key=lambda table: _place(table.path)):
+        for table in sorted(tables, key=_place_of):
             self._watch(table.path)
             skips: list[Skip] = []
-            for name, caption in read_table(table, self.fields, skips).items():
-                yield _family(name), b"", json.dumps({name: caption})
-            self.unpaired += [((0, _place(table.path)), skip) for skip in skips]
+            for row in table_rows(table, self.rules, skips):
+                yield family(row.path), b"", json.dumps(row)
+            self.unpaired += [((0, _place_of(table)), skip) for skip in skips]
 
-    def _pair_some(self, rows: list[tuple[bytes, bytes, int, str]]) -> list[Sample]:
+    def _pair_some(self, entries: list[tuple[bytes, bytes, int, str]]) -> list[Sample]:
         members = []
-        listed: dict[str, str] = {}
+        listed = []
         places: dict[str, bytes] = {}
         lines: dict[str, int] = {}
-        for _, place, number, text in rows:
+        for _, place, number, text in entries:
             if place:
-                members.append(Member(*json.loads(text)))
+                members.append(self.kind(*json.loads(text)))
                 places.setdefault(plain_name(members[-1].name), place)
             else:
-                listed |= (entry := json.loads(text))
-                lines.setdefault(next(iter(entry)), number)
-        samples, skips = pair([members], self.fields, listed)
+                listed.append(Row(*json.loads(text)))
+                lines.setdefault(listed[-1].name, number)
+        samples, skips = pair([members], self.rules, listed, str(self.root))
         firsts = {name.lower(): place for name, place in reversed(places.items())}
         for skip in skips:  # in the order that `pair` gives for a whole folder
-            if skip.reason != "no picture":
-                self.unpaired.append(((0, places[skip.name]), skip))
+            if skip.detail:
+                self.unpaired.append(((2, lines[skip.name]), skip))
+            elif skip.reason == "no picture":
+                self.unpaired.append(((1, firsts[skip.name.lower()]), skip))
             else:
-                self.unpaired.append(((2, lines[skip.name]) if skip.detail else (1, firsts[skip.name.lower()]), skip))
+                self.unpaired.append(((0, places[skip.name]), skip))
         return samples
 
-    def _paired(self) -> Iterator[tuple[bytes, str]]:
-        rows = self.database.execute("select family, place, rowid, row from files order by family, place, rowid")
-        families = itertools.groupby(rows, key=lambda row: row[0])
-        while some := [row for _, family in itertools.islice(families, PAIRED_AT_ONCE) for row in family]:
-            for sample in self._pair_some(some):
-                self.has_pictures |= bool(suffix(sample.media.name) or sample.sidecars or sample.listed_caption)
-                yield _place(sample.media.path), json.dumps(_row(sample))
+    def _whole_families(self) -> Iterator[list[tuple[bytes, bytes, int, str]]]:
+        entries = self.database.execute("select family, place, rowid, row from files order by family, place, rowid")
+        some: list[tuple[bytes, bytes, int, str]] = []
+        for _, members in itertools.groupby(entries, key=lambda entry: entry[0]):
+            some += members
+            if len(some) >= PAIRED_AT_ONCE:
+                yield some
+                some = []
+        yield some
+
+    def _paired(self) -> Iterator[tuple[bytes, bytes, bytes, str]]:
+        for sample in itertools.chain.from_iterable(map(self._pair_some, self._whole_families())):
+            self.has_pictures |= bool(suffix(sample.media.name) or sample.sidecars or sample.listed_caption)
+            yield _place_of(sample.media), as_blob(sample.key), as_blob(sample.media.name), json.dumps(_row(sample))
         self.skips += [skip for _, skip in sorted(self.unpaired, key=lambda entry: entry[0])]
 
-    def parts(self, ignore: Path, size: int) -> Iterator[Listing]:
-        """The first has all the skips."""
+    def _choose_archives(self) -> None:
+        """Beside pictures or tars, a zip is often what they came from, and a parquet file their metadata."""
+        kinds = ["tar"] if self.has_pictures else ["tar", "parquet", "zip"]
+        chosen = next((self.archives[kind] for kind in kinds if self.archives[kind]), [])
+        self.summary.archives = sorted(chosen, key=_place)
+        if others := sorted(path for paths in self.archives.values() if paths is not chosen for path in paths):
+            warn(
+                f"{len(others)} zip or parquet files such as {others[0]} are not read: name them in --src to have them"
+            )
+
+    def _warn_of_strays(self, samples: Iterator[Sample]) -> None:
+        """For a folder without pictures, which has no report to name them in."""
+        names = [skip.name for skip in self.skips if skip.reason != GUESSED] + [sample.media.name for sample in samples]
+        if strays := [name for name in names if not archive_kind(name) or self.kind is ZipMember]:
+            listed = any(skip.detail == "listed in the metadata" for skip in self.skips) and self.summary.archives
+            hint = "; give the table as --captions to apply it to the archives" if listed else ""
+            warn(
+                f"{len(strays)} names in {self.root} are neither pictures nor archives: {', '.join(strays[:10])}{hint}"
+            )
+
+    def _numbered(self, size: int) -> Iterator[tuple[int, list[Sample]]]:
+        """The files that a shard has dealt with stay in its part. The others fill the free numbers."""
+        rows = self.database.execute(
+            """select coalesce(by_key.part, by_name.part) as number, row from samples
+            left join taken by_key on by_key.is_key = 1 and by_key.text = key
+            left join taken by_name on by_name.is_key = 0 and by_name.text = name
+            order by number nulls last, place"""
+        )
+        used = set()
+        for number, group in itertools.groupby(rows, key=lambda row: row[0]):
+            samples = (_sample(self.kind, *json.loads(row)) for _, row in group)
+            if number is not None:
+                used.add(number)
+                yield number, list(samples)
+                continue
+            free = (number for number in itertools.count() if number not in used)
+            while part := list(itertools.islice(samples, size)):
+                yield next(free), part
+
+    def parts(self, ignore: Path, size: int, history: History) -> Iterator[tuple[int, Listing]]:
+        """Each with its number. The lowest has all the skips."""
         self.database.executemany("insert into files values (?, ?, ?)", self._files(ignore))
-        self.database.executemany("insert into samples values (?, ?)", self._paired())
-        rows = self.database.execute("select row from samples order by place")
-        samples = (_sample(*json.loads(row)) for (row,) in rows)
+        self.database.executemany("insert into samples values (?, ?, ?, ?)", self._paired())
+        self._choose_archives()
         if not self.has_pictures:
-            if others := [skip.name for skip in self.skips] + [sample.media.name for sample in samples]:
-                warn(f"{len(others)} files of {self.folder} are neither pictures nor tars: {', '.join(others[:10])}")
+            self._warn_of_strays(sample for _, samples in self._numbered(size) for sample in samples)
             return
-        skips = self.skips
-        while part := list(itertools.islice(samples, size)):
-            yield part, skips
-            skips = []
+        taken = ((is_key, as_blob(text), part) for is_key, text, part in history.taken(str(self.root.resolve())))
+        self.database.executemany("insert or ignore into taken values (?, ?, ?)", taken)
+        parts = self._numbered(size)
+        lowest = next(parts)
+        for part in parts:
+            lowest, other = sorted((lowest, part), key=lambda each: each[0])
+            yield other[0], (other[1], [])
+        yield lowest[0], (lowest[1], self.skips)
 
 
-def _fingerprint(samples: list[Sample], skips: list[Skip]) -> str:
-    state = [([(m.name, m.size, m.modified) for m in (s.media, *s.sidecars)], s.listed_caption) for s in samples]
-    return hashlib.sha256(ascii((state, skips)).encode()).hexdigest()[:24]
+def _fingerprint(samples: list[Sample], skips: list[Skip], label: str) -> str:
+    files = [([(m.name, m.size, m.modified) for m in (s.media, *s.sidecars)], s.listed_caption) for s in samples]
+    rows = [sample.row for sample in samples if sample.row]
+    state = (files, skips, *filter(None, (rows, label)))  # as released, where the last two don't apply
+    return hashlib.sha256(ascii(state).encode()).hexdigest()[:24]
 
 
 def part_path(store: Path, number: int, fingerprint: str) -> Path:
@@ -187,39 +244,43 @@ def part_path(store: Path, number: int, fingerprint: str) -> Path:
 
 def read_part(path: Path) -> Listing:
     try:
-        samples, skips = json.loads(gzip.decompress(path.read_bytes()))
+        zipped, samples, skips = json.loads(gzip.decompress(path.read_bytes()))
     except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error) as error:
         cause = "has changed since this job listed it, or the list is damaged"
         raise UserError(f"the source folder {cause}: run the command again [{one_line(error)}]") from error
-    return [_sample(*row) for row in samples], [Skip(*skip) for skip in skips]
+    return [_sample(ZipMember if zipped else Member, *row) for row in samples], [Skip(*skip) for skip in skips]
 
 
 def part_is_current(path: Path) -> bool:
     """A file that is edited in place leaves its folder's stamp as it was."""
     try:
         members = [member for sample in read_part(path)[0] for member in (sample.media, *sample.sidecars)]
-        return all(stamp(member.path)[:2] == [member.size, member.modified] for member in members)
+        files = [member for member in members if not isinstance(member, ZipMember)]  # the zip itself is watched
+        return all(stamp(member.path)[:2] == [member.size, member.modified] for member in files)
     except (UserError, OSError):
         return False
 
 
-def _list(folder: Path, out: Path, size: int, fields: tuple[str, ...], store: Path) -> Summary:
-    lister = _Lister(folder, fields)
+def _list(folder: Path, out: Path, size: int, rules: CaptionRules, store: Path, history: History) -> Summary:
+    lister = _Lister(folder, rules)
     written = {store / "summary.json"}
+    ignore = store.parent if out.resolve() == folder.resolve() else out
+    label = source_label(str(folder))
+    label_counts = rules.uses("folder") or rules.read_folder(label)[0]  # otherwise the folder may be renamed freely
     try:
-        for number, (samples, skips) in enumerate(
-            lister.parts(store.parent if out.resolve() == folder.resolve() else out, size)
-        ):
-            fingerprint = _fingerprint(samples, skips)
-            lister.summary.parts.append((fingerprint, sum(sample.media.size for sample in samples)))
+        for number, (samples, skips) in lister.parts(ignore, size, history):
+            labelled = label_counts and any(sample.label for sample in samples)
+            fingerprint = _fingerprint(samples, skips, label if labelled else "")
+            lister.summary.parts.append((number, fingerprint, sum(sample.media.size for sample in samples)))
             written.add(path := part_path(store, number, fingerprint))
             with atomic(path) as draft:
-                text = json.dumps([[_row(sample) for sample in samples], skips])
+                text = json.dumps([lister.kind is ZipMember, [_row(sample) for sample in samples], skips])
                 draft.write_bytes(gzip.compress(text.encode(), compresslevel=1))
     except sqlite3.OperationalError as error:
         raise UserError(f"cannot sort the files of {folder} ({error}): set TMPDIR to a disk with room") from error
     finally:
         lister.database.close()
+    lister.summary.parts.sort()
     write_json(store / "summary.json", asdict(lister.summary))
     for stale in {*store.glob("*.json.gz")} - written:
         stale.unlink(missing_ok=True)
@@ -237,11 +298,13 @@ def _stored(store: Path) -> Summary | None:
     return None
 
 
-def list_once(folder: Path, out: Path, size: int, fields: tuple[str, ...], reuse: bool) -> tuple[Path, Summary]:
+def list_once(
+    folder: Path, out: Path, size: int, rules: CaptionRules, reuse: bool, history: History
+) -> tuple[Path, Summary]:
     """-> where the parts are, and their summary. With `reuse`, check the parts that matter with `part_is_current`."""
-    folder = folder.absolute()
-    name = hashlib.sha256(ascii((LAYOUT, os.fspath(folder), size, fields)).encode()).hexdigest()[:16]
+    folder = Path(os.path.abspath(folder)) if folder.name in ("", "..") else folder.absolute()  # it needs its name
+    name = hashlib.sha256(ascii((LAYOUT, os.fspath(folder), size, rules)).encode()).hexdigest()[:16]
     store = out / "listings" / name
     with locks.hold(store / ".lock", folder, patience=math.inf):
-        summary = (_stored(store) if reuse else None) or _list(folder, out, size, fields, store)
+        summary = (_stored(store) if reuse else None) or _list(folder, out, size, rules, store, history)
     return store, summary

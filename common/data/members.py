@@ -1,5 +1,6 @@
 """A file within a source, and the files of a folder, listed without reading them."""
 
+import contextlib
 import errno
 import io
 import os
@@ -9,9 +10,22 @@ import stat
 import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
+
+from ..media import pictures, video
 
 TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2|txz)$", re.IGNORECASE)
+ARCHIVE_KINDS = ("tar", "parquet", "zip")
+MEDIA_SUFFIXES = pictures.SUFFIXES | video.SUFFIXES
+FIELD = re.compile(r"[^\W\d][\w-]*|3gp")  # a word after a dot; a number there is part of the name
+
+# A Skip with one of these reasons is only a note: nothing was left out.
+GUESSED = "not UTF-8"
+LACKS_FIELD = "lacks the field"
+FROM_TEMPLATE = "from the template"
+FROM_FOLDER = "from the folder"
+OTHER_PICTURES = "other pictures"
+NOTES = (GUESSED, LACKS_FIELD, FROM_TEMPLATE, FROM_FOLDER, OTHER_PICTURES)
 
 
 class Skip(NamedTuple):
@@ -35,6 +49,12 @@ class Member(NamedTuple):
         if len(data) < self.size:  # an OSError, so that it ends the job and is not recorded against the sample
             raise OSError(errno.EIO, "it has become shorter since it was listed: run the command again", self.path)
         return data
+
+    def head(self, size: int) -> bytes:
+        return self._replace(size=min(size, self.size)).read()
+
+    def open(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return io.BufferedReader(MemberFile(self))
 
 
 class MemberFile(io.RawIOBase):
@@ -63,6 +83,28 @@ class MemberFile(io.RawIOBase):
 
 def suffix(name: str) -> str:
     return posixpath.splitext(name)[1][1:].lower()
+
+
+def archive_kind(name: str) -> str | None:
+    return "tar" if TAR.search(name) else suffix(name) if suffix(name) in ARCHIVE_KINDS else None
+
+
+def without_fields(name: str) -> str:
+    """a/0.image.jpg -> a/0; frame.0001.jpg -> frame.0001."""
+    while True:
+        stem, extension = posixpath.splitext(name)
+        if not FIELD.fullmatch(extension[1:].lower()) and extension != ".":
+            return name
+        name = stem
+
+
+def as_blob(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")  # a file's name need not be text
+
+
+def family(name: str) -> bytes:
+    """Files and rows of tables that could be paired have the same."""
+    return as_blob(without_fields(posixpath.basename(name)).lower())
 
 
 def plain_name(name: str) -> str:

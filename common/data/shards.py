@@ -19,7 +19,7 @@ from .open_files import KeptFile, OpenFile, stamp
 
 FORMAT_VERSION = 2
 REQUIRED = ("latents", "t5_ids", "t5_mask")
-CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans")  # what training reads by rows
+CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", "repeats")  # what training reads by rows
 MAY_BE_COMPRESSED = ("captions", "keys")
 REMAKE = "run prep_latents.py again with --verify if that made it, or else restore it"
 SCAN_BYTES = 1 << 24
@@ -89,6 +89,18 @@ def read_contents(path: Path, arrays: bool = True) -> dict[str, Any]:
         raise DamagedShard(f"cannot read the shard {path} ({one_line(error)}): {REMAKE}") from error
     check_version(contents["meta"], FORMAT_VERSION, path)
     return contents
+
+
+def read_texts(path: Path, name: str) -> dict[str, list[str]]:
+    """An array of strings, whole, from each group that has it."""
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            places = (full_name.rpartition("/") for full_name in arrays.files)
+            return {group: arrays[f"{group}{slash}{name}"].tolist() for group, slash, found in places if found == name}
+    except Exception as error:
+        if not _is_damage(error):
+            raise
+        raise DamagedShard(f"cannot read the shard {path} ({one_line(error)}): {REMAKE}") from error
 
 
 def is_sound(path: Path) -> bool:

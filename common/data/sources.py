@@ -1,29 +1,26 @@
-"""From --src to numbered source shards: parts of a folder, tars, and tars on the hub."""
+"""From --src to numbered source shards: parts of folders, zips and parquet files, tars, and files on the hub."""
 
 import abc
 import contextlib
-import fnmatch
 import glob
-import re
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-from braceexpand import braceexpand
-
-from ..console import warn
 from ..errors import UserError, one_line
-from . import tars
-from .captions import pair
+from ..media.pictures import Unusable
+from . import parquet, tars
+from .captions import CaptionRules, Fields
+from .history import History, Made
+from .hub_files import HubFile, download, list_hub
 from .listing import Listing, list_once, part_is_current, part_path, read_part
-from .members import TAR, Skip
+from .members import Skip, archive_kind
+from .pairing import pair
+from .patterns import expand_braces
+from .zips import walk_zip
 
 DEFAULT_SOURCE = "hf://datasets/undefined443/cc12m-wds-coco-recaptioned/cc12m-coco-{0000..0597}.tar"
-MAX_SOURCES = 1_000_000
-DOWNLOAD_TRIES = 5
-BRACE_TOKEN = re.compile(r"\{(-?\w+)\.\.(-?\w+)(?:\.\.-?(\d+))?\}|[{},]")
 
 
 @dataclass
@@ -37,7 +34,7 @@ class SourceShard(abc.ABC):
     slow_to_open: ClassVar[bool] = True  # worth a process of its own
 
     @abc.abstractmethod
-    def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
+    def open(self, scratch: Path, fields: Fields) -> Listing:
         """Lists the samples. Downloads and unpacked copies go to `scratch`, which the caller removes."""
 
     def is_current(self) -> bool:
@@ -51,7 +48,7 @@ class SourceShard(abc.ABC):
 
 @dataclass
 class FolderPart(SourceShard):
-    """Some samples of a folder, as `listing` stored them."""
+    """Some samples of a folder or a zip, as `listing` stored them."""
 
     path: Path
 
@@ -61,7 +58,7 @@ class FolderPart(SourceShard):
     def listing(self) -> Listing:
         return read_part(self.path)
 
-    def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
+    def open(self, scratch: Path, fields: Fields) -> Listing:
         return self.listing
 
     def is_current(self) -> bool:
@@ -70,9 +67,10 @@ class FolderPart(SourceShard):
     def can_read_any(self, names: Collection[str]) -> bool:
         for sample in self.listing[0]:
             if sample.media.name in names:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, Unusable):
                     for member in (sample.media, *sample.sidecars):
-                        member._replace(size=0).read()
+                        with member.open():
+                            member.head(0)
                     return True
         return False
 
@@ -81,25 +79,52 @@ class FolderPart(SourceShard):
 class Tar(SourceShard):
     """A tar on the disk, whose name is its path."""
 
-    def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
+    def open(self, scratch: Path, fields: Fields) -> Listing:
         return _read_tar(Path(self.name), self.name, scratch, fields)
 
 
-class HubFile(NamedTuple):
-    repository: str
-    file: str
-    commit: str
+@dataclass
+class ParquetPart(SourceShard):
+    path: Path
+    groups: range | None
+
+    def open(self, scratch: Path, fields: Fields) -> Listing:
+        return parquet.read_parquet(self.path, str(self.path), self.groups, scratch, CaptionRules.of(fields))
 
 
 @dataclass
-class HubTar(SourceShard):
+class OnTheHub(SourceShard):
+    """A tar, a parquet file or a zip."""
+
     hub: HubFile
 
-    def open(self, scratch: Path, fields: tuple[str, ...]) -> Listing:
-        return _read_tar(_download(*self.hub, scratch), self.name, scratch, fields)
+    def can_read_any(self, names: Collection[str]) -> bool:
+        return False  # its bytes would be the same
+
+    def open(self, scratch: Path, fields: Fields) -> Listing:
+        rules = CaptionRules.of(fields)
+        path = download(self.hub, scratch)
+        if archive_kind(self.name) == "parquet":
+            listing = parquet.read_parquet(path, self.name, None, scratch, rules)
+            path.unlink()
+            return listing
+        if archive_kind(self.name) == "zip":
+            members = sorted(walk_zip(path, rules.encoding), key=lambda member: member.name.split("/"))
+            return pair([members], rules, root=self.name)
+        return _read_tar(path, self.name, scratch, rules)
 
 
-def _read_tar(path: Path, name: str, scratch: Path, fields: tuple[str, ...]) -> Listing:
+@dataclass
+class Vacant(SourceShard):
+    """A number whose source has gone."""
+
+    slow_to_open = False
+
+    def open(self, scratch: Path, fields: Fields) -> Listing:
+        return [], []
+
+
+def _read_tar(path: Path, name: str, scratch: Path, fields: Fields) -> Listing:
     damage = None
     opener = tars.opener(path)
     if opener:  # a sample's members may lie far apart, and only a plain tar can be read out of order
@@ -109,130 +134,86 @@ def _read_tar(path: Path, name: str, scratch: Path, fields: tuple[str, ...]) -> 
     archives, skips = tars.list_tar(path, name)
     if damage:  # the cause, in place of the symptom that list_tar sees
         skips = [Skip(name, "cut-off tar", one_line(damage)), *(skip for skip in skips if skip.name != name)]
-    samples, unpaired = pair(archives, fields)
+    samples, unpaired = pair(archives, fields, root=name)
     return samples, skips + unpaired
 
 
-def _download(repo: str, file: str, commit: str, scratch: Path) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    for attempt in range(DOWNLOAD_TRIES):
-        try:
-            return Path(hf_hub_download(repo, file, repo_type="dataset", revision=commit, local_dir=scratch))
-        except Exception as error:
-            problem = one_line(error)
-            if attempt + 1 < DOWNLOAD_TRIES:
-                warn(f"downloading {file} failed, trying again [{problem}]")
-                time.sleep(2**attempt)
-    raise UserError(f"cannot download {file} of {repo}: run the command again to continue [{problem}]")
-
-
-def _range_length(first: str, last: str, step: str | None) -> int:
-    ends = [int(end) if end.lstrip("-").isdecimal() else ord(end[0]) for end in (first, last)]
-    return abs(ends[1] - ends[0]) // max(int(step or 1), 1) + 1
+def _paths(pattern: str) -> Iterator[Path]:
+    for name in [pattern] if Path(pattern).exists() else expand_braces(pattern):
+        paths = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))
+        if not paths:
+            raise UserError(f"--src {name} matches no file or folder")
+        for path in map(Path, paths):
+            if not (path.is_dir() or archive_kind(path.name)):
+                raise UserError(
+                    f"--src {path} is not a folder, or a .tar, .tar.gz, .tar.bz2, .tar.xz, .zip or .parquet"
+                )
+            yield path
 
 
-def _count_names(pattern: str) -> int:
-    """Without expanding it, which braceexpand does whole before it gives the first name."""
-    finished, current = [0], [1]  # for each open brace: the names of its past choices, and of the present one
-    for token in BRACE_TOKEN.finditer(pattern):
-        if token[1]:
-            current[-1] *= _range_length(*token.groups())
-        elif token[0] == "{":
-            finished.append(0)
-            current.append(1)
-        elif len(current) > 1 and token[0] == ",":
-            finished[-1] += current[-1]
-            current[-1] = 1
-        elif len(current) > 1:
-            names = finished.pop() + current.pop()
-            current[-1] *= names
-    return max(current)
+class _Finder:
+    def __init__(self, out: Path, shard_size: int, rules: CaptionRules, reuse: bool) -> None:
+        self.out = out
+        self.shard_size = shard_size
+        self.rules = rules
+        self.reuse = reuse
+        self.history = History(out)
+        # Which rows of --captions an archive uses is known only once it is open.
+        self.table = f"+{rules.table.digest}" if rules.table else ""
 
+    def _listed(self, root: Path) -> Iterator[SourceShard]:
+        store, summary = list_once(root, self.out, self.shard_size, self.rules, self.reuse, self.history)
+        for archive in summary.archives:
+            yield from self._local(Path(archive))
+        for number, fingerprint, size in summary.parts:
+            yield FolderPart(f"{root.resolve()}#{number}", fingerprint, size, part_path(store, number, fingerprint))
 
-def _braces(pattern: str) -> list[str]:
-    if _count_names(pattern) > MAX_SOURCES:
-        raise UserError(f"{pattern} names over the limit of {MAX_SOURCES:,} files: narrow the range")
-    try:
-        return list(braceexpand(pattern))
-    except ValueError:  # unbalanced braces are part of the name
-        return [pattern]
+    def _local(self, path: Path) -> Iterator[SourceShard]:
+        if not (path.is_dir() or path.is_file()):
+            raise UserError(f"cannot read {path} (not a regular file): restore or remove it")
+        if path.is_dir() or archive_kind(path.name) == "zip":
+            yield from self._listed(path)
+        elif archive_kind(path.name) == "parquet":
+            for number, (groups, size) in enumerate(parquet.split_parquet(path, self.shard_size)):
+                fingerprint = parquet.fingerprint(path, groups) + self.table
+                yield ParquetPart(f"{path.absolute()}@{number}", fingerprint, size, path.absolute(), groups)
+        else:
+            stat = path.stat()
+            yield Tar(str(path.absolute()), f"{stat.st_size}-{stat.st_mtime_ns}{self.table}", stat.st_size)
 
+    def _on_the_hub(self, url: str) -> Iterator[SourceShard]:
+        for hub, blob, size in list_hub(url):
+            yield OnTheHub(f"hf://datasets/{hub.repository}/{hub.file}", blob + self.table, size, hub)
 
-def _hub_sources(url: str) -> list[SourceShard]:
-    from huggingface_hub import HfApi
-
-    if not (match := re.fullmatch(r"hf://datasets/([^/]+/[^/]+)(?:/(.*))?", url)):
-        raise UserError(f"{url}: write a hub dataset as hf://datasets/OWNER/NAME/PATTERN")
-    repo = match[1]
-    try:
-        info = HfApi().dataset_info(repo, files_metadata=True, timeout=60)
-    except Exception as error:
-        cure = "check the name, the network and `hf auth login`, or give local data with --src"
-        raise UserError(f"cannot list the dataset {repo}: {cure} [{one_line(error, 200)}]") from error
-    files = {file.rfilename: file for file in info.siblings or () if TAR.search(file.rfilename)}
-    sources: list[SourceShard] = []
-    for pattern in _braces(match[2] or "*"):
-        names = [pattern] if pattern in files else sorted(fnmatch.filter(files, pattern))
-        if not names:
-            raise UserError(f"the dataset {repo} has no tar that matches {pattern}")
-        for name in names:
-            hub = HubFile(repo, name, str(info.sha))
-            sources.append(HubTar(f"hf://datasets/{repo}/{name}", str(files[name].blob_id), files[name].size or 0, hub))
-    return sources
-
-
-def _tar_source(path: Path) -> SourceShard:
-    if not path.is_file():
-        raise UserError(f"cannot read {path} (not a regular file): restore or remove it")
-    stat = path.stat()
-    return Tar(str(path.absolute()), f"{stat.st_size}-{stat.st_mtime_ns}", stat.st_size)
-
-
-def _folder_sources(
-    folder: Path, out: Path, shard_size: int, fields: tuple[str, ...], reuse: bool
-) -> list[SourceShard]:
-    store, summary = list_once(folder, out, shard_size, fields, reuse)
-    sources = [_tar_source(Path(path)) for path in summary.tars]
-    for number, (fingerprint, size) in enumerate(summary.parts):
-        sources.append(
-            FolderPart(f"{folder.resolve()}#{number}", fingerprint, size, part_path(store, number, fingerprint))
+    def find(self, patterns: Sequence[str]) -> list[SourceShard]:
+        places = [
+            each for pattern in patterns for each in ([pattern] if pattern.startswith("hf://") else _paths(pattern))
+        ]
+        paths = [place for place in places if isinstance(place, Path)]
+        self.history.follow_moves(
+            [str(path.resolve()) for path in paths if path.is_dir() or archive_kind(path.name) == "zip"]
         )
-    return sources
+        found = {}
+        for place in places:
+            for source in self._local(place) if isinstance(place, Path) else self._on_the_hub(place):
+                found[source.name] = source
+        if not found:
+            raise UserError(f"no pictures, videos or archives of them in {' '.join(patterns)}")
+        numbers = self.history.numbers([Made(source.name, source.fingerprint) for source in found.values()])
+        numbered = dict(zip(numbers, found.values()))
+        return [numbered.get(number) or Vacant("", "", 0) for number in range(max(numbers) + 1)]
 
 
 def find_sources(
-    patterns: Sequence[str], out: Path, shard_size: int, fields: tuple[str, ...], only: slice | None = None
+    patterns: Sequence[str], out: Path, shard_size: int, fields: Fields, only: slice | None = None
 ) -> list[SourceShard]:
     """The source shards, in an order that every rank and array job agrees on. Folders' listings are kept in `out`.
 
     only: the sources that this job makes. An earlier listing is then used, unless it is wrong about those.
     """
+    rules = CaptionRules.of(fields)
     if only:
-        sources = _find(patterns, out, shard_size, fields, reuse=True)
+        sources = _Finder(out, shard_size, rules, reuse=True).find(patterns)
         if all(source.is_current() for source in sources[only]):
             return sources
-    return _find(patterns, out, shard_size, fields, reuse=False)
-
-
-def _find(
-    patterns: Sequence[str], out: Path, shard_size: int, fields: tuple[str, ...], reuse: bool
-) -> list[SourceShard]:
-    sources: list[SourceShard] = []
-    for pattern in patterns:
-        if pattern.startswith("hf://"):
-            sources += _hub_sources(pattern)
-            continue
-        for name in [pattern] if Path(pattern).exists() else _braces(pattern):
-            paths = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))
-            if not paths:
-                raise UserError(f"--src {name} matches no file or folder")
-            for path in map(Path, paths):
-                if not (path.is_dir() or TAR.search(path.name)):
-                    raise UserError(f"--src {path} is not a folder or a .tar, .tar.gz, .tar.bz2 or .tar.xz file")
-                sources += (
-                    _folder_sources(path, out, shard_size, fields, reuse) if path.is_dir() else [_tar_source(path)]
-                )
-    if not sources:
-        raise UserError(f"no pictures, videos or tars in {' '.join(patterns)}")
-    return list({source.name: source for source in sources}.values())
+    return _Finder(out, shard_size, rules, reuse=False).find(patterns)

@@ -50,7 +50,7 @@ class Video:
         self.rate = float(stream.guessed_rate or 25)
         self._reached = 0.0  # the time up to which there are packets, of sound too
         self._decoded = self._decode()
-        self._first = next(self._decoded, None)
+        self._first: Any = next(self._decoded, None)
         if self._first is None:
             raise Unusable("corrupt", "no frames")
         screen = Screen(self._first, float(stream.sample_aspect_ratio or 1), background)
@@ -81,7 +81,7 @@ class Video:
 
     def frames(self) -> Iterator[Timed]:
         unit = float(self._stream.time_base)
-        origin = None
+        origin: Any = None
         start = duration = 0.0
         for frame in itertools.chain([self._first], self._decoded):
             stamp = None if frame.pts is None else frame.pts * unit

@@ -24,6 +24,7 @@ from .vae_files import config_to_borrow
 MAX_SIDE = 16_384
 MAX_FRAMES = 1024
 MAX_TOKENS = 65_536
+DEFAULT_FPS = 16  # for clips whose own rate is not known
 TEXT_ENCODERS = {None: TextEncoder, joyai.TEMPLATE: JoyTextEncoder}
 # Records without `vae_config` come from releases in which diffusers gave a bare VAE file this model's config.
 GUESSED_VAE_CONFIG = "stable-diffusion-v1-5/stable-diffusion-v1-5"

@@ -70,6 +70,10 @@ class Tokenizer:
         """How many tokens of each text the DiT gets."""
         return [min(max(len(row) - self.dropped, 1), self.length) for row in self.rows(texts)]
 
+    def length_to_fit(self, texts: Sequence[str]) -> int:
+        """The least `length` that cuts none of them."""
+        return max(map(len, self.rows(texts))) - self.dropped
+
     def __call__(self, texts: Sequence[str], trim: bool = False) -> Tokens:
         """With `trim`, the padding ends at the longest text's `round_length`."""
         inner, rows = self.inner, self.rows(texts)

@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..data.captions import Sample
+from ..data.captions import CaptionRules, Sample
+from ..data.history import report_path, shard_path
+from ..data.listing import Listing
 from ..data.members import Skip
 from ..data.sources import SourceShard
 from ..errors import UserError
@@ -18,9 +20,10 @@ from ..runtime import ranks
 from ..runtime.prefetch import prefetch
 from ..runtime.workers import Workers
 from .claims import scratch_folder
-from .decoding import Decoder, Item, decode_all
+from .decoding import Decoder, Facts, Item, decode_all, facts_of
+from .earlier import EarlierShard
 from .flags import Flags
-from .ledger import Report
+from .report import Report, read_report
 
 
 @dataclass
@@ -30,16 +33,31 @@ class Batch:
     room: Tensor  # uint8 (B, T, H, W, 3)
     keys: list[str] = field(default_factory=list)  # a batch with none closes its shard
     captions: list[str] = field(default_factory=list)
+    facts: list[Facts] = field(default_factory=list)
+    earlier: EarlierShard | None = None
+    kept: int = 0  # how many of the items `earlier` has
+
+    @property
+    def fresh(self) -> list[int]:
+        """The places of the items that are to be encoded."""
+        kept = {place for place, facts in enumerate(self.facts) if facts.kept}
+        return [place for place in range(len(self.keys)) if place not in kept]
 
     @property
     def pixels(self) -> Tensor:
-        return self.room[: len(self.keys)]
+        """Of the fresh items."""
+        return self.room[: len(self.keys) - self.kept]
 
     def add(self, item: Item) -> bool:
         """Returns whether the batch is full."""
-        self.room.numpy()[len(self.keys)] = item.pixels
+        facts = facts_of(item)
+        if facts.kept:
+            self.kept += 1
+        else:
+            self.room.numpy()[len(self.keys) - self.kept] = item.pixels
         self.keys.append(item.key)
         self.captions.append(item.caption)
+        self.facts.append(facts)
         return len(self.keys) == len(self.room)
 
 
@@ -56,8 +74,34 @@ def count_workers(flags: Flags) -> int:
 
 
 def start_workers(flags: Flags) -> Workers:
-    """One process to fetch, and those that decode pictures. Videos are decoded on threads."""
-    return Workers(1 + (count_workers(flags) if flags.frames == 1 else 0))
+    """One process to fetch, and those that decode."""
+    return Workers(1 + count_workers(flags))
+
+
+def _begin_report(source: SourceShard, listing: Listing, rules: CaptionRules) -> Report:
+    samples, skips = listing
+    report = Report(source.name, source.fingerprint, rows=[sample.row for sample in samples if sample.row])
+    for skip in skips:
+        report.add(skip)
+    repeats = {
+        folder: rules.read_folder(folder)[0] or 1 for folder in dict.fromkeys(sample.folder for sample in samples)
+    }
+    report.repeats = {folder: count for folder, count in repeats.items() if count > 1}
+    return report
+
+
+def _open_earlier(out: Path, index: int, samples: list[Sample]) -> EarlierShard:
+    report = read_report(report_path(out, index))
+    keys = {sample.media.name: sample.key for sample in samples}
+    return EarlierShard(shard_path(out, index), report.skipped if report else [], keys)
+
+
+def _shape(item: Item, decoder: Decoder) -> tuple[int, ...]:
+    """(T, H, W, 3)."""
+    kept = facts_of(item).kept
+    if not kept:
+        return item.pixels.shape
+    return (*map(int, kept.group.split("x")), 3) if kept.group else (1, *decoder.shapes[0], 3)
 
 
 def read_batches(
@@ -76,7 +120,7 @@ def read_batches(
         torch.cuda.set_device(device)  # this runs in a thread of its own, which would pin memory through GPU 0
     workers = workers or Workers(0)
 
-    def fetch(index: int) -> tuple[int, Path, tuple[list[Sample], list[Skip]]]:
+    def fetch(index: int) -> tuple[int, Path, Listing]:
         source = sources[index]
         scratch = scratch_folder(Path(flags.out), flags.tmp, index)
         if not source.slow_to_open:
@@ -86,15 +130,18 @@ def read_batches(
         except ChildProcessError as error:
             raise UserError(f"{error} while reading {source.name}: run the command again") from error
 
-    for index, scratch, (samples, skips) in prefetch(map(fetch, filter(claim, sources)), flags.prefetch):
-        report = Report(sources[index].name, sources[index].fingerprint, skipped=list(skips))
+    for index, scratch, listing in prefetch(map(fetch, filter(claim, sources)), flags.prefetch):
+        report = _begin_report(sources[index], listing, CaptionRules.of(decoder.fields))
+        earlier = _open_earlier(Path(flags.out), index, listing[0])
         filling: dict[tuple[int, ...], Batch] = {}
-        for item in decode_all(decoder, samples, workers, count_workers(flags)):
+        for item in decode_all(decoder, listing[0], workers, count_workers(flags), earlier.samples):
             if isinstance(item, Skip):
-                report.skipped.append(item)
+                report.add(item)
                 continue
-            if (shape := item.pixels.shape) not in filling:
-                filling[shape] = Batch(index, report, allocate((max(flags.batch // shape[0], 1), *shape), device))
+            shape = _shape(item, decoder)
+            if shape not in filling:
+                room = allocate((max(flags.batch // shape[0], 1), *shape), device)
+                filling[shape] = Batch(index, report, room, earlier=earlier)
             if filling[shape].add(item):
                 yield filling.pop(shape)
         shutil.rmtree(scratch, ignore_errors=True)

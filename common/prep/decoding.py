@@ -1,33 +1,75 @@
 """From a sample's bytes to pixels of a bucket's shape: prep's work on the host."""
 
+import contextlib
+import hashlib
 import io
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..data.captions import CAPTION_FIELDS, Sample
-from ..data.members import MemberFile, Skip, suffix
+from ..data.captions import CaptionRules, Fields, Sample
+from ..data.fields import CAPTION_FIELDS
+from ..data.history import is_of_clips
+from ..data.members import Member, Skip, suffix
 from ..errors import UserError, one_line
-from ..media import video
-from ..media.pictures import WHITE, Unusable, decode_picture, open_picture
+from ..media import pictures, video
+from ..media.pictures import WHITE, Colour, Unusable, decode_picture, open_picture
 from ..runtime.prefetch import interleave
 from ..runtime.workers import Workers
 from ..temporal import split_temporal_dimension
 from ..tensors import resize_and_crop
+from .earlier import Encoded, Place
 
 MAX_PICTURE_BYTES = 256 << 20
 PIXELS_PER_CALL = 1 << 19  # that a worker returns at once
+OPEN_VIDEOS = 16
+DIGEST_CHARS = 16
 
 
 class Item(NamedTuple):
     key: str
     caption: str
     pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a shard and its report record of an item."""
+
+    digest: str = ""  # of the file's bytes
+    repeats: int = 1
+    rate: float | None = None  # of a clip
+    notes: list[Skip] = field(default_factory=list)
+    kept: Place | None = None  # where the earlier shard has it; it then has no pixels
+
+
+class DescribedItem(Item):
+    """It still unpacks into three."""
+
+    facts: Facts
+
+
+def _item(key: str, caption: str, pixels: np.ndarray, facts: Facts) -> Item:
+    item = DescribedItem(key, caption, pixels)
+    item.facts = facts
+    return item
+
+
+def facts_of(item: Item) -> Facts:
+    return item.facts if isinstance(item, DescribedItem) else Facts()
+
+
+def _kept(earlier: Encoded, caption: str, facts: Facts) -> Iterator[Item | Skip]:
+    for key, place in earlier.rows:
+        rate = earlier.rate if is_of_clips(place.group) else None
+        yield _item(key, caption, np.empty(0), replace(facts, kept=place, rate=rate))
+        facts = replace(facts, notes=[])
+    yield from earlier.skips
 
 
 def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
@@ -46,27 +88,21 @@ class Decoder:
     shapes: Sequence[tuple[int, int]]
     min_size: int = 1
     exact: bool = False
-    background: tuple[int, int, int] = WHITE
+    background: Colour = WHITE
     frames: int = 1
     fps: float | None = None
     pad_clips: bool = False
-    fields: tuple[str, ...] = CAPTION_FIELDS
+    fields: Fields = CAPTION_FIELDS
 
-    def __call__(self, sample: Sample) -> Iterator[Item | Skip]:
+    def __call__(self, sample: Sample, earlier: Encoded | None = None) -> Iterator[Item | Skip]:
         """A picture, or each clip of a video, or why not."""
         name = sample.media.name
         try:
-            caption = sample.caption(self.fields)
-            if suffix(name) in video.SUFFIXES:
-                yield from self._clips(sample, caption)
-                return
-            if sample.media.size > MAX_PICTURE_BYTES:
-                raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
-            image, size = open_picture(io.BytesIO(sample.media.read()))
-            image.decodermaxblock = sample.media.size  # in one piece: it is in memory already
-            pixels = decode_picture(image, self.bucket(*size), self.exact, self.background).numpy()
-            del image  # the generator outlives the work, and would keep the full-size picture
-            yield Item(sample.key, caption, pixels.transpose(1, 2, 0)[None])
+            rules = CaptionRules.of(self.fields)
+            caption, notes = sample.read_caption(rules)
+            facts = Facts(repeats=rules.read_folder(sample.folder)[0] or 1, notes=notes)
+            read = self._video if self._is_video(sample.media) else self._picture
+            yield from read(sample, caption, facts, earlier)
         except Unusable as error:
             yield Skip(name, error.reason, error.detail)
         except PermissionError as error:
@@ -83,44 +119,104 @@ class Decoder:
             raise Unusable("too small", f"{width}x{height}; see --min-size")
         return min(self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
 
-    def _clips(self, sample: Sample, caption: str) -> Iterator[Item | Skip]:
+    def _is_video(self, media: Member) -> bool:
+        """Files often have another format's suffix."""
+        head = media.head(pictures.SIGNATURE_BYTES)
+        if pictures.is_picture(head):
+            return False
+        return suffix(media.name) in video.SUFFIXES or bool(video.SIGNATURE.match(head))
+
+    def _picture(self, sample: Sample, caption: str, facts: Facts, earlier: Encoded | None) -> Iterator[Item | Skip]:
+        if sample.media.size > MAX_PICTURE_BYTES:
+            raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
+        data = sample.media.read()
+        facts = replace(facts, digest=hashlib.sha256(data).hexdigest()[:DIGEST_CHARS])
+        if earlier and earlier.digest == facts.digest:
+            yield from _kept(earlier, caption, facts)
+            return
+        image, size = open_picture(io.BytesIO(data))
+        image.decodermaxblock = len(data)  # in one piece: it is in memory already
+        if self.frames > 1 and video.is_animation(image):
+            yield from self._clips(video.Animation(image, self.background), sample.key, caption, facts)
+            return
+        pixels = decode_picture(image, self.bucket(*size), self.exact, self.background).numpy()
+        del image, data  # the generator outlives the work, and would keep the full-size picture
+        yield _item(sample.key, caption, pixels.transpose(1, 2, 0)[None], facts)
+
+    def _video(self, sample: Sample, caption: str, facts: Facts, earlier: Encoded | None) -> Iterator[Item | Skip]:
         if self.frames == 1:
             raise Unusable("video without --frames")
-        frames = video.read_frames(io.BufferedReader(MemberFile(sample.media)), self.fps)
-        if (first := next(frames, None)) is None:
-            raise Unusable("corrupt", "no frames")
-        shape = self.bucket(first.height, first.width)
-        small = (resize_and_crop(frame, shape) for frame in itertools.chain([first], frames))
-        for index in itertools.count():
-            if not (run := list(itertools.islice(small, self.frames))):
+        with sample.media.open() as file:
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+            facts = replace(facts, digest=digest.hexdigest()[:DIGEST_CHARS])
+            if earlier and earlier.digest == facts.digest:
+                yield from _kept(earlier, caption, facts)
                 return
-            key = f"{sample.key}#{index}"
+            file.seek(0)
+            with video.open_video(file, self.background) as movie:
+                yield from self._clips(movie, sample.key, caption, facts)
+
+    def _frames(self, movie: video.Movie) -> Iterator[np.ndarray]:
+        shape = self.bucket(*movie.size)
+        for frame, times in video.play(movie, self.fps):
+            image = movie.show(frame, None if self.exact else shape)
+            yield from itertools.repeat(resize_and_crop(image, shape).numpy().transpose(1, 2, 0), times)
+
+    def _clips(self, movie: video.Movie, name: str, caption: str, facts: Facts) -> Iterator[Item | Skip]:
+        frames = self._frames(movie)
+        for index in itertools.count():
+            run = list(itertools.islice(frames, self.frames))
+            if not run:
+                return
+            key = f"{name}#{index}"
             if len(run) < self.frames and not self.pad_clips:
                 yield Skip(key, "short clip", f"the last {len(run)} frames; see --pad-clips")
                 return
-            windows, _ = split_temporal_dimension(torch.stack(run, dim=1)[None], self.frames)
-            yield Item(key, caption, windows[0].permute(1, 2, 3, 0).numpy())
+            order, _ = split_temporal_dimension(torch.arange(len(run)).view(1, 1, -1, 1, 1), self.frames)
+            pixels = np.stack([run[place] for place in order.flatten().tolist()])
+            yield _item(key, caption, pixels, replace(facts, rate=self.fps or movie.rate))
+            facts = replace(facts, notes=[])
 
 
-def _decode_part(decoder: Decoder, samples: Sequence[Sample]) -> list[Item | Skip]:
-    return [item for sample in samples for item in decoder(sample)]
+Job = tuple[Sample, Encoded | None]
 
 
-def decode_all(decoder: Decoder, samples: Sequence[Sample], workers: Workers, at_once: int) -> Iterator[Item | Skip]:
+def _decode_part(decoder: Decoder, jobs: Sequence[Job]) -> list[Item | Skip]:
+    return [item for job in jobs for item in decoder(*job)]
+
+
+@contextlib.contextmanager
+def _naming(jobs: Sequence[Job]) -> Iterator[None]:
+    try:
+        yield
+    except ChildProcessError as error:
+        names = ", ".join(sample.media.name for sample, _ in jobs)
+        raise UserError(f"{error}: lower --workers if memory ran out, or else check {names}") from error
+
+
+def decode_all(
+    decoder: Decoder,
+    samples: Sequence[Sample],
+    workers: Workers,
+    at_once: int,
+    earlier: Mapping[str, Encoded] | None = None,
+) -> Iterator[Item | Skip]:
     """What `decoder` makes of every sample, in an order that does not depend on `at_once`."""
-    if decoder.frames > 1:  # a video is read a clip at a time, and an open one can't leave its process
-        yield from interleave(decoder, samples, at_once, window=16)
-        return
+    jobs = [(sample, (earlier or {}).get(sample.key)) for sample in samples]
 
-    # A generator, so that the wait falls on one of interleave's threads.
-    def in_a_worker(part: Sequence[Sample]) -> Iterator[list[Item | Skip]]:
-        try:
+    # Both are generators, so that the wait falls on one of interleave's threads.
+    def clip_by_clip(job: Job) -> Iterator[Item | Skip]:
+        with _naming([job]):
+            yield from workers.iterate(decoder, *job)
+
+    def several_pictures(part: Sequence[Job]) -> Iterator[list[Item | Skip]]:
+        with _naming(part):
             yield workers.call(_decode_part, decoder, part)
-        except ChildProcessError as error:
-            names = ", ".join(sample.media.name for sample in part)
-            raise UserError(f"{error}: lower --workers if memory ran out, or else check {names}") from error
 
+    if decoder.frames > 1:  # a thread for each video, since each waits for a process of its own
+        yield from interleave(clip_by_clip, jobs, OPEN_VIDEOS, window=OPEN_VIDEOS)
+        return
     size = min(max(PIXELS_PER_CALL // math.prod(decoder.shapes[0]), 1), 16)
-    parts = (samples[start : start + size] for start in range(0, len(samples), size))
-    for items in interleave(in_a_worker, parts, at_once, window=2 * at_once):
+    parts = (jobs[start : start + size] for start in range(0, len(jobs), size))
+    for items in interleave(several_pictures, parts, at_once, window=2 * at_once):
         yield from items

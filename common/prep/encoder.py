@@ -1,5 +1,6 @@
 """From batches of pixels to the rows of a shard."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,17 @@ from ..data.members import Skip
 from ..data.shard_writer import ShardWriter
 from ..errors import UserError
 from ..models.encoders import Teacher, check_text_encoder
-from ..models.settings import Settings
+from ..models.settings import DEFAULT_FPS, Settings
 from ..models.tokens import Tokenizer
 from ..models.vae import VAE
 from ..pixels import psnr, to_float
 from ..sample_logger import SampleLogger
 from ..sparse import patch_grid
 from .batches import Batch
+from .decoding import Facts
 from .flags import Flags
 from .ledger import Cache
+from .report import Report
 
 
 class Encoder:
@@ -38,6 +41,8 @@ class Encoder:
         self.clip = None if flags.clip == "none" else Tokenizer(flags.clip, flags.clip_len)
         self.teacher = Teacher(flags.dino, device, dtype) if flags.dino else None
         self.grouped = flags.buckets or flags.frames > 1
+        self.encoded = 0  # samples so far, and those that an earlier shard had
+        self.kept = 0
 
     def upload(self, pixels: Tensor) -> Tensor:
         return to_float(pixels.to(self.device, non_blocking=True).permute(0, 4, 1, 2, 3))  # (B, 3, T, H, W)
@@ -52,36 +57,73 @@ class Encoder:
         arrays = {name: array.half().contiguous().to("cpu", non_blocking=True) for name, array in arrays.items()}
         return arrays, torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
 
+    def _fresh_rows(self, batch: Batch, arrays: dict[str, Tensor]) -> dict[int, dict[str, np.ndarray]]:
+        """By their place in the batch, without those that are not finite even in fp32."""
+        views = {name: array.numpy() for name, array in arrays.items()}
+
+        def is_finite(row: int) -> bool:
+            return all(np.isfinite(view[row]).all() for view in views.values())
+
+        found = {}
+        for row, place in enumerate(batch.fresh):
+            if not is_finite(row):
+                arrays["latents"][row] = self.vae.encode_in_fp32(self.upload(batch.pixels[row, None]))[0]
+                if not is_finite(row):
+                    batch.report.add(Skip(batch.keys[place], "non-finite latents"))
+                    continue
+            found[place] = {name: view[row] for name, view in views.items()}
+            if batch.room.shape[1] == 1:
+                found[place]["latents"] = found[place]["latents"][:, 0]
+        return found
+
+    def _tokens(self, captions: list[str], report: Report) -> dict[str, Any]:
+        templated = self.t5.dropped > 0
+        tokens = self.t5(captions, trim=templated)
+        rows: dict[str, Any] = {"t5_ids": tokens.ids.astype(np.int32), "t5_mask": tokens.mask.astype(np.int8)}
+        if templated:  # its limit is thousands of tokens, so these are padded only to the shard's longest
+            rows = {name: [row[mask] for row, mask in zip(array, tokens.mask)] for name, array in rows.items()}
+        if self.clip:
+            rows["clip_ids"] = self.clip(captions).ids
+        report.truncated += tokens.truncated
+        report.unknown += tokens.unknown
+        if tokens.truncated:
+            full = list(itertools.compress(captions, tokens.mask[:, -1]))
+            report.longest = max(report.longest, self.t5.length_to_fit(full))
+        return rows
+
     def finish(
         self, batch: Batch, arrays: dict[str, Tensor], copied: torch.cuda.Event | None, writer: ShardWriter
     ) -> None:
         if copied:
             copied.synchronize()
-
-        def finite() -> np.ndarray:
-            return np.all([np.isfinite(a.numpy()).reshape(len(a), -1).all(1) for a in arrays.values()], axis=0)
-
-        for i in np.flatnonzero(~finite()):
-            arrays["latents"][i] = self.vae.encode_in_fp32(self.upload(batch.pixels[i, None]))[0]
-        good = finite()
-        batch.report.skipped += [Skip(batch.keys[i], "non-finite latents") for i in np.flatnonzero(~good)]
-        if not good.any():
+        report = batch.report
+        facts = batch.facts or [Facts()] * len(batch.keys)
+        fresh = self._fresh_rows(batch, arrays)
+        kept = {place: batch.earlier.read(each.kept) for place, each in enumerate(facts) if batch.earlier and each.kept}
+        encoded = fresh | kept
+        places = sorted(encoded)
+        if not places:
             return
-        keys, captions = ([text for text, ok in zip(texts, good) if ok] for texts in (batch.keys, batch.captions))
-        templated = self.t5.dropped > 0
-        tokens = self.t5(captions, trim=templated)
-        rows: dict[str, Any] = {name: array.numpy()[good] for name, array in arrays.items()}
-        rows |= {"t5_ids": tokens.ids.astype(np.int32), "t5_mask": tokens.mask.astype(np.int8)}
-        if templated:  # its limit is thousands of tokens, so these are padded only to the shard's longest
-            rows |= {name: [row[mask] for row, mask in zip(rows[name], tokens.mask)] for name in ("t5_ids", "t5_mask")}
-        rows |= {"clip_ids": self.clip(captions).ids} if self.clip else {}
-        frames, height, width = batch.pixels.shape[1:4]
-        if frames == 1:
-            rows["latents"] = rows["latents"][:, :, 0]
-        writer.append(f"{frames}x{height}x{width}" if self.grouped else "", rows | {"keys": keys, "captions": captions})
-        batch.report.samples += len(keys)
-        batch.report.truncated += tokens.truncated
-        batch.report.unknown += tokens.unknown
+        captions = [batch.captions[place] for place in places]
+        rows: dict[str, Any] = {
+            name: np.stack([encoded[place][name] for place in places]) for name in encoded[places[0]]
+        }
+        rows |= self._tokens(captions, report)
+        rows |= {"keys": [batch.keys[place] for place in places], "captions": captions}
+        rows["digests"] = [facts[place].digest for place in places]
+        if report.repeats:
+            rows["repeats"] = np.array([facts[place].repeats for place in places], np.int32)
+        frames, height, width = batch.room.shape[1:4]
+        writer.append(f"{frames}x{height}x{width}" if self.grouped else "", rows)
+
+        report.samples += len(places)
+        self.encoded += len(fresh)
+        self.kept += len(kept)
+        for each in (facts[place] for place in places):
+            for note in each.notes:
+                report.add(note)
+            if each.rate:
+                report.add_clip(each.rate)
 
     def preview(self, batch: Batch, out: Path) -> None:
         """Originals beside their reconstructions, so that a wrong VAE shows at once."""
@@ -90,8 +132,10 @@ class Encoder:
             decoded = torch.cat([self.vae.decode(self.vae.encode(x[None]).half()) for x in originals]).clamp(-1, 1)
         except UserError as error:
             return warn(f"no preview: {error}")
-        labels = [f"{psnr(a, b):.1f} dB: {caption}" for a, b, caption in zip(originals, decoded, batch.captions)]
-        path = SampleLogger(out).log("preview", decoded, originals, batch.index, labels)
+        captions = [batch.captions[place] for place in batch.fresh]
+        labels = [f"{psnr(a, b):.1f} dB: {caption}" for a, b, caption in zip(originals, decoded, captions)]
+        rate = batch.facts[batch.fresh[0]].rate if batch.facts else None
+        path = SampleLogger(out, fps=rate or DEFAULT_FPS).log("preview", decoded, originals, batch.index, labels)
         log(f"reconstructions have {psnr(originals, decoded):.1f} dB PSNR: see {path}")
 
 
@@ -110,13 +154,13 @@ def encode_all(
     with progress(total=shards, unit="shard", miniters=0) as bar:
         for batch in batches:
             writer = writer or cache.begin(batch.index)
-            if batch.keys and not previewed:
+            if batch.fresh and not previewed:
                 encoder.preview(batch, cache.out)
                 previewed = True
-            started = (batch, *encoder.start(batch.pixels)) if batch.keys else None
+            started = encoder.start(batch.pixels) if batch.fresh else ({}, None)
             if behind:
                 encoder.finish(*behind, writer)
-            behind = started
+            behind = (batch, *started) if batch.keys else None
             if not batch.keys:  # the end of a shard
                 cache.finish(batch.index, writer, batch.report)
                 written(batch.index)

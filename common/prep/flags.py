@@ -15,9 +15,14 @@ class Flags:
     start: int
     end: int | None
     shard_size: int
-    caption_field: str | None
     tmp: Path | None
     verify: bool
+
+    caption: str | None
+    captions: Path | None
+    caption_field: str | None
+    encoding: str | None
+    repeats: bool | None
 
     size: int
     buckets: bool

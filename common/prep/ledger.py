@@ -1,62 +1,86 @@
-"""The folder that prep fills: what is done, what is stale, and what was skipped."""
+"""The folder that prep fills: what is done, and what is stale."""
 
-import collections
 import contextlib
+import importlib.util
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..console import escape, log
-from ..data.members import Skip
+from ..console import escape, log, warn
+from ..data.history import report_path, shard_number, shard_path
 from ..data.open_files import readers
 from ..data.shard_writer import ShardWriter
 from ..data.shards import DamagedShard, is_sound, read_contents
-from ..data.sources import SourceShard
+from ..data.sources import SourceShard, Vacant
+from ..data.table_index import TableIndex
 from ..errors import UserError, differences
 from ..files import atomic, read_json, write_json
+from ..media.pictures import PLUG_INS
 from ..models.settings import upgrade
+from .plain import count_plain_rows
+from .report import Report, read_report
+from .summary import summarise
 
 
-@dataclass
-class Report:
-    """What became of one source shard."""
+def _reading(meta: dict[str, Any]) -> dict[str, Any]:
+    """The caption flags that a shard was made with. The first releases had one, among the settings."""
+    field = meta["settings"].get("caption_field")
+    return meta.get("reading", {"caption_field": field} if field else {})
 
-    source: str
-    fingerprint: str
-    samples: int = 0
-    truncated: int = 0
-    unknown: int = 0
-    skipped: list[Skip] = field(default_factory=list)
+
+def _is_worth_another_try(report: Report, source: SourceShard) -> bool:
+    reasons = {skip.reason for skip in report.skipped}
+    if any(f"needs {package}" in reasons and importlib.util.find_spec(module) for module, package in PLUG_INS.items()):
+        return True
+    unreadable = {skip.name for skip in report.skipped if skip.reason == "unreadable"}
+    return bool(unreadable) and source.can_read_any(unreadable)
 
 
 class Cache:
-    """sources: how many there are, from which training tells that shards are missing. verify: read finished shards."""
+    """A folder never mixes `settings`. `reading`, the caption flags that were given, may change: that encodes nothing.
 
-    def __init__(self, out: Path, settings: dict[str, Any], sources: int = 0, verify: bool = False) -> None:
+    sources: how many there are, from which training tells that shards are missing. verify: read finished shards.
+    """
+
+    def __init__(
+        self,
+        out: Path,
+        settings: dict[str, Any],
+        sources: int = 0,
+        verify: bool = False,
+        reading: dict[str, Any] | None = None,
+    ) -> None:
         self.out = out
         self.settings = settings
         self.sources = sources
         self.verify = verify
+        self.reading = _reading({"settings": settings}) if reading is None else reading
+        self.beside_plain = False  # whether `pending` has found shards of another script
 
     def shard_path(self, index: int) -> Path:
-        return self.out / f"shard_{index:04d}.npz"
-
-    def _report_path(self, index: int) -> Path:
-        return self.out / "reports" / f"shard_{index:04d}.json"
+        return shard_path(self.out, index)
 
     def _report(self, index: int) -> Report | None:
-        path = self._report_path(index)
-        try:
-            return Report(**read_json(path))
-        except (FileNotFoundError, UserError):  # a damaged one is made again, with its shard
-            return None
+        return read_report(report_path(self.out, index))
+
+    def _write_report(self, index: int, report: Report) -> None:
+        write_json(report_path(self.out, index), asdict(report))
 
     def _check_settings(self, found: dict[str, Any]) -> None:
-        if changed := differences(upgrade(found), upgrade(self.settings)):
+        free = {"caption_field": None}
+        if changed := differences(upgrade(found) | free, upgrade(self.settings) | free):
             raise UserError(f"{self.out} was made with other settings ({changed}): restore them, or use another --out")
+
+    def _check_reading(self, found: dict[str, Any]) -> None:
+        """A flag that is forgotten would cost the samples that it gave their captions."""
+        for name in sorted(found.keys() - self.reading.keys()):
+            if found[name] in (True, ""):  # the default, spelled out
+                continue
+            flag = "--no-repeats" if name == "repeats" else f"--{name.replace('_', '-')} {found[name]!r}"
+            raise UserError(f"{self.out} was made with {flag}: give that again, or another value, or use another --out")
 
     def _meta(self, path: Path) -> dict[str, Any] | None:
         """None if the shard is to be made."""
@@ -71,15 +95,15 @@ class Cache:
 
     def _is_finished(self, index: int, source: SourceShard, meta: dict[str, Any] | None) -> bool:
         report = self._report(index)
-        if report is None or report.fingerprint != source.fingerprint:
+        if report is None or report.fingerprint != source.fingerprint or _is_worth_another_try(report, source):
             return False
-        unreadable = {name for name, reason, *_ in report.skipped if reason == "unreadable"}
-        if unreadable and source.can_read_any(unreadable):
-            return False
+        if report.plain:
+            return meta is not None
         if not report.samples:
-            return True
-        meta = meta or {}
-        return meta.get("fingerprint") == source.fingerprint and meta.get("samples", report.samples) == report.samples
+            return (report.reading or {}) == self.reading and not self.shard_path(index).exists()
+        if not meta or meta["fingerprint"] != source.fingerprint or _reading(meta) != self.reading:
+            return False
+        return meta.get("samples", report.samples) == report.samples
 
     def is_needed(self, index: int, source: SourceShard) -> bool:
         """For one of `pending`, once it is claimed: another job may have made it since."""
@@ -92,29 +116,54 @@ class Cache:
             self._check_settings(meta["settings"])
         return not self._is_finished(index, source, meta)
 
-    def pending(self, sources: Sequence[SourceShard], wanted: range) -> list[int]:
+    def _adopt(self, path: Path, sources: Sequence[SourceShard], channels: int | None) -> dict[str, Any]:
+        """A plain shard counts as made from the source of its number. Returns what its meta would say of that."""
+        index = shard_number(path)
+        if index is None or index >= len(sources) or path != self.shard_path(index):
+            raise UserError(f"{path} has the number of none of the {len(sources)} source shards: use another --out")
+        samples = count_plain_rows(path, self.settings, channels)
+        report = self._report(index)
+        if report is None or not report.plain:
+            report = Report(sources[index].name, sources[index].fingerprint, samples, plain=True)
+            self._write_report(index, report)
+        self.beside_plain = True
+        return {"index": index, "source": report.source, "fingerprint": report.fingerprint}
+
+    def _check_origin(self, path: Path, meta: dict[str, Any], sources: Sequence[SourceShard], wanted: range) -> None:
+        index = meta["index"]
+        report = self._report(index)
+        origin = report.source if report else meta["source"]
+        if index >= len(sources) or isinstance(sources[index], Vacant):
+            raise UserError(f"{path} came from {origin}, which is not in --src: delete it, or use another --out")
+        source = sources[index]
+        if meta["fingerprint"] == source.fingerprint:
+            if report and origin != source.name:  # it has moved
+                report.source = source.name
+                self._write_report(index, report)
+        elif origin != source.name:
+            raise UserError(f"{path} came from {origin}, not {source.name}: delete it, or use another --out")
+        elif index in wanted:
+            log(f"{source.name} has changed, so {path.name} is brought up to date")
+        else:
+            log(f"{path.name} is out of date and outside --start/--end: run its range again")
+
+    def pending(self, sources: Sequence[SourceShard], wanted: range, channels: int | None = None) -> list[int]:
         """Which of `wanted` are missing or out of date, or to be verified. Refuses a folder that holds other work."""
         paths = sorted(self.out.glob("shard_*.npz"))
         metas = {}
         for path, meta in zip(paths, readers().map(self._meta, paths)):
             if meta is None:
                 continue
-            if not meta:
-                raise UserError(f"{path} does not record its settings, so it can't be continued: use another --out")
-            self._check_settings(meta["settings"])
-            index = meta["index"]
-            if index >= len(sources):
-                raise UserError(
-                    f"{path} came from {meta['source']}, which is not in --src: delete it, or use another --out"
-                )
-            if meta["fingerprint"] == sources[index].fingerprint:
-                metas[index] = meta
-            elif meta["source"] != sources[index].name:
-                raise UserError(f"{path} came from {meta['source']}, not {sources[index].name}: use another --out")
-            elif index in wanted:
-                log(f"{sources[index].name} has changed, so {path.name} is made again")
-            else:
-                log(f"{path.name} is out of date and outside --start/--end: run its range again")
+            if meta:
+                self._check_settings(meta["settings"])
+                self._check_reading(_reading(meta))
+            known = meta or self._adopt(path, sources, channels)
+            self._check_origin(path, known, sources, wanted)
+            metas[known["index"]] = meta
+        if self.beside_plain:
+            count = sum(not meta for meta in metas.values())
+            assumed = "they are taken to come from these sources, this VAE and these tokenizers"
+            warn(f"{count} shards in {self.out} don't say how they were made: {assumed}")
         if self.verify:
             return list(wanted)
         return [index for index in wanted if not self._is_finished(index, sources[index], metas.get(index))]
@@ -136,46 +185,29 @@ class Cache:
         return ShardWriter(self.shard_path(index))
 
     def finish(self, index: int, writer: ShardWriter, report: Report) -> None:
-        # The report goes first: a shard counts as done only when both match the source.
-        if report.samples:
-            self._claim()
-        write_json(self._report_path(index), asdict(report))
-        if report.samples:
-            meta = {
-                "settings": self.settings,
-                "index": index,
-                "sources": self.sources,
-                "samples": report.samples,
-                "source": report.source,
-                "fingerprint": report.fingerprint,
-            }
-            writer.close(meta)
-        else:
+        report.reading = self.reading
+        if not report.samples:
+            old = self._meta(writer.path)
+            if old and _reading(old) != self.reading:
+                changed = differences(_reading(old), self.reading)
+                raise UserError(
+                    f"these flags leave {writer.path} without a caption ({changed}), so it is kept as it is"
+                )
+            self._write_report(index, report)
             writer.path.unlink(missing_ok=True)
+            return
+        self._claim()
+        self._write_report(index, report)  # first: a shard counts as done only when both match the source
+        meta = {
+            "settings": self.settings,
+            "index": index,
+            "sources": self.sources,
+            "samples": report.samples,
+            "source": report.source,
+            "fingerprint": report.fingerprint,
+        }
+        optional = {"reading": self.reading, "rate": report.rate, "beside_plain": self.beside_plain}
+        writer.close(meta | {name: value for name, value in optional.items() if value})
 
-    def _list_skips(self, listing: Path, sources: int) -> dict[int, Report]:
-        reports = {index: report for index in range(sources) if (report := self._report(index))}
-        with atomic(listing) as draft, open(draft, "w", encoding="utf-8", errors="backslashreplace") as file:
-            for report in reports.values():
-                for skip in report.skipped:
-                    line = {"source": report.source, **Skip(*skip)._asdict()}
-                    print(json.dumps(line, ensure_ascii=False), file=file)
-        if any(self._report_path(index).exists() for index in range(sources) if index not in reports):
-            return self._list_skips(listing, sources)  # this list may have replaced another job's newer one
-        return reports
-
-    def summarise(self, wanted: range, sources: int) -> None:
-        """Prints the totals of `wanted`, lists all the folder's skips by name, and fails if nothing came out."""
-        reasons, totals = collections.Counter[str](), collections.Counter[str]()
-        for index, report in self._list_skips(listing := self.out / "skipped.jsonl", sources).items():
-            if index in wanted:
-                reasons.update(skip[1] for skip in report.skipped)
-                totals.update(samples=report.samples, truncated=report.truncated, unknown=report.unknown)
-        skipped = ", ".join(f"{n} {reason}" for reason, n in reasons.most_common())
-        if not totals["samples"]:
-            for index in wanted:  # the next run will have other flags, and must look at these sources again
-                self._report_path(index).unlink(missing_ok=True)
-            raise UserError(f"no usable samples ({skipped or 'the sources are empty'}): see {listing}")
-        log(f"{totals['samples']:,} samples in {self.out}")
-        log(f"captions: {totals['truncated']:,} truncated, {totals['unknown']:,} with unknown tokens")
-        log(f"skipped: {skipped}; names in {listing}" if skipped else "skipped: nothing")
+    def summarise(self, wanted: range, sources: int, table: TableIndex | None = None) -> None:
+        summarise(self.out, wanted, sources, self.settings.get("t5_len"), table)

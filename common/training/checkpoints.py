@@ -136,7 +136,7 @@ class Checkpoints:
     ) -> dict[str, Any] | None:
         """Fills `state` from the newest sound checkpoint and returns its record; None if there are none.
 
-        last: the step at which the run is to end. new_data: the checkpoint may have been trained on other shards.
+        last: the step at which the run is to end. new_data: the data and the batch may have changed.
         """
         candidates = self._candidates(last)
         damaged: list[Path] = []
@@ -169,13 +169,12 @@ class Checkpoints:
             raise _unreadable(path, error) from error
         check_version(record, FORMAT_VERSION, path)
         changed = differences(identity, self.identity)
-        of_the_data = dict.fromkeys(
-            ["data", "val_samples"] if identity.get("data") != self.identity.get("data") else []
-        )
-        if differences(identity | of_the_data, self.identity | of_the_data):
+        other_data = identity.get("data") != self.identity.get("data")
+        may_change = dict.fromkeys(["batch", "data", "val_samples"] if other_data else ["batch"])
+        if differences(identity | may_change, self.identity | may_change):
             raise UserError(f"{path} is from another run ({changed}): restore that, or use another --out")
         if changed and not new_data:
-            cure = "restore the shards, pass --new-data to go on with these, or use another --out"
+            cure = "pass --new-data to go on from its step with its optimizer state, or restore what has changed"
             raise UserError(f"{path} is from another run ({changed}): {cure}")
         return record, ""
 

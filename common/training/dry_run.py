@@ -16,7 +16,7 @@ from .flags import Flags
 from .optimizer import block_matrices
 from .plan import make_plan
 from .settings import choose_settings, recorded_by_init, some_samples
-from .setup import configure
+from .setup import configure, data_sets, plan_order
 
 
 def _size(model: nn.Module) -> int:
@@ -64,21 +64,26 @@ def _text_tokens(dataset: Dataset, settings: Settings) -> int:
 def print_plan(flags: Flags, family: Family) -> None:
     """For a run on --world-size ranks."""
     if flags.data:
-        dataset = Dataset(flags.data)
+        dataset = Dataset(data_sets(flags))
         settings = choose_settings(flags, dataset, recorded_by_init(flags, family))
-        buckets = {extent: len(ids) for extent, ids in dataset.buckets.items()}
+        order = plan_order(flags, dataset)
+        samples = len(dataset)
+        buckets = dict(zip(dataset.buckets, order.bucket_draws))
+        mix = order.describe_mix(flags.steps)
         text = _text_tokens(dataset, settings)
     else:
         settings = None
-        buckets = {(1, 32, 32): 1_000_000}
+        samples = 1_000_000
+        buckets = {(1, 32, 32): samples}
+        mix = []
         text = 32
         log("no --data: assuming a million 256 px pictures, the published channels and text width, 32 text tokens")
     config = configure(flags, family, settings)
-    samples = sum(buckets.values())
+    draws = sum(buckets.values())
     ranks = flags.world_size
-    plan = make_plan(flags, family, config, samples=samples, ranks=ranks, has_teacher=False, on_gpu=True)
+    plan = make_plan(flags, family, config, samples=samples, ranks=ranks, has_teacher=False, on_gpu=True, draws=draws)
     shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim)
-    rounds = math.ceil(min(flags.batch, samples) / (ranks * plan.micro_batch))
+    rounds = math.ceil(min(flags.batch, draws) / (ranks * plan.micro_batch))
 
     with torch.device("meta"):
         log(f"{_size(family.build(config)):,} parameters: {config}")
@@ -88,6 +93,10 @@ def print_plan(flags: Flags, family: Family) -> None:
     for extent, count in buckets.items():
         steps = math.ceil(count / flags.batch)
         log(f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {steps:,} steps")
+    if mix:
+        log(f"the data, over {flags.steps:,} steps:")
+    for line in mix:
+        log(line)
     memory = estimate_memory(
         family,
         config,

@@ -16,7 +16,8 @@ class Flags:
     device: str
     dtype: str
 
-    data: Path
+    data: Path  # DIR or DIR:WEIGHT
+    more_data: Sequence[Path]
     model: str | None
     init: str | None
     pooled_clip: bool

@@ -11,6 +11,7 @@ from typing import TypeVar
 from ..cli import pick_dtype
 from ..console import is_main, log, progress, warn, warn_from_any_rank
 from ..errors import UserError, explain, one_line
+from ..models.settings import DEFAULT_FPS
 from ..models.vae import VAE
 from ..runtime import ranks
 from .checkpoints import Checkpoints
@@ -89,7 +90,8 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
     with stop_signals() as signals:
         if told_to_stop(signals):
             return False
-        reporter = ranks.together(lambda: Reporter(Path(run.flags.out) / "previews", run.flags.tracker))
+        rate = run.settings.fps or DEFAULT_FPS
+        reporter = ranks.together(lambda: Reporter(Path(run.flags.out) / "previews", run.flags.tracker, rate))
         with contextlib.closing(reporter):
             return _run_steps(run, checkpoints, steps, reporter, signals)
 

@@ -103,7 +103,7 @@ class Objective:
     def _captions(self, ids: np.ndarray, stored: Any, dropped: Tensor) -> Batch:
         """The samples' captions in the form that `text` takes, with the empty one where `dropped`."""
         if self._table:
-            return {"rows": self._row_of[torch.from_numpy(ids).masked_fill(dropped, -1)]}
+            return {"rows": self._row_of[torch.from_numpy(ids % len(self.dataset)).masked_fill(dropped, -1)]}
         if self.dataset.captioned:
             return self.encoder.tokenize(
                 ["" if drop else text for text, drop in zip(stored, dropped.tolist())], trim=True

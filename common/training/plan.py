@@ -40,18 +40,31 @@ def _default_lr(flags: Flags, width: int) -> float:
     return rate / 10 if flags.init else rate
 
 
+def held_out(flags: Flags, samples: int) -> int:
+    return _given(flags.val_samples, min(samples // 100, 1024) if samples >= 1000 else 0)
+
+
 def make_plan(
-    flags: Flags, family: Family, config: Config, *, samples: int, ranks: int, has_teacher: bool, on_gpu: bool
+    flags: Flags,
+    family: Family,
+    config: Config,
+    *,
+    samples: int,
+    ranks: int,
+    has_teacher: bool,
+    on_gpu: bool,
+    draws: int = 0,
 ) -> Plan:
+    """draws: those of an epoch, which repeats and weights raise above the samples."""
     with torch.device("meta"):
         blocks = family.blocks(family.build(config))
     in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
-    share = math.ceil(min(flags.batch, samples) / ranks)
+    share = math.ceil(min(flags.batch, max(samples, draws)) / ranks)
     return Plan(
         micro_batch=min(flags.micro_batch or share, share),
         lr=_given(flags.lr, _default_lr(flags, config.hidden_size)),
         warmup_steps=_given(flags.warmup_steps, min(flags.steps // 20, 1000)),
-        val_samples=_given(flags.val_samples, min(samples // 100, 1024) if samples >= 1000 else 0),
+        val_samples=held_out(flags, samples),
         reshard_after_forward=_given(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),
         repa=repa_weight(flags, has_teacher),
         compile=_given(flags.compile, on_gpu),

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..console import is_main, warn
 from ..errors import UserError, one_line
+from ..models.settings import DEFAULT_FPS
 from ..sample_logger import SampleLogger
 
 BACKLOG = 10_000  # reports that may wait for a tracker
@@ -18,8 +19,8 @@ HURRIED_SECONDS = 3  # and when the run was told to stop
 class Reporter(SampleLogger):
     """Writes the files itself, and leaves the trackers to a thread: their services die with a job's signals."""
 
-    def __init__(self, out: Path, trackers: Sequence[str]) -> None:
-        super().__init__(out)
+    def __init__(self, out: Path, trackers: Sequence[str], fps: float = DEFAULT_FPS) -> None:
+        super().__init__(out, fps=fps)
         self.hurried = False
         self._calls_to_make: queue.Queue[Callable[[SampleLogger], object]] = queue.Queue(BACKLOG)
         self._done = threading.Event()
@@ -27,7 +28,7 @@ class Reporter(SampleLogger):
             self._done.set()
             return
         try:
-            tracked = SampleLogger(out, trackers=trackers)
+            tracked = SampleLogger(out, trackers=trackers, fps=fps)
         except UserError:  # not installed, which is better known now than after the run
             raise
         except Exception as error:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..console import warn
-from ..data.dataset import Order, split_batch
+from ..data.order import Order, split_batch
 from ..models.family import Config, Family
 from ..models.settings import Settings
 from ..models.vae import VAE

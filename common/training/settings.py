@@ -119,8 +119,10 @@ def check_captions(dataset: Dataset, settings: Settings) -> None:
     tokenizer = settings.load_tokenizer()
     samples = some_samples(dataset)
     if dataset.captioned:
-        if cut := tokenizer(dataset.captions(samples), trim=True).truncated:
-            warn(f"{cut} of {len(samples)} captions looked at are cut to {settings.t5_len} tokens: raise --t5-len")
+        captions = dataset.captions(samples)
+        if cut := tokenizer(captions, trim=True).truncated:
+            cure = f"--t5-len {tokenizer.length_to_fit(captions)} fits them all"
+            warn(f"{cut} of {len(samples)} captions looked at are cut to {settings.t5_len} tokens: {cure}")
         return
     tokens = dataset.read(samples, ["t5_ids", "t5_mask"])
     rows = [ids[mask.bool()].tolist() for ids, mask in zip(tokens["t5_ids"], tokens["t5_mask"])]

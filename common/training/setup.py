@@ -1,6 +1,7 @@
 """From flags to a run at step 0, and from its checkpoints to the step where it stopped."""
 
 import dataclasses
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -11,12 +12,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..cli import pick_dtype
 from ..console import log
-from ..data.dataset import Dataset, Order
+from ..data.dataset import Dataset
 from ..data.index import open_shards
+from ..data.mix import DataSet, read_sets
+from ..data.order import Order
+from ..data.shards import Shard
 from ..errors import UserError
 from ..models.family import Config, Family, Request
 from ..models.settings import Settings
-from ..runtime import fsdp
+from ..runtime import fsdp, ranks
 from ..runtime.graphs import prepare_compiler
 from ..runtime.ranks import World, own_cores
 from ..sampling.flow import FlowScheduler
@@ -24,7 +28,7 @@ from .checkpoints import Checkpoints
 from .flags import Flags
 from .objective import DENOISER, REPA_HEAD, Objective, Recipe, repa_head
 from .optimizer import Optimizer, block_matrices
-from .plan import Plan, make_plan
+from .plan import Plan, held_out, make_plan
 from .run import Run
 from .settings import check_captions, check_encoder, choose_settings, recorded_by_init
 
@@ -57,9 +61,24 @@ def build_sharded(
     return model.to_empty(device=home)
 
 
+def data_sets(flags: Flags) -> list[DataSet]:
+    return read_sets([flags.data, *flags.more_data])
+
+
+def plan_order(flags: Flags, dataset: Dataset) -> Order:
+    return Order(dataset, flags.batch, flags.seed, held_out(flags, len(dataset)))
+
+
 def open_data(flags: Flags) -> Dataset:
     """The shards, with every row checked as it is read. All ranks call it, and share an index in --out."""
-    return Dataset(flags.data, open_shards(flags.data, Path(flags.out) / "index"))
+    sets = ranks.on_first(lambda: data_sets(flags))
+    folders = [folder for each in sets for folder in each.folders]
+    index = Path(flags.out) / "index"
+    shards: list[Shard] = []
+    for folder in folders:
+        name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]
+        shards += open_shards(folder, index / name if len(folders) > 1 else index, len(shards))
+    return Dataset(sets, shards)
 
 
 def _give_the_optimizer_cores() -> None:
@@ -76,21 +95,22 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     if flags.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    dataset = dataset or Dataset(flags.data)
+    dataset = dataset or Dataset(data_sets(flags))
     start = recorded_by_init(flags, family)
     settings = choose_settings(flags, dataset, start)
     check_captions(dataset, settings)
     config = configure(flags, family, settings)
+    order = plan_order(flags, dataset)
     plan = make_plan(
         flags,
         family,
         config,
         samples=len(dataset),
+        draws=sum(order.bucket_draws),
         ranks=world.size,
         has_teacher=bool(settings.dino_dim),
         on_gpu=world.device.type == "cuda",
     )
-    order = Order(dataset, flags.batch, flags.seed, plan.val_samples)
     dtype = pick_dtype(flags.dtype, world.device)
     mesh = fsdp.make_mesh(world, flags.hsdp_shard_dim)
 
@@ -106,6 +126,8 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
         fsdp.fill(model[REPA_HEAD], fsdp.seeded_weights(flags.seed, world.device))
     parameters = sum(parameter.numel() for parameter in model[DENOISER].parameters())
     log(f"{parameters:,} parameters, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
+    for line in order.describe_mix(flags.steps):
+        log(line)
     muon = block_matrices(model, family.blocks(model[DENOISER])) if flags.optimizer == "muon" else set()
     optimizer = Optimizer(model, mesh, muon, dtype, flags.weight_decay)
     return Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe)

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data.dataset import Dataset, Order, split_batch
+from common.data.dataset import Dataset
+from common.data.order import Order, split_batch
 
 
 @given(st.integers(1, 30), st.integers(0, 5), st.integers(0, 3))

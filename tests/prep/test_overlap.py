@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.data import listing
-from common.data.captions import CAPTION_FIELDS, pair
+from common.data.fields import CAPTION_FIELDS
 from common.data.members import list_folder
+from common.data.pairing import pair
 from common.data.sources import find_sources
 from common.prep.claims import Claims
 from testbed.local_ranks import run_ranks
@@ -67,7 +68,7 @@ def test_listing_in_pieces_equals_pairing_the_whole_folder(tmp_path_factory, fil
     contents = dict.fromkeys([*files, "z.png"], b"x") | {"metadata.csv": f"file_name,text\n{rows}".encode()}
     root = tmp_path_factory.mktemp("listing")
     folder = write_files(root / "src", contents)
-    samples, skips = pair([list_folder(folder, root / "out")[0]], CAPTION_FIELDS)
+    samples, skips = pair([list_folder(folder, root / "out")[0]], CAPTION_FIELDS, root=str(folder))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(listing, "PAIRED_AT_ONCE", 1)
         parts = [source.listing for source in find_sources([str(folder)], root / "out", size, CAPTION_FIELDS)]

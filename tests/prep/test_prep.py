@@ -13,8 +13,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data.captions import CAPTION_FIELDS, pair
+from common.data.fields import CAPTION_FIELDS
 from common.data.members import list_folder
+from common.data.pairing import pair
 from common.errors import UserError
 from common.models.vae import VAE
 from common.prep.decoding import Decoder, decode_all, make_buckets

@@ -1,0 +1,168 @@
+"""Pairing each picture or video of a folder or an archive with the files and rows that may hold its caption."""
+
+import collections
+import itertools
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+
+from ..console import warn
+from ..errors import UserError
+from .captions import CAPTION_SUFFIXES, CaptionRules, Fields, Sample
+from .members import MEDIA_SUFFIXES, Member, Skip, is_litter, plain_name, suffix, without_fields
+from .table_index import row_mark
+from .table_paths import match_rows
+from .tables import TABLES, Row, read_table
+
+MAIN_FIELDS = ("image", "img", "video")  # of a WebDataset sample that has several pictures
+ARCHIVE_SUFFIX = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2|txz|zip|parquet)$", re.IGNORECASE)
+
+
+def is_table(name: str) -> bool:
+    return posixpath.basename(name).lower() in TABLES
+
+
+def table_rows(table: Member, rules: CaptionRules, skips: list[Skip]) -> list[Row]:
+    """Of a table within a source, whose pictures may have captions of their own if it fails."""
+    try:
+        return read_table(table, rules.fields, rules.encoding, skips)
+    except (ValueError, UserError) as error:
+        warn(f"cannot use {table.name}: {error}")
+        skips.append(Skip(table.name, "unusable metadata", str(error)))
+        return []
+
+
+def source_label(root: str) -> str:
+    return ARCHIVE_SUFFIX.sub("", plain_name(posixpath.basename(root))) if root else ""
+
+
+def make_keys_unique(samples: Iterable[Sample]) -> None:
+    keys = collections.Counter[str]()
+    for sample in samples:
+        keys[sample.key] += 1
+        sample.key += f"~{keys[sample.key]}" if keys[sample.key] > 1 else ""
+
+
+def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> None:
+    """--captions wins over all else. Its other rows may be another source's, so they are no skips here."""
+    if not rules.table:
+        return
+    names = [sample.media.name for sample in samples]
+    matched, _ = match_rows(rules.table.rows_near(names), names, root)
+    for sample in samples:
+        if row := matched.get(sample.media.name):
+            sample.listed_caption = row.caption
+            sample.row = row_mark(row)
+
+
+def pair(
+    archives: Iterable[list[Member]], fields: Fields, listed: Sequence[Row] = (), root: str = ""
+) -> tuple[list[Sample], list[Skip]]:
+    """Samples in the order of their media, with unique keys. Every member that is part of none is in the skips.
+
+    listed: rows of tables that are not among the members. root: the path of the folder or the archive.
+    """
+    rules = CaptionRules.of(fields)
+    parts = [_pair_archive(members, rules, list(listed), root) for members in archives]
+    samples = [sample for found, _ in parts for sample in found]
+    make_keys_unique(samples)
+    apply_table(samples, rules, root)
+    return samples, [skip for _, skips in parts for skip in skips]
+
+
+def _match(sidecars: list[Member], owners: list[str], turn: int) -> list[Member]:
+    """Which of the like-named `sidecars` belongs to `owners[turn]`, of the files that they could describe."""
+    if len(sidecars) == len(owners):  # a name that a tar repeats: the n-th goes with the n-th
+        return [sidecars[turn]]
+    if len(owners) == 1 or (len(sidecars) == 1 and len(owners) < 32 and len(set(owners)) == len(owners)):
+        return sidecars[-1:]  # a caption that was replaced, or one shared by a.jpg and a.png
+    return []  # a guess could give a picture another's caption
+
+
+def _by_name(media: list[Member], sidecars: dict[str, list[Member]]) -> list[Sample]:
+    """a.jpg with a.jpg.txt, which is named after the file, and with a.txt, which is named after its stem."""
+    owners: dict[str, list[str]] = collections.defaultdict(list)
+    turns = []
+    for member in media:
+        starts = dict.fromkeys((member.name, posixpath.splitext(member.name)[0]))
+        turns.append({start: len(owners[start]) for start in starts})
+        for start in starts:
+            owners[start].append(member.name)
+    samples = []
+    for member, turn in zip(media, turns):
+        found = []
+        for start, kind in itertools.product(turn, CAPTION_SUFFIXES):
+            near = sidecars.get(f"{start}.{kind}".lower(), [])
+            near = [m for m in near if m.name.startswith(start)] or near  # the same letter case wins
+            found += _match(near, owners[start], turn[start])
+        samples.append(Sample(posixpath.splitext(member.name)[0], member, tuple(found), None))
+    return samples
+
+
+def _main_picture(key: str, samples: list[Sample]) -> Sample | None:
+    """Of those that WebDataset would give one key, such as 0.image.jpg and 0.mask.png."""
+    plain = [sample for sample in samples if sample.key == key]
+    named = [sample for sample in samples if suffix(sample.key) in MAIN_FIELDS]
+    found = plain or named or samples
+    return found[0] if len(found) == 1 else None
+
+
+def _add_fields(samples: list[Sample], spare: list[Member], rules: CaptionRules) -> None:
+    """To WebDataset, 0.image.jpg, 0.txt, 0.caption.txt and 0.meta.json are fields of the sample 0."""
+    groups = collections.defaultdict(list)
+    for sample in samples:
+        groups[without_fields(sample.media.name)].append(sample)
+    fields = collections.defaultdict(list)
+    for member in spare:
+        fields[without_fields(member.name)].append(member)
+    chosen = rules.fields != CaptionRules().fields
+    for key, members in fields.items():
+        main = _main_picture(key, groups[key])
+        if main is None or len({member.name for member in members}) < len(members):
+            continue
+        has_text = any(suffix(sidecar.name) != "json" for sidecar in main.sidecars)
+        if has_text and not chosen:
+            continue
+        texts = [m for m in members if rules.names_field(m.name) or posixpath.splitext(m.name)[0] == key]
+        texts += [m for m in members if suffix(m.name) == "json" and m not in texts]
+        if texts and not main.sidecars:
+            main.key = key
+        main.sidecars += tuple(sorted(texts, key=lambda member: suffix(member.name) == "json"))
+
+
+def _pair_archive(
+    members: list[Member], rules: CaptionRules, rows: list[Row], root: str
+) -> tuple[list[Sample], list[Skip]]:
+    skips: list[Skip] = []
+    media: list[Member] = []
+    sidecars: dict[str, list[Member]] = collections.defaultdict(list)
+    for member in members:
+        member = member._replace(name=plain_name(member.name))
+        kind = suffix(member.name)
+        if is_litter(member.name):
+            continue
+        if is_table(member.name):
+            rows += table_rows(member, rules, skips)
+        elif kind in MEDIA_SUFFIXES or not kind:  # no extension: the content decides
+            media.append(member)
+        elif kind in CAPTION_SUFFIXES or rules.names_field(member.name):
+            sidecars[member.name.lower()].append(member)
+        else:
+            skips.append(Skip(member.name, "unknown file type"))
+
+    samples = _by_name(media, sidecars)
+
+    def spare() -> list[Member]:
+        used = {sidecar for sample in samples for sidecar in sample.sidecars}
+        return [member for near in sidecars.values() for member in near if member not in used]
+
+    if unclaimed := spare():
+        _add_fields(samples, unclaimed, rules)
+    matched, unmatched = match_rows(rows, (member.name for member in media), root)
+    label = source_label(root)
+    for sample in samples:
+        if row := matched.get(sample.media.name):
+            sample.listed_caption = row.caption
+        if "/" not in sample.media.name:
+            sample.label = label
+    return samples, skips + [Skip(member.name, "no picture") for member in spare()] + unmatched

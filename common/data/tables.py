@@ -1,0 +1,169 @@
+"""The rows of a table of captions: CSV, JSONL, JSON or parquet, by its content. A bad row costs only itself."""
+
+import contextlib
+import csv
+import io
+import posixpath
+import re
+import urllib.parse
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..errors import require
+from ..files import MAX_TEXT_BYTES, decode, parse_nested
+from .fields import NAME_FIELDS, caption_of, column, name_of
+from .members import GUESSED, MEDIA_SUFFIXES, Member, Skip, plain_name, suffix
+
+TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # those that are found without --captions
+HEADER_WITHIN = 50  # lines; spreadsheets put titles or "sep=;" above it
+MISSING = {"nan", "NaN", "NA", "N/A", "#N/A", "<NA>", "NULL", "null", "None", "\\N"}  # how tools write an empty cell
+
+Records = Iterator[tuple[int, Any]]  # a line's number, and its record or else the error that it gave
+
+
+class Row(NamedTuple):
+    path: str
+    caption: str
+    folder: str  # the table's
+    shared: int  # how many leading folders all the table's paths have in common
+
+    @property
+    def name(self) -> str:
+        return plain_name(posixpath.join(self.folder, self.path))
+
+
+def _json_lines(text: str) -> Records:
+    for number, line in enumerate(io.StringIO(text), start=1):
+        if line.strip():
+            try:
+                yield number, parse_nested(line)
+            except ValueError as error:
+                yield number, error
+
+
+def _json(text: str, fields: tuple[str, ...]) -> Records:
+    """One record a line, a list of records, or an object of each file's caption or record."""
+    try:
+        whole = parse_nested(text)
+    except ValueError:
+        return _json_lines(text)
+    if not isinstance(whole, dict):
+        return enumerate(whole, start=1)
+    if name_of(whole):
+        return _json_lines(text) if "\n" not in text.strip() else enumerate([whole], start=1)
+    records = (
+        {"file_name": name} | (value if isinstance(value, dict) else {fields[0]: value})
+        for name, value in whole.items()
+    )
+    return enumerate(records, start=1)
+
+
+def _header(lines: list[str]) -> tuple[int, str, list[str]]:
+    """-> its place, the delimiter and the columns."""
+    for place, line in enumerate(lines[:HEADER_WITHIN]):
+        for delimiter in ",;\t|":
+            with contextlib.suppress(csv.Error):
+                header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                if len(header) > 1 and any(column(name) in NAME_FIELDS for name in header):
+                    return place, delimiter, header
+    if any("\0" in line for line in lines[:HEADER_WITHIN]):
+        raise ValueError("it holds NUL bytes: if it is UTF-16 without a byte-order mark, give --encoding utf-16-le")
+    first = next((line.strip()[:100] for line in lines if line.strip()), "")
+    raise ValueError(f"it begins {first!r}, and needs a header with a file_name column and a caption column")
+
+
+def _csv_row(lines: list[str], start: int, delimiter: str) -> tuple[list[str], int]:
+    """The row that begins at `start`, and how many lines it has."""
+
+    def names_a_file(line: str) -> bool:
+        return delimiter in line and any(suffix(cell.strip(' "\n')) in MEDIA_SUFFIXES for cell in line.split(delimiter))
+
+    def own_lines() -> Iterator[str]:  # the reader asks for more only while a quote is open
+        yield lines[start]
+        for place in range(start + 1, len(lines)):
+            if names_a_file(lines[place]):
+                break
+            yield lines[place]
+        raise csv.Error("a quote is not closed")
+
+    reader = csv.reader(own_lines(), delimiter=delimiter, skipinitialspace=True)
+    cells = next(reader)
+    if reader.line_num > 1:  # the quote that closed it may have been another row's opening one
+        next(csv.reader(own_lines(), delimiter=delimiter, skipinitialspace=True, strict=True))
+    return cells, reader.line_num
+
+
+def _csv(text: str) -> Records:
+    lines = io.StringIO(text).readlines()
+    place, delimiter, header = _header(lines)
+    place += 1
+    while place < len(lines):
+        length = 1
+        try:
+            cells, length = _csv_row(lines, place, delimiter)
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error(f"more cells than the header has: put a text with {delimiter!r} in quotes")
+            if any("\0" in cell for cell in cells):
+                raise csv.Error("it holds NUL bytes")
+            if any(cell.strip() for cell in cells):
+                yield place + 1, {name: None if cell.strip() in MISSING else cell for name, cell in zip(header, cells)}
+        except csv.Error as error:
+            yield place + 1, error
+        place += length
+
+
+def _parquet(data: bytes) -> Records:
+    batches = require("pyarrow.parquet", "pyarrow").ParquetFile(io.BytesIO(data)).iter_batches(1024)
+    return enumerate((record for batch in batches for record in batch.to_pylist()), start=1)
+
+
+def _records(table: Member, fields: tuple[str, ...], encoding: str | None, skips: list[Skip]) -> Records:
+    if table.size > MAX_TEXT_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    data = table.read()
+    if data.startswith(b"PAR1"):
+        return _parquet(data)
+    text, guessed = decode(data, encoding)
+    if guessed:
+        skips.append(Skip(table.name, GUESSED))
+    is_json = suffix(table.name) == "jsonl" or re.match(r"\s*(\{|\[\s*\{)", text)
+    return _json(text, fields) if is_json else _csv(text)
+
+
+def _path(written: str) -> str:
+    if written.strip().startswith(("file:", "http:", "https:")):
+        written = urllib.parse.unquote(urllib.parse.urlparse(written.strip()).path)
+    return plain_name(written)
+
+
+def _shared_folders(paths: list[str]) -> int:
+    return len(posixpath.commonprefix([path.split("/")[:-1] for path in (min(paths), max(paths))]))
+
+
+def read_table(table: Member, fields: tuple[str, ...], encoding: str | None, skips: list[Skip]) -> list[Row]:
+    """Adds the bad rows to `skips`. A ValueError says why none can be used."""
+    captions: dict[str, str] = {}
+    columns: dict[str, None] = {}
+    named = False
+    for number, record in _records(table, fields, encoding, skips):
+        where = f"{table.name}:{number}"
+        if isinstance(record, dict) and len(columns) < 20:
+            columns |= dict.fromkeys(record)
+        name = name_of(record)
+        if name is None:
+            skips.append(
+                Skip(where, "bad metadata line", str(record) if isinstance(record, Exception) else "no file name")
+            )
+            continue
+        named = True
+        caption = caption_of(record, fields)
+        if caption and captions.setdefault(_path(name), caption) != caption:
+            skips.append(Skip(where, "bad metadata line", f"a second caption for {_path(name)}"))
+    if not captions:
+        found = f"its columns are {', '.join(columns)[:300]}" if columns else "it has no readable row"
+        if not named:
+            raise ValueError(f"no row has a file name ({found}): call that column file_name")
+        raise ValueError(f"no row has text in {' or '.join(fields)} ({found}): name the column with --caption-field")
+    folder = posixpath.dirname(table.name)
+    shared = _shared_folders(list(captions))
+    return [Row(path, caption, folder, shared) for path, caption in captions.items()]
