@@ -64,7 +64,7 @@ def write_json(path: Path, value: Any) -> None:
 
 class Text(NamedTuple):
     text: str
-    guessed: bool  # it is no UTF-8, and neither a mark nor the caller says what it is
+    guessed: bool  # it has no mark, and was not read in the encoding that the caller expects
 
 
 def decode(data: bytes, encoding: str | None = None) -> Text:
@@ -79,7 +79,7 @@ def decode(data: bytes, encoding: str | None = None) -> Text:
     if found.original_encoding not in ([marked] if marked else tried) or found.contains_replacement_characters:
         raise ValueError(f"it is not valid {marked or ' or '.join(tried)}")
     text = re.sub("\r+\n|\r", "\n", str(found.unicode_markup)).replace("\ufeff", "")
-    return Text(text, not encoding and found.original_encoding == "cp1252")
+    return Text(text, not marked and not data.isascii() and found.original_encoding != (encoding or "utf-8"))
 
 
 def refuse_nul(text: str) -> str:

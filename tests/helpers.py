@@ -12,9 +12,12 @@ import shlex
 import shutil
 import tarfile
 import time
+import zipfile
+from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
+import av
 import diffusers
 import numpy as np
 import pytest
@@ -115,6 +118,39 @@ def write_tar(path, members):
                 (info.type, info.linkname), content = content, b""
             info.size = len(content)
             archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+def write_zip(path, members, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name, content in members:
+            archive.writestr(name, content)
+    return path
+
+
+def files_of(folder):
+    return [(str(path.relative_to(folder)), path.read_bytes()) for path in sorted(folder.rglob("*.*"))]
+
+
+def write_video(path, frames, codec="libx264", rate=10, layout="yuv444p", times=None, prepare=None, **options):
+    """frames: uint8 RGB or RGBA arrays, or PyAV's own. times: in 1/1000 s. prepare: is given the stream."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".txt").write_text("a clip")
+    frames = [
+        av.VideoFrame.from_ndarray(x, "rgba" if x.shape[2] == 4 else "rgb24") if isinstance(x, np.ndarray) else x
+        for x in frames
+    ]
+    with av.open(path, "w", **options) as video:
+        quality = {"crf": "1"} if codec == "libx264" else {}
+        stream = video.add_stream(codec, rate, quality, width=frames[0].width, height=frames[0].height, pix_fmt=layout)
+        if times:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        if prepare:
+            prepare(stream)
+        for number, frame in enumerate(frames):
+            frame.pts, frame.time_base = (times[number], Fraction(1, 1000)) if times else (number, 1 / Fraction(rate))
+            video.mux(stream.encode(frame))
+        video.mux(stream.encode())
     return path
 
 

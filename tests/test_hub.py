@@ -7,35 +7,66 @@ import os
 import subprocess
 import sys
 import threading
-from urllib.parse import urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file
 
 import sample_dit
 import sample_sdxl
-from tests.helpers import ROOT, call, encoded, picture, pngs, write_pictures, write_tar
+from common.data.hub_files import list_hub
+from common.errors import UserError
+from tests.helpers import (
+    ROOT,
+    call,
+    encoded,
+    files_of,
+    picture,
+    pngs,
+    prep,
+    same_arrays,
+    write_pictures,
+    write_tar,
+    write_zip,
+)
 
 COMMIT = "a" * 40
 
 
 @pytest.fixture
 def hub():
-    """Serves `hub.files` as every repository, and fails the first download of each name in `hub.flaky`."""
+    """Serves `hub.files` as every repository, and fails the first download of each name in `hub.flaky`.
+
+    As the hub does, it lists 1,000 files at a time. `hub.busy` requests get a 429, and `hub.gated` refuses the files.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            path, status, headers = urlparse(self.path).path, 200, {"X-Repo-Commit": COMMIT}
+            path, status, headers = unquote(urlparse(self.path).path), 200, {"X-Repo-Commit": COMMIT}
             sums = {name: hashlib.sha1(data).hexdigest() for name, data in server.files.items()}
-            if "/tree/" in path:
-                body = json.dumps(
-                    [{"type": "file", "path": n, "size": len(d), "oid": sums[n]} for n, d in server.files.items()]
-                ).encode()
+            server.requests.append(path)
+            if server.busy:
+                server.busy -= 1
+                status, body, headers["Retry-After"] = 429, b"{}", "0"
+            elif server.gated and ("/resolve/" in path or path.endswith("/auth-check")):
+                status, body, headers["X-Error-Code"] = 401, b"{}", "GatedRepo"
+            elif "/tree/" in path:
+                folder = path.partition("/tree/")[2].partition("/")[2]
+                names = [name for name in server.files if name.startswith(f"{folder}/".lstrip("/"))]
+                start = int(parse_qs(urlparse(self.path).query).get("cursor", [0])[0])
+                page = [{"type": "file", "path": n, "size": len(server.files[n]), "oid": sums[n]} for n in names]
+                body = json.dumps(page[start : start + 1000]).encode()
+                if start + 1000 < len(names):
+                    headers["Link"] = f'<http://{self.headers["Host"]}{path}?cursor={start + 1000}>; rel="next"'
             elif path.startswith("/api/"):
                 siblings = [{"rfilename": n, "size": len(d), "blobId": sums[n]} for n, d in server.files.items()]
-                body = json.dumps({"id": "owner/name", "sha": COMMIT, "siblings": siblings}).encode()
+                info = {"id": "owner/name", "sha": COMMIT, "siblings": siblings[:1000], "gated": server.gated}
+                body = json.dumps(info).encode()
             else:
                 name = path.partition("/resolve/")[2].partition("/")[2]  # after the revision
                 if name not in server.files:
@@ -58,6 +89,7 @@ def hub():
 
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.downloads, server.flaky, server.on_download = {}, [], set(), lambda: None
+    server.requests, server.busy, server.gated = [], 0, False
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -97,6 +129,58 @@ def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub,
     hub.files[names[5]], hub.downloads = tar(50), []
     run(hub, tmp_path, "prep_latents.py", *flags.split())
     assert hub.downloads == [names[5]] and np.load(tmp_path / "out/shard_0005.npz")["keys"].tolist() == ["50"]
+
+
+@pytest.fixture
+def listed(hub, monkeypatch):
+    """The files that a pattern means, with this process's client turned to `hub`."""
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    return lambda pattern: [each.hub.file for each in list_hub(f"hf://datasets/owner/name{pattern}")]
+
+
+def test_a_datasets_files_are_listed_whole_and_patterns_keep_to_their_folders(hub, listed, capsys):
+    many = [f"train/{n:04d}.tar" for n in range(1200)]
+    hub.files = dict.fromkeys(["a.tar", *many, "train/deep/b.tar", "train/0000.parquet", "train2/c.tar"], b"")
+    assert listed("/*.tar") == listed("/*") == ["a.tar"]
+    assert listed("/train/*.tar") == many
+    assert listed("/train") == listed("/train/") == listed("/train/**/*.tar") == [*many, "train/deep/b.tar"]
+    assert "train/0000.parquet are not read" in capsys.readouterr().err
+    assert listed("/train/{1198..1199}.tar") == many[-2:] and len(listed("")) == 1203
+    assert listed("/train/*.parquet") == ["train/0000.parquet"]
+    with pytest.raises(UserError, match="no tar, parquet or zip"):
+        listed("/*/b.tar")
+    for revision in ("v1.0", "refs/convert/parquet", "refs%2Fpr%2F3"):
+        hub.requests.clear()
+        assert listed(f"@{revision}/a.tar") == ["a.tar"]
+        assert hub.requests[0].endswith(f"/revision/{unquote(revision)}") and COMMIT in hub.requests[1]
+
+
+def test_a_busy_hub_is_asked_again_and_a_gated_set_is_reported_at_once(hub, listed):
+    hub.files, hub.busy = {"a.tar": b""}, 2
+    assert listed("") == ["a.tar"] and not hub.busy
+    hub.gated, hub.requests = "manual", []
+    with pytest.raises(UserError, match="is gated: ask for access"):
+        listed("")
+    assert len(hub.requests) == 2
+
+
+def test_parquet_and_zips_on_the_hub_give_the_arrays_of_a_folder(hub, t5, tmp_path):
+    src = write_pictures(tmp_path / "src", [(32, 32)] * 3)
+    rows = [
+        {"image": {"bytes": path.read_bytes(), "path": path.name}, "text": path.with_suffix(".txt").read_text()}
+        for path in sorted(src.glob("*.png"))
+    ]
+    rows.append({"image": {"bytes": None, "path": str(src / "000.png")}, "text": "a file of this machine"})
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    hub.files = {
+        "data/train-00000-of-00001.parquet": (tmp_path / "a.parquet").read_bytes(),
+        "images.zip": write_zip(tmp_path / "a.zip", files_of(src)[::-1]).read_bytes(),
+    }
+    flags = "--src hf://datasets/owner/name@main/data --src hf://datasets/owner/name/images.zip --vae pixels --size 32"
+    run(hub, tmp_path, "prep_latents.py", *f"{flags} --out {tmp_path}/out --t5 {t5} --t5-len 8 --clip none".split())
+    found = [dict(np.load(path)) for path in sorted(tmp_path.glob("out/*.npz"))]
+    assert same_arrays(found, 2 * prep(src, tmp_path / "folder", t5).shards)
 
 
 def test_an_error_does_not_wait_for_a_download(hub, t5, tmp_path):

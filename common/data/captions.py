@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..files import decode, parse_nested, refuse_nul
 from ..media.pictures import Unusable
 from .fields import CAPTION_FIELDS, caption_of
-from .members import FROM_FOLDER, FROM_TEMPLATE, GUESSED, LACKS_FIELD, Member, Skip, suffix
+from .members import FROM_FOLDER, FROM_TEMPLATE, LACKS_FIELD, Member, Skip, guess_note, suffix
 from .table_index import TableIndex
 
 MAX_CAPTION_CHARS = 16_384
@@ -82,7 +82,7 @@ def _read_sidecar(sidecar: Member, rules: CaptionRules) -> Caption:
             text = caption_of(parse_nested(text), rules.fields) or ""
     except ValueError as error:
         raise Unusable("unreadable caption", f"{sidecar.name}: {error}") from error
-    return Caption(_tidy(text), [Skip(sidecar.name, GUESSED)] if guessed else [])
+    return Caption(_tidy(text), [guess_note(sidecar.name, rules.encoding)] if guessed else [])
 
 
 @dataclass(slots=True)

@@ -23,7 +23,7 @@ from ..files import atomic, read_json, write_json
 from ..runtime import locks
 from .captions import CaptionRules, Sample
 from .history import History
-from .members import GUESSED, Member, Skip, archive_kind, as_blob, family, is_litter, plain_name, suffix, walk
+from .members import NOTES, Member, Skip, archive_kind, as_blob, family, is_litter, plain_name, suffix, walk
 from .open_files import readers, stamp
 from .pairing import is_table, pair, source_label, table_rows
 from .tables import Row
@@ -186,7 +186,9 @@ class _Lister:
 
     def _warn_of_strays(self, samples: Iterator[Sample]) -> None:
         """For a folder without pictures, which has no report to name them in."""
-        names = [skip.name for skip in self.skips if skip.reason != GUESSED] + [sample.media.name for sample in samples]
+        names = [skip.name for skip in self.skips if skip.reason not in NOTES] + [
+            sample.media.name for sample in samples
+        ]
         if strays := [name for name in names if not archive_kind(name) or self.kind is ZipMember]:
             listed = any(skip.detail == "listed in the metadata" for skip in self.skips) and self.summary.archives
             hint = "; give the table as --captions to apply it to the archives" if listed else ""

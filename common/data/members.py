@@ -20,18 +20,24 @@ MEDIA_SUFFIXES = pictures.SUFFIXES | video.SUFFIXES
 FIELD = re.compile(r"[^\W\d][\w-]*|3gp")  # a word after a dot; a number there is part of the name
 
 # A Skip with one of these reasons is only a note: nothing was left out.
-GUESSED = "not UTF-8"
+NOT_UTF8 = "not UTF-8"
+UTF8_ANYWAY = "UTF-8 despite --encoding"
 LACKS_FIELD = "lacks the field"
 FROM_TEMPLATE = "from the template"
 FROM_FOLDER = "from the folder"
 OTHER_PICTURES = "other pictures"
-NOTES = (GUESSED, LACKS_FIELD, FROM_TEMPLATE, FROM_FOLDER, OTHER_PICTURES)
+NOTES = (NOT_UTF8, UTF8_ANYWAY, LACKS_FIELD, FROM_TEMPLATE, FROM_FOLDER, OTHER_PICTURES)
 
 
 class Skip(NamedTuple):
     name: str
     reason: str
     detail: str = ""
+
+
+def guess_note(name: str, encoding: str | None) -> Skip:
+    """For a text whose encoding was guessed."""
+    return Skip(name, UTF8_ANYWAY if encoding else NOT_UTF8)
 
 
 class Member(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..errors import require
 from ..files import MAX_TEXT_BYTES, decode, parse_nested
 from .fields import NAME_FIELDS, caption_of, column, name_of
-from .members import GUESSED, MEDIA_SUFFIXES, Member, Skip, plain_name, suffix
+from .members import MEDIA_SUFFIXES, Member, Skip, guess_note, plain_name, suffix
 
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # those that are found without --captions
 HEADER_WITHIN = 50  # lines; spreadsheets put titles or "sep=;" above it
@@ -125,7 +125,7 @@ def _records(table: Member, fields: tuple[str, ...], encoding: str | None, skips
         return _parquet(data)
     text, guessed = decode(data, encoding)
     if guessed:
-        skips.append(Skip(table.name, GUESSED))
+        skips.append(guess_note(table.name, encoding))
     is_json = suffix(table.name) == "jsonl" or re.match(r"\s*(\{|\[\s*\{)", text)
     return _json(text, fields) if is_json else _csv(text)
 

@@ -55,7 +55,7 @@ def _jpeg_segments(data: bytes) -> Iterator[bytes]:
     start = 2
     while data[start : start + 1] == b"\xff" and start + 4 < len(data) and data[start + 1] != JPEG_SCAN:
         end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
-        if data[start + 1] not in JPEG_NOTES:
+        if data[start + 1] not in JPEG_NOTES or data.startswith(b"Exif", start + 4):
             yield data[start:end]
         start = end
     yield data[start:]

@@ -8,7 +8,7 @@ from typing import IO
 
 from ..console import log, warn
 from ..data.history import report_path
-from ..data.members import FROM_FOLDER, FROM_TEMPLATE, GUESSED, LACKS_FIELD, NOTES, OTHER_PICTURES, Skip
+from ..data.members import FROM_FOLDER, FROM_TEMPLATE, LACKS_FIELD, NOT_UTF8, NOTES, OTHER_PICTURES, UTF8_ANYWAY, Skip
 from ..data.table_index import TableIndex
 from ..errors import UserError
 from ..files import atomic
@@ -16,8 +16,10 @@ from .report import Report, read_report
 
 NAMES_SHOWN = 10
 WARNINGS = {
-    GUESSED: "caption files are not UTF-8, and were read as cp1252, which garbles any other encoding or a mix of two: "
+    NOT_UTF8: "caption files are not UTF-8, and were read as cp1252, which garbles any other encoding or a mix of two: "
     "if they are in another, run again with --encoding, such as --encoding gbk",
+    UTF8_ANYWAY: "caption files are valid UTF-8, and were read so despite --encoding: a very short text can be that by "
+    "chance, and must then be saved as UTF-8",
     LACKS_FIELD: "samples lack --caption-field, and have their text file's caption",
     OTHER_PICTURES: "times a parquet column of other pictures was not read",
 }

@@ -8,10 +8,10 @@ import tarfile
 import numpy as np
 import pytest
 
-from tests.helpers import PNG, encoded, picture, prep, refusal, write_files, write_tar
+from tests.helpers import PNG, encoded, picture, prep, refusal, write_files, write_tar, write_zip
 
 
-@pytest.mark.parametrize("container", ["folder", "tar", "tar.gz", "tar.xz"])
+@pytest.mark.parametrize("container", ["folder", "tar", "tar.gz", "tar.xz", "zip"])
 def test_ordinary_files(container, t5, tmp_path, capsys):
     jpeg, text = encoded(picture(1), "JPEG"), "café “x”"
     files = {
@@ -42,11 +42,9 @@ def test_ordinary_files(container, t5, tmp_path, capsys):
         + struct.pack("<ii", 13000, 13000)
         + encoded(picture(0), "BMP")[26:],
     }
-    src = (
-        write_files(tmp_path / "src", files)
-        if container == "folder"
-        else write_tar(tmp_path / f"src.{container}", files.items())
-    )
+    write = write_zip if container == "zip" else write_tar
+    src = write_files(tmp_path / "src", files)
+    src = src if container == "folder" else write(tmp_path / f"src.{container}", files.items())
     result = prep(src, tmp_path / "out", t5)
     assert result.captions == {"a": text, "b.v1.2": text, "c": text, "d": text, "sub/a": "a cat"}
     assert result.skipped == {

@@ -1,0 +1,193 @@
+"""Where captions come from, and the tables that people keep them in."""
+
+import csv
+import io
+import json
+import tempfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import webdataset
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from common.data.dataset import Dataset
+from common.data.fields import CAPTION_FIELDS
+from common.data.members import Member
+from common.data.tables import read_table
+from tests.helpers import PNG, encoded, files_of, picture, prep, refusal, write_files, write_tar, write_zip
+
+
+def pictures(folder, *names, **files):
+    return write_files(folder, dict.fromkeys(names, PNG) | files)
+
+
+def rows_of(text):
+    skips = []
+    with tempfile.NamedTemporaryFile() as file:
+        size = file.write(text.encode())
+        file.flush()
+        rows = read_table(Member("t", file.name, 0, size), CAPTION_FIELDS, None, skips)
+    return {row.path: row.caption for row in rows}, [skip.name for skip in skips]
+
+
+captions = st.text('ab ,;"\né', min_size=1, max_size=12).map("x{}".format)
+BAD_ROWS = ['bad.png,"open', 'bad.png,"open, ""too"" far', "bad.png,one,two", "bad.png,a\0b", ",no name"]
+
+
+@given(st.lists(captions, min_size=1, max_size=5), st.sampled_from(BAD_ROWS), st.integers(0, 5), st.booleans())
+def test_a_bad_row_costs_only_itself(texts, bad, place, quote_all):
+    def line(*cells):
+        csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL).writerow(cells)
+        return text.getvalue()
+
+    expected = {f"{n}.png": text for n, text in enumerate(texts)}
+    lines = [line("file_name", "text"), *(line(*row) for row in expected.items())]
+    before, after = "".join(lines[: place + 1]), "".join(lines[place + 1 :])
+    assert rows_of(before + after) == (expected, [])
+    assert rows_of(f"{before}{bad}\n{after}") == (expected, [f"t:{before.count(chr(10)) + 1}"])
+
+
+def test_a_value_that_is_no_text_is_no_caption():
+    values = [float("nan"), None, 7, True, {}, [], [None, "second"], "007"]
+    text = "\n".join(json.dumps({"file": f"{n}.png", "text": value}) for n, value in enumerate(values))
+    assert rows_of(text) == ({"6.png": "second", "7.png": "007"}, [])
+    assert rows_of("file,text\na.png,nan\nb.png,NULL\nc.png,a nan") == ({"c.png": "a nan"}, [])
+
+
+TABLE_FORMS = {
+    "flickr.txt": "image,caption\n{0},red\n{1},blue",
+    "a.tsv": "title\tImage Path\tprompt\nx\t{0}\tred\ny\t{1}\tblue",
+    "a.jsonl": '{{"img_path": {0}, "text": "red"}}\n{{"image": {{"path": {1}}}, "text": "blue"}}',
+    "a.json": '[{{"filepath": {0}, "caption": "red"}},\n {{"filepath": {1}, "caption": "blue"}}]',
+    "meta_cap.json": '{{\n{0}: {{"caption": "red"}},\n{1}: "blue"}}',
+}
+PATH_FORMS = [
+    "{}.png",
+    "./{}.PNG",
+    "{}",
+    "src/{}.png",
+    "../src/{}.png",
+    "ROOT/src/{}.png",
+    "file://ROOT/src/{}.png",
+    "/content/drive/data/{}.png",
+    "C:\\Users\\me\\{}.png",
+]
+
+
+@pytest.mark.parametrize("number", range(len(PATH_FORMS)))
+def test_a_table_of_any_name_with_paths_as_tools_write_them(number, t5, tmp_path):
+    src = pictures(tmp_path / "src", "cats/1.png", "dogs/1.png", "owls/1.png")
+    name, form = list(TABLE_FORMS.items())[number % len(TABLE_FORMS)]
+    paths = [PATH_FORMS[number].format(key).replace("ROOT", str(tmp_path)) for key in ("cats/1", "dogs/1")]
+    write_files(tmp_path / "tables", {name: form.format(*map(json.dumps if "json" in name else str, paths)).encode()})
+    result = prep(src, tmp_path / "out", t5, f"--captions {tmp_path}/tables/{name}")
+    assert result.captions == {"cats/1": "red", "dogs/1": "blue"} and result.skipped == {"owls/1.png": "no caption"}
+
+
+def test_a_row_never_goes_to_another_picture(t5, tmp_path):
+    table = b"image_path,text\n1.png,which\nowls/2.png,an owl\n3.png,alone\n/old/cats/2.png,a cat"
+    names = ["cats/1.png", "dogs/1.png", "cats/2.png", "dogs/2.png", "2.png", "dogs/3.png"]
+    result = prep(pictures(tmp_path / "src", *names, **{"metadata.csv": table}), tmp_path / "out", t5)
+    assert result.captions == {"dogs/3": "alone"}
+    assert (result.skipped["1.png"], result.skipped["owls/2.png"]) == ("bad metadata line", "no picture")
+
+
+def test_one_table_serves_several_sources_and_names_its_unused_rows(t5, tmp_path, capsys):
+    folder = pictures(tmp_path / "src", "a.png", **{"a.txt": b"old"})
+    sources = (
+        f"--src {write_tar(tmp_path / 'x.tar', [('b.png', PNG)])} {write_zip(tmp_path / 'y.zip', [('c.png', PNG)])}"
+    )
+    for word in ("red", "blue"):
+        pq.write_table(pa.table({"key": list("abcz"), "text": [word, "b", word, "z"]}), tmp_path / "t.parquet")
+        result = prep(folder, tmp_path / "out", t5, f"{sources} --captions {tmp_path}/t.parquet")
+        assert result.captions == {"a": word, "b": "b", "c": word} and result.skipped == {"z": "no picture"}
+    assert "encoded 0 samples" in capsys.readouterr().out
+    assert "was made with --captions" in refusal(capsys, prep, folder, tmp_path / "out", t5, sources)
+    for table, cause in [("url,text\nx,y", "file_name column"), ("file,words\na.png,y", "--caption-field")]:
+        (tmp_path / "t.csv").write_text(table)
+        assert cause in refusal(capsys, prep, folder, tmp_path / "other", t5, f"--captions {tmp_path}/t.csv")
+
+
+def test_an_explicit_field_wins(t5, tmp_path, capsys):
+    files = {f"{n}.txt": b"alt" for n in range(3)} | {"0.json": b'{"recap": "better"}', "1.recap.txt": b"best"}
+    src = pictures(tmp_path / "src", "0.png", "1.png", "2.png", **files)
+    assert set(prep(src, tmp_path / "out", t5).captions.values()) == {"alt"}
+    assert prep(src, tmp_path / "out", t5, "--caption-field recap").captions == {"0": "better", "1": "best", "2": "alt"}
+    assert "1 samples lack --caption-field, and have their text file's caption (2.txt)" in capsys.readouterr().err
+
+
+def test_webdataset_samples_are_those_of_its_own_reader(t5, tmp_path):
+    samples = {
+        "0": {"image.png": PNG, "txt": "a"},
+        "d.1/1": {"png": PNG, "caption.txt": "b", "meta.json": {"width": 3}},
+        "2": {"image.png": PNG, "mask.png": encoded(picture(1)), "info.json": {"caption": "c"}},
+        "3": {"rgb.png": PNG, "text": "d"},
+    }
+    with webdataset.TarWriter(str(tmp_path / "a.tar")) as writer:
+        for key, fields in samples.items():
+            writer.write({"__key__": key, **fields})
+    keys = [sample["__key__"] for sample in webdataset.WebDataset(str(tmp_path / "a.tar"), shardshuffle=False)]
+    result = prep(tmp_path / "a.tar", tmp_path / "out", t5)
+    assert result.captions == dict(zip(keys, "abcd")) and result.skipped == {"2.mask.png": "no caption"}
+    assert len(np.unique(result.shards[0]["latents"], axis=0)) == 1
+    numbered = pictures(tmp_path / "src", "a.1.png", "b.png", **{"a.2.txt": b"another's", "b.txt": b"b"})
+    assert prep(numbered, tmp_path / "other", t5).captions == {"b": "b"}
+
+
+def test_templates(t5, tmp_path, capsys):
+    src = pictures(tmp_path / "pets", "top.png", "wild/red fox/a {x}.png", "own.png", **{"own.txt": b"{name} cat"})
+    assert "--caption TEMPLATE" in refusal(capsys, prep, src / "wild", tmp_path / "none", t5)
+    expected = {"top": "pets: top", "wild/red fox/a {x}": "red fox: a {x}", "own": "{name} cat"}
+    for source in (
+        src,
+        write_zip(tmp_path / "pets.zip", files_of(src)),
+        write_tar(tmp_path / "pets.tar.gz", files_of(src)),
+    ):
+        assert prep(source, tmp_path / f"{source.name}.out", t5, "--caption '{folder}: {name}'").captions == expected
+    out = tmp_path / "pets.out"
+    assert set(prep(src, out, t5, "--caption 'sks, {caption}'").captions.values()) == {"sks", "sks, {name} cat"}
+    assert "give that again" in refusal(capsys, prep, src, out, t5)
+    for wrong in ("{class}", "{name.x}", "{name", "{}"):
+        assert "written twice" in refusal(capsys, prep, src, out, t5, f"--caption '{wrong}'")
+
+
+def test_kohyas_folders_give_repeats_and_captions(t5, tmp_path, capsys):
+    names = ["10_sks dog/a.png", "10_sks dog/b.png", "1_dog/c.png", "2024_trip/d.png", "003_owl/e.png"]
+    src = pictures(tmp_path / "src", *names, **{"10_sks dog/b.txt": b"own", "2024_trip/d.txt": b"trip"})
+    result = prep(src, tmp_path / "out", t5)
+    assert list(result.captions.values()) == ["sks dog", "own", "dog", "trip"]
+    assert np.bincount(Dataset(result.out).repeated(np.arange(4))).tolist() == [10, 10, 1, 1]
+    assert "10_sks dog 10 times" in capsys.readouterr().out
+    assert json.loads(result.shards[0]["meta"].item())["format_version"] == 2  # an older reader would miss them
+    plain = prep(src, tmp_path / "out", t5, "--no-repeats")
+    assert list(plain.captions.values()) == ["own", "trip"] and "repeats" not in plain.shards[0]
+    assert prep(src / "10_sks dog", tmp_path / "one", t5).shards[0]["repeats"].tolist() == [10, 10]
+
+
+def test_files_in_other_encodings_are_named_and_the_flag_settles_them(t5, tmp_path, capsys):
+    texts = {"a.txt": "一只红色的猫".encode("gbk"), "b.txt": "猫".encode(), "c.txt": "猫".encode("utf-16")}
+    src = pictures(tmp_path / "src", "a.png", "b.png", "c.png", "d.png", **texts)
+    (src / "metadata.csv").write_bytes("file_name,text\nd.png,红色".encode("gbk"))
+    for _ in range(2):  # also when all is done
+        assert not prep(src, tmp_path / "out", t5).skipped
+        said = capsys.readouterr().err
+        assert "2 caption files are not UTF-8" in said and "--encoding" in said and "(metadata.csv, a.txt)" in said
+    result = prep(src, tmp_path / "out", t5, "--encoding GBK")
+    assert list(result.captions.values()) == ["一只红色的猫", "猫", "猫", "红色"]
+    said = capsys.readouterr().err
+    assert "not UTF-8" not in said and "1 caption files are valid UTF-8" in said and "(b.txt)" in said
+    assert "none of Python's" in refusal(capsys, prep, src, tmp_path / "out", t5, "--encoding chinese-ish")
+
+
+def test_the_truncation_warning_gives_a_length_that_fits(t5, tmp_path, capsys):
+    texts = {"a.txt": b"a " * 20, "b.txt": b"a " * 11, "c.txt": b"a"}
+    src = pictures(tmp_path / "src", "a.png", "b.png", "c.png", **texts)
+    length = len(AutoTokenizer.from_pretrained(t5)("a " * 20).input_ids)
+    prep(src, tmp_path / "out", t5, "--batch 1")
+    assert f"2 of 3 captions are cut to 8 tokens: --t5-len {length} fits" in capsys.readouterr().err
+    prep(src, tmp_path / "longer", t5, f"--t5-len {length}")
+    assert "cut" not in capsys.readouterr().err
