@@ -157,6 +157,7 @@ def read_parquet(
         if not _is_damage(error):
             raise
         skips.append(Skip(name, "damaged parquet", f"after {len(samples)} samples: {one_line(error)}"))
+    require("pyarrow").default_memory_pool().release_unused()  # it would keep a few pages, of 100 pictures each
     make_keys_unique(samples)
     apply_table(samples, rules, name)
     return samples, skips
