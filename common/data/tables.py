@@ -159,8 +159,10 @@ def read_table(table: Member, fields: tuple[str, ...], encoding: str | None, ski
         caption = caption_of(record, fields)
         if caption and captions.setdefault(_path(name), caption) != caption:
             skips.append(Skip(where, "bad metadata line", f"a second caption for {_path(name)}"))
+    if not columns:
+        raise ValueError("it has no readable row")
     if not captions:
-        found = f"its columns are {', '.join(columns)[:300]}" if columns else "it has no readable row"
+        found = f"its columns are {', '.join(columns)[:300]}"
         if not named:
             raise ValueError(f"no row has a file name ({found}): call that column file_name")
         raise ValueError(f"no row has text in {' or '.join(fields)} ({found}): name the column with --caption-field")
