@@ -26,7 +26,7 @@ from common.compat.imports import keep_released_helpers
 from common.console import log, warn
 from common.data.captions import CaptionRules, Fields, check_template
 from common.data.fields import CAPTION_FIELDS
-from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources
+from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources, local_folders
 from common.data.table_index import index_table
 from common.errors import UserError, require
 from common.models import hub
@@ -76,6 +76,7 @@ def make_parser() -> cli.Parser:
         default=4096,
         help="samples of a folder, zip or parquet file in one source shard",
     )
+    add("--image-column", metavar="NAME", help="of a parquet file that has several with pictures")
     add("--tmp", type=Path, metavar="DIR", help="for downloads and unpacked archives; inside --out by default")
     add("--verify", action="store_true", help="read the finished shards, and make damaged ones again")
     add = parser.add_argument_group("captions").add_argument
@@ -171,13 +172,17 @@ def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
 
 def caption_rules(flags: Flags) -> CaptionRules:
     fields = (flags.caption_field,) if flags.caption_field else CAPTION_FIELDS
-    table = index_table(flags.captions, Path(flags.out), fields, flags.encoding) if flags.captions else None
-    return CaptionRules(fields, flags.encoding, flags.caption, table, flags.repeats is not False)
+    table = (
+        index_table(flags.captions, Path(flags.out), fields, flags.encoding, local_folders(flags.src))
+        if flags.captions
+        else None
+    )
+    return CaptionRules(fields, flags.encoding, flags.caption, table, flags.repeats is not False, flags.image_column)
 
 
 def caption_flags(flags: Flags) -> dict[str, Any]:
     """Those that were given. What a table holds is in its sources' fingerprints."""
-    given = {name: getattr(flags, name) for name in ("caption", "caption_field", "encoding", "repeats")}
+    given = {name: getattr(flags, name) for name in ("caption", "caption_field", "encoding", "repeats", "image_column")}
     given["captions"] = flags.captions and "TABLE"
     return {name: value for name, value in given.items() if value is not None}
 
@@ -197,6 +202,8 @@ def choose_sources(flags: Flags, fields: Fields) -> tuple[list[SourceShard], ran
     wanted = range(len(sources))[chosen]
     if not wanted:
         raise UserError(f"--start and --end select none of the {len(sources)} source shards, which count from 0")
+    if flags.image_column and not any(".parquet" in source.name.lower() for source in sources):
+        warn("--image-column is not applied: no source is a parquet file")
     gigabytes = sum(sources[i].size for i in wanted) / 1e9
     log(f"{len(wanted)} of {len(sources)} source shards, {gigabytes:,.2f} GB, from {' '.join(flags.src[:3])}")
     return sources, wanted

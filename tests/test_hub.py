@@ -144,7 +144,13 @@ def test_a_datasets_files_are_listed_whole_and_patterns_keep_to_their_folders(hu
     hub.files = dict.fromkeys(["a.tar", *many, "train/deep/b.tar", "train/0000.parquet", "train2/c.tar"], b"")
     assert listed("/*.tar") == listed("/*") == ["a.tar"]
     assert listed("/train/*.tar") == many
-    assert listed("/train") == listed("/train/") == listed("/train/**/*.tar") == [*many, "train/deep/b.tar"]
+    assert (
+        listed("/train")
+        == listed("/train/")
+        == listed("/train/**/*.tar")
+        == listed("/train/**.tar")
+        == [*many, "train/deep/b.tar"]
+    )
     assert "train/0000.parquet are not read" in capsys.readouterr().err
     assert listed("/train/{1198..1199}.tar") == many[-2:] and len(listed("")) == 1203
     assert listed("/train/*.parquet") == ["train/0000.parquet"]

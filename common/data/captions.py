@@ -1,5 +1,7 @@
 """A sample, and its caption: from a table, from a file beside it, or from its name."""
 
+import gzip
+import io
 import posixpath
 import re
 import string
@@ -20,6 +22,11 @@ PLACEHOLDERS = ("folder", "name", "caption")
 KOHYA_FOLDER = re.compile(r"([1-9][0-9]{0,2})_(.*[^\W\d_].*)")  # not 001_dog, 2024_holiday or 12_25
 
 
+def text_suffix(name: str) -> str:
+    """WebDataset may compress any field: 0.txt.gz."""
+    return suffix(name.lower().removesuffix(".gz"))
+
+
 def check_template(template: str) -> None:
     for _, name, style, conversion in string.Formatter().parse(template):
         if name is not None and (name not in PLACEHOLDERS or style or conversion):
@@ -35,6 +42,7 @@ class CaptionRules:
     template: str | None = None
     table: TableIndex | None = None
     repeats: bool = True  # whether a folder called 10_name means what it does to kohya's scripts
+    image_column: str | None = None  # of a parquet file
 
     @staticmethod
     def of(fields: "Fields") -> "CaptionRules":
@@ -48,9 +56,13 @@ class CaptionRules:
         match = self.repeats and KOHYA_FOLDER.fullmatch(folder)
         return (int(match[1]), match[2]) if match else (None, folder)
 
+    def label_counts(self, label: str) -> bool:
+        """Whether samples depend on their source's name, which may otherwise change freely."""
+        return self.uses("folder") or bool(self.read_folder(label)[0])
+
     def names_field(self, sidecar: str) -> bool:
         """As WebDataset's 0.recap and 0.recap.txt do."""
-        name = sidecar.lower()
+        name = sidecar.lower().removesuffix(".gz")
         return any(name.endswith((f".{field.lower()}", f".{field.lower()}.txt")) for field in self.fields)
 
 
@@ -68,17 +80,24 @@ def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
-def _read_sidecar(sidecar: Member, rules: CaptionRules) -> Caption:
-    if sidecar.size > MAX_SIDECAR_BYTES:
+def _sidecar_bytes(sidecar: Member) -> bytes:
+    data = sidecar.head(MAX_SIDECAR_BYTES + 1)
+    if suffix(sidecar.name) == "gz" and len(data) <= MAX_SIDECAR_BYTES:
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_SIDECAR_BYTES + 1)
+    if len(data) > MAX_SIDECAR_BYTES:
         raise Unusable("too many bytes", f"{sidecar.name} is over {MAX_SIDECAR_BYTES:,}")
-    data = sidecar.read()
+    return data
+
+
+def _read_sidecar(sidecar: Member, rules: CaptionRules) -> Caption:
+    data = _sidecar_bytes(sidecar)
     try:
         text, guessed = decode(data, rules.encoding)
         refuse_nul(text)
     except ValueError as error:
         raise Unusable("unreadable caption", f"{sidecar.name}: {error}; see --encoding") from error
     try:
-        if suffix(sidecar.name) == "json" and text.strip():
+        if text_suffix(sidecar.name) == "json" and text.strip():
             text = caption_of(parse_nested(text), rules.fields) or ""
     except ValueError as error:
         raise Unusable("unreadable caption", f"{sidecar.name}: {error}") from error
@@ -105,7 +124,7 @@ class Sample:
         def lacks_field(sidecar: Member) -> bool:
             return (
                 rules.fields != CAPTION_FIELDS
-                and suffix(sidecar.name) != "json"
+                and text_suffix(sidecar.name) != "json"
                 and not rules.names_field(sidecar.name)
             )
 
@@ -120,7 +139,7 @@ class Sample:
         repeats, folder = rules.read_folder(self.folder)
         if rules.template and (not text or rules.uses("caption")):
             name = posixpath.splitext(posixpath.basename(self.media.name))[0]
-            filled = _tidy(rules.template.format(folder=folder, name=name, caption=text))
+            filled = _tidy(rules.template.format(folder=folder, name=name, caption=text or (folder if repeats else "")))
             text = filled if text or not rules.uses("caption") else filled.strip(" ,")
             notes.append(Skip(self.media.name, FROM_TEMPLATE))
         elif repeats and not text:

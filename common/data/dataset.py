@@ -145,7 +145,7 @@ class Dataset:
             arrays = shard.groups[group]
             names = [name for name in ("latents", "t5_ids", "repeats") if name in arrays]
             digest.update(repr([(arrays[name].shape, arrays[name].crc) for name in names]).encode())
-        weights = ":".join(f"{part.weight or 1:g}" for part in self.parts)
+        weights = ":".join(f"{(part.weight or 1) / (self.parts[0].weight or 1):g}" for part in self.parts)
         return f"{len(self)} samples, {digest.hexdigest()[:12]}" + (f", mixed {weights}" if self.weighted else "")
 
     def repeated(self, ids: np.ndarray) -> np.ndarray:

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 CAPTION_FIELDS = ("caption", "text", "txt", "prompt")
-NAME_FIELDS = (
+FILE_FIELDS = (
     *("file_name", "filename", "file", "image", "video", "path"),
     *(
         f"{kind}_{part}"
         for kind in ("image", "img", "video")
         for part in ("path", "file_name", "filename", "file", "name")
     ),
-    *("file_path", "filepath", "media_path", "img", "__key__", "key", "name", "image_id", "id"),
+    *("file_path", "filepath", "media_path", "img"),
 )
+KEY_FIELDS = ("__key__", "key", "image_url", "url", "name", "image_id", "id")  # which may mean something else
+NAME_FIELDS = FILE_FIELDS + KEY_FIELDS
 
 
 def column(name: object) -> str:
@@ -37,8 +39,14 @@ def caption_of(record: Any, fields: Iterable[str]) -> str | None:
     return next(filter(_is_text, texts), None)
 
 
-def name_of(record: Any) -> str | None:
-    for value in _values(record, NAME_FIELDS):
+def name_fields(columns: Iterable[object]) -> tuple[str, ...]:
+    """For a whole table, so that a row with an empty file name is not known by its number."""
+    found = {column(name) for name in columns}
+    return FILE_FIELDS if found & {*FILE_FIELDS} else next(((key,) for key in KEY_FIELDS if key in found), ())
+
+
+def name_of(record: Any, fields: Iterable[str] = NAME_FIELDS) -> str | None:
+    for value in _values(record, fields):
         value = value[0] if isinstance(value, list) and value else value
         value = value.get("path") if isinstance(value, dict) else value  # as Hugging Face datasets export a picture
         if _is_text(value) or type(value) is int:

@@ -101,6 +101,8 @@ def _matching(pattern: str, files: dict[str, Any]) -> list[str]:
 
     if pattern in files:
         return [pattern]
+    pattern = re.sub(r"\*{2,}(?=[^/*])", "**/*", pattern)  # **.tar
+    pattern = re.sub(r"(?<=[^/*])\*{2,}", "*/**", pattern)
     wanted = re.compile(glob_translate(pattern)) if re.search(r"[*?[]", pattern) else None
     if wanted and (found := sorted(filter(wanted.match, files))):
         return found
@@ -114,7 +116,8 @@ def _archives(names: list[str], repo: str, pattern: str) -> list[str]:
     kinds = {kind: [n for n in names if archive_kind(n) == kind and not is_table(n)] for kind in ARCHIVE_KINDS}
     found = next(filter(None, kinds.values()), None)
     if not found:
-        cure = "fetch loose pictures with `hf download`, and give their folder" if names else "`**` crosses folders"
+        cure = "`*` stays within a folder, and `**` crosses folders" if "*" in pattern else "check the path"
+        cure = "fetch loose pictures with `hf download`, and give their folder" if names else cure
         raise UserError(f"the dataset {repo} has no tar, parquet or zip file that matches {pattern or '**'}: {cure}")
     if others := [name for each in kinds.values() if each is not found for name in each]:
         warn(f"{len(others)} files of {repo} such as {others[0]} are not read: name them in --src to have them")

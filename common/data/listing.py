@@ -25,7 +25,7 @@ from .captions import CaptionRules, Sample
 from .history import History
 from .members import NOTES, Member, Skip, archive_kind, as_blob, family, is_litter, plain_name, suffix, walk
 from .open_files import readers, stamp
-from .pairing import is_table, pair, source_label, table_rows
+from .pairing import is_table, pair, table_rows
 from .tables import Row
 from .zips import ZipMember, walk_zip
 
@@ -43,6 +43,7 @@ class Summary:
     watched: dict[str, Any] = field(default_factory=dict)  # stamps of what decides which file is in which part
     failed: list[str] = field(default_factory=list)  # paths that could not be looked at
     settled: bool = True
+    flags: str = ""  # that it was made with
 
 
 def _stamp_or_error(path: str) -> Any:
@@ -90,6 +91,7 @@ class _Lister:
         self.unpaired: list[tuple[tuple[Any, ...], Skip]] = []  # each with its rank: a fingerprint has their order
         self.archives: dict[str | None, list[str]] = collections.defaultdict(list)
         self.has_pictures = False
+        self.zipped: set[str] = set()
         self.database = sqlite3.connect("")
         self.database.execute("create table files (family blob, place blob, row text)")
         self.database.execute("create table samples (place blob, key blob, name blob, row text)")
@@ -106,6 +108,10 @@ class _Lister:
         self._watch(str(self.root))
         return walk_zip(self.root, self.rules.encoding)
 
+    def _exists(self, name: str) -> bool:
+        inside = not os.path.isabs(name) and not name.startswith("../")
+        return name in self.zipped or (inside and os.path.isfile(os.path.join(self.root, name)))
+
     def _files(self, ignore: Path) -> Iterator[tuple[bytes, bytes, str]]:
         tables = []
         for found in self._walk(ignore):
@@ -120,6 +126,8 @@ class _Lister:
             name = plain_name(found.name)
             if is_litter(name):
                 continue
+            if self.kind is ZipMember:
+                self.zipped.add(name)
             if is_table(name):
                 tables.append(found._replace(name=name))
                 continue
@@ -131,7 +139,7 @@ class _Lister:
         for table in sorted(tables, key=_place_of):
             self._watch(table.path)
             skips: list[Skip] = []
-            for row in table_rows(table, self.rules, skips):
+            for row in table_rows(table, self.rules, skips, self._exists):
                 yield family(row.path), b"", json.dumps(row)
             self.unpaired += [((0, _place_of(table)), skip) for skip in skips]
 
@@ -233,10 +241,11 @@ class _Lister:
         yield lowest[0], (lowest[1], self.skips)
 
 
-def _fingerprint(samples: list[Sample], skips: list[Skip], label: str) -> str:
+def _fingerprint(samples: list[Sample], skips: list[Skip], rules: CaptionRules) -> str:
     files = [([(m.name, m.size, m.modified) for m in (s.media, *s.sidecars)], s.listed_caption) for s in samples]
     rows = [sample.row for sample in samples if sample.row]
-    state = (files, skips, *filter(None, (rows, label)))  # as released, where the last two don't apply
+    labels = list(filter(rules.label_counts, dict.fromkeys(sample.folder for sample in samples)))
+    state = (files, skips, *filter(None, (rows, labels)))  # as released, where the last two don't apply
     return hashlib.sha256(ascii(state).encode()).hexdigest()[:24]
 
 
@@ -267,12 +276,10 @@ def _list(folder: Path, out: Path, size: int, rules: CaptionRules, store: Path, 
     lister = _Lister(folder, rules)
     written = {store / "summary.json"}
     ignore = store.parent if out.resolve() == folder.resolve() else out
-    label = source_label(str(folder))
-    label_counts = rules.uses("folder") or rules.read_folder(label)[0]  # otherwise the folder may be renamed freely
+    lister.summary.flags = ascii((size, rules))
     try:
         for number, (samples, skips) in lister.parts(ignore, size, history):
-            labelled = label_counts and any(sample.label for sample in samples)
-            fingerprint = _fingerprint(samples, skips, label if labelled else "")
+            fingerprint = _fingerprint(samples, skips, rules)
             lister.summary.parts.append((number, fingerprint, sum(sample.media.size for sample in samples)))
             written.add(path := part_path(store, number, fingerprint))
             with atomic(path) as draft:
@@ -289,13 +296,13 @@ def _list(folder: Path, out: Path, size: int, rules: CaptionRules, store: Path, 
     return lister.summary
 
 
-def _stored(store: Path) -> Summary | None:
+def _stored(store: Path, size: int, rules: CaptionRules) -> Summary | None:
     """Unless a file has been added, removed or renamed since, or a table of captions has changed."""
     with contextlib.suppress(UserError, FileNotFoundError, TypeError):
         summary = Summary(**read_json(store / "summary.json"))
         stamps = readers().map(_stamp_or_error, summary.watched)
         unchanged = summary.settled and list(stamps) == list(summary.watched.values())
-        if unchanged and all(map(_still_fails, summary.failed)):
+        if unchanged and summary.flags == ascii((size, rules)) and all(map(_still_fails, summary.failed)):
             return summary
     return None
 
@@ -304,9 +311,10 @@ def list_once(
     folder: Path, out: Path, size: int, rules: CaptionRules, reuse: bool, history: History
 ) -> tuple[Path, Summary]:
     """-> where the parts are, and their summary. With `reuse`, check the parts that matter with `part_is_current`."""
-    folder = Path(os.path.abspath(folder)) if folder.name in ("", "..") else folder.absolute()  # it needs its name
-    name = hashlib.sha256(ascii((LAYOUT, os.fspath(folder), size, rules)).encode()).hexdigest()[:16]
+    folder = Path(os.path.abspath(folder))
+    # One for a folder: a listing with other flags would not know of the shards that were made since.
+    name = hashlib.sha256(ascii((LAYOUT, os.fspath(folder))).encode()).hexdigest()[:16]
     store = out / "listings" / name
     with locks.hold(store / ".lock", folder, patience=math.inf):
-        summary = (_stored(store) if reuse else None) or _list(folder, out, size, rules, store, history)
+        summary = (_stored(store, size, rules) if reuse else None) or _list(folder, out, size, rules, store, history)
     return store, summary

@@ -21,6 +21,8 @@ def _folders(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
     if not folder.is_dir() or folder.resolve() in above:
         return []
     if any(folder.glob(SHARDS)):
+        if hidden := next(folder.glob(f"[!.]*/{SHARDS}"), None):
+            warn(f"{hidden.parent} is not used, since {folder} has shards of its own: name it in --data to have it")
         return [folder]
     return [found for inner in sorted(folder.glob("[!.]*")) for found in _folders(inner, above | {folder.resolve()})]
 
@@ -37,6 +39,8 @@ def _read_set(given: Path) -> DataSet:
             raise UserError(f"--data {given}: a weight is a number above 0, as in {name}:3")
         given = Path(name)
     folders = _folders(given)
+    if not given.exists():
+        raise UserError(f"--data {given} is not a folder: it does not exist")
     if not folders:
         raise UserError(f"--data {given} is not a folder with .npz shards: make them with prep_latents.py")
     return DataSet(str(given), folders, weight)

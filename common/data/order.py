@@ -83,18 +83,21 @@ class Order:
         return _number_copies(self._batches[position], len(self._dataset))
 
     def describe_mix(self, steps: int) -> list[str]:
-        """A line for each set; none for a single folder without repeats."""
+        """A line for each folder of shards; none for a single one without repeats."""
         dataset = self._dataset
         total = sum(self.bucket_draws)
-        if len(dataset.parts) == len(dataset.parts[0].folders) == 1 and total <= len(dataset):
+        folders = {folder: count for part in dataset.parts for folder, count in part.folders.items()}
+        if len(folders) == 1 and total <= len(dataset):
             return []
+        draws = np.zeros(len(dataset))  # in an epoch
+        for pool in (pool for pools in self._pools for pool in pools):
+            np.add.at(draws, pool.ids, pool.quota / len(pool.ids))
         lines = []
-        for number, part in enumerate(dataset.parts):
-            draws = sum(pool.quota for pools in self._pools for pool in pools if pool.set_number == number)
-            passes = draws * steps / self.steps_per_epoch / len(part.samples)
-            inner = [f"{folder.name} {count:,}" for folder, count in part.folders.items()]
-            size = f"{len(part.samples):,} samples" + (f" ({', '.join(inner)})" if len(inner) > 1 else "")
-            lines.append(f"  {part.name}: {size}, {draws / total:.1%} of the mix, each seen {passes:,.1f} times")
+        for folder, own in zip(folders, np.split(draws, np.cumsum(list(folders.values())))):
+            passes = own.sum() * steps / self.steps_per_epoch / max(np.count_nonzero(own), 1)
+            lines.append(
+                f"  {folder}: {len(own):,} samples, {own.sum() / total:.1%} of the mix, each seen {passes:,.1f} times"
+            )
         return lines
 
 

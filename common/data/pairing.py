@@ -2,16 +2,17 @@
 
 import collections
 import itertools
+import os
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..console import warn
 from ..errors import UserError
-from .captions import CAPTION_SUFFIXES, CaptionRules, Fields, Sample
-from .members import MEDIA_SUFFIXES, Member, Skip, is_litter, plain_name, suffix, without_fields
+from .captions import CAPTION_SUFFIXES, CaptionRules, Fields, Sample, text_suffix
+from .members import MEDIA_SUFFIXES, TAR, Member, Skip, is_litter, plain_name, suffix, without_fields
 from .table_index import row_mark
-from .table_paths import match_rows
+from .table_paths import anchor, match_rows
 from .tables import TABLES, Row, read_table
 
 MAIN_FIELDS = ("image", "img", "video")  # of a WebDataset sample that has several pictures
@@ -22,10 +23,11 @@ def is_table(name: str) -> bool:
     return posixpath.basename(name).lower() in TABLES
 
 
-def table_rows(table: Member, rules: CaptionRules, skips: list[Skip]) -> list[Row]:
+def table_rows(table: Member, rules: CaptionRules, skips: list[Skip], exists: Callable[[str], bool]) -> list[Row]:
     """Of a table within a source, whose pictures may have captions of their own if it fails."""
     try:
-        return read_table(table, rules.fields, rules.encoding, skips)
+        rows = read_table(table, rules.fields, rules.encoding, skips)
+        return anchor(rows, [rows[0].folder], exists)
     except (ValueError, UserError) as error:
         warn(f"cannot use {table.name}: {error}")
         skips.append(Skip(table.name, "unusable metadata", str(error)))
@@ -48,7 +50,10 @@ def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> No
     if not rules.table:
         return
     names = [sample.media.name for sample in samples]
-    matched, _ = match_rows(rules.table.rows_near(names), names, root)
+    rows = rules.table.rows_near(names)
+    if not os.path.isdir(root):  # only folders were looked at for where the paths start
+        rows = [row._replace(anchored=False) for row in rows]
+    matched, _ = match_rows(rows, names, root)
     for sample in samples:
         if row := matched.get(sample.media.name):
             sample.listed_caption = row.caption
@@ -67,7 +72,12 @@ def pair(
     samples = [sample for found, _ in parts for sample in found]
     make_keys_unique(samples)
     apply_table(samples, rules, root)
-    return samples, [skip for _, skips in parts for skip in skips]
+    skips = [skip for _, skips in parts for skip in skips]
+    if rules.template and TAR.search(root):  # it would make a sample of each mask
+        others = _other_pictures(samples)
+        skips += [Skip(sample.media.name, "no caption", "another picture of its sample") for sample in others.values()]
+        samples = [sample for sample in samples if sample.key not in others]
+    return samples, skips
 
 
 def _match(sidecars: list[Member], owners: list[str], turn: int) -> list[Member]:
@@ -107,11 +117,28 @@ def _main_picture(key: str, samples: list[Sample]) -> Sample | None:
     return found[0] if len(found) == 1 else None
 
 
-def _add_fields(samples: list[Sample], spare: list[Member], rules: CaptionRules) -> None:
-    """To WebDataset, 0.image.jpg, 0.txt, 0.caption.txt and 0.meta.json are fields of the sample 0."""
+def _by_sample(samples: list[Sample]) -> dict[str, list[Sample]]:
     groups = collections.defaultdict(list)
     for sample in samples:
         groups[without_fields(sample.media.name)].append(sample)
+    return groups
+
+
+def _other_pictures(samples: list[Sample]) -> dict[str, Sample]:
+    """By their keys: those without a caption of their own that are a further field, such as 0.mask.png."""
+    others = {}
+    for key, group in _by_sample(samples).items():
+        main = _main_picture(key, group)
+        for sample in group if main else ():
+            is_field = posixpath.splitext(sample.media.name)[0] != key
+            if sample is not main and is_field and not (sample.sidecars or sample.listed_caption):
+                others[sample.key] = sample
+    return others
+
+
+def _add_fields(samples: list[Sample], spare: list[Member], rules: CaptionRules) -> None:
+    """To WebDataset, 0.image.jpg, 0.txt, 0.caption.txt and 0.meta.json are fields of the sample 0."""
+    groups = _by_sample(samples)
     fields = collections.defaultdict(list)
     for member in spare:
         fields[without_fields(member.name)].append(member)
@@ -120,14 +147,14 @@ def _add_fields(samples: list[Sample], spare: list[Member], rules: CaptionRules)
         main = _main_picture(key, groups[key])
         if main is None or len({member.name for member in members}) < len(members):
             continue
-        has_text = any(suffix(sidecar.name) != "json" for sidecar in main.sidecars)
+        has_text = any(text_suffix(sidecar.name) != "json" for sidecar in main.sidecars)
         if has_text and not chosen:
             continue
         texts = [m for m in members if rules.names_field(m.name) or posixpath.splitext(m.name)[0] == key]
-        texts += [m for m in members if suffix(m.name) == "json" and m not in texts]
+        texts += [m for m in members if text_suffix(m.name) == "json" and m not in texts]
         if texts and not main.sidecars:
             main.key = key
-        main.sidecars += tuple(sorted(texts, key=lambda member: suffix(member.name) == "json"))
+        main.sidecars += tuple(sorted(texts, key=lambda member: text_suffix(member.name) == "json"))
 
 
 def _pair_archive(
@@ -142,10 +169,10 @@ def _pair_archive(
         if is_litter(member.name):
             continue
         if is_table(member.name):
-            rows += table_rows(member, rules, skips)
+            rows += table_rows(member, rules, skips, {plain_name(each.name) for each in members}.__contains__)
         elif kind in MEDIA_SUFFIXES or not kind:  # no extension: the content decides
             media.append(member)
-        elif kind in CAPTION_SUFFIXES or rules.names_field(member.name):
+        elif text_suffix(member.name) in CAPTION_SUFFIXES or rules.names_field(member.name):
             sidecars[member.name.lower()].append(member)
         else:
             skips.append(Skip(member.name, "unknown file type"))

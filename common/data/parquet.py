@@ -12,11 +12,12 @@ from typing import IO, Any
 from ..errors import UserError, one_line, require
 from ..files import decode
 from .captions import CaptionRules, Sample
-from .fields import NAME_FIELDS, caption_of, column, name_of
+from .fields import NAME_FIELDS, caption_of, column, name_fields, name_of
 from .members import MEDIA_SUFFIXES, OTHER_PICTURES, Member, Skip, plain_name, suffix
 from .pairing import apply_table, make_keys_unique, source_label
+from .tables import parquet_rows
 
-MAIN_COLUMNS = ("image", "img", "video", "jpg", "jpeg", "png", "webp", "mp4")
+MAIN_COLUMNS = ("image", "image_bytes", "img", "video", "jpg", "jpeg", "png", "webp", "mp4")
 LABEL_COLUMNS = ("label", "labels", "class", "category", "fine_label")
 ROWS_AT_ONCE = 16
 BUFFER_BYTES = 1 << 20  # without a buffer, pyarrow reads a row group's whole column
@@ -64,15 +65,26 @@ def _inner_names(kind: Any) -> list[str]:
     return [field.name for field in kind] if str(kind).startswith("struct") else []
 
 
+def _main_column(likely: list[str], media: list[str], columns: list[str], name: str, asked: str | None) -> str:
+    if not media:
+        cure = "if it lists files, give their folder as --src and this file as --captions"
+        raise UserError(f"{name} has no column of single pictures, only {', '.join(columns)[:300]}: {cure}")
+    if asked:
+        found = [each for each in media if column(each) == column(asked)]
+    else:
+        found = [each for each in media if column(each) in MAIN_COLUMNS] or likely
+    if len(found) != 1:
+        raise UserError(f"{name} may have its pictures in {' or '.join(media)}: give one of these as --image-column")
+    return found[0]
+
+
 def _choose_columns(schema: Any, name: str, rules: CaptionRules) -> _Columns:
     wanted = {column(field) for field in (*rules.fields, *NAME_FIELDS)}
     captions = {column(field) for field in rules.fields}
     embedded = [field.name for field in schema if "bytes" in _inner_names(field.type)]
     raw = [field.name for field in schema if "binary" in str(field.type)[:12] and column(field.name) not in captions]
-    media = sorted(embedded + raw, key=lambda each: column(each) not in MAIN_COLUMNS)
-    if not media:
-        cure = "if it lists files, give their folder as --src and this file as --captions"
-        raise UserError(f"{name} holds no pictures, only the columns {', '.join(schema.names)[:300]}: {cure}")
+    media = embedded + raw
+    main = _main_column(embedded or raw, media, schema.names, name, rules.image_column)
     texts = [
         field.name
         for field in schema
@@ -82,7 +94,7 @@ def _choose_columns(schema: Any, name: str, rules: CaptionRules) -> _Columns:
     classes = {key: value["names"] for key, value in described.items() if isinstance(value, dict) and "names" in value}
     labels = [each for each in schema.names if column(each) in LABEL_COLUMNS] + list(classes)
     label = next(iter(labels), None)
-    return _Columns(media[0], media[1:], texts, label, classes.get(label, []))
+    return _Columns(main, [each for each in embedded if each != main], texts, label, classes.get(label, []))
 
 
 def _label(value: Any, classes: list[str]) -> str:
@@ -100,11 +112,11 @@ def _caption(record: dict[str, Any], rules: CaptionRules) -> str | None:
     return next(filter(None, found), None)
 
 
-def _records(file: Any, groups: range, columns: _Columns) -> Iterator[dict[str, Any]]:
+def _records(file: Any, groups: range, columns: _Columns) -> Iterator[Any]:
     names = list(dict.fromkeys(filter(None, [columns.media, columns.label, *columns.texts])))
     for group in groups:
         for batch in file.iter_batches(ROWS_AT_ONCE, [group], names, use_threads=False):
-            yield from batch.to_pylist()
+            yield from parquet_rows(batch)
 
 
 def _store(value: Any, name: str, spool: IO[bytes], beside: Path | None) -> Member | None:
@@ -120,7 +132,7 @@ def _store(value: Any, name: str, spool: IO[bytes], beside: Path | None) -> Memb
 def _media_name(value: Any, record: dict[str, Any], otherwise: str) -> str:
     """With a suffix, so that a dot within a key is not taken for one."""
     path = value.get("path") if isinstance(value, dict) else None
-    name = plain_name(path or name_of(record) or otherwise)
+    name = plain_name(path or name_of(record, name_fields(record)) or otherwise)
     return name if suffix(name) in MEDIA_SUFFIXES else f"{name}.jpg"
 
 
@@ -145,6 +157,9 @@ def read_parquet(
             groups = range(file.num_row_groups) if groups is None else groups
             first = sum(file.metadata.row_group(number).num_rows for number in range(groups.start))
             for number, record in enumerate(_records(file, groups, columns), start=first):
+                if isinstance(record, Exception):
+                    skips.append(Skip(f"{name}:{number}", "unreadable caption", one_line(record)))
+                    continue
                 value = record.pop(columns.media)
                 media_name = _media_name(value, record, f"{stem}-{number:06d}")
                 media = _store(value, media_name, spool, beside)

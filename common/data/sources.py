@@ -3,11 +3,13 @@
 import abc
 import contextlib
 import glob
+import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from ..console import warn
 from ..errors import UserError, one_line
 from ..media.pictures import Unusable
 from . import parquet, tars
@@ -16,7 +18,7 @@ from .history import History, Made
 from .hub_files import HubFile, download, list_hub
 from .listing import Listing, list_once, part_is_current, part_path, read_part
 from .members import Skip, archive_kind
-from .pairing import pair
+from .pairing import pair, source_label
 from .patterns import expand_braces
 from .zips import walk_zip
 
@@ -151,6 +153,18 @@ def _paths(pattern: str) -> Iterator[Path]:
             yield path
 
 
+def local_folders(patterns: Sequence[str]) -> list[Path]:
+    return [
+        path for pattern in patterns if not pattern.startswith("hf://") for path in _paths(pattern) if path.is_dir()
+    ]
+
+
+def _warn_of_nesting(paths: Sequence[Path]) -> None:
+    folders = {path.resolve() for path in paths if path.is_dir()}
+    if inner := sorted(folder for folder in folders if folders.intersection(folder.parents)):
+        warn(f"{inner[0]} lies within another folder of --src, so its pictures are taken twice")
+
+
 class _Finder:
     def __init__(self, out: Path, shard_size: int, rules: CaptionRules, reuse: bool) -> None:
         self.out = out
@@ -158,8 +172,12 @@ class _Finder:
         self.rules = rules
         self.reuse = reuse
         self.history = History(out)
-        # Which rows of --captions an archive uses is known only once it is open.
-        self.table = f"+{rules.table.digest}" if rules.table else ""
+
+    def _context(self, name: str) -> str:
+        """What else decides an archive's samples. Which rows of --captions it uses is known only once it is open."""
+        table = f"+{self.rules.table.digest}" if self.rules.table else ""
+        label = source_label(name)
+        return table + (f"+{label}" if self.rules.label_counts(label) else "")
 
     def _listed(self, root: Path) -> Iterator[SourceShard]:
         store, summary = list_once(root, self.out, self.shard_size, self.rules, self.reuse, self.history)
@@ -175,15 +193,17 @@ class _Finder:
             yield from self._listed(path)
         elif archive_kind(path.name) == "parquet":
             for number, (groups, size) in enumerate(parquet.split_parquet(path, self.shard_size)):
-                fingerprint = parquet.fingerprint(path, groups) + self.table
+                fingerprint = parquet.fingerprint(path, groups) + self._context(path.name)
                 yield ParquetPart(f"{path.absolute()}@{number}", fingerprint, size, path.absolute(), groups)
         else:
             stat = path.stat()
-            yield Tar(str(path.absolute()), f"{stat.st_size}-{stat.st_mtime_ns}{self.table}", stat.st_size)
+            yield Tar(
+                str(path.absolute()), f"{stat.st_size}-{stat.st_mtime_ns}{self._context(path.name)}", stat.st_size
+            )
 
     def _on_the_hub(self, url: str) -> Iterator[SourceShard]:
         for hub, blob, size in list_hub(url):
-            yield OnTheHub(f"hf://datasets/{hub.repository}/{hub.file}", blob + self.table, size, hub)
+            yield OnTheHub(f"hf://datasets/{hub.repository}/{hub.file}", blob + self._context(hub.file), size, hub)
 
     def find(self, patterns: Sequence[str]) -> list[SourceShard]:
         places = [
@@ -193,10 +213,11 @@ class _Finder:
         self.history.follow_moves(
             [str(path.resolve()) for path in paths if path.is_dir() or archive_kind(path.name) == "zip"]
         )
+        _warn_of_nesting(paths)
         found = {}
         for place in places:
             for source in self._local(place) if isinstance(place, Path) else self._on_the_hub(place):
-                found[source.name] = source
+                found[os.path.normpath(source.name)] = source
         if not found:
             raise UserError(f"no pictures, videos or archives of them in {' '.join(patterns)}")
         numbers = self.history.numbers([Made(source.name, source.fingerprint) for source in found.values()])

@@ -4,15 +4,17 @@ import contextlib
 import hashlib
 import json
 import math
+import os
 import sqlite3
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import UserError
 from ..files import atomic
 from ..runtime import locks
-from .members import Member, Skip, as_blob, family
+from .members import ROW_USED_TWICE, Member, Skip, as_blob, family, plain_name
+from .table_paths import anchor
 from .tables import Row, read_table
 
 
@@ -40,10 +42,14 @@ class TableIndex:
     def bad_rows(self) -> list[Skip]:
         return [Skip(*json.loads(text)) for text in self._query("select skip from skips")]
 
-    def unused_rows(self, used: Container[int]) -> Iterator[Skip]:
+    def misused_rows(self, uses: Mapping[int, int], complete: bool) -> Iterator[Skip]:
+        """uses: of each mark. complete: whether they are those of all the sources."""
         for text in self._query("select row from rows"):
             row = Row(*json.loads(text))
-            if row_mark(row) not in used:
+            count = uses.get(row_mark(row), 0)
+            if count > 1:
+                yield Skip(row.path, ROW_USED_TWICE)
+            elif complete and not count:
                 yield Skip(row.path, "no picture", "listed in --captions, and fits no file, or several")
 
 
@@ -60,13 +66,31 @@ def _write(database: Path, rows: list[Row], skips: list[Skip]) -> None:
         store.commit()
 
 
-def index_table(path: Path, out: Path, fields: tuple[str, ...], encoding: str | None) -> TableIndex:
-    path = path.absolute()
+def _anchor(rows: list[Row], roots: list[str]) -> list[Row]:
+    """The paths may start at the table, at each source folder, or at the folder that holds them all."""
+
+    def is_in_a_source(name: str) -> bool:
+        if not os.path.isabs(name):
+            return any(os.path.isfile(os.path.join(root, name)) for root in roots)
+        return name.startswith(tuple(f"{root}/" for root in roots)) and os.path.isfile(name)
+
+    parents = {os.path.dirname(root) for root in roots}
+    rows = anchor(rows, [rows[0].folder, "", *(parents if len(parents) == 1 else ())], is_in_a_source)
+    elsewhere = not rows[0].anchored and not os.path.isabs(rows[0].path) and os.path.isfile(rows[0].name)
+    return [row._replace(shared=0) for row in rows] if elsewhere else rows  # train/1.jpg is there, and is not val/1.jpg
+
+
+def index_table(
+    path: Path, out: Path, fields: tuple[str, ...], encoding: str | None, folders: list[Path]
+) -> TableIndex:
+    """folders: those among the sources."""
+    path = Path(os.path.abspath(path))
+    roots = [plain_name(os.path.abspath(folder)) for folder in folders]
     if not path.is_file():
         raise UserError(f"--captions {path} is not a file")
     with open(path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    name = hashlib.sha256(ascii((str(path), digest, fields, encoding)).encode()).hexdigest()[:16]
+    name = hashlib.sha256(ascii((str(path), digest, fields, encoding, roots)).encode()).hexdigest()[:16]
     database = out.absolute() / "listings" / "captions" / f"{name}.sqlite"
     with locks.hold(database.with_name(".lock"), path, patience=math.inf):
         if not database.exists():
@@ -75,5 +99,5 @@ def index_table(path: Path, out: Path, fields: tuple[str, ...], encoding: str | 
                 rows = read_table(Member(str(path), str(path), 0, path.stat().st_size), fields, encoding, skips)
             except ValueError as error:
                 raise UserError(f"cannot use --captions {path}: {error}") from error
-            _write(database, rows, skips)
+            _write(database, _anchor(rows, roots), skips)
     return TableIndex(database, digest)

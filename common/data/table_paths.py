@@ -2,10 +2,12 @@
 
 import collections
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from .members import Skip
+from .members import Skip, plain_name
 from .tables import Row
+
+ROWS_TRIED = 1000
 
 
 def _ends(path: str) -> Iterator[tuple[int, str]]:
@@ -46,24 +48,41 @@ def _candidates(row: Row, by_ending: dict[str, list[str]]) -> list[str]:
     return []
 
 
+def anchor(rows: list[Row], folders: Iterable[str], exists: Callable[[str], bool]) -> list[Row]:
+    """If the paths lead to files from one of `folders`, a row that doesn't has lost its file, and gets no other."""
+    tried = rows[:: len(rows) // ROWS_TRIED + 1]
+    for folder in folders:
+        if any(exists(row._replace(folder=folder).name) for row in tried):
+            return [row._replace(folder=folder, anchored=True) for row in rows]
+    return rows
+
+
+def _match_whole_paths(listed: dict[str, Row], names: list[str], root: str) -> dict[str, Row]:
+    """In the same letter case, and then in any."""
+    matched: dict[str, Row] = {}
+    for spell in (str, str.lower):
+        used = set(matched.values())
+        free = {spell(name): row for name, row in listed.items() if row not in used}
+        for name in names:
+            row = free.get(spell(name)) or free.get(spell(plain_name(posixpath.join(root, name))))
+            if row:
+                matched.setdefault(name, row)
+    return matched
+
+
 def match_rows(rows: Iterable[Row], names: Iterable[str], root: str) -> tuple[dict[str, Row], list[Skip]]:
     """Each file's row, and the rows of no file. `names` are relative to `root`."""
     listed = {row.name: row for row in rows}
     if not listed:
         return {}, []
     names = list(dict.fromkeys(names))
-    folded = {name.lower(): row for name, row in listed.items()}
-    matched = {}
-    for name in names:
-        path = posixpath.join(root, name)
-        if row := listed.get(name) or listed.get(path) or folded.get(name.lower()) or folded.get(path.lower()):
-            matched[name] = row
+    matched = _match_whole_paths(listed, names, root)
     used = set(matched.values())
     rest = [row for row in listed.values() if row not in used]
-    by_ending = _by_ending(names, root) if rest else {}
+    by_ending = _by_ending(names, root) if not all(row.anchored for row in rest) else {}
     skips = []
     for row in sorted(rest, key=lambda row: -row.path.count("/")):  # the row that says most has the first claim
-        found = _candidates(row, by_ending)
+        found = [] if row.anchored else _candidates(row, by_ending)
         found = [row.path] if row.path in found else found
         if len(found) == 1 and found[0] not in matched:
             matched[found[0]] = row

@@ -3,19 +3,22 @@
 import contextlib
 import csv
 import io
+import itertools
 import posixpath
 import re
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..console import log
 from ..errors import require
 from ..files import MAX_TEXT_BYTES, decode, parse_nested
-from .fields import NAME_FIELDS, caption_of, column, name_of
+from .fields import KEY_FIELDS, NAME_FIELDS, caption_of, column, name_fields, name_of
 from .members import MEDIA_SUFFIXES, Member, Skip, guess_note, plain_name, suffix
 
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # those that are found without --captions
 HEADER_WITHIN = 50  # lines; spreadsheets put titles or "sep=;" above it
+COLUMNS_WITHIN = 1000  # rows
 MISSING = {"nan", "NaN", "NA", "N/A", "#N/A", "<NA>", "NULL", "null", "None", "\\N"}  # how tools write an empty cell
 
 Records = Iterator[tuple[int, Any]]  # a line's number, and its record or else the error that it gave
@@ -24,8 +27,9 @@ Records = Iterator[tuple[int, Any]]  # a line's number, and its record or else t
 class Row(NamedTuple):
     path: str
     caption: str
-    folder: str  # the table's
+    folder: str  # that `path` is relative to
     shared: int  # how many leading folders all the table's paths have in common
+    anchored: bool = False  # other rows of its table lead straight to their files, so this one must too
 
     @property
     def name(self) -> str:
@@ -34,11 +38,19 @@ class Row(NamedTuple):
 
 def _json_lines(text: str) -> Records:
     for number, line in enumerate(io.StringIO(text), start=1):
-        if line.strip():
+        if line.strip("[], \t\n"):
             try:
-                yield number, parse_nested(line)
+                yield number, parse_nested(line.strip("[], \t\n"))  # also a line of a list that is broken elsewhere
             except ValueError as error:
                 yield number, error
+
+
+def _coco(whole: dict[str, Any]) -> Records:
+    """Of a picture's several captions, the first."""
+    notes = [note for note in whole["annotations"] if isinstance(note, dict)]
+    firsts = {str(note.get("image_id")): note for note in reversed(notes)}
+    images = (image for image in whole["images"] if isinstance(image, dict))
+    return enumerate((firsts.get(str(image.get("id")), {}) | image for image in images), start=1)
 
 
 def _json(text: str, fields: tuple[str, ...]) -> Records:
@@ -49,8 +61,10 @@ def _json(text: str, fields: tuple[str, ...]) -> Records:
         return _json_lines(text)
     if not isinstance(whole, dict):
         return enumerate(whole, start=1)
+    if all(isinstance(whole.get(key), list) for key in ("images", "annotations")):
+        return _coco(whole)
     if name_of(whole):
-        return _json_lines(text) if "\n" not in text.strip() else enumerate([whole], start=1)
+        return enumerate([whole], start=1)
     records = (
         {"file_name": name} | (value if isinstance(value, dict) else {fields[0]: value})
         for name, value in whole.items()
@@ -112,9 +126,18 @@ def _csv(text: str) -> Records:
         place += length
 
 
+def parquet_rows(batch: Any) -> Iterator[Any]:
+    """Of a batch of pyarrow's. A row with a text that is not UTF-8 gives its error."""
+    for row in range(len(batch)):
+        try:
+            yield batch.slice(row, 1).to_pylist()[0]
+        except UnicodeDecodeError as error:
+            yield error
+
+
 def _parquet(data: bytes) -> Records:
     batches = require("pyarrow.parquet", "pyarrow").ParquetFile(io.BytesIO(data)).iter_batches(1024)
-    return enumerate((record for batch in batches for record in batch.to_pylist()), start=1)
+    return enumerate(itertools.chain.from_iterable(map(parquet_rows, batches)), start=1)
 
 
 def _records(table: Member, fields: tuple[str, ...], encoding: str | None, skips: list[Skip]) -> Records:
@@ -137,35 +160,38 @@ def _path(written: str) -> str:
 
 
 def _shared_folders(paths: list[str]) -> int:
-    return len(posixpath.commonprefix([path.split("/")[:-1] for path in (min(paths), max(paths))]))
+    return len(posixpath.commonprefix([path.split("/")[:-1] for path in paths]))
 
 
 def read_table(table: Member, fields: tuple[str, ...], encoding: str | None, skips: list[Skip]) -> list[Row]:
     """Adds the bad rows to `skips`. A ValueError says why none can be used."""
     captions: dict[str, str] = {}
-    columns: dict[str, None] = {}
-    named = False
-    for number, record in _records(table, fields, encoding, skips):
+    records = _records(table, fields, encoding, skips)
+    first = list(itertools.islice(records, COLUMNS_WITHIN))
+    columns = list(dict.fromkeys(name for _, record in first if isinstance(record, dict) for name in record))
+    if not columns:
+        raise ValueError(
+            "it has no readable row" + (f": line {first[0][0]} gives {first[0][1]}"[:200] if first else "")
+        )
+    found = f"its columns are {', '.join(columns)[:300]}"
+    naming = name_fields(columns)
+    if not naming:
+        raise ValueError(f"no row has a file name ({found}): call that column file_name")
+    if naming[0] in KEY_FIELDS:
+        log(f"{table.name} has no file_name column, so its files are known by `{naming[0]}`")
+    for number, record in itertools.chain(first, records):
         where = f"{table.name}:{number}"
-        if isinstance(record, dict) and len(columns) < 20:
-            columns |= dict.fromkeys(record)
-        name = name_of(record)
+        name = name_of(record, naming)
         if name is None:
             skips.append(
                 Skip(where, "bad metadata line", str(record) if isinstance(record, Exception) else "no file name")
             )
             continue
-        named = True
         caption = caption_of(record, fields)
         if caption and captions.setdefault(_path(name), caption) != caption:
             skips.append(Skip(where, "bad metadata line", f"a second caption for {_path(name)}"))
-    if not columns:
-        raise ValueError("it has no readable row")
     if not captions:
-        found = f"its columns are {', '.join(columns)[:300]}"
-        if not named:
-            raise ValueError(f"no row has a file name ({found}): call that column file_name")
-        raise ValueError(f"no row has text in {' or '.join(fields)} ({found}): name the column with --caption-field")
+        raise ValueError(f"no row has text in {' or '.join(fields)} ({found}): give the right one as --caption-field")
     folder = posixpath.dirname(table.name)
     shared = _shared_folders(list(captions))
     return [Row(path, caption, folder, shared) for path, caption in captions.items()]

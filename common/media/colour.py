@@ -71,8 +71,7 @@ def _roll_off(light: np.ndarray) -> np.ndarray:
     return light * ((KNEE + room * over / (room + over)) / brightest)
 
 
-def to_srgb(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """uint16 (H, W, 3) -> uint8."""
+def _convert(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
     light = _light(transfer)[pixels.reshape(-1, 3).T]  # (3, H * W)
     # Not a matrix product, which would start a pool of threads in every worker.
     light = np.einsum("ij,jn->in", _to_bt709(primaries if primaries in PRIMARIES else BT2020), light)
@@ -80,3 +79,9 @@ def to_srgb(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
         light = _roll_off(light)
     levels = (light.clip(0, 1) * (LEVELS - 1)).astype(np.uint16)
     return _srgb()[levels.T].reshape(pixels.shape)
+
+
+def to_srgb(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
+    """uint16 (H, W, 3) -> uint8. In strips, since a photograph's floats would take gigabytes."""
+    strips = np.array_split(pixels, min(pixels.size // (1 << 20) + 1, len(pixels)))
+    return np.concatenate([_convert(strip, transfer, primaries) for strip in strips])

@@ -9,7 +9,7 @@ from PIL import Image
 from ..errors import require
 from . import colour
 from .metadata import SIDEWAYS, upright
-from .pictures import Colour
+from .pictures import Colour, Unusable
 
 # The signs of a display matrix's first two rows and columns -> the EXIF orientation that does the same.
 ORIENTATIONS = {
@@ -22,11 +22,14 @@ ORIENTATIONS = {
     (0, -1, -1, 0): 7,
     (0, -1, 1, 0): 8,
 }
+UNCONVERTIBLE = {8: "YCgCo", 10: "BT.2020 constant luminance", 14: "ICtCp"}  # matrices that FFmpeg refuses
 UNTAGGED = (2, 3)  # H.273's unspecified and reserved matrices
 
 
 def _matrix(frame: Any) -> str | None:
     """None for the frame's own. Players take untagged HD for BT.709, and FFmpeg takes all for BT.601."""
+    if frame.colorspace in UNCONVERTIBLE:
+        raise Unusable("unsupported colours", UNCONVERTIBLE[frame.colorspace])
     if frame.colorspace not in UNTAGGED:
         return None
     if frame.color_primaries == colour.BT2020:

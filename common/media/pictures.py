@@ -14,14 +14,17 @@ from torch import Tensor
 
 from ..errors import UserError, one_line
 from ..tensors import resize_and_crop
+from . import colour
 from .metadata import SIDEWAYS, orientation, upright, without_metadata
 
 Colour = tuple[int, int, int]
 
 SUFFIXES = {"jpg", "jpeg", "jfif", "jpe", "png", "apng", "webp", "avif", "bmp", "gif", "tif", "tiff"}
-SUFFIXES |= {"heic", "heif", "hif", "jxl"}
-FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF"]
-SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|....ftyp.{0,40}avi[fs]|BM|GIF8|II[*+]|MM\0[*+]", re.DOTALL)
+SUFFIXES |= {"heic", "heif", "hif", "jxl", "ppm", "pgm", "pbm"}
+FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM"]
+SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|....ftyp.{0,40}avi[fs]|BM|GIF8|P[1-6]\s|II[*+]|MM\0[*+]", re.DOTALL
+)
 HEIF = re.compile(rb"....ftyp(he[iv][cxms]|mif1|msf1)", re.DOTALL)
 JXL = re.compile(rb"\xff\x0a|\0\0\0\x0cJXL ")
 SIGNATURE_BYTES = 64
@@ -62,6 +65,18 @@ def _formats(head: bytes) -> list[str]:
     return ["HEIF"]
 
 
+def _video_colours(image: Image.Image, file: IO[bytes]) -> tuple[int, int] | None:
+    """The (transfer, primaries) that these formats may have in place of a profile, if they are not sRGB's."""
+    if image.format == "HEIF":
+        tags = image.info.get("nclx_profile") or {}
+        found = tags.get("transfer_characteristics", 0), tags.get("color_primaries", 0)
+    else:  # Pillow does not tell an AVIF's
+        file.seek(0)
+        box = re.search(rb"colrnclx\0(.)\0(.)", file.read(1 << 12), re.DOTALL)
+        found = (ord(box[2]), ord(box[1])) if box else (0, 0)
+    return found if colour.needs_conversion(*found) else None
+
+
 def _open(file: IO[bytes], formats: list[str]) -> tuple[ImageFile.ImageFile, tuple[int, int]]:
     try:
         image = Image.open(file, formats=formats)
@@ -69,6 +84,8 @@ def _open(file: IO[bytes], formats: list[str]) -> tuple[ImageFile.ImageFile, tup
         raise Unusable("too many pixels", f"the limit is {MAX_PIXELS:,}") from error
     if image.width * image.height > MAX_PIXELS:
         raise Unusable("too many pixels", f"{image.width}x{image.height}; the limit is {MAX_PIXELS:,}")
+    if image.format in ("AVIF", "HEIF"):
+        image.info["video_colours"] = _video_colours(image, file)
     sideways = orientation(image) in SIDEWAYS
     if any(isinstance(image.info.get(key), str) for key in ("icc_profile", "transparency")):
         raise ValueError("a PNG's text has taken the place of the value that Pillow keeps under its name")
@@ -112,6 +129,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 def flatten(image: Image.Image, background: Colour) -> Image.Image:
     """Any mode -> opaque sRGB."""
     profile, alpha = image.info.get("icc_profile"), None
+    video_colours = image.info.get("video_colours")
     if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
         values = np.asarray(image, dtype=np.float32)
         if "transparency" in image.info:
@@ -128,6 +146,8 @@ def flatten(image: Image.Image, background: Colour) -> Image.Image:
         image = transform.apply(image)
     if image.mode != "RGB":
         image = image.convert("RGB")
+    if isinstance(video_colours, tuple) and not profile:
+        image = Image.fromarray(colour.to_srgb(np.asarray(image) * np.uint16(257), *video_colours))
     return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, background), alpha)
 
 

@@ -14,12 +14,15 @@ from .frames import Screen
 from .metadata import SIDEWAYS, orientation, upright
 from .pictures import MAX_PIXELS, WHITE, Colour, Unusable, flatten
 
-SUFFIXES = {"mp4", "m4v", "mov", "mkv", "webm", "avi", "3gp", "mts", "m2ts", "mpg", "mpeg", "flv", "wmv", "ogv"}
+SUFFIXES = {"mp4", "m4v", "mov", "mkv", "webm", "avi", "3gp", "flv", "wmv", "ogv"}
+SUFFIXES |= {"ts", "mts", "m2ts", "mpg", "mpeg", "vob"}
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"  # a playlist would make FFmpeg open other files or addresses
 SIGNATURE = re.compile(rb"....(ftyp|moov|mdat|wide)|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave the alpha out
 ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")  # not a TIFF's pages, or a JPEG's second view
 MAX_PAUSE_SECONDS = 3600  # in all, over the frames that stand for more than a second
+STREAMS = ("mpegts", "mpeg")  # they store no length, and may be several recordings end to end
+JOIN_SECONDS = 10  # in those, a longer jump is a join
 ROUNDING_SECONDS = 0.002  # of timestamps, which containers store in as little as 1/600 s
 
 
@@ -31,7 +34,7 @@ class Timed(NamedTuple):
 
 class Movie(Protocol):
     size: tuple[int, int]  # (height, width), as shown
-    rate: float  # frames a second
+    rate: float  # frames a second, so far
 
     def frames(self) -> Iterator[Timed]: ...
 
@@ -43,11 +46,11 @@ class Video:
     def __init__(self, container: Any, background: Colour) -> None:
         self._container = container
         self._stream = stream = container.streams.best("video")  # the first may be cover art
-        if stream is None:
+        if stream is None or stream.disposition & stream.disposition.attached_pic:
             raise Unusable("corrupt", "no video stream")
         if stream.width * stream.height > MAX_PIXELS:
             raise Unusable("too many pixels", f"{stream.width}x{stream.height}")
-        self.rate = float(stream.guessed_rate or 25)
+        self.rate = self._nominal_rate = float(stream.guessed_rate or 25)
         self._reached = 0.0  # the time up to which there are packets, of sound too
         self._decoded = self._decode()
         self._first: Any = next(self._decoded, None)
@@ -71,28 +74,42 @@ class Video:
 
     def _check_length(self, seen: float) -> None:
         """A file that is cut off just ends."""
-        if self._stream.duration:
+        if self._container.format.name in STREAMS:
+            return
+        if self._stream.duration and self._container.format.name != "asf":
             length = float(self._stream.duration * self._stream.time_base)
-        else:  # Matroska has only the length of the whole, whose sound may go on after the last frame
+        else:  # Matroska and ASF have only the length of the whole, whose sound may go on after the last frame
             length = (self._container.duration or 0) / 1e6
             seen = max(seen, self._reached)
         if seen < 0.9 * length - 0.5:
             raise Unusable("cut-off video", f"frames end after {seen:.1f} of {length:.1f} s")
 
-    def frames(self) -> Iterator[Timed]:
+    def _timed(self) -> Iterator[Timed]:
         unit = float(self._stream.time_base)
-        origin: Any = None
+        kind = self._container.format.name
+        longest = JOIN_SECONDS if kind in STREAMS else math.inf
         start = duration = 0.0
+        previous = None
         for frame in itertools.chain([self._first], self._decoded):
-            stamp = None if frame.pts is None else frame.pts * unit
-            origin = stamp if origin is None else origin
-            if stamp is not None and stamp - origin > start:
-                start = stamp - origin
-            else:  # no timestamp, or one out of order, as in an AVI with B-frames
-                start += duration
-            duration = max((frame.duration or 0) * unit, 1 / self.rate)
+            stamp = frame.dts if kind == "avi" else frame.pts  # AVI stores no pts, and FFmpeg's guess is out of order
+            step = 0 if stamp is None or previous is None else (stamp - previous) * unit
+            start += step if 0 < step <= longest else duration
+            previous = stamp
+            duration = (frame.duration or 0) * unit
+            duration = max(duration if duration <= longest else 0, 1 / self._nominal_rate)
             yield Timed(frame, start, duration)
-        self._check_length(start + duration)
+
+    def frames(self) -> Iterator[Timed]:
+        end = 0.0
+        try:
+            for count, timed in enumerate(self._timed(), start=1):
+                end = timed.start + timed.duration
+                is_steady = math.isclose(count / end, self._nominal_rate, rel_tol=0.1)
+                self.rate = self._nominal_rate if is_steady else count / end
+                yield timed
+        except require("av").FFmpegError as error:
+            raise Unusable("corrupt", f"after {end:.1f} s, up to which its clips are kept: {error.strerror}") from error
+        self._check_length(end)
 
 
 class Animation:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..data.captions import CaptionRules, Sample
+from ..data.captions import CaptionRules
 from ..data.history import report_path, shard_path
 from ..data.listing import Listing
 from ..data.members import Skip
@@ -90,10 +90,9 @@ def _begin_report(source: SourceShard, listing: Listing, rules: CaptionRules) ->
     return report
 
 
-def _open_earlier(out: Path, index: int, samples: list[Sample]) -> EarlierShard:
+def _open_earlier(out: Path, index: int) -> EarlierShard:
     report = read_report(report_path(out, index))
-    keys = {sample.media.name: sample.key for sample in samples}
-    return EarlierShard(shard_path(out, index), report.skipped if report else [], keys)
+    return EarlierShard(shard_path(out, index), report.skipped if report else [])
 
 
 def _shape(item: Item, decoder: Decoder) -> tuple[int, ...]:
@@ -132,9 +131,9 @@ def read_batches(
 
     for index, scratch, listing in prefetch(map(fetch, filter(claim, sources)), flags.prefetch):
         report = _begin_report(sources[index], listing, CaptionRules.of(decoder.fields))
-        earlier = _open_earlier(Path(flags.out), index, listing[0])
+        earlier = _open_earlier(Path(flags.out), index)
         filling: dict[tuple[int, ...], Batch] = {}
-        for item in decode_all(decoder, listing[0], workers, count_workers(flags), earlier.samples):
+        for item in decode_all(decoder, listing[0], workers, count_workers(flags), earlier):
             if isinstance(item, Skip):
                 report.add(item)
                 continue

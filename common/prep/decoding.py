@@ -1,11 +1,10 @@
 """From a sample's bytes to pixels of a bucket's shape: prep's work on the host."""
 
 import contextlib
-import hashlib
 import io
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ import torch
 
 from ..data.captions import CaptionRules, Fields, Sample
 from ..data.fields import CAPTION_FIELDS
-from ..data.history import is_of_clips
 from ..data.members import Member, Skip, suffix
 from ..errors import UserError, one_line
 from ..media import pictures, video
@@ -23,12 +21,11 @@ from ..runtime.prefetch import interleave
 from ..runtime.workers import Workers
 from ..temporal import split_temporal_dimension
 from ..tensors import resize_and_crop
-from .earlier import Encoded, Place
+from .earlier import EarlierShard, Encoded, Place, digest_of
 
 MAX_PICTURE_BYTES = 256 << 20
 PIXELS_PER_CALL = 1 << 19  # that a worker returns at once
 OPEN_VIDEOS = 16
-DIGEST_CHARS = 16
 
 
 class Item(NamedTuple):
@@ -64,12 +61,13 @@ def facts_of(item: Item) -> Facts:
     return item.facts if isinstance(item, DescribedItem) else Facts()
 
 
-def _kept(earlier: Encoded, caption: str, facts: Facts) -> Iterator[Item | Skip]:
-    for key, place in earlier.rows:
-        rate = earlier.rate if is_of_clips(place.group) else None
-        yield _item(key, caption, np.empty(0), replace(facts, kept=place, rate=rate))
+def _kept(sample: Sample, caption: str, facts: Facts, earlier: Encoded) -> Iterator[Item | Skip]:
+    facts = replace(facts, digest=earlier.digest, rate=earlier.rate)
+    for ending, place in earlier.rows:
+        yield _item(sample.key + ending, caption, np.empty(0), replace(facts, kept=place))
         facts = replace(facts, notes=[])
-    yield from earlier.skips
+    for skip in earlier.skips:
+        yield skip._replace(name=sample.key + skip.name if skip.name else sample.media.name)
 
 
 def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
@@ -101,8 +99,12 @@ class Decoder:
             rules = CaptionRules.of(self.fields)
             caption, notes = sample.read_caption(rules)
             facts = Facts(repeats=rules.read_folder(sample.folder)[0] or 1, notes=notes)
-            read = self._video if self._is_video(sample.media) else self._picture
-            yield from read(sample, caption, facts, earlier)
+            if earlier:
+                yield from _kept(sample, caption, facts, earlier)
+            elif self._is_video(sample.media):
+                yield from self._video(sample, caption, facts)
+            else:
+                yield from self._picture(sample, caption, facts)
         except Unusable as error:
             yield Skip(name, error.reason, error.detail)
         except PermissionError as error:
@@ -126,14 +128,11 @@ class Decoder:
             return False
         return suffix(media.name) in video.SUFFIXES or bool(video.SIGNATURE.match(head))
 
-    def _picture(self, sample: Sample, caption: str, facts: Facts, earlier: Encoded | None) -> Iterator[Item | Skip]:
+    def _picture(self, sample: Sample, caption: str, facts: Facts) -> Iterator[Item | Skip]:
         if sample.media.size > MAX_PICTURE_BYTES:
             raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
         data = sample.media.read()
-        facts = replace(facts, digest=hashlib.sha256(data).hexdigest()[:DIGEST_CHARS])
-        if earlier and earlier.digest == facts.digest:
-            yield from _kept(earlier, caption, facts)
-            return
+        facts = replace(facts, digest=digest_of(data))
         image, size = open_picture(io.BytesIO(data))
         image.decodermaxblock = len(data)  # in one piece: it is in memory already
         if self.frames > 1 and video.is_animation(image):
@@ -143,15 +142,11 @@ class Decoder:
         del image, data  # the generator outlives the work, and would keep the full-size picture
         yield _item(sample.key, caption, pixels.transpose(1, 2, 0)[None], facts)
 
-    def _video(self, sample: Sample, caption: str, facts: Facts, earlier: Encoded | None) -> Iterator[Item | Skip]:
+    def _video(self, sample: Sample, caption: str, facts: Facts) -> Iterator[Item | Skip]:
         if self.frames == 1:
             raise Unusable("video without --frames")
         with sample.media.open() as file:
-            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
-            facts = replace(facts, digest=digest.hexdigest()[:DIGEST_CHARS])
-            if earlier and earlier.digest == facts.digest:
-                yield from _kept(earlier, caption, facts)
-                return
+            facts = replace(facts, digest=digest_of(file))
             file.seek(0)
             with video.open_video(file, self.background) as movie:
                 yield from self._clips(movie, sample.key, caption, facts)
@@ -178,45 +173,40 @@ class Decoder:
             facts = replace(facts, notes=[])
 
 
-Job = tuple[Sample, Encoded | None]
-
-
-def _decode_part(decoder: Decoder, jobs: Sequence[Job]) -> list[Item | Skip]:
+def _decode_part(decoder: Decoder, jobs: Sequence[tuple[Sample, Encoded | None]]) -> list[Item | Skip]:
     return [item for job in jobs for item in decoder(*job)]
 
 
 @contextlib.contextmanager
-def _naming(jobs: Sequence[Job]) -> Iterator[None]:
+def _naming(samples: Sequence[Sample], cure: str) -> Iterator[None]:
     try:
         yield
     except ChildProcessError as error:
-        names = ", ".join(sample.media.name for sample, _ in jobs)
-        raise UserError(f"{error}: lower --workers if memory ran out, or else check {names}") from error
+        names = ", ".join(sample.media.name for sample in samples)
+        raise UserError(f"{error}: {cure} if memory ran out, or else check {names}") from error
 
 
 def decode_all(
-    decoder: Decoder,
-    samples: Sequence[Sample],
-    workers: Workers,
-    at_once: int,
-    earlier: Mapping[str, Encoded] | None = None,
+    decoder: Decoder, samples: Sequence[Sample], workers: Workers, at_once: int, earlier: EarlierShard | None = None
 ) -> Iterator[Item | Skip]:
     """What `decoder` makes of every sample, in an order that does not depend on `at_once`."""
-    jobs = [(sample, (earlier or {}).get(sample.key)) for sample in samples]
+
+    def job(sample: Sample) -> tuple[Sample, Encoded | None]:
+        return sample, earlier.find(sample.media) if earlier else None
 
     # Both are generators, so that the wait falls on one of interleave's threads.
-    def clip_by_clip(job: Job) -> Iterator[Item | Skip]:
-        with _naming([job]):
-            yield from workers.iterate(decoder, *job)
+    def clip_by_clip(sample: Sample) -> Iterator[Item | Skip]:
+        with _naming([sample], f"ask for more, or open fewer videos with a --shard-size under {OPEN_VIDEOS},"):
+            yield from workers.iterate(decoder, *job(sample))
 
-    def several_pictures(part: Sequence[Job]) -> Iterator[list[Item | Skip]]:
-        with _naming(part):
-            yield workers.call(_decode_part, decoder, part)
+    def several_pictures(part: Sequence[Sample]) -> Iterator[list[Item | Skip]]:
+        with _naming(part, "lower --workers"):
+            yield workers.call(_decode_part, decoder, list(map(job, part)))
 
     if decoder.frames > 1:  # a thread for each video, since each waits for a process of its own
-        yield from interleave(clip_by_clip, jobs, OPEN_VIDEOS, window=OPEN_VIDEOS)
+        yield from interleave(clip_by_clip, samples, OPEN_VIDEOS, window=OPEN_VIDEOS)
         return
     size = min(max(PIXELS_PER_CALL // math.prod(decoder.shapes[0]), 1), 16)
-    parts = (jobs[start : start + size] for start in range(0, len(jobs), size))
+    parts = (samples[start : start + size] for start in range(0, len(samples), size))
     for items in interleave(several_pictures, parts, at_once, window=2 * at_once):
         yield from items

@@ -1,17 +1,29 @@
 """The rows that a shard which is made again can keep: those of files whose bytes are as they were."""
 
 import collections
+import contextlib
+import hashlib
+import io
+import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from ..data.history import is_of_clips, sample_key
-from ..data.members import Skip
+from ..data.history import BY_KEY, is_of_clips, sample_key
+from ..data.members import Member, Skip
 from ..data.shards import Shard, is_sound, read_texts
+from ..media.pictures import Unusable
 
 ENCODED = ("latents", "dino")
+AFTER_SOME_CLIPS = ("cut-off video", "gaps in video", "corrupt")
+DIGEST_CHARS = 16
+
+
+def digest_of(content: bytes | IO[bytes]) -> str:
+    file = io.BytesIO(content) if isinstance(content, bytes) else content
+    return hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_CHARS]  # type: ignore[call-overload]
 
 
 class Place(NamedTuple):
@@ -21,35 +33,47 @@ class Place(NamedTuple):
 
 @dataclass
 class Encoded:
-    """What became of one sample."""
+    """What became of one file. Names are given as what follows its key, such as '#2', since that may change."""
 
     digest: str
     rate: float | None
-    rows: list[tuple[str, Place]] = field(default_factory=list)  # with their keys
-    skips: list[Skip] = field(default_factory=list)  # of the rest of a video
+    rows: list[tuple[str, Place]] = field(default_factory=list)
+    skips: list[Skip] = field(default_factory=list)  # of the rest of a video; without a name, of the file
 
 
 class EarlierShard:
-    """With no samples if there is none, if it is damaged, or if it has no digests."""
+    """It finds nothing if there is none, if it is damaged, or if it has no digests."""
 
-    def __init__(self, path: Path, skipped: list[Skip], media_keys: dict[str, str]) -> None:
-        """skipped: those of its report. media_keys: today's samples' keys, by their media's names."""
-        self.samples: dict[str, Encoded] = {}
+    def __init__(self, path: Path, skipped: list[Skip]) -> None:
+        """skipped: those of its report."""
+        self._by_digest: dict[str, Encoded] = {}
         if not (path.exists() and is_sound(path)):
             return
         self._shard = Shard(path)
         keys = read_texts(path, "keys")
+        by_key: dict[str, Encoded] = {}
         for group, digests in read_texts(path, "digests").items():
+            clips = is_of_clips(group)
             for row, (key, digest) in enumerate(zip(keys[group], digests)):
-                owner = sample_key(key) if is_of_clips(group) else key
-                encoded = self.samples.setdefault(owner, Encoded(digest, self._shard.meta.get("rate")))
-                encoded.rows.append((key, Place(group, row)))
+                owner = sample_key(key) if clips else key
+                encoded = by_key.setdefault(owner, Encoded(digest, self._shard.meta.get("rate") if clips else None))
+                encoded.rows.append((key.removeprefix(owner), Place(group, row)))
         skips = collections.defaultdict(list)
-        for skip in skipped:
-            skips[media_keys.get(skip.name) or sample_key(skip.name)].append(skip)
-        for key, encoded in self.samples.items():
-            if is_of_clips(encoded.rows[0][1].group):
-                encoded.skips = skips[key]
+        for name, reason, detail in skipped:
+            if reason in BY_KEY:
+                skips[sample_key(name)].append(Skip(name.removeprefix(sample_key(name)), reason, detail))
+            elif reason in AFTER_SOME_CLIPS:
+                skips[posixpath.splitext(name)[0]].append(Skip("", reason, detail))
+        for key, encoded in by_key.items():
+            encoded.skips = skips[key] if encoded.rate else []
+            self._by_digest[encoded.digest] = encoded
+
+    def find(self, media: Member) -> Encoded | None:
+        if not self._by_digest:
+            return None
+        with contextlib.suppress(OSError, Unusable), media.open() as file:  # decoding will meet the error too
+            return self._by_digest.get(digest_of(file))
+        return None
 
     def read(self, place: Place) -> dict[str, np.ndarray]:
         """What the models made of it, as one row each."""

@@ -15,6 +15,7 @@ class Flags:
     start: int
     end: int | None
     shard_size: int
+    image_column: str | None
     tmp: Path | None
     verify: bool
 

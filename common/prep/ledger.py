@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from ..errors import UserError, differences
 from ..files import atomic, read_json, write_json
 from ..media.pictures import PLUG_INS
 from ..models.settings import upgrade
-from .plain import count_plain_rows
+from .plain import check_plain_rows, count_plain_rows
 from .report import Report, read_report
 from .summary import summarise
 
@@ -79,7 +79,8 @@ class Cache:
         for name in sorted(found.keys() - self.reading.keys()):
             if found[name] in (True, ""):  # the default, spelled out
                 continue
-            flag = "--no-repeats" if name == "repeats" else f"--{name.replace('_', '-')} {found[name]!r}"
+            valueless = {"repeats": "--no-repeats", "captions": "--captions"}
+            flag = valueless.get(name) or f"--{name.replace('_', '-')} {found[name]!r}"
             raise UserError(f"{self.out} was made with {flag}: give that again, or another value, or use another --out")
 
     def _meta(self, path: Path) -> dict[str, Any] | None:
@@ -124,6 +125,7 @@ class Cache:
         samples = count_plain_rows(path, self.settings, channels)
         report = self._report(index)
         if report is None or not report.plain:
+            check_plain_rows(path, samples, sources[index])
             report = Report(sources[index].name, sources[index].fingerprint, samples, plain=True)
             self._write_report(index, report)
         self.beside_plain = True
@@ -134,7 +136,7 @@ class Cache:
         report = self._report(index)
         origin = report.source if report else meta["source"]
         if index >= len(sources) or isinstance(sources[index], Vacant):
-            raise UserError(f"{path} came from {origin}, which is not in --src: delete it, or use another --out")
+            raise UserError(f"{path} came from {origin}, whose files are not in --src: delete it, or use another --out")
         source = sources[index]
         if meta["fingerprint"] == source.fingerprint:
             if report and origin != source.name:  # it has moved
@@ -146,6 +148,20 @@ class Cache:
             log(f"{source.name} has changed, so {path.name} is brought up to date")
         else:
             log(f"{path.name} is out of date and outside --start/--end: run its range again")
+
+    def _warn_of_older_rules(self, shards: Iterable[int]) -> None:
+        """Making them again unasked could take days."""
+        all_differ = self.settings.get("frames", 1) > 1 or "caption_field" in self.reading
+        older = []
+        for index in shards:
+            report = self._report(index)
+            if report and report.reading is None and not report.plain and (all_differ or report.skipped):
+                older.append(self.shard_path(index).name)
+        if older:
+            cause = "which skipped files that this one may take, and read video and --caption-field differently"
+            warn(
+                f"{len(older)} shards such as {older[0]} are from an earlier release, {cause}: delete them to have that"
+            )
 
     def pending(self, sources: Sequence[SourceShard], wanted: range, channels: int | None = None) -> list[int]:
         """Which of `wanted` are missing or out of date, or to be verified. Refuses a folder that holds other work."""
@@ -162,8 +178,11 @@ class Cache:
             metas[known["index"]] = meta
         if self.beside_plain:
             count = sum(not meta for meta in metas.values())
-            assumed = "they are taken to come from these sources, this VAE and these tokenizers"
+            assumed = (
+                "they are taken to come from these sources, this VAE and these tokenizers, and keep their captions"
+            )
             warn(f"{count} shards in {self.out} don't say how they were made: {assumed}")
+        self._warn_of_older_rules(metas)
         if self.verify:
             return list(wanted)
         return [index for index in wanted if not self._is_finished(index, sources[index], metas.get(index))]
@@ -187,11 +206,11 @@ class Cache:
     def finish(self, index: int, writer: ShardWriter, report: Report) -> None:
         report.reading = self.reading
         if not report.samples:
-            old = self._meta(writer.path)
-            if old and _reading(old) != self.reading:
-                changed = differences(_reading(old), self.reading)
+            if self._meta(writer.path) is not None:
+                reasons = ", ".join(dict.fromkeys(skip.reason for skip in report.skipped))
+                cure = "restore the source and the flags, or delete that shard"
                 raise UserError(
-                    f"these flags leave {writer.path} without a caption ({changed}), so it is kept as it is"
+                    f"{report.source} now has no usable sample ({reasons}), so {writer.path} is kept as it is: {cure}"
                 )
             self._write_report(index, report)
             writer.path.unlink(missing_ok=True)

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from ..console import warn
 from ..data.shards import Shard
+from ..data.sources import FolderPart, SourceShard
 from ..errors import UserError, differences
 
 NEVER_PLAIN = ("buckets", "dino", "template")
@@ -25,3 +27,15 @@ def count_plain_rows(path: Path, settings: dict[str, Any], channels: int | None)
             f"{path} was made with other settings ({problem}): give the flags that match it, or another --out"
         )
     return arrays["latents"].shape[0]
+
+
+def check_plain_rows(path: Path, rows: int, source: SourceShard) -> None:
+    """Another script may have cut a folder into other parts. A tar is one shard to both."""
+    if not isinstance(source, FolderPart):
+        return
+    files = len(source.listing[0])
+    problem = f"{path} has {rows} samples, and source shard {source.name} has {files}"
+    if rows > files:
+        raise UserError(f"{problem}: give the --shard-size that it was made with")
+    if rows < files:
+        warn(f"{problem}: unless the others were unusable, delete reports/ and give the --shard-size that made it")

@@ -8,7 +8,17 @@ from typing import IO
 
 from ..console import log, warn
 from ..data.history import report_path
-from ..data.members import FROM_FOLDER, FROM_TEMPLATE, LACKS_FIELD, NOT_UTF8, NOTES, OTHER_PICTURES, UTF8_ANYWAY, Skip
+from ..data.members import (
+    FROM_FOLDER,
+    FROM_TEMPLATE,
+    LACKS_FIELD,
+    NOT_UTF8,
+    NOTES,
+    OTHER_PICTURES,
+    ROW_USED_TWICE,
+    UTF8_ANYWAY,
+    Skip,
+)
 from ..data.table_index import TableIndex
 from ..errors import UserError
 from ..files import atomic
@@ -21,7 +31,9 @@ WARNINGS = {
     UTF8_ANYWAY: "caption files are valid UTF-8, and were read so despite --encoding: a very short text can be that by "
     "chance, and must then be saved as UTF-8",
     LACKS_FIELD: "samples lack --caption-field, and have their text file's caption",
-    OTHER_PICTURES: "times a parquet column of other pictures was not read",
+    OTHER_PICTURES: "source shards have another column of pictures, which is not read: --image-column chooses",
+    ROW_USED_TWICE: "rows of --captions fit files of several sources, and gave them all one caption: if they differ, "
+    "begin each path with its folder's or archive's name",
 }
 
 
@@ -64,7 +76,7 @@ def _gather(out: Path, wanted: range, sources: int, table: TableIndex | None) ->
     """The totals of `wanted`. It lists all the folder's skips."""
     totals = _Totals()
     missing = []
-    used: set[int] = set()
+    uses = collections.Counter[int]()
     with atomic(out / "skipped.jsonl") as draft, open(draft, "w", encoding="utf-8", errors="backslashreplace") as file:
         for index in range(sources):
             report = read_report(report_path(out, index))
@@ -72,11 +84,11 @@ def _gather(out: Path, wanted: range, sources: int, table: TableIndex | None) ->
                 missing.append(index)
                 continue
             _write_skips(file, report.source, report.skipped)
-            used.update(report.rows)
+            uses.update(report.rows)
             if index in wanted:
                 totals.add(report)
         if table:
-            skips = [*table.bad_rows(), *(() if missing else table.unused_rows(used))]
+            skips = [*table.bad_rows(), *table.misused_rows(uses, complete=not missing)]
             _write_skips(file, "--captions", skips)
             totals.add_skips(skips)
     if any(read_report(report_path(out, index)) for index in missing):
@@ -105,7 +117,8 @@ def summarise(out: Path, wanted: range, sources: int, length: int | None, table:
     log(f"captions: {totals.truncated:,} truncated, {totals.unknown:,} with unknown tokens{origins}")
     if totals.repeats:
         folders = ", ".join(f"{folder} {count} times" for folder, count in list(totals.repeats.items())[:NAMES_SHOWN])
-        log(f"{len(totals.repeats)} folders are repeated in training, unless you give --no-repeats here: {folders}")
+        tell = warn if len({*totals.repeats.values()}) > 1 else log  # as with numbered classes
+        tell(f"{len(totals.repeats)} folders are repeated in training, unless you give --no-repeats here: {folders}")
     log(f"skipped: {skipped}; names in {listing}" if skipped else "skipped: nothing")
     if totals.longest:
         cure = f"--t5-len {totals.longest} fits them all; the shards keep whole captions, so train_dit.py takes it too"

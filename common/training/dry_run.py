@@ -92,7 +92,7 @@ def print_plan(flags: Flags, family: Family) -> None:
     tokens = {extent: math.prod(patch_grid(extent, config.patch_size)) for extent in buckets}
     for extent, count in buckets.items():
         steps = math.ceil(count / flags.batch)
-        log(f"  latents {extent}: {count:,} samples of {tokens[extent]:,} tokens, {steps:,} steps")
+        log(f"  latents {extent}: an epoch draws {count:,} samples of {tokens[extent]:,} tokens, {steps:,} steps")
     if mix:
         log(f"the data, over {flags.steps:,} steps:")
     for line in mix:

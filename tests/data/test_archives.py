@@ -70,10 +70,18 @@ def test_parquet_from_other_writers(t5, tmp_path, capsys):
     result = prep(tmp_path / "a.parquet", tmp_path / "out", t5, "--caption-field recap")
     assert result.captions == {"a.1": "x"} and result.skipped == {"b.jpg": "no picture", "c.jpg": "no caption"}
     pq.write_table(pa.table({"url": ["x"], "text": ["y"]}), tmp_path / "b.parquet")
-    assert "only the columns url, text" in refusal(capsys, prep, tmp_path / "b.parquet", tmp_path / "none", t5)
+    assert "only url, text" in refusal(capsys, prep, tmp_path / "b.parquet", tmp_path / "none", t5)
     (tmp_path / "b.parquet").write_bytes((tmp_path / "a.parquet").read_bytes()[:-20])
     result = prep(tmp_path / "*.parquet", tmp_path / "out", t5, "--caption-field recap")
     assert result.skipped[str(tmp_path / "b.parquet")] == "damaged parquet"
+
+
+def test_a_choice_of_columns_is_asked_for_and_a_bad_text_costs_one_row(t5, tmp_path, capsys):
+    texts = pa.array([b"a", b"caf\xe9", b"c"]).view(pa.string())
+    pq.write_table(pa.table({"edges": [b"x"] * 3, "target": [PNG] * 3, "text": texts}), tmp_path / "a.parquet")
+    assert "edges or target: give" in refusal(capsys, prep, tmp_path / "a.parquet", tmp_path / "out", t5)
+    result = prep(tmp_path / "a.parquet", tmp_path / "out", t5, "--image-column target")
+    assert list(result.captions.values()) == ["a", "c"] and list(result.skipped.values()) == ["unreadable caption"]
 
 
 def test_a_large_row_group_is_never_whole_in_memory(tmp_path, monkeypatch):

@@ -51,6 +51,23 @@ def test_a_bad_row_costs_only_itself(texts, bad, place, quote_all):
     assert rows_of(f"{before}{bad}\n{after}") == (expected, [f"t:{before.count(chr(10)) + 1}"])
 
 
+def test_an_open_quote_is_not_closed_by_a_later_rows_inches():
+    assert rows_of('file,text\na.png,"open\nb.png,dog\nc.png,a 12"') == ({"b.png": "dog", "c.png": 'a 12"'}, ["t:2"])
+
+
+def test_a_table_has_one_file_column():
+    assert rows_of("id,file_name,text\n1,,lost\n2,1.png,ten") == ({"1.png": "ten"}, ["t:2"])
+    assert rows_of("id,image_url,text\n1,http://h/a%202.png,x") == ({"/a 2.png": "x"}, [])
+
+
+def test_json_as_a_broken_list_and_as_coco():
+    listed = '[\n{"file": "a.png", "text": "x"},\n{"file": oops},\n{"file": "b.png", "text": "y"}\n]'
+    assert rows_of(listed) == ({"a.png": "x", "b.png": "y"}, ["t:3"])
+    notes = [{"image_id": 7, "id": n, "caption": text} for n, text in enumerate(["first", "second"])]
+    coco = {"info": {}, "images": [{"id": 7, "file_name": "a.png"}], "annotations": notes}
+    assert rows_of(json.dumps(coco)) == ({"a.png": "first"}, [])
+
+
 def test_a_value_that_is_no_text_is_no_caption():
     values = [float("nan"), None, 7, True, {}, [], [None, "second"], "007"]
     text = "\n".join(json.dumps({"file": f"{n}.png", "text": value}) for n, value in enumerate(values))
@@ -96,6 +113,31 @@ def test_a_row_never_goes_to_another_picture(t5, tmp_path):
     assert (result.skipped["1.png"], result.skipped["owls/2.png"]) == ("bad metadata line", "no picture")
 
 
+@pytest.mark.parametrize("name", ["src/metadata.csv", "labels.csv"])
+def test_the_row_of_a_deleted_picture_goes_to_no_other(name, t5, tmp_path):
+    src = pictures(tmp_path / "src", "masks/1.png", "2.png", "A.png", "a.png", **{"A.txt": b"own"})
+    (tmp_path / name).write_text("file,text\n1.png,deleted\n2.png,two\na.png,small")
+    result = prep(src, tmp_path / "out", t5, f"--captions {tmp_path}/{name}" * (name == "labels.csv"))
+    assert result.captions == {"2": "two", "A": "own", "a": "small"} and result.skipped["1.png"] == "no picture"
+
+
+def test_one_splits_rows_do_not_caption_another(t5, tmp_path, capsys):
+    train, val = (pictures(tmp_path / name, "1.png", **{"1.txt": b"own"}) for name in ("train", "val"))
+    for n, (table, row, sources, expected) in enumerate(
+        [
+            ("l.csv", "train/1.png", [train, val], ["listed", "own"]),
+            ("far/l.csv", "train/1.png", [train, val], ["listed", "own"]),
+            ("train/l.csv", "1.png", [train, val], ["listed", "own"]),
+            ("l.csv", "train/1.png", [val], ["own"]),
+            ("far/l.csv", "1.png", [train, val], ["listed", "listed"]),
+        ]
+    ):
+        write_files(tmp_path, {table: f"file,text\n{row},listed".encode()})
+        flags = f"--captions {tmp_path}/{table} --src {sources[-1]}"
+        assert [shard["captions"][0] for shard in prep(sources[0], tmp_path / str(n), t5, flags).shards] == expected
+        assert ("fit files of several sources" in capsys.readouterr().err) == (expected.count("listed") == 2)
+
+
 def test_one_table_serves_several_sources_and_names_its_unused_rows(t5, tmp_path, capsys):
     folder = pictures(tmp_path / "src", "a.png", **{"a.txt": b"old"})
     sources = (
@@ -107,7 +149,7 @@ def test_one_table_serves_several_sources_and_names_its_unused_rows(t5, tmp_path
         assert result.captions == {"a": word, "b": "b", "c": word} and result.skipped == {"z": "no picture"}
     assert "encoded 0 samples" in capsys.readouterr().out
     assert "was made with --captions" in refusal(capsys, prep, folder, tmp_path / "out", t5, sources)
-    for table, cause in [("url,text\nx,y", "file_name column"), ("file,words\na.png,y", "--caption-field")]:
+    for table, cause in [("bild,text\nx,y", "file_name column"), ("file,words\na.png,y", "--caption-field")]:
         (tmp_path / "t.csv").write_text(table)
         assert cause in refusal(capsys, prep, folder, tmp_path / "other", t5, f"--captions {tmp_path}/t.csv")
 
@@ -126,14 +168,16 @@ def test_webdataset_samples_are_those_of_its_own_reader(t5, tmp_path):
         "d.1/1": {"png": PNG, "caption.txt": "b", "meta.json": {"width": 3}},
         "2": {"image.png": PNG, "mask.png": encoded(picture(1)), "info.json": {"caption": "c"}},
         "3": {"rgb.png": PNG, "text": "d"},
+        "4": {"ppm": encoded(picture(0), "PPM"), "txt.gz": "e"},
     }
     with webdataset.TarWriter(str(tmp_path / "a.tar")) as writer:
         for key, fields in samples.items():
             writer.write({"__key__": key, **fields})
     keys = [sample["__key__"] for sample in webdataset.WebDataset(str(tmp_path / "a.tar"), shardshuffle=False)]
     result = prep(tmp_path / "a.tar", tmp_path / "out", t5)
-    assert result.captions == dict(zip(keys, "abcd")) and result.skipped == {"2.mask.png": "no caption"}
+    assert result.captions == dict(zip(keys, "abcde")) and result.skipped == {"2.mask.png": "no caption"}
     assert len(np.unique(result.shards[0]["latents"], axis=0)) == 1
+    assert prep(tmp_path / "a.tar", tmp_path / "out", t5, "--caption x").captions == result.captions
     numbered = pictures(tmp_path / "src", "a.1.png", "b.png", **{"a.2.txt": b"another's", "b.txt": b"b"})
     assert prep(numbered, tmp_path / "other", t5).captions == {"b": "b"}
 
@@ -163,6 +207,9 @@ def test_kohyas_folders_give_repeats_and_captions(t5, tmp_path, capsys):
     assert np.bincount(Dataset(result.out).repeated(np.arange(4))).tolist() == [10, 10, 1, 1]
     assert "10_sks dog 10 times" in capsys.readouterr().out
     assert json.loads(result.shards[0]["meta"].item())["format_version"] == 2  # an older reader would miss them
+    assert (
+        prep(src, tmp_path / "photo", t5, "--caption 'photo, {caption}'").captions["10_sks dog/a"] == "photo, sks dog"
+    )
     plain = prep(src, tmp_path / "out", t5, "--no-repeats")
     assert list(plain.captions.values()) == ["own", "trip"] and "repeats" not in plain.shards[0]
     assert prep(src / "10_sks dog", tmp_path / "one", t5).shards[0]["repeats"].tolist() == [10, 10]

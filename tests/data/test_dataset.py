@@ -101,6 +101,11 @@ def test_without_weights_an_epoch_shows_each_sample_by_its_repeats_and_no_held_o
         assert np.bincount(np.concatenate(epochs(order, 1)) % 10, minlength=10).tolist() == expected.tolist()
 
 
+def test_shards_below_other_shards_are_named(tmp_path, capsys):
+    write_set(write_set(tmp_path / "a", {2: 1}) / "extra", {2: 1})
+    assert len(Dataset(tmp_path)) == 1 and "extra is not used" in capsys.readouterr().err
+
+
 def test_sets_that_cannot_be_mixed(tmp_path):
     a, named = write_set(tmp_path / "a", {2: 1}), write_set(tmp_path / "run:3", {2: 1})
     assert read_sets([named, f"{a}:2"])[0].weight is None

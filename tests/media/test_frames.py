@@ -156,6 +156,22 @@ def test_a_frame_is_held_until_the_next(tmp_path_factory, gaps, fps):
     assert found[: len(ticks)] == (np.searchsorted(times, ticks, side="right") - 1).tolist()
 
 
+def test_timestamps_that_cannot_be_trusted(tmp_path):
+    def levels(path):
+        return (shown(path, 10).mean((1, 2, 3)) / 20).round().tolist()
+
+    frames = [grey(20 * i) for i in range(12)]
+    assert levels(write_video(tmp_path / "b-frames.avi", frames)) == list(range(12))
+    joined = write_video(tmp_path / "joined.ts", frames, times=[100 * i + 600_000 * (i >= 6) for i in range(12)])
+    assert levels(joined) == list(range(12))
+
+
+def test_a_variable_rate_counts_as_its_mean(tmp_path):
+    times = [0, 20, 40, *range(100, 3000, 100)]
+    write_video(tmp_path / "a.mp4", [grey(i) for i in range(len(times))], rate=50, times=times)
+    assert items(tmp_path, frames=len(times))[0].facts.rate == pytest.approx(len(times) / 3, rel=0.05)
+
+
 def test_odd_tags_and_longer_sound_are_no_damage(tmp_path):
     frames = [grey(99)] * 10
     path = write_video(

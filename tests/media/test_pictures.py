@@ -1,6 +1,7 @@
 """Pictures as a good viewer shows them, against Pillow."""
 
 import io
+import re
 import struct
 import sys
 import zlib
@@ -134,6 +135,17 @@ def test_no_note_in_a_jpeg_rejects_it(marker, content, start):
     heads = [b"JFIF", b"Exif\0\0II*\0\x08\0\0\0", b"ICC_PROFILE\0", b"MPF\0", b"Photoshop 3.0\08BIM", b"FPXR\0"]
     sound = encoded(picture(0), "JPEG")
     assert np.array_equal(decoded(sound[:2] + segment(marker, heads[start] + content) + sound[2:]), decoded(sound))
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "HEIF"])
+def test_display_p3_without_a_profile(kind):
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    data = encoded(Image.new("RGB", (40, 40), (200, 80, 60)), kind, quality=100, save_nclx_profile=True)
+    assert np.abs(decoded(data) - (200, 80, 60)).max() <= 3
+    tagged = re.sub(rb"(?s)colrnclx....", b"colrnclx\0\x0c\0\x0d", data)
+    assert np.abs(decoded(tagged) - (216, 68, 48)).max() <= 4  # color(display-p3 0.784 0.314 0.235)
 
 
 def test_heic_and_jpeg_xl_and_their_absence(t5, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Sets that grow, move and are corrected, against a fresh run on the same files."""
 
 import json
+import os
 import re
 import shutil
 
@@ -133,6 +134,32 @@ def test_jobs_agree_on_the_numbers_whichever_shards_are_finished(tmp_path_factor
     for place in finished:
         finish(sources[place], numbers[place])
     assert History(out).numbers(sources) == numbers
+
+
+def test_a_renamed_folder_keeps_its_latents(t5, tmp_path, capsys):
+    src = write_pictures(tmp_path / "src/10_dog", [(32, 32)] * 2).parent
+    prep(src, tmp_path / "out", t5)
+    (src / "10_dog").rename(src / "20_dog")
+    (shard,) = prep(src, tmp_path / "out", t5).shards
+    assert encodings(capsys) == 0 and same_arrays([shard], prep(src, tmp_path / "fresh", t5).shards)
+
+
+def test_jobs_with_different_shard_sizes_take_no_picture_twice(t5, tmp_path):
+    src = write_pictures(tmp_path / "src", [(32, 32)] * 8)
+    os.utime(src, (1e9, 1e9))  # so that its listing is trusted
+    prep(src, tmp_path / "out", t5, "--shard-size 2 --end 1")
+    prep(src, tmp_path / "out", t5, "--shard-size 6")
+    found = prep(src, tmp_path / "out", t5, "--shard-size 2 --start 1 --end 4").shards
+    assert [len(shard["keys"]) for shard in found] == [2, 6]
+
+
+def test_a_plain_shard_of_another_size_is_noticed(t5, tmp_path, capsys):
+    src, ids = write_pictures(tmp_path / "src", [(32, 32)] * 6), np.ones((4, 8), np.int32)
+    (tmp_path / "out").mkdir()
+    np.savez(tmp_path / "out/shard_0000.npz", latents=np.zeros((4, 3, 32, 32)), t5_ids=ids, t5_mask=ids)
+    assert "has 4 samples" in refusal(capsys, prep, src, tmp_path / "out", t5, "--shard-size 2")
+    prep(src, tmp_path / "out", t5)
+    assert "has 6: unless" in capsys.readouterr().err
 
 
 def test_a_mistyped_field_loses_no_latents(t5, tmp_path, capsys):

@@ -26,7 +26,7 @@ def test_a_mix_has_one_loss_curve_on_any_ranks_and_resumes_exactly(sets, tmp_pat
     assert re.search(r"/b: 2 samples, 75\.0% of the mix", capsys.readouterr().out)
     run_ranks(2, train, f"{sets}/a --data {sets}/b:3", tmp_path / "ranks", f"{flags} --micro-batch 2")
     assert metric(tmp_path / "ranks") == pytest.approx(metric(tmp_path / "whole"), rel=1e-3)
-    train(data, interrupted(tmp_path / "whole", tmp_path / "resumed"), flags)
+    train(f"{sets}/a:2 {sets}/b:6", interrupted(tmp_path / "whole", tmp_path / "resumed"), flags)
     assert torch.equal(weights(tmp_path / "resumed"), weights(tmp_path / "whole"))
     said = refusal(capsys, train, f"{sets}/a {sets}/b:2", tmp_path / "whole", f"{flags} --steps 9")
     assert "mixed 1:3" in said and "--new-data" in said
@@ -38,7 +38,7 @@ def test_a_dry_run_shows_the_mix(sets, tmp_path, capsys):
     numbers = [float(number.replace(",", "")) for line in found for number in line]
     assert numbers == pytest.approx([9, 20, 2000 / 9, 2, 80, 8000 / 2], rel=0.01)
     train(sets, tmp_path, "--dry-run")
-    assert "11 samples (a 9, b 2)" in capsys.readouterr().out
+    assert f"b: 2 samples, {2 * 2 / (9 + 2 * 2):.1%} of the mix" in capsys.readouterr().out  # b's folder asks for 2
 
 
 def test_one_flag_goes_on_with_another_batch_and_the_optimizers_state(sets, tmp_path, capsys):
