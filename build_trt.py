@@ -136,13 +136,7 @@ def check_flags(flags: Flags) -> None:
     ours = flags.dit or flags.sdxl
     applies: dict[str, object] = dict.fromkeys((*RANGES, "export_only", "config", "vae"), ours)
     applies |= dict.fromkeys(("frames", "vae_config"), flags.dit)
-    applies |= {
-        "unet": flags.sdxl,
-        "lora": flags.sdxl,
-        "linfusion": flags.sdxl,
-        "shape": flags.onnx,
-        "axis": flags.onnx,
-    }
+    applies |= {"unet": flags.sdxl, "lora": ours, "linfusion": flags.sdxl, "shape": flags.onnx, "axis": flags.onnx}
     if idle := [name for name, fits in applies.items() if getattr(flags, name) and not fits]:
         raise UserError(f"--{idle[0].replace('_', '-')} does not apply to this kind of source (see --help)")
     if flags.dtype != "auto" and not ours:
@@ -287,7 +281,7 @@ def choose_ranges(
 
 def build_dit(flags: Flags, builder: Builder | None, dtype: str) -> None:
     settings = read_settings(flags.dit).with_flags(vae=flags.vae, vae_config=flags.vae_config)
-    weights = Weights(flags.dit)
+    weights = Weights(flags.dit, flags.lora)
     config = weights.config(flags.config)
     if flags.vae or (settings.vae and not settings.spatial):
         settings = settings.measured(settings.load_vae())

@@ -31,7 +31,7 @@ from common.data.table_index import index_table
 from common.errors import UserError, require
 from common.models import hub
 from common.models.dit_files import read_settings
-from common.models.encoders import DEFAULT_CLIP, DEFAULT_T5
+from common.models.encoders import DEFAULT_CLIP, DEFAULT_DINO, DEFAULT_T5
 from common.models.vae import DEFAULT_VAE, VAE
 from common.prep.batches import read_batches, start_workers
 from common.prep.claims import Claims
@@ -106,13 +106,7 @@ def make_parser() -> cli.Parser:
     add("--vae-config", metavar="NAME|DIR", help="the model that --vae is for: it sets the latents' scale")
     add("--t5", default=DEFAULT_T5, metavar="NAME|DIR", help="a T5, or a decoder model such as Qwen")
     add("--clip", default=DEFAULT_CLIP, metavar="NAME|DIR|none", help="for pooled conditioning")
-    add(
-        "--dino",
-        nargs="?",
-        const="facebook/dinov2-small",
-        metavar="NAME|DIR",
-        help="store features that speed up training",
-    )
+    add("--dino", nargs="?", const=DEFAULT_DINO, metavar="NAME|DIR", help="store features that speed up training")
     add("--t5-len", type=cli.number(int, 2, 8192), default=32, help="tokens kept of a caption")
     add("--clip-len", type=cli.number(int, 2, 77), default=40, help="CLIP tokens kept of a caption")
     add = parser.add_argument_group("speed").add_argument
@@ -135,6 +129,7 @@ def parse_flags(argv: Sequence[str] | None) -> Flags:
         parser.set_defaults(vae=model.vae, t5=model.t5, t5_len=model.t5_len, template=model.template)
         parser.set_defaults(clip=model.clip or "none", clip_len=model.clip_len or parsed.clip_len)
         parsed = parser.parse_args(argv)
+        model.check_frames(parsed.frames)
         settled["vae_config"] = model.with_flags(vae=parsed.vae, vae_config=parsed.vae_config).vae_config
     return Flags(**vars(parsed) | settled)
 

@@ -1,6 +1,7 @@
-"""Draws pictures or clips with a DiT from train_dit.py, and draws or edits pictures with JoyAI-Image.
+"""Draws pictures or clips with a DiT from train_dit.py, FLUX.1, Qwen-Image or Wan, and edits with JoyAI-Image.
 
     python sample_dit.py --model run/model --prompt "a red fox in snow"
+    python sample_dit.py --model black-forest-labs/FLUX.1-dev --lora run/lora.safetensors --prompt "sks dog on a beach"
     python sample_dit.py --model jdopensource/JoyAI-Image-Edit-Diffusers --image fox.jpg --prompt "make it summer"
     python sample_dit.py --model run/model --prompt "a cat" --init-image fox.jpg --mask fox-mask.png --fast
     torchrun --nproc-per-node 8 sample_dit.py --model run/model --prompt "a fox"         # one picture over 8 GPUs
@@ -12,21 +13,19 @@ Leaves 00000.png, ... (.mp4 for clips), index.jsonl and a labelled sheet.png. Ru
 is missing. docs/sample-dit.md has the details.
 """
 
-import collections
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from common import cli
 from common.compat.imports import keep_released_helpers
 from common.console import warn
 from common.errors import UserError, require
 from common.models import joyai
-from common.models.dit import DiT
 from common.models.dit_files import Weights, read_settings, sharding
-from common.models.settings import DEFAULT_FPS
+from common.models.known import EULER
+from common.models.settings import DEFAULT_FPS, DEFAULT_GUIDANCE, DEFAULT_STEPS, Settings
 from common.models.tokens import companion_folder
 from common.pixels import to_pil, to_uint8
 from common.runtime import ranks, slurm
@@ -34,24 +33,24 @@ from common.runtime.graphs import Graphed, default_capture, prepare_compiler
 from common.runtime.hashes import combine
 from common.runtime.teams import check_team_size, form_teams
 from common.sampling import prompts, redraw
+from common.sampling.batching import plan
 from common.sampling.jobs import Job, open_job
-from common.sampling.pipeline import DiTPipeline, length_class, load_pipeline
+from common.sampling.loading import load_pipeline
+from common.sampling.pipeline import DiTPipeline
 from common.sampling.requests import Request, naming, read_requests
-from common.sampling.rounds import Round, group_by, plan_rounds
 from common.sampling.shortcuts import Shortcuts
 from common.trt.engines import Engine, engine_dtype, load_engine
 
 # The flags that shape every picture, which its notes keep.
-NOTED = "model config vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
+NOTED = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
 NOTED += " steps guidance solver forecast guidance_interval"
-BATCH = 8
-BATCH_VALUES = 2**26  # tokens times width in a default batch: about 4.5 GiB of activations in bf16
 
 
 @dataclass(frozen=True)
 class Flags(prompts.SamplerFlags):
     model: str
     config: str | None
+    lora: Sequence[str]
     vae: str | None
     vae_config: str | None
     t5: str | None
@@ -76,7 +75,8 @@ class Flags(prompts.SamplerFlags):
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="samples")
     add = parser.add_argument_group("model").add_argument
-    add("--model", required=True, metavar="NAME|DIR", help="a model or pipeline folder, a weights file, or a hub name")
+    add("--model", required=True, metavar="NAME|DIR", help="a run, a checkpoint, a pipeline, weights or a hub name")
+    add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="repeat it for more")
     add("--config", metavar="PRESET|CONFIG.json", help="for weights that have no config.json beside them")
     for name in ("vae", "t5", "clip"):
         add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
@@ -99,8 +99,23 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("clips").add_argument
     add("--frames", type=cli.number(int, 1, 1024), help="above 1 makes MP4s; as in training by default")
     add("--fps", type=cli.number(float, 0.01, 1000), help="playback rate; as in training, or 16")
-    prompts.add_flags(parser, steps=30, guidance=4.0, batch=None)
+    prompts.add_flags(parser, steps=DEFAULT_STEPS, guidance=DEFAULT_GUIDANCE, batch=None)
     return parser
+
+
+def parse_flags(argv: Sequence[str] | None) -> Flags:
+    """They are read a second time, over the defaults of the model's own pipeline."""
+    parser = make_parser()
+    settings = read_settings(parser.parse_args(argv).model)
+    parser.set_defaults(steps=settings.usual_steps, guidance=settings.usual_guidance)
+    parsed = parser.parse_args(argv)
+    if settings.guidance_rule == "none" and parsed.guidance:
+        warn("--guidance is not applied: this model was distilled to need none")
+    if settings.guidance_rule in ("none", "embedded") and parsed.guidance_interval:
+        warn("--guidance-interval is not applied: this model runs no negative prompt")
+    parsed.lora = tuple(parsed.lora)  # an empty one is left out of the notes
+    given = Flags(**vars(parsed))
+    return prompts.settle_shortcuts(given, keeps_solver=given.solver == "euler")
 
 
 def is_sharded(flags: Flags) -> bool:
@@ -114,9 +129,15 @@ def open_engine(flags: Flags, folder: Path, world: ranks.World) -> Engine:
     if (flags.ranks_per_picture or 1) > 2:
         raise UserError("an engine can't share its tokens: use --ranks-per-picture 1 or 2, or leave out --engine")
     source = cli.as_flags(
-        {"dit": flags.model, "config": flags.config, "vae": flags.vae, "vae_config": flags.vae_config}
+        {
+            "dit": flags.model,
+            "config": flags.config,
+            "vae": flags.vae,
+            "vae_config": flags.vae_config,
+            "lora": flags.lora,
+        }
     )
-    weights = Weights(flags.model)
+    weights = Weights(flags.model, flags.lora)
     engine_dtype(folder, "dit", flags.runtime, flags.dit_dtype or flags.dtype, source)
     digest = weights.digest(weights.config(flags.config))
     return load_engine(folder, "dit", flags.runtime, world.device, digest, source)
@@ -135,11 +156,12 @@ def load(flags: Flags, world: ranks.World) -> DiTPipeline:
         shard=sharding(world.device, dit_dtype, flags.hsdp_shard_dim, flags.cpu_offload) if is_sharded(flags) else None,
         dit=engine,
         cpu_offload=flags.cpu_offload,
+        lora=flags.lora,
         **{name: getattr(flags, name) for name in ("vae", "vae_config", "t5", "t5_len", "clip", "shift", "editing")},
     )
-    if flags.compile and isinstance(pipeline.dit, DiT):
+    if flags.compile:
         prepare_compiler()
-        for block in pipeline.dit.double_blocks:
+        for block in pipeline.blocks:
             block.compile(fullgraph=True, dynamic=False)
     return pipeline
 
@@ -184,12 +206,11 @@ def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
         warn(f"{unknown} prompts hold characters that the text encoder does not know")
 
 
-def count_tokens(pipeline: DiTPipeline, texts: Sequence[str]) -> dict[str, int]:
-    distinct = list(set(texts))
-    lengths = []
-    for start in range(0, len(distinct), 1024):
-        lengths += pipeline.text_encoder.tokenizer.lengths(distinct[start : start + 1024])
-    return dict(zip(distinct, lengths))
+def solver_name(flags: Flags, settings: Settings) -> str:
+    own = (settings.scheduler or {}).get("_class_name", EULER)
+    if own == EULER or flags.solver or flags.forecast:
+        return (flags.solver or "euler").capitalize()
+    return own.removesuffix("MultistepScheduler")
 
 
 def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
@@ -201,18 +222,21 @@ def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) ->
         references = [seen[path] for path in request.image]
         sizes = (request.frames, request.height, request.width)
         frames, height, width = pipeline.choose_shape(references, *sizes, seen.get(request.init_image))
+        settings.check_frames(frames)
         pipeline.vae.latent_shape(frames, 0, 0)  # refuses a frame count that this VAE can't take
         pipeline.reference_sizes(references, (frames, height, width))  # and an edit that the model can't
         strength = redraw.choose_strength(request.strength, bool(request.mask)) if request.init_image else None
         return request._replace(frames=frames, height=height, width=width, strength=strength)
 
     def identify() -> str:
-        weights = Weights(flags.model)
+        assert pipeline.weights
         place = str(cli.model_name(flags.model))  # where a pipeline's parts lie too
-        recorded = {name: str(value).removeprefix(place) for name, value in read_settings(flags.model).items() if value}
-        return combine([weights.digest(weights.config(flags.config))], recorded)[:16]
+        recorded = {name: str(value).removeprefix(place) for name, value in pipeline.recorded.items() if value}
+        return combine([pipeline.weights.digest(pipeline.config)], recorded)[:16]
 
     job.requests = [sized(request) for request in job.requests]
+    if settings.guidance_rule in ("none", "embedded") and any(request.negative_prompt for request in job.requests):
+        warn("--negative-prompt is not applied: this model runs none")
     clips = any(request.frames != 1 for request in job.requests)
     if clips:
         require("av")
@@ -225,59 +249,12 @@ def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) ->
         fps=flags.fps or settings.fps or DEFAULT_FPS if clips else None,
         dtype=cli.dtype_name(cli.pick_dtype(flags.dtype, world.device)) if not flags.engine else flags.dtype,
         runtime=flags.runtime if flags.engine else None,
-        sampler=(flags.solver or "euler").capitalize(),
+        sampler=solver_name(flags, settings),
     )
 
 
-class Kind(NamedTuple):
-    """What the pictures of a batch have in common."""
-
-    request: Request  # without its prompt and seed
-    length_class: int  # so that no short prompt is padded to a long one's length
-
-
-def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[joyai.Sized], text: int) -> int:
-    """A very large picture fills a GPU alone, and more of them would only take its memory."""
-    if not isinstance(pipeline.dit, DiT):
-        return BATCH
-    frames, height, width = shape
-    pixels = (1 + (frames - 1) // pipeline.vae.temporal) * height * width
-    pixels += sum(map(math.prod, pipeline.reference_sizes(pictures, shape)))
-    tokens = pixels // pipeline.vae.spatial**2 // math.prod(pipeline.dit.config.patch_size) + text
-    return min(max(BATCH_VALUES // (tokens * pipeline.dit.config.hidden_size), 1), BATCH)
-
-
-def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> list[Round]:
-    """Without --ranks-per-picture each rank has its own pictures, and those that would idle at the end form teams."""
-    tokens = count_tokens(pipeline, [text for r in job.requests for text in (r.prompt, r.negative_prompt or "")])
-    largest = 2 if flags.engine else world.size
-    team_sizes = [size for size in range(1, largest + 1) if world.size % size == 0]
-    team_sizes = [flags.ranks_per_picture] if flags.ranks_per_picture else team_sizes
-
-    def kind_of(number: int) -> Kind:
-        request = job.request(number)
-        return Kind(request._replace(prompt="", seed=0), length_class(tokens[request.prompt]))
-
-    # With --shard, the teams of a round must call the model equally often.
-    alike = collections.defaultdict(list)
-    for (request, prompt_class), numbers in group_by(job.missing, kind_of).items():
-        negative = tokens[request.negative_prompt or ""]
-        longest = max(negative, *(tokens[job.request(number).prompt] for number in numbers))
-        references = [job.inputs.seen[path] for path in request.image]
-        limit = flags.batch or default_batch(pipeline, request.shape, references, longest)
-        calls = (prompt_class == length_class(negative), request.strength)
-        alike[calls if is_sharded(flags) else ()].append((numbers, limit))
-    rounds = [each for groups in alike.values() for each in plan_rounds(groups, world.size, team_sizes)]
-
-    if isinstance(pipeline.dit, Engine):
-        text_len = pipeline.padded_length(max(tokens.values()))
-        for size, shape in {(len(batch), job.request(batch[0]).shape) for each in rounds for batch in each.batches}:
-            pipeline.dit.admit(batch=size, text_len=text_len, **dict(zip(("frames", "height", "width"), shape)))
-    return rounds
-
-
 def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
-    rounds = plan(flags, pipeline, job, world)
+    rounds = plan(flags, pipeline, job, world, is_sharded(flags))
     teams = {size: form_teams(size) for size in sorted({each.team_size for each in rounds})}
     # FSDP's gathers and ONNX Runtime's host calls can't be captured.
     graphs = not (
@@ -321,8 +298,7 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    given = Flags(**vars(make_parser().parse_args(argv)))
-    flags = prompts.settle_shortcuts(given, keeps_solver=given.solver == "euler")
+    flags = parse_flags(argv)
     requests = read_requests(flags)
     with ranks.launch(flags.device) as world, open_job("sample_dit.py", flags, requests, NOTED.split()) as job:
         check_job(flags, job)

@@ -3,6 +3,7 @@
     python train_dit.py --data latents --model B --out run
     torchrun --nproc-per-node 8 train_dit.py --data latents --model XL --batch 1024 --micro-batch 64 --out run
     torchrun --nproc-per-node 8 train_dit.py --data more --init run/model --out tuned
+    python train_dit.py --data latents --init black-forest-labs/FLUX.1-dev --lora-rank 16 --out lora
     python train_dit.py --data photos drawings:3 --out mixed
     python train_dit.py --model 16B --dry-run --world-size 64 --activation-checkpointing
 
@@ -10,6 +11,7 @@ Run the same command again to resume. Ctrl-C, SIGTERM or SIGUSR1 saves and exits
 """
 
 import argparse
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -23,7 +25,8 @@ if __name__ == "__main__" or sys.argv[0].endswith("train-dit"):
 from common import cli
 from common.compat.imports import keep_released_helpers
 from common.models.dit import PRESETS
-from common.models.dit_family import DIT
+from common.models.encoders import DEFAULT_DINO
+from common.models.stock_family import choose_family
 from common.runtime import locks, ranks, slurm
 from common.sample_logger import TRACKERS
 from common.training.dry_run import print_plan
@@ -31,6 +34,17 @@ from common.training.flags import Flags
 from common.training.loop import save_model, told_to_stop, train
 from common.training.setup import open_data, resume, set_up
 from common.training.signals import stop_signals
+
+# For a few dozen pictures. Without a caption they would teach the model to draw their subject unasked.
+LORA_DEFAULTS = {"steps": 1000, "batch": 4, "optimizer": "adamw", "caption_dropout": 0}
+LORA_DEFAULTS |= dict.fromkeys(("save_every", "val_every", "preview_every"), 250)
+
+
+def pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"no regular expression: {error}") from error
 
 
 class DataFlag(argparse.Action):
@@ -46,12 +60,15 @@ class DataFlag(argparse.Action):
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="run")
     switch = argparse.BooleanOptionalAction
+    lora = " ".join(cli.as_flags(LORA_DEFAULTS))
     amount = cli.number(float, 0)
     add = parser.add_argument_group("data and model").add_argument
     add("--data", nargs="+", action=DataFlag, type=Path, metavar="DIR[:WEIGHT]", help="latent shards, or sets to mix")
     parser.set_defaults(more_data=[])
     add("--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init")
-    add("--init", metavar="PATH", help="start from this model: a folder, a file or a hub name")
+    add("--init", metavar="PATH", help="start from this model: a run, a checkpoint, a pipeline, weights or a hub name")
+    add("--lora-rank", type=cli.number(int, 1, 1024), metavar="N", help=f"train only a LoRA, by default with {lora}")
+    add("--lora-targets", type=pattern, metavar="REGEX", help="of the blocks' layers; by default attention and MLP")
     add("--pooled-clip", action="store_true", help="also condition on CLIP's pooled caption")
     add("--vae", metavar="NAME|DIR|FILE", help="for shards that don't name theirs, or if it has moved")
     add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for")
@@ -93,15 +110,24 @@ def make_parser() -> cli.Parser:
     add("--val-samples", type=cli.count, help="held out; by default 1%% of a set of 1000 or more, at most 1024")
     add("--val-every", type=cli.positive, default=1000, help="steps between validations")
     add("--preview-every", type=cli.count, default=1000, help="steps between sample sheets; 0 for none")
+    add("--preview-prompt", action="append", default=[], metavar="TEXT", help="also draw this; repeat it for more")
+    add("--quality", nargs="?", const=DEFAULT_DINO, metavar="DINO", help="at each validation, score samples: val_kid")
     add("--tracker", action="append", choices=TRACKERS, default=[], help="also report there")
     return parser
+
+
+def parse_flags(argv: Sequence[str] | None) -> Flags:
+    parser = make_parser()
+    if parser.parse_args(argv).lora_rank:
+        parser.set_defaults(**LORA_DEFAULTS)
+    return Flags(**vars(parser.parse_args(argv)))
 
 
 def fit(flags: Flags, world: ranks.World, signals: list[int]) -> bool:
     """Returns False if a signal stopped the run."""
     if told_to_stop(signals):
         return False
-    run = set_up(flags, DIT, world, open_data(flags))
+    run = set_up(flags, choose_family(flags.init), world, open_data(flags))
     checkpoints, start = resume(run)
     finished = train(run, checkpoints, start)
     if finished:
@@ -113,9 +139,9 @@ def fit(flags: Flags, world: ranks.World, signals: list[int]) -> bool:
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
     with stop_signals() as signals:
-        flags = Flags(**vars(make_parser().parse_args(argv)))
+        flags = parse_flags(argv)
         if flags.dry_run:
-            print_plan(flags, DIT)
+            print_plan(flags, choose_family(flags.init))
             return
         with ranks.launch(flags.device) as world, locks.alone_in(Path(flags.out), "training", signals):
             finished = fit(flags, world, signals)

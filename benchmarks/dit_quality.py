@@ -22,8 +22,8 @@ from benchmarks import trained
 from benchmarks.fashion import SAMPLES, make_judge
 from benchmarks.timing import race
 from common.pixels import contact_sheet, psnr, save_png, to_pil
+from common.sampling import DiTPipeline, load_pipeline
 from common.sampling.flow import FlowScheduler
-from common.sampling.pipeline import DiTPipeline, load_pipeline
 from common.sampling.prompts import draw_noise, make_generators
 from common.sampling.shortcuts import Shortcuts
 from testbed.peer import as_diffusers, cache_dit_dbcache

@@ -22,7 +22,7 @@ import prep_latents
 import train_dit
 from benchmarks.fashion import CLASSES, SAMPLES, make_judge, read_split
 from common.pixels import contact_sheet, save_png, to_pil
-from common.sampling.pipeline import load_pipeline
+from common.sampling import load_pipeline
 
 PICTURES, SEEDS = 10_000, (0, 1)
 BASELINE, RATES = "--optimizer adamw --timesteps uniform --shift 1", (0.002, 0.004, 0.008, 0.016)

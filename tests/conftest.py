@@ -1,3 +1,4 @@
+import functools
 import os
 
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
@@ -9,7 +10,7 @@ import torch
 import transformers
 
 from common.models.dit_files import load_dit
-from testbed import joyai_models, models
+from testbed import family_models, joyai_models, models
 from tests.helpers import make_oracle, prep, train, write_lora, write_pictures
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -119,3 +120,15 @@ def oracle():
 def dit(oracle, tmp_path_factory):
     oracle.save_pretrained(folder := tmp_path_factory.mktemp("oracle"))
     return load_dit(folder).requires_grad_(False)
+
+
+@pytest.fixture(scope="session")
+def families(shared):
+    """A name -> the folder of that published family's small pipeline, which is made when it is first asked for."""
+
+    @functools.cache
+    def folder(name):
+        family_models.MAKERS[name]().save_pretrained(shared / name)
+        return shared / name
+
+    return folder

@@ -23,7 +23,7 @@ RELEASED = {
     "decoding": ["prep.decoding"],
     "dit": ["models.dit"],
     "dit_files": ["models.dit_files"],
-    "dit_pipeline": ["sampling.pipeline", "compat.records:UNRECORDED"],
+    "dit_pipeline": ["sampling.pipeline", "sampling.loading:load_pipeline", "compat.records:UNRECORDED"],
     "encoders": ["models.encoders", "models.tokens:Tokens"],
     "engines": ["trt.engines"],
     "exports": ["export.onnx", "export.models:dit_export,unet_export,vae_export"],

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -81,7 +82,8 @@ def settle_defaults(args: Any, config: DiTConfig, samples: int, world_size: int)
 
 
 def build_model(args: Any, config: DiTConfig, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype) -> nn.ModuleDict:
-    return setup.build_sharded(args, args, DIT, config, teacher_dim, mesh, dtype)
+    settled: Any = SimpleNamespace(**vars(args) | {"recompute": args.activation_checkpointing})
+    return setup.build_sharded(args, settled, DIT, config, teacher_dim, mesh, dtype)
 
 
 def learning_rate(args: Any, step: int) -> float:

@@ -117,6 +117,10 @@ class Dataset:
                 raise UserError(f"the shards in {name} are empty")
         self.weighted = len(sets) > 1 and any(each.weight for each in sets)
         self.bare = not any(shard.meta for shard in shards)  # no shard says how it was made
+        paired = {"references" in each for each in arrays}
+        if len(paired) > 1:
+            raise UserError("--data has editing pairs beside plain pictures: train on them one after the other")
+        self.edits = paired.pop()  # each sample has a reference picture
         self.captioned = all(shard.has_captions(group) for shard, group in self._groups)
         settings = _joint_settings({inner: _folder_settings(own) for inner, own in by_folder.items()}, self.captioned)
         self.settings: Settings = settings.but(fps=_usual_rate(shards))
@@ -143,7 +147,7 @@ class Dataset:
         digest = hashlib.sha256()
         for shard, group in self._groups:
             arrays = shard.groups[group]
-            names = [name for name in ("latents", "t5_ids", "repeats") if name in arrays]
+            names = [name for name in ("latents", "t5_ids", "repeats", "references") if name in arrays]
             digest.update(repr([(arrays[name].shape, arrays[name].crc) for name in names]).encode())
         weights = ":".join(f"{(part.weight or 1) / (self.parts[0].weight or 1):g}" for part in self.parts)
         return f"{len(self)} samples, {digest.hexdigest()[:12]}" + (f", mixed {weights}" if self.weighted else "")
@@ -177,7 +181,7 @@ class Dataset:
         out = {"captions": np.empty(len(ids), object)} if "captions" in names else {}
         for places, arrays in self._pieces(ids, names):
             for name, rows in arrays.items():
-                rows = rows[:, :, None] if name == "latents" and rows.ndim == 4 else rows
+                rows = rows[:, :, None] if name.endswith("latents") and rows.ndim == 4 else rows
                 if name not in out:
                     out[name] = np.empty((len(ids), *rows.shape[1:]), rows.dtype)
                 out[name][places] = rows

@@ -71,11 +71,12 @@ def _load(model: DiT, init: str | None, seed: int, device: torch.device) -> None
         fsdp.fill(model, fsdp.seeded_weights(seed, device, model.start_value))
 
 
-def _fingerprint(init: str) -> str:
-    return hash_tensors({"": Weights(init).read("proj_out.weight", slice(None))})[:12]
+def fingerprint(init: str) -> str:
+    weights = Weights(init)
+    return hash_tensors({"": weights.read("proj_out.weight", slice(None))}, weights.lora_digests or None)[:12]
 
 
-def _load_text_encoder(settings: Settings, config: DiTConfig, device: torch.device, dtype: torch.dtype) -> TextEncoder:
+def load_text_encoder(settings: Settings, config: Any, device: torch.device, dtype: torch.dtype) -> TextEncoder:
     return settings.load_text_encoder(bool(config.pooled_dim), device, dtype)
 
 
@@ -86,8 +87,8 @@ DIT = Family(
     recompute=_recompute,
     load=_load,
     read_settings=read_settings,
-    fingerprint=_fingerprint,
-    load_text_encoder=_load_text_encoder,
+    fingerprint=fingerprint,
+    load_text_encoder=load_text_encoder,
     predict=operator.call,
     save=save_dit,
 )

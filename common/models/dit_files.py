@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,12 @@ from ..console import is_main, log
 from ..errors import UserError, loading
 from ..files import atomic, check_version, read_json, sweep
 from ..runtime import fsdp, ranks
-from ..runtime.hashes import hash_files
-from . import hub, joyai
+from ..runtime.hashes import hash_files, hash_tensors
+from . import hub, joyai, known
+from .adapter_files import Adapter, read_adapter, split_scale
+from .checkpoint_files import CheckpointTensors, checkpoint_record, is_checkpoint
 from .dit import PRESETS, DiT, DiTConfig
+from .lora_weights import LORA_FILE, Merger, lora_keys, lora_record
 from .settings import Settings
 from .tokens import ENCODER_FOLDERS
 
@@ -74,47 +77,106 @@ def _weights_folder(path: Path) -> Path:
     return next((path / sub for sub in ("model", "transformer") if (path / sub).is_dir()), path)
 
 
+def _trained_lora(path: Path) -> Path:
+    return path / LORA_FILE if path.is_dir() else path
+
+
+def _own_record(path: Path) -> dict[str, Any] | None:
+    """Of a checkpoint, or of a run that trained a LoRA. If it has `base`, its tensors are a LoRA of that model."""
+    record = checkpoint_record(path) if is_checkpoint(path) else lora_record(_trained_lora(path))
+    check_version(record or {}, FORMAT_VERSION, path)
+    return record
+
+
 def _read_record(path: Path) -> dict[str, Any]:
     record = read_json(path) if path.exists() else {}
     check_version(record, FORMAT_VERSION, path)
     return record
 
 
-def read_settings(name: str | Path) -> Settings:
-    """What a model of train_dit.py or a published pipeline says about itself. No weights are fetched or read."""
+def _fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:
+    """The folder of the weights, and their record."""
     with loading("DiT", name):
         configs = [f"{folder}config.json" for folder in ("", "model/", "transformer/")]
         path = _fetch(name, allow_patterns=[*configs, *joyai.DESCRIBING_FILES])
-    folder = _weights_folder(path)
-    record = _read_record(folder / "config.json")
+        folder = _weights_folder(path)
+        return folder, _own_record(path) or _read_record(folder / "config.json")
+
+
+def read_record(name: str | Path) -> dict[str, Any]:
+    """A model's config.json, or what stands for it. No weights are fetched or read."""
+    return _fetch_description(name)[1]
+
+
+def read_settings(name: str | Path) -> Settings:
+    """What a model of train_dit.py or a published pipeline says about itself. No weights are fetched or read."""
+    folder, record = _fetch_description(name)
     if "pipeline" in record:
         return Settings.read(record["pipeline"], folder / "config.json")
     folder = Path(os.path.abspath(folder))
     root = folder.parent if folder.name == "transformer" else folder
-    published = joyai.describe(root, str(name if hub.is_repository(str(name)) else model_name(str(root))))
-    return Settings.read(published | {"clip": None, "vae_config": None}, name) if published else Settings()
+    published = known.describe(root, str(name if hub.is_repository(str(name)) else model_name(str(root))))
+    return Settings.read({"clip": None, "vae_config": None} | published, name) if published else Settings()
 
 
 class Weights:
-    """The tensors of a folder, a file or a hub repository, under their original names. Nothing is read whole."""
+    """The tensors of a folder, a file, a checkpoint or a hub repository, under their original names.
 
-    def __init__(self, name: str | Path) -> None:
+    Nothing is read whole. lora: PATH[:SCALE] of those to merge.
+    """
+
+    def __init__(self, name: str | Path, lora: Sequence[str | Path] = ()) -> None:
         self.name = str(name)
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.files: list[Path] = []
         self._places: dict[str, tuple[Path, str]] = {}
         self._mapping: tuple[Path, dict[str, Tensor]] | None = None
         self._mapped_bytes = 0
+        self._checkpoint: CheckpointTensors | None = None
+        self._loras: list[tuple[Adapter, float]] = []
         with loading("DiT", name):
-            # A pipeline's repository also holds a VAE and a text encoder, which are not wanted here.
-            path = _fetch(name, ignore_patterns=["vae/*", *(f"{folder}*/*" for folder in ENCODER_FOLDERS), "*.bin"])
-            self.files = self._list(_weights_folder(path)) if path.is_dir() else [path]
-            for file in self.files:
-                for key, shape in self._contents(file).items():
-                    if (original := _original_name(key)) in self.shapes:
-                        raise UserError(f"{key} is in {file} and in {self._places[original][0]}: give one file")
-                    self.shapes[original], self._places[original] = shape, (file, key)
-        self.config_path = self.files[0].parent / "config.json"
-        self.record = _read_record(self.config_path)
+            self.record = self._open(name)
+        self.family = known.family_of(self.record, name)
+        self._loras += [
+            (read_adapter(path, ["transformer"]), scale) for path, scale in map(split_scale, map(str, lora))
+        ]
+        self.merger = Merger(self._loras, self.shapes, self.family)
+
+    def _open(self, name: str | Path) -> dict[str, Any]:
+        # A pipeline's repository also holds a VAE, text encoders and often the same weights as one file.
+        unwanted = ["vae/*", *(f"{folder}*/*" for folder in ENCODER_FOLDERS), "*.bin"]
+        wanted = ["transformer/*"] if hub.is_repository(str(name)) and hub.has_part(str(name), "transformer") else ["*"]
+        path = _fetch(name, allow_patterns=wanted, ignore_patterns=unwanted)
+        record = _own_record(path)
+        if record is None:
+            self._open_files(self._list(_weights_folder(path)) if path.is_dir() else [path])
+            self.config_path = self.files[0].parent / "config.json"
+            return _read_record(self.config_path)
+        checkpoint = CheckpointTensors(path) if is_checkpoint(path) else None
+        if checkpoint and not record.get("base"):
+            self._checkpoint = checkpoint
+            self.shapes = checkpoint.shapes
+            return record
+        if hub.is_gone(record["base"]):
+            raise UserError(
+                f"'{name}' is a LoRA of '{record['base']}', which has gone: give the model, and this as --lora"
+            )
+        self._open(record["base"])
+        tensors = lora_keys({key: checkpoint.read(key) for key in checkpoint.shapes}, None) if checkpoint else None
+        self._loras.append((read_adapter(tensors or _trained_lora(path)), 1.0))
+        return record
+
+    def _open_files(self, files: list[Path]) -> None:
+        self.files = files
+        for file in files:
+            for key, shape in self._contents(file).items():
+                if (original := _original_name(key)) in self.shapes:
+                    raise UserError(f"{key} is in {file} and in {self._places[original][0]}: give one file")
+                self.shapes[original], self._places[original] = shape, (file, key)
+
+    @property
+    def lora_digests(self) -> list[str]:
+        return [hash_tensors(adapter.tensors, [scale, adapter.factors]) for adapter, scale in self._loras]
 
     @staticmethod
     def _list(folder: Path) -> list[Path]:
@@ -124,7 +186,9 @@ class Weights:
             [*folder.glob("[!.]*.pt"), *folder.glob("[!.]*.pth")]
         )
         if not files:
-            raise UserError(f"{folder} holds no .safetensors or .pt weights: if it is a run, let training finish")
+            saved = sorted(path.parent for path in folder.glob("**/step_*[0-9]/state.json"))
+            cure = f"give one of its checkpoints, such as {saved[-1]}" if saved else "check the path"
+            raise UserError(f"{folder} holds no finished model: {cure}")
         return files
 
     @staticmethod
@@ -139,6 +203,9 @@ class Weights:
             return {key: tuple(opened.get_slice(key).get_shape()) for key in opened.keys()}  # noqa: SIM118
 
     def read(self, name: str, rows: slice) -> Tensor:
+        return self.merger.read(self._checkpoint.read if self._checkpoint else self._read_file, name, rows)
+
+    def _read_file(self, name: str, rows: slice) -> Tensor:
         """Maps the file anew as it goes, so that pages already read leave this process's memory."""
         file, key = self._places[name]
         if file.suffix != ".safetensors":  # mapping one of these unpickles its whole index, so not for every tensor
@@ -152,6 +219,12 @@ class Weights:
 
     def fields(self) -> dict[str, Any]:
         """The config beside the weights or, without one, all that their shapes tell."""
+        if self.family:
+            raise UserError(
+                f"'{self.name}' is a {self.family.transformer}, and this takes only the DiT and JoyAI-Image"
+            )
+        if self._checkpoint or "base" in self.record:
+            return {key: value for key, value in self.record.items() if key in FIELDS}
         if "hidden_size" in self.record:
             return config_fields(str(self.config_path))
         try:
@@ -176,15 +249,16 @@ class Weights:
         fields.setdefault("out_channels", fields.get("in_channels", 0))  # it must not follow an inflated input
         return make_config(fields | (config_fields(spec) if spec else {}))
 
-    def digest(self, config: DiTConfig) -> str:
+    def digest(self, config: Any) -> str:
         """What identifies this model to an engine."""
-        return hash_files(self.files, dataclasses.asdict(config))
+        others = [*self.lora_digests, *([self._checkpoint.checksum] if self._checkpoint else [])]
+        return hash_files(self.files, [dataclasses.asdict(config), others] if others else dataclasses.asdict(config))
 
-    def load_into(self, model: DiT) -> None:
+    def load_into(self, model: Any) -> None:
         """Strict, except that extra input channels start at zero."""
         wanted = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        have, want = self.shapes.get("img_in.weight", ()), wanted["img_in.weight"]
-        extra = want[1] - have[1] if have[:1] + have[2:] == want[:1] + want[2:] else 0
+        have, want = self.shapes.get("img_in.weight", ()), wanted.get("img_in.weight", ())
+        extra = want[1] - have[1] if len(want) == 5 and have[:1] + have[2:] == want[:1] + want[2:] else 0
         found = self.shapes | ({"img_in.weight": want} if extra > 0 else {})
         problems = [
             f"{key} is {found.get(key, 'absent')} in the checkpoint and {wanted.get(key, 'absent')} in the model"
@@ -198,7 +272,7 @@ class Weights:
 
         def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
             part = self.read(name, rows)
-            return torch.nn.functional.pad(part, (0, 0) * 3 + (0, extra)) if name == "img_in.weight" else part
+            return torch.nn.functional.pad(part, (0, 0) * 3 + (0, extra)) if extra and name == "img_in.weight" else part
 
         fsdp.fill(model, source)
         if extra:
@@ -208,13 +282,17 @@ class Weights:
 
 def sharding(
     device: torch.device, dtype: torch.dtype, shard_dim: int | None = None, cpu_offload: bool = False
-) -> Callable[[DiT], None]:
+) -> Callable[..., None]:
     """A `shard` for sampling. Groups of `shard_dim` ranks, or all, share the weights and gather a block at a time."""
     if not torch.distributed.is_initialized():
         raise UserError("sharding and offloading need a process group: call this inside `with runtime.launch():`")
     world = ranks.World(torch.distributed.get_rank(), torch.distributed.get_world_size(), device)
     mesh = fsdp.make_mesh(world, shard_dim)
-    return lambda model: fsdp.shard(model, model.double_blocks, mesh, dtype, cpu_offload=cpu_offload)
+
+    def shard(model: Any, blocks: Sequence[torch.nn.Module] = ()) -> None:
+        fsdp.shard(model, blocks or model.double_blocks, mesh, dtype, cpu_offload=cpu_offload)
+
+    return shard
 
 
 def load_dit(
@@ -243,7 +321,17 @@ def load_dit(
     return model.eval()
 
 
+def model_record(fields: Mapping[str, Any], pipeline: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **fields, "pipeline": pipeline}
+
+
 def save_dit(folder: Path, config: DiTConfig, tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]) -> None:
+    save_weights(folder, dataclasses.asdict(config), tensors, pipeline)
+
+
+def save_weights(
+    folder: Path, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]
+) -> None:
     """Writes a model folder, holding one file's tensors at a time. All ranks call; rank 0 writes."""
     parts: list[list[str]] = [[]]
     size = 0
@@ -266,6 +354,6 @@ def save_dit(folder: Path, config: DiTConfig, tensors: Mapping[str, Tensor], pip
                 files |= dict.fromkeys(names, file)
             if parts[1:]:
                 (draft / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}, indent=1))
-            record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config), "pipeline": pipeline}
+            record = model_record(fields, pipeline)
             (draft / "config.json").write_text(json.dumps(record, indent=1) + "\n")
     ranks.barrier()

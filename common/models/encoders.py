@@ -1,6 +1,7 @@
 """The frozen encoders: captions through T5, a decoder model or CLIP, and pictures through DINOv2."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +17,13 @@ from .tokens import Tokenizer, encoder_folder
 
 DEFAULT_T5 = "google/flan-t5-base"
 DEFAULT_CLIP = "openai/clip-vit-base-patch32"
+DEFAULT_DINO = "facebook/dinov2-small"
 FINGERPRINT_VALUES = 1 << 16  # of each matrix
 T5_KINDS = ("t5", "mt5", "umt5")
 SELF_FEEDING = ("bart", "mbart", "mvp", "plbart")  # encoder-decoders that make their decoder's input themselves
 
 
-def _frozen(loader: Any, what: str, name: str, dtype: torch.dtype) -> Any:
+def load_frozen(loader: Any, what: str, name: str, dtype: torch.dtype) -> Any:
     with loading(what, name):
         model, report = loader.from_pretrained(encoder_folder(name), dtype=dtype, output_loading_info=True)
     if report["missing_keys"]:
@@ -64,6 +66,7 @@ class TextEncoder:
     """
 
     tokenizer_class = Tokenizer
+    takes_ids = True  # or else only `encode` gives what the model was trained on
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class TextEncoder:
         self.name, self.device = t5, device
         self.tokenizer = self.tokenizer_class(t5, t5_len)
         self.model = self._load(dtype).to("cpu" if offload else device)
-        self.clip = _frozen(transformers.CLIPTextModel, "CLIP model", clip, dtype).to(device) if clip else None
+        self.clip = load_frozen(transformers.CLIPTextModel, "CLIP model", clip, dtype).to(device) if clip else None
         self.clip_tokenizer = Tokenizer(clip, clip_len) if clip else None
         self._offload = offload
 
@@ -89,8 +92,8 @@ class TextEncoder:
 
         if text_config(self.name).model_type in T5_KINDS:
             safe = torch.float32 if dtype == torch.float16 else dtype  # T5's activations overflow fp16
-            return _frozen(transformers.AutoModelForTextEncoding, "text encoder", self.name, safe)
-        return self._trim(_frozen(transformers.AutoModel, "text encoder", self.name, dtype))
+            return load_frozen(transformers.AutoModelForTextEncoding, "text encoder", self.name, safe)
+        return self._trim(load_frozen(transformers.AutoModel, "text encoder", self.name, dtype))
 
     def _trim(self, whole: Any) -> Any:
         language = getattr(whole, "language_model", whole)
@@ -101,6 +104,11 @@ class TextEncoder:
 
     def _part_to_keep(self, whole: Any, language: Any) -> Any:
         return language
+
+    def rest(self) -> None:
+        """From now on, as with `offload`."""
+        self.model.to("cpu")
+        self._offload = True
 
     def digest(self) -> str:
         """Of a few embeddings, alike in fp32 and bf16. Checkpoints of every version record it."""
@@ -152,17 +160,27 @@ class Teacher:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         from transformers import AutoModel
 
-        self.model = _frozen(AutoModel, "DINOv2 model", name, dtype).to(device)
+        self.model = load_frozen(AutoModel, "DINOv2 model", name, dtype).to(device)
         if not self.model.config.model_type.startswith("dinov2"):
             raise UserError(f"'{name}' is a {self.model.config.model_type}: --dino needs a DINOv2 model")
         self._mean = torch.tensor([0.485, 0.456, 0.406], device=device).view(3, 1, 1)  # ImageNet's
         self._std = torch.tensor([0.229, 0.224, 0.225], device=device).view(3, 1, 1)
 
+    def _read(self, frames: Tensor, size: Sequence[int]) -> Tensor:
+        """(B, 3, H, W) -> (B, tokens, D), of which the first is the class token."""
+        frames = F.interpolate(frames, list(size), mode="bicubic", antialias=True)
+        frames = ((frames + 1) / 2 - self._mean) / self._std
+        return self.model(frames.to(self.model.dtype)).last_hidden_state
+
+    @torch.no_grad()
+    def summarise(self, pixels: Tensor) -> Tensor:
+        """(B, 3, T, H, W) in [-1, 1] -> (B, D): the class token at 224 px, averaged over up to four frames."""
+        frames = pixels[:, :, :: math.ceil(pixels.shape[2] / 4)].transpose(1, 2)
+        return self._read(frames.flatten(0, 1), (224, 224))[:, 0].float().unflatten(0, frames.shape[:2]).mean(1)
+
     @torch.no_grad()
     def __call__(self, pixels: Tensor, grid: Sequence[int]) -> Tensor:
         """(B, 3, T, H, W) in [-1, 1] -> (B, T, h, w, D), one feature for each cell of grid = (h, w)."""
         size = [n * self.model.config.patch_size for n in grid]
-        frames = F.interpolate(pixels.transpose(1, 2).flatten(0, 1), size, mode="bicubic", antialias=True)
-        frames = ((frames + 1) / 2 - self._mean) / self._std
-        features = self.model(frames.to(self.model.dtype)).last_hidden_state[:, -grid[0] * grid[1] :]
+        features = self._read(pixels.transpose(1, 2).flatten(0, 1), size)[:, -grid[0] * grid[1] :]
         return features.reshape(len(pixels), -1, *grid, features.shape[-1])

@@ -1,7 +1,7 @@
-"""All that the trainer knows about a kind of model. `dit_family` has the DiT's record."""
+"""All that the trainer knows about a kind of model. `dit_family` and `stock_family` make the records."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -58,3 +58,6 @@ class Family:
     predict: Callable[..., Any]
     # (folder, config, sharded tensors by name, settings); all ranks call it
     save: Callable[[Path, Any, Mapping[str, Tensor], Settings], None]
+    # (config) -> what config.json holds of it
+    record: Callable[[Any], dict[str, Any]] = asdict
+    aligns: bool = True  # whether `predict` takes `features`

@@ -48,15 +48,12 @@ def describe(root: Path, name: str) -> dict[str, Any] | None:
     """The settings of the pipeline in `root`, with its parts named under `name`; None if it holds no pipeline."""
     if (root / "model_index.json").exists():
         index = read_json(root / "model_index.json")
-        kind = index.get("_class_name")
-        if kind not in PIPELINES:
-            raise UserError(f"'{name}' is a {kind}, and the pipelines that can be run are {' and '.join(PIPELINES)}")
         return PUBLISHED | {
             "vae": f"{name}/vae",
             "t5": f"{name}/text_encoder",
             "t5_len": index.get("text_token_max_length", PUBLISHED["t5_len"]),
             "shift": _scheduler_shift(root / SCHEDULER),
-            "editing": PIPELINES[kind],
+            "editing": PIPELINES[index["_class_name"]],
         }
     if (root / ORIGINAL_ENCODER).exists() or (root / WAN_FILE).exists():
         # Edit and Edit-Plus have the same files in this layout.

@@ -33,12 +33,12 @@ def chat_template() -> tuple[str, int]:
 class ChatTokenizer(Tokenizer):
     """Only the template's markers become special tokens: a prompt that spells one out stays text."""
 
-    def __init__(self, name: str, length: int) -> None:
+    def __init__(self, name: str, length: int, chat: tuple[str, int] | None = None) -> None:
         super().__init__(name, length)
-        template, self.dropped = chat_template()
+        template, self.dropped = chat or chat_template()
         self._added = self.inner.get_added_vocab()
         if missing := [marker for marker in MARKER.findall(template) if marker not in self._added]:
-            raise UserError(f"the tokenizer of '{name}' has no {missing[0]}: JoyAI-Image's template needs Qwen's")
+            raise UserError(f"the tokenizer of '{name}' has no {missing[0]}: the model's template needs Qwen's")
         pieces: list[str] = MARKER.split(template)
         slot = next(i for i, piece in enumerate(pieces) if "{}" in piece)
         self._head = self._template_ids(pieces[:slot])

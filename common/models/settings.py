@@ -4,6 +4,7 @@ It travels from shards to checkpoints to models, and every default is here.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, get_type_hints
@@ -14,9 +15,10 @@ from ..cli import model_name
 from ..console import warn
 from ..errors import UserError
 from . import joyai
-from .dit import DiTConfig
 from .encoders import DEFAULT_CLIP, TextEncoder, text_config, text_width
 from .joyai_text import JoyTextEncoder
+from .known import FAMILIES
+from .stock_text import StockEncoder, stock_tokenizer
 from .tokens import Tokenizer
 from .vae import VAE
 from .vae_files import config_to_borrow
@@ -24,8 +26,12 @@ from .vae_files import config_to_borrow
 MAX_SIDE = 16_384
 MAX_FRAMES = 1024
 MAX_TOKENS = 65_536
+DEFAULT_STEPS = 30
+DEFAULT_GUIDANCE = 4.0
 DEFAULT_FPS = 16  # for clips whose own rate is not known
-TEXT_ENCODERS = {None: TextEncoder, joyai.TEMPLATE: JoyTextEncoder}
+TEXT_ENCODERS: dict[str | None, Any] = {None: TextEncoder, joyai.TEMPLATE: JoyTextEncoder}
+TEXT_ENCODERS |= {name: functools.partial(StockEncoder, family) for name, family in FAMILIES.items()}
+GUIDANCE_RULES = (None, "patch-norm", "embedded", "none")
 # Records without `vae_config` come from releases in which diffusers gave a bare VAE file this model's config.
 GUESSED_VAE_CONFIG = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 
@@ -62,6 +68,13 @@ class Settings(dict[str, Any]):
     shift: float | int | None = None  # None: by resolution, from `least_shift` up
     least_shift: float | int = 1.0
     rescale_guidance: bool = False
+    # None: classifier-free. "patch-norm": that, at the length of each patch of the prompt's own prediction.
+    # "embedded": the model is told the scale. "none": it was distilled to need no guidance.
+    guidance_rule: str | None = None
+    scheduler: dict | None = None  # a published pipeline's config, which then sets the shift unless `shift` does
+    steps: int | None = None  # the sampler's defaults
+    guidance: float | int | None = None
+    negative_prompt: str | None = None
     editing: str | None = None  # "edit", "edit-plus" or "either"
     step: int | None = None  # of training, at which the model was saved
 
@@ -77,7 +90,8 @@ class Settings(dict[str, Any]):
             warn(f"{where}: {', '.join(unknown)} is no setting, and is not applied")
         known = {key: value for key, value in upgrade(recorded).items() if key in types}
         for key, value in known.items():
-            if not isinstance(value, types[key]) or (key == "template" and value not in TEXT_ENCODERS):
+            choices = {"template": TEXT_ENCODERS, "guidance_rule": GUIDANCE_RULES}.get(key, [value])
+            if not isinstance(value, types[key]) or value not in choices:
                 raise UserError(f"{where}: {key} can't be {value!r}")
         settings = cls(**known)
         limits = (MAX_FRAMES, MAX_SIDE, MAX_SIDE)
@@ -86,6 +100,19 @@ class Settings(dict[str, Any]):
         if max(settings.t5_len, settings.clip_len) > MAX_TOKENS:
             raise UserError(f"{where}: t5_len and clip_len have a limit of {MAX_TOKENS:,} tokens")
         return settings
+
+    @property
+    def usual_steps(self) -> int:
+        return self.steps or DEFAULT_STEPS
+
+    @property
+    def usual_guidance(self) -> float:
+        return DEFAULT_GUIDANCE if self.guidance is None else self.guidance
+
+    def check_frames(self, frames: int) -> None:
+        family = FAMILIES.get(str(self.template))
+        if frames > 1 and family and not family.clips:
+            raise UserError(f"{family.name} knows only pictures, and these are clips of {frames} frames")
 
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -105,6 +132,8 @@ class Settings(dict[str, Any]):
         return self.but(channels=vae.channels, spatial=vae.spatial, temporal=vae.temporal, patch=vae.patch)
 
     def load_tokenizer(self) -> Tokenizer:
+        if self.template in FAMILIES:
+            return stock_tokenizer(FAMILIES[self.template], str(self.t5), self.t5_len)
         return TEXT_ENCODERS[self.template].tokenizer_class(str(self.t5), self.t5_len)
 
     def load_text_encoder(
@@ -113,7 +142,7 @@ class Settings(dict[str, Any]):
         clip = self.clip if pooled else None
         return TEXT_ENCODERS[self.template](str(self.t5), self.t5_len, clip, self.clip_len, device, dtype, offload)
 
-    def check_fits(self, config: DiTConfig) -> None:
+    def check_fits(self, config: Any) -> None:
         """Refuses a VAE or a text encoder of another width than the DiT's."""
         if self.channels != config.out_channels:
             raise UserError(f"the DiT makes {config.out_channels} channels and --vae {self.vae} takes {self.channels}")

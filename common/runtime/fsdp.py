@@ -4,7 +4,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterable
-from typing import cast
+from typing import Any
 
 import psutil
 import torch
@@ -48,6 +48,7 @@ def shard(
     # Casting the inputs would round the timestep and the RoPE table.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory and mesh.device_type == "cuda") if cpu_offload else OffloadPolicy()
+    vars(model)["compute_dtype"] = dtype  # for a model whose caller must cast its inputs
     for module in (*blocks, model):
         again = reshard_after_forward and module is not model
         fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=again)
@@ -60,6 +61,24 @@ def check_host_memory(model: nn.Module, copies: int = 1) -> None:
     if needed > present:
         sizes = f"needs {needed / 2**30:,.0f} GiB on each rank, and this host has {present / 2**30:,.0f}"
         raise UserError(f"out of host memory: the model {sizes}: check its config, or use more nodes")
+
+
+def allocate(model: nn.Module, device: torch.device | str) -> None:
+    """Room for the weights of a model on the meta device. `to_empty` alone would wipe its buffers too."""
+    buffers = {name: buffer for name, buffer in model.named_buffers() if not buffer.is_meta}
+    model.to_empty(device=device)
+    for name, buffer in buffers.items():
+        owner, _, own_name = name.rpartition(".")
+        setattr(
+            model.get_submodule(owner), own_name, buffer if torch.device(device).type == "cpu" else buffer.to(device)
+        )
+
+
+def cast(model: nn.Module, dtype: torch.dtype, wanted: Callable[[str], bool] = lambda _: True) -> None:
+    """The parameters with a wanted name, and no buffer: tables of positions need their precision."""
+    for name, parameter in model.named_parameters():
+        if wanted(name):
+            parameter.data = parameter.data.to(dtype)
 
 
 def reshard(model: nn.Module) -> None:
@@ -87,7 +106,8 @@ def gather(tensor: Tensor) -> Tensor:
     """The whole tensor. All ranks must call."""
     if not isinstance(tensor, DTensor):
         return tensor
-    return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
+    on_device: Any = tensor.detach().to(tensor.device_mesh.device_type)
+    return on_device.full_tensor()
 
 
 def fill(model: nn.Module, source: Source) -> None:

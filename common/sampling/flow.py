@@ -13,7 +13,7 @@ from ..runtime.teams import Team
 from ..sparse import batch_tensor_to_sparse, patch_grid
 from ..tensors import average_with_scatter_add
 from .branches import divided
-from .guidance import Model, guide
+from .guidance import Branches, Model, guide
 from .redraw import Start, steps_run
 from .shortcuts import Shortcuts
 from .solvers import euler, forecast_euler, multistep
@@ -43,7 +43,10 @@ class FlowScheduler:
 
     def shifted(self, sigma: Tensor, extent: Sequence[int]) -> Tensor:
         """More tokens survive more noise, so above 256 of them sigma moves towards 1 (arXiv 2403.03206)."""
-        return _shift(sigma, self.shift or max(self.least_shift, self._shift_for(extent)))
+        return _shift(sigma, self.shift_at(extent))
+
+    def shift_at(self, extent: Sequence[int]) -> float:
+        return self.shift or max(self.least_shift, self._shift_for(extent))
 
     def _shift_for(self, extent: Sequence[int]) -> float:
         return math.sqrt(math.prod(patch_grid(extent, self.patch_size)) / 256)
@@ -75,6 +78,9 @@ class FlowScheduler:
             error = output.float() - (noise - clean)
         tokens = batch_tensor_to_sparse(error.square(), self.patch_size)
         return average_with_scatter_add(tokens.feats.mean(1), tokens.coords[:, 0], len(error))
+
+    def _guide(self, branches: Branches, guidance: float) -> Model:
+        return guide(branches, guidance, self.rescale_guidance)
 
     def _velocity(self, guided: Model, noise: Tensor, start: Start | None) -> Model:
         def velocity(x: Tensor, sigma: float, step: int) -> Tensor:
@@ -109,7 +115,7 @@ class FlowScheduler:
         x = torch.lerp(start.latents, noise, sigmas[0]) if start else noise
         for phase in shortcuts.phases(len(sigmas) - 1, guidance):
             branches = divided(model, [negative, text] if phase.guided else [text], apart, team, by_tokens)
-            velocity = self._velocity(guide(branches, guidance, self.rescale_guidance), noise, start)
+            velocity = self._velocity(self._guide(branches, guidance), noise, start)
             part = sigmas[phase.steps.start : phase.steps.stop + 1]
             if shortcuts.forecast:
                 x = forecast_euler(velocity, x, part, phase.evaluated, on_step)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import UserError
@@ -54,6 +55,17 @@ def rescaled(mix: Callable[..., Tensor], share: float, without: Tensor, with_tex
         return mixed
     wanted, found = (x.std(dim=list(range(1, x.ndim)), keepdim=True) for x in (with_text, mixed))
     return torch.lerp(mixed, mixed * (wanted / found), share)
+
+
+def keeping_patch_norm(without: Tensor, with_text: Tensor, scale: float) -> Tensor:
+    """Qwen-Image's mix: each 2 x 2 patch of (B, C, T, H, W) has the length of the prompt's own prediction."""
+
+    def lengths(x: Tensor) -> Tensor:
+        sums = F.avg_pool2d(x.square().sum(1), 2, ceil_mode=True)
+        return F.interpolate(sums.sqrt(), scale_factor=2)[:, None, :, : x.shape[3], : x.shape[4]]
+
+    mixed = lerp_as_diffusers(without, with_text, scale)
+    return mixed * (lengths(with_text) / lengths(mixed).clamp(min=1e-6))
 
 
 def guide(branches: Branches, scale: float, keep_norm: bool = False, mix: Callable[..., Tensor] = torch.lerp) -> Model:

@@ -12,20 +12,17 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ..console import warn
 from ..errors import UserError
 from ..media.pictures import read_picture
 from ..models import joyai
-from ..models.dit import DiT
-from ..models.dit_files import Weights, load_dit, read_settings, sharding
+from ..models.dit_files import Weights
 from ..models.encoders import TextEncoder
 from ..models.settings import Settings
 from ..models.tokens import round_length
 from ..models.vae import TILE_ABOVE, VAE
 from ..models.vae_bands import decoding_in_bands
 from ..pixels import to_float
-from ..runtime.teams import Team, form_teams
-from ..trt.engines import Engine
+from ..runtime.teams import Team
 from . import redraw
 from .flow import FlowScheduler
 from .guidance import Interval
@@ -34,7 +31,6 @@ from .prompts import MAX_SIDE, draw_noise, make_generators
 from .shortcuts import Shortcuts
 
 Picture = Image.Image | str | Path
-OVERRIDES = ("vae", "vae_config", "t5", "t5_len", "clip", "clip_len", "shift", "least_shift", "shape", "fps", "editing")
 
 
 def length_class(tokens: int) -> int:
@@ -59,6 +55,11 @@ class DiTPipeline:
     settings: Settings
     text_lengths: tuple[int, int] | None = None  # the shortest and longest text that a stand-in takes
     team: Team = field(default_factory=Team)  # whose ranks make the same calls, and get the same pictures
+    # What `load_pipeline` made it from:
+    config: Any = None
+    weights: Weights | None = None
+    blocks: Sequence[torch.nn.Module] = ()  # none for a stand-in
+    recorded: Settings = field(default_factory=Settings)  # before any overrides
 
     def __post_init__(self) -> None:
         self.settings = Settings.read(self.settings)
@@ -68,8 +69,8 @@ class DiTPipeline:
         prompts: Sequence[str],
         seeds: Sequence[int],
         shape: Sequence[int] | None = None,
-        steps: int = 30,
-        guidance: float = 4.0,
+        steps: int | None = None,
+        guidance: float | None = None,
         negative_prompt: str | None = None,
         on_step: Callable[[], object] = lambda: None,
         images: Picture | Sequence[Picture] = (),
@@ -83,7 +84,7 @@ class DiTPipeline:
     ) -> Tensor:
         """(B, 3, T, H, W) in [-1, 1], for shape = (T, H, W). Every prompt edits all the `images`.
 
-        The arguments after those are sample_dit.py's flags.
+        The arguments after those are sample_dit.py's flags, with its defaults.
         """
         pictures = self.read_references(images)
         init_image, mask = _read_optional(init_image), _read_optional(mask)
@@ -142,8 +143,8 @@ class DiTPipeline:
         prompts: Sequence[str],
         seeds: Sequence[int],
         shape: Sequence[int] | None = None,
-        steps: int = 30,
-        guidance: float = 4.0,
+        steps: int | None = None,
+        guidance: float | None = None,
         negative_prompt: str | None = None,
         on_step: Callable[[], object] = lambda: None,
         images: Picture | Sequence[Picture] = (),
@@ -167,7 +168,11 @@ class DiTPipeline:
         if mask:
             redraw.check_mask(mask, init_image)
         if negative_prompt is None:
-            negative_prompt = " " if joyai.is_plus(self.settings.editing, len(pictures)) else ""
+            plus = joyai.is_plus(self.settings.editing, len(pictures))
+            negative_prompt = " " if plus else self.settings.negative_prompt or ""
+        steps = self.settings.usual_steps if steps is None else steps
+        guidance = self.settings.usual_guidance if guidance is None else guidance
+        self.settings.check_frames(frames)
 
         unit = self.vae.spatial
         latent_shape = self.vae.latent_shape(frames, _round_up(height, unit), _round_up(width, unit))
@@ -228,64 +233,3 @@ class DiTPipeline:
         if apart:
             return select(rows, []), select(negative_rows, []), True
         return select(rows, negative_rows), select(negative_rows, rows), False
-
-
-def _stand_in_lengths(dit: Callable[..., Tensor], settings: Settings) -> tuple[int, int]:
-    if isinstance(dit, Engine) and "ranges" in dit.record:
-        least, _, most = dit.record["ranges"]["text_len"]
-        return least, most
-    return (1 if settings.template else settings.t5_len), settings.t5_len  # it may have been made for one length
-
-
-def load_pipeline(
-    name: str | Path,
-    config: str | None = None,
-    *,
-    device: torch.device | str = "cpu",
-    dit_dtype: torch.dtype = torch.float32,
-    vae_dtype: torch.dtype = torch.float32,
-    text_dtype: torch.dtype = torch.float32,
-    shard: Callable[[DiT], None] | None = None,
-    dit: Callable[..., Tensor] | None = None,
-    cpu_offload: bool = False,
-    ranks_per_picture: int = 1,
-    **overrides: Any,
-) -> DiTPipeline:
-    """Loads the DiT as `load_dit` does, with the VAE and text encoder that belong to it.
-
-    dit: runs in the DiT's place, whose weights then stay on the disk.
-    cpu_offload: the DiT and the text encoder wait in host memory. Call it inside `ranks.launch`; a `shard` must
-        offload too, as `sharding` does.
-    ranks_per_picture: teams of so many ranks draw each picture together. Call it inside `ranks.launch`.
-    overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len`, `shift` and `editing` replace the recorded
-        ones. `t5_len` does not cut an edit's prompt.
-    """
-    if unknown := set(overrides) - set(OVERRIDES):
-        raise TypeError(f"unknown arguments {sorted(unknown)}")
-    device = torch.device(device)
-    team = form_teams(ranks_per_picture)
-    recorded = read_settings(name)
-    weights = Weights(name)
-    shape = weights.config(config)
-    settings = recorded.with_flags(**overrides)
-    if not (settings.vae and settings.t5):
-        raise UserError(f"'{name}' does not record its VAE and text encoder: give --vae and --t5")
-    if not recorded.t5:
-        settings.warn_if_joyai(name)
-    if overrides.get("clip") and not shape.pooled_dim:
-        warn("--clip is not applied: this model takes no pooled CLIP features")
-    if overrides.get("editing") and not recorded.editing:
-        raise UserError("--editing does not apply: this model was not trained to edit")
-    vae = settings.load_vae(device, vae_dtype)
-    settings = settings.measured(vae)
-    settings.check_fits(shape)
-    encoder = settings.load_text_encoder(bool(shape.pooled_dim), device, text_dtype, cpu_offload)
-    if not recorded.same_text(encoder):
-        warn(f"'{settings.t5}' is not the text encoder that the model was trained with")
-    flow = FlowScheduler.for_model(shape, settings)
-    if dit:
-        return DiTPipeline(vae, encoder, flow, dit, settings, _stand_in_lengths(dit, settings), team)
-    if cpu_offload and not shard:
-        shard = sharding(device, dit_dtype, shard_dim=1, cpu_offload=True)
-    model = load_dit(weights, shape, device="cpu" if cpu_offload else device, dtype=dit_dtype, shard=shard)
-    return DiTPipeline(vae, encoder, flow, model, settings, team=team)

@@ -13,6 +13,7 @@ from ..models.settings import Settings
 from ..runtime import fsdp
 from ..sparse import patch_grid
 from .flags import Flags
+from .lora import add_lora
 from .optimizer import block_matrices
 from .plan import make_plan
 from .settings import choose_settings, recorded_by_init, some_samples
@@ -33,30 +34,37 @@ def estimate_memory(
     muon: bool,
     recompute: bool,
     reshard: bool,
+    lora_rank: int | None = None,
+    lora_targets: str | None = None,
 ) -> dict[str, float]:
     """The GiB that one rank needs, by kind, for `tokens` picture and text tokens in a micro-batch."""
     with torch.device("meta"):
         model = family.build(config)
     blocks = family.blocks(model)
+    if lora_rank:
+        add_lora(model, blocks, lora_rank, lora_targets, dtype)
     total = _size(model)
     largest = max(map(_size, blocks))
     in_blocks = sum(map(_size, blocks))
     with_muon = block_matrices(model, blocks) if muon else set()
-    with_adam = sum(parameter.numel() for name, parameter in model.named_parameters() if name not in with_muon)
+    trained = {name: p.numel() for name, p in model.named_parameters() if p.requires_grad or not lora_rank}
+    with_adam = sum(size for name, size in trained.items() if name not in with_muon)
 
     gathered = total - in_blocks + 3 * largest if reshard else total + largest
     saved = config.saved_widths()
     widths = len(blocks) + 2 * saved if recompute else (len(blocks) + 1) * saved
     sizes = {
-        "weights, gradients, optimizer and EMA": 4 * (4 * total + with_adam) / shards,
-        "gathered weights and gradients": dtype.itemsize * gathered + 4 * largest,
+        "weights, gradients, optimizer and EMA": 4 * (4 * sum(trained.values()) + with_adam) / shards,
+        "gathered weights and gradients": dtype.itemsize * gathered + (0 if lora_rank else 4 * largest),
         "activations": dtype.itemsize * tokens * config.hidden_size * widths,
     }
+    if lora_rank:
+        sizes = {"frozen weights": dtype.itemsize * (total - sum(trained.values())) / shards} | sizes
     return {name: size / 2**30 for name, size in sizes.items()}
 
 
 def _text_tokens(dataset: Dataset, settings: Settings) -> int:
-    if settings.template and dataset.captioned:  # its limit is far above what captions fill
+    if dataset.captioned and settings.load_tokenizer().dropped:  # a template's limit is far above what captions fill
         return max(settings.load_tokenizer().lengths(dataset.captions(some_samples(dataset))))
     return settings.t5_len
 
@@ -71,13 +79,17 @@ def print_plan(flags: Flags, family: Family) -> None:
         buckets = dict(zip(dataset.buckets, order.bucket_draws))
         mix = order.describe_mix(flags.steps)
         text = _text_tokens(dataset, settings)
+        pictures = 2 if dataset.edits else 1
     else:
         settings = None
         samples = 1_000_000
-        buckets = {(1, 32, 32): samples}
+        side = 1024 if flags.lora_rank else 256
+        buckets = {(1, side // 8, side // 8): samples}
         mix = []
-        text = 32
-        log("no --data: assuming a million 256 px pictures, the published channels and text width, 32 text tokens")
+        pictures = 1
+        start = recorded_by_init(flags, family)
+        text = start.t5_len if start.scheduler else 128 if flags.lora_rank else 32
+        log(f"no --data: assuming a million {side} px pictures, the published widths, {text} text tokens")
     config = configure(flags, family, settings)
     draws = sum(buckets.values())
     ranks = flags.world_size
@@ -89,6 +101,8 @@ def print_plan(flags: Flags, family: Family) -> None:
         log(f"{_size(family.build(config)):,} parameters: {config}")
     log(f"{ranks} ranks: {ranks // shards} replicas of {shards} shards")
     log(f"batch {flags.batch}: {rounds} micro-batches of {plan.micro_batch} on each rank")
+    recomputing = ", with activation checkpointing" if plan.recompute else ""
+    log(f"{flags.optimizer} at a rate of {plan.lr:.3g} for {flags.steps:,} steps{recomputing}")
     tokens = {extent: math.prod(patch_grid(extent, config.patch_size)) for extent in buckets}
     for extent, count in buckets.items():
         steps = math.ceil(count / flags.batch)
@@ -101,12 +115,15 @@ def print_plan(flags: Flags, family: Family) -> None:
         family,
         config,
         shards=shards,
-        tokens=plan.micro_batch * (max(tokens.values()) + text),
+        tokens=plan.micro_batch * (max(tokens.values()) * pictures + text),
         dtype=DTYPES.get(flags.dtype, torch.bfloat16),
         muon=flags.optimizer == "muon",
-        recompute=flags.activation_checkpointing,
+        recompute=plan.recompute,
+        lora_rank=flags.lora_rank,
+        lora_targets=flags.lora_targets,
         reshard=plan.reshard_after_forward,
     )
     log(f"estimated memory on each rank, without the text encoder: {sum(memory.values()):.1f} GiB")
     for kind, gib in memory.items():
-        log(f"  {gib:7.1f} GiB {kind}{' (in host memory)' if flags.cpu_offload and 'optimizer' in kind else ''}")
+        on_host = flags.cpu_offload and kind.startswith(("weights", "frozen"))
+        log(f"  {gib:7.1f} GiB {kind}{' (in host memory)' if on_host else ''}")

@@ -20,6 +20,8 @@ class Flags:
     more_data: Sequence[Path]
     model: str | None
     init: str | None
+    lora_rank: int | None
+    lora_targets: str | None
     pooled_clip: bool
     vae: str | None
     vae_config: str | None
@@ -61,11 +63,19 @@ class Flags:
     val_samples: int | None
     val_every: int
     preview_every: int
+    preview_prompt: Sequence[str]
+    quality: str | None
     tracker: Sequence[str]
 
     def __post_init__(self) -> None:
+        if self.lora_targets and not self.lora_rank:
+            raise UserError("--lora-targets needs --lora-rank")
+        if self.preview_prompt and not self.preview_every:
+            raise UserError("--preview-prompt needs a --preview-every above 0")
         if self.dry_run:
             return
+        if self.lora_rank and not self.init:
+            raise UserError("--lora-rank needs --init, the model to adapt")
         if not self.data:
             raise UserError("--data is required: the folder that prep_latents.py wrote")
         if self.requeue:

@@ -6,17 +6,21 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ..cli import pick_dtype
+from ..cli import model_name, pick_dtype
 from ..console import is_main, log, progress, warn, warn_from_any_rank
 from ..errors import UserError, explain, one_line
-from ..models.settings import DEFAULT_FPS
+from ..models.dit_files import model_record
+from ..models.known import family_of
+from ..models.lora_weights import LORA_FILE, lora_keys, save_lora
+from ..models.settings import DEFAULT_FPS, Settings
 from ..models.vae import VAE
-from ..runtime import ranks
+from ..runtime import fsdp, ranks
 from .checkpoints import Checkpoints
 from .metrics import MetricsFile
 from .objective import DENOISER, Batch
+from .quality import Judge
 from .reports import Reporter
 from .run import Run
 from .settings import follows_init
@@ -25,6 +29,7 @@ from .signals import stop_signals
 T = TypeVar("T")
 
 MAX_BAD_STEPS = 10
+PROGRESS = "loss {loss:.4f}, {samples_per_second:,.1f} samples/s, {memory_gib:.1f} GiB"
 
 
 def preview_vae(run: Run) -> VAE | None:
@@ -74,6 +79,16 @@ def _attempt(run: Run, what: str, work: Callable[[], T], batches: list[Batch]) -
     return None
 
 
+def _validate(run: Run, judge: Judge | None, step: int, batches: list[Batch]) -> dict[str, float]:
+    found = {"val_loss": _attempt(run, "validation", run.validate, batches)}
+    if judge:
+        found["val_kid"] = _attempt(run, "quality", judge, batches)
+    scores = {name: value for name, value in found.items() if value is not None}
+    if scores:
+        log(f"step {step}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+    return scores
+
+
 def told_to_stop(signals: list[int]) -> bool:
     """During start-up. All ranks call it."""
     stopping = any(ranks.gather(bool(signals)))
@@ -99,9 +114,15 @@ def train(run: Run, checkpoints: Checkpoints, start: int) -> bool:
 def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Reporter, signals: list[int]) -> bool:
     flags = run.flags
     vae = preview_vae(run)
+    judge = Judge(run) if flags.quality else None
+    shifts = sorted(
+        {f"{run.objective.flow.shift_at(extent):.3g}" for extent in run.objective.dataset.buckets}, key=float
+    )
+    log(f"{flags.timesteps} timesteps, shifted by {' to '.join(dict.fromkeys([shifts[0], shifts[-1]]))}")
     feed = _Feed(run.loader(steps))
     metrics_file = MetricsFile(Path(flags.out) / "metrics.jsonl", steps.start - 1)
-    lasting = {"least_shift": run.objective.flow.least_shift, "follows_init": follows_init(flags)}
+    lasting: dict[str, Any] = {"least_shift": run.objective.flow.least_shift, "follows_init": follows_init(flags)}
+    lasting["model"] = describe_model(run)
     bad_steps = 0
     good_batches: list[Batch] = []
     with progress(steps, initial=steps.start - 1, total=flags.steps, unit="step") as bar:
@@ -114,7 +135,7 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
             seconds = time.perf_counter() - began
             metrics |= run.speed(batches, samples, seconds) | {"seconds": seconds, "data_seconds": waited}
             metrics_file.write(metrics)
-            bar.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
+            bar.set_postfix_str(PROGRESS.format(**metrics), refresh=False)
 
             # One bad sample must not stop a save, so the weights are judged on the last batch that was good.
             if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
@@ -133,8 +154,8 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
             validating = not stopping and run.plan.val_samples and (last or step % flags.val_every == 0)
             previewing = not stopping and flags.preview_every and (last or step % flags.preview_every == 0)
             checkpoints.wait(block=bool(last or stopping or validating or previewing))
-            if validating and (loss := _attempt(run, "validation", run.validate, batches)) is not None:
-                metrics["val_loss"] = loss
+            if validating:
+                metrics |= _validate(run, judge, step, batches)
                 metrics_file.replace_last(metrics)
             if previewing:
                 _attempt(run, "preview", functools.partial(run.preview, step, vae, reporter), batches)
@@ -148,9 +169,25 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
     return True
 
 
+def _settings(run: Run) -> Settings:
+    return run.settings.but(least_shift=run.objective.flow.least_shift, step=run.flags.steps)
+
+
+def describe_model(run: Run) -> dict[str, Any]:
+    """What makes a model of a checkpoint, or of a LoRA."""
+    base = {"base": model_name(run.flags.init)} if run.flags.lora_rank else {}
+    return model_record(run.family.record(run.config) | base, _settings(run))
+
+
 def save_model(run: Run) -> None:
     """The EMA, with the settings that sampling needs."""
-    folder = Path(run.flags.out) / "model"
-    settings = run.settings.but(least_shift=run.objective.flow.least_shift, step=run.flags.steps)
-    run.family.save(folder, run.config, run.optimizer.average(f"{DENOISER}."), settings)
-    log(f"the model is in {folder}")
+    out = Path(run.flags.out)
+    average = run.optimizer.average(f"{DENOISER}.")
+    if not run.flags.lora_rank:
+        run.family.save(out / "model", run.config, average, _settings(run))
+        log(f"the model is in {out / 'model'}")
+        return
+    record = describe_model(run)
+    tensors = {name: fsdp.gather(tensor).cpu().contiguous() for name, tensor in average.items()}
+    ranks.on_first(lambda: save_lora(out / LORA_FILE, lora_keys(tensors, family_of(record, out)), record))
+    log(f"the LoRA is in {out / LORA_FILE}")

@@ -10,14 +10,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..data.dataset import Dataset
 from ..models.encoders import TextEncoder
 from ..models.family import Config
 from ..sampling.flow import FlowScheduler
 from ..sparse import patch_grid
+from .texts import Texts
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Any]  # tensors, but for what `Texts` puts in
 # The keys of the trained ModuleDict, and so the prefixes of a checkpoint's tensors.
 DENOISER = "dit"
 REPA_HEAD = "repa"
@@ -36,6 +38,10 @@ class Recipe:
         return max(1, round(tokens * (1 - self.token_drop)))
 
 
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
 def repa_head(config: Config, teacher_dim: int) -> nn.Module:
     inner = 2 * config.hidden_size
     return nn.Sequential(nn.Linear(config.hidden_size, inner), nn.SiLU(), nn.Linear(inner, teacher_dim))
@@ -43,17 +49,28 @@ def repa_head(config: Config, teacher_dim: int) -> nn.Module:
 
 class Objective:
     def __init__(
-        self, dataset: Dataset, encoder: TextEncoder, flow: FlowScheduler, predict: Callable[..., Any] = operator.call
+        self,
+        dataset: Dataset,
+        encoder: TextEncoder,
+        flow: FlowScheduler,
+        predict: Callable[..., Any] = operator.call,
+        texts: Texts | None = None,
     ) -> None:
-        """`predict` is a `Family`'s."""
+        """`predict` is a `Family`'s. With `texts`, captions are not tokenised here."""
         self.dataset = dataset
         self.encoder = encoder
         self.flow = flow
         self.predict = predict
+        self.texts = texts
+        self.prompts: list[Sequence[Tensor]] = []  # for previews, encoded: the negative one, and then the others
         self.empty = encoder.tokenize([""])
         self._table: tuple[Tensor, ...] = ()
-        if len(dataset) <= 100_000:
+        if len(dataset) <= 100_000 and not texts:
             self._encode_ahead()
+
+    @property
+    def needs_encoder(self) -> bool:
+        return not (self._table or (self.texts and self.texts.are_kept))
 
     def _distinct_tokens(self) -> tuple[Batch, Tensor] | None:
         """The set's different captions, and which of them each sample has, with the empty caption's last."""
@@ -89,6 +106,8 @@ class Objective:
         return self._table[0].shape[1] if self._table else self.encoder.tokenizer.length
 
     def text_length_of(self, batch: Batch) -> int:
+        if self.texts:
+            return batch["text"][0].shape[1] if "text" in batch else self.text_length
         return self.text_length if self._table else batch["t5_ids"].shape[1] - self.encoder.tokenizer.dropped
 
     def _read(self, ids: np.ndarray, names: list[str]) -> tuple[Batch, Any]:
@@ -105,14 +124,14 @@ class Objective:
         if self._table:
             return {"rows": self._row_of[torch.from_numpy(ids % len(self.dataset)).masked_fill(dropped, -1)]}
         if self.dataset.captioned:
-            return self.encoder.tokenize(
-                ["" if drop else text for text, drop in zip(stored, dropped.tolist())], trim=True
-            )
+            captions = ["" if drop else text for text, drop in zip(stored, dropped.tolist())]
+            return self.texts.request(ids, captions) if self.texts else self.encoder.tokenize(captions, trim=True)
         return {name: torch.where(dropped[:, None], self.empty[name].long(), stored[name].long()) for name in stored}
 
     def draw(self, ids: np.ndarray, weights: np.ndarray, step: int, recipe: Recipe) -> Batch:
         """A micro-batch on the host. Each sample has its own generator, so no split over ranks changes it."""
-        batch, stored = self._read(ids, ["latents", "dino"] if recipe.repa else ["latents"])
+        wanted = {"latents": True, "dino": recipe.repa, "reference_latents": self.dataset.edits}
+        batch, stored = self._read(ids, [name for name, needed in wanted.items() if needed])
         shape = batch["latents"].shape
         tokens = math.prod(patch_grid(shape[2:], self.flow.patch_size))
         uniform = recipe.timesteps == "uniform"
@@ -133,7 +152,13 @@ class Objective:
             batch["keep"] = torch.from_numpy(np.stack(keep))
         return batch | self._captions(ids, stored, dropout < recipe.caption_dropout)
 
+    def references(self, batch: Batch) -> dict[str, Any]:
+        """The model's argument for an edit."""
+        return {"references": [batch["reference_latents"].float()]} if "reference_latents" in batch else {}
+
     def text(self, batch: Batch) -> Sequence[Tensor]:
+        if self.texts:
+            return self.texts.states(batch)
         return [part[batch["rows"]] for part in self._table] if self._table else self.encoder(batch)
 
     def _misalignment(self, projected: Tensor, batch: Batch) -> Tensor:
@@ -149,11 +174,11 @@ class Objective:
 
     def losses(self, model: nn.ModuleDict, batch: Batch) -> Tensor:
         """This micro-batch's share of the step's (flow loss, alignment loss)."""
-        batch = {name: tensor.to(self.encoder.device, non_blocking=True) for name, tensor in batch.items()}
+        batch = on_device(batch, self.encoder.device)
         clean = batch["latents"].float()
         sigma = batch["sigma"].view(-1, 1, 1, 1, 1)
         inputs = (clean.lerp(batch["noise"], sigma), 1000 * batch["sigma"], *self.text(batch))
-        options = {"keep": batch["keep"]} if "keep" in batch else {}
+        options = {"keep": batch["keep"]} if "keep" in batch else self.references(batch)
         if "dino" in batch:
             output, features = self.predict(model[DENOISER], *inputs, **options, features=True)
             alignment = self._misalignment(model[REPA_HEAD](features), batch)

@@ -64,13 +64,20 @@ class Optimizer:
     """
 
     def __init__(
-        self, model: nn.Module, mesh: DeviceMesh, muon: set[str] | bool, dtype: torch.dtype, weight_decay: float = 0.0
+        self,
+        model: nn.Module,
+        mesh: DeviceMesh,
+        muon: set[str] | bool,
+        dtype: torch.dtype,
+        weight_decay: float = 0.0,
+        with_frozen: bool = True,
     ) -> None:
+        """with_frozen: frozen weights have an EMA and a place in the state too, so that those make a whole model."""
         self.model = model
         self.mesh = mesh
         self.dtype = dtype
         self.weight_decay = weight_decay
-        self.parameters = dict(model.named_parameters())
+        self.parameters = {name: p for name, p in model.named_parameters() if with_frozen or p.requires_grad}
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         if isinstance(muon, bool):
             muon = {name for name, p in trained.items() if muon and takes_muon(name, p)}

@@ -6,13 +6,16 @@ from typing import TypeVar
 
 import torch
 
+from ..errors import UserError
 from ..models.family import Config, Family
 from .flags import Flags
 from .optimizer import ADAMW_SHARE
 
 T = TypeVar("T")
 
-RESHARD_ABOVE = 2e9  # parameters in the blocks
+LARGE = 1e9  # parameters in the blocks, above which a LoRA's run saves memory by default
+RESHARD_ABOVE = 2e9
+LORA_RATE = 0.4  # over the width: the customary 1e-4 for published models, and more for small ones
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Plan:
     reshard_after_forward: bool
     repa: float
     compile: bool
+    recompute: bool
 
 
 def _given(value: T | None, default: T) -> T:
@@ -31,11 +35,13 @@ def _given(value: T | None, default: T) -> T:
 
 
 def repa_weight(flags: Flags, has_teacher: bool) -> float:
-    return _given(flags.repa, 0.5 if has_teacher else 0.0)
+    return _given(flags.repa, 0.5 if has_teacher and not flags.lora_rank else 0.0)
 
 
 def _default_lr(flags: Flags, width: int) -> float:
     """Tuned on the tiny model, and scaled so that XL with AdamW gets about the customary 1e-4."""
+    if flags.lora_rank:
+        return LORA_RATE / width
     rate = 0.012 * (1 if flags.optimizer == "muon" else ADAMW_SHARE) * min(1, 128 / width) ** 1.5
     return rate / 10 if flags.init else rate
 
@@ -56,18 +62,22 @@ def make_plan(
     draws: int = 0,
 ) -> Plan:
     """draws: those of an epoch, which repeats and weights raise above the samples."""
+    if flags.repa and not family.aligns:
+        raise UserError("--repa applies only to the DiT: leave it out")
     with torch.device("meta"):
         blocks = family.blocks(family.build(config))
     in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
     share = math.ceil(min(flags.batch, max(samples, draws)) / ranks)
+    frugal = bool(flags.lora_rank) and in_blocks > LARGE
     return Plan(
-        micro_batch=min(flags.micro_batch or share, share),
+        micro_batch=min(flags.micro_batch or (1 if frugal else share), share),
         lr=_given(flags.lr, _default_lr(flags, config.hidden_size)),
         warmup_steps=_given(flags.warmup_steps, min(flags.steps // 20, 1000)),
         val_samples=held_out(flags, samples),
         reshard_after_forward=_given(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),
-        repa=repa_weight(flags, has_teacher),
+        repa=repa_weight(flags, has_teacher and family.aligns),
         compile=_given(flags.compile, on_gpu),
+        recompute=flags.activation_checkpointing or frugal,
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from ..console import warn
 from ..data.order import Order, split_batch
@@ -19,16 +20,13 @@ from ..runtime import fsdp
 from ..runtime.prefetch import prefetch
 from ..runtime.ranks import World, together
 from ..sample_logger import SampleLogger
-from ..sampling.prompts import draw_noise, make_generators
 from ..sparse import patch_grid
+from . import previews
 from .flags import Flags
 from .metrics import peak_flops, peak_memory_gib
-from .objective import DENOISER, Batch, Objective, Recipe
+from .objective import Batch, Objective, Recipe
 from .optimizer import Optimizer
 from .plan import Plan, learning_rate
-
-PREVIEW_PICTURES = 4
-PREVIEW_STEPS = 20
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Run:
         if not self.flags.pin_memory or self.world.device.type != "cuda":
             return batches
         with torch.cuda.device(self.world.device):  # this is the loader's thread, whose own device is GPU 0
-            return [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
+            return tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batches)
 
     def loader(self, steps: range) -> Iterator[tuple[int, list[Batch]]]:
         """Each step's global sample count and this rank's micro-batches, made ahead by a thread."""
@@ -121,31 +119,16 @@ class Run:
         return total.item() / self.plan.val_samples
 
     def preview(self, step: int, vae: VAE | None, logger: SampleLogger) -> None:
-        """Training pictures beside the EMA's samples for their captions. Every rank runs the sharded model."""
-        bucket = max(self.order.buckets, key=len)
-        stride = math.ceil(len(bucket) / min(PREVIEW_PICTURES, self.plan.micro_batch))
-        ids = bucket[::stride]
-
-        def read(caption_dropout: float) -> Batch:
-            batch = self.objective.draw(ids, np.ones(len(ids)), 0, Recipe(caption_dropout=caption_dropout))
-            return {name: tensor.to(self.world.device) for name, tensor in batch.items()}
-
-        batch, uncaptioned = together(lambda: (read(0), read(1)))
-        noise = draw_noise(batch["noise"].shape[1:], make_generators(range(len(ids)))).to(self.world.device)
-        model = functools.partial(self.family.predict, self.model[DENOISER])
-        guidance = 2 if self.flags.caption_dropout else 1
-        with self.optimizer.averaged():
-            text = self.objective.text(batch)
-            negative = self.objective.text(uncaptioned)
-            latents = self.objective.flow.sample(model, noise, text, negative, PREVIEW_STEPS, guidance, apart=True)
-        if vae:
-            logger.log("preview", vae.decode(latents), vae.decode(batch["latents"]), step)
+        previews.preview(self, step, vae, logger)
 
     def speed(self, batches: list[Batch], samples: int, seconds: float) -> dict[str, float]:
         values = {"samples_per_second": samples / seconds, "memory_gib": peak_memory_gib(self.world.device)}
         peak = peak_flops(self.world.device)
         if peak:
             tokens = math.prod(patch_grid(batches[0]["latents"].shape[2:], self.config.patch_size))
-            flops = 3 * self.config.flops(tokens, self.objective.text_length_of(batches[0]), self.recipe.kept(tokens))
+            passes = 2 if self.flags.lora_rank else 3  # a frozen matrix needs no gradient of its own
+            flops = passes * self.config.flops(
+                tokens, self.objective.text_length_of(batches[0]), self.recipe.kept(tokens)
+            )
             values["mfu"] = flops * samples / seconds / (peak * self.world.size)
         return values

@@ -90,6 +90,12 @@ def choose_settings(flags: Flags, dataset: Dataset, start: Settings) -> Settings
         raise UserError("--pooled-clip needs a CLIP model: give --clip, or make the shards again without --clip none")
     if flags.repa and not settings.dino_dim:
         raise UserError("--repa needs teacher features: make the shards again with --dino")
+    if start.scheduler and not dataset.captioned:
+        raise UserError(f"{start.template} reads captions, and these shards have none: make them with prep_latents.py")
+    if dataset.edits and not start.editing:
+        raise UserError("the shards hold editing pairs, which only JoyAI-Image-Edit can learn from: give it as --init")
+    if dataset.edits and (flags.token_drop or flags.repa):
+        raise UserError("--token-drop and --repa don't apply to editing pairs: leave them out")
     t, h, w = max(dataset.buckets, key=lambda extent: len(dataset.buckets[extent]))
     return settings.but(
         shape=[1 + (t - 1) * settings.temporal, h * settings.spatial, w * settings.spatial],
@@ -97,6 +103,8 @@ def choose_settings(flags: Flags, dataset: Dataset, start: Settings) -> Settings
         least_shift=PIXEL_SHIFT if settings.vae == "pixels" and not flags.init else start.least_shift,
         rescale_guidance=start.rescale_guidance,
         editing=start.editing,
+        fps=settings.fps or start.fps,
+        **{name: start[name] for name in ("guidance_rule", "scheduler", "steps", "guidance", "negative_prompt")},
     )
 
 

@@ -11,19 +11,22 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..cli import pick_dtype
-from ..console import log
+from ..console import log, warn
 from ..data.dataset import Dataset
 from ..data.index import open_shards
 from ..data.mix import DataSet, read_sets
 from ..data.order import Order
 from ..data.shards import Shard
 from ..errors import UserError
+from ..models.encoders import TextEncoder
 from ..models.family import Config, Family, Request
+from ..models.lora_weights import LORA_FILE
 from ..models.settings import Settings
 from ..runtime import fsdp, ranks
 from ..runtime.graphs import prepare_compiler
 from ..runtime.ranks import World, own_cores
-from ..sampling.flow import FlowScheduler
+from ..sampling.stock_flow import make_flow
+from . import lora
 from .checkpoints import Checkpoints
 from .flags import Flags
 from .objective import DENOISER, REPA_HEAD, Objective, Recipe, repa_head
@@ -31,6 +34,7 @@ from .optimizer import Optimizer, block_matrices
 from .plan import Plan, held_out, make_plan
 from .run import Run
 from .settings import check_captions, check_encoder, choose_settings, recorded_by_init
+from .texts import Texts
 
 
 def configure(flags: Flags, family: Family, settings: Settings | None) -> Config:
@@ -46,7 +50,9 @@ def build_sharded(
         if plan.repa:
             model[REPA_HEAD] = repa_head(config, teacher_dim)
     blocks = family.blocks(model[DENOISER])
-    if flags.activation_checkpointing:
+    if flags.lora_rank:
+        lora.add_lora(model[DENOISER], blocks, flags.lora_rank, flags.lora_targets, dtype)
+    if plan.recompute:
         family.recompute(model[DENOISER])
     if plan.compile:
         prepare_compiler()
@@ -57,8 +63,9 @@ def build_sharded(
         fsdp.shard(part, inner, mesh, dtype, plan.reshard_after_forward, flags.cpu_offload, flags.pin_memory)
     home = "cpu" if flags.cpu_offload else mesh.device_type
     if home == "cpu":
-        fsdp.check_host_memory(model, copies=4)  # weights, gradients, momenta and the EMA
-    return model.to_empty(device=home)
+        fsdp.check_host_memory(model, copies=1 if flags.lora_rank else 4)  # weights, gradients, momenta and the EMA
+    fsdp.allocate(model, home)
+    return model
 
 
 def data_sets(flags: Flags) -> list[DataSet]:
@@ -88,6 +95,39 @@ def _give_the_optimizer_cores() -> None:
         log(f"--cpu-offload: {own_cores()} threads on each rank")
 
 
+def _make_objective(
+    flags: Flags, family: Family, dataset: Dataset, settings: Settings, config: Config, encoder: TextEncoder
+) -> Objective:
+    """The large encoders of published models leave the GPU, before the model arrives, if nothing needs them."""
+    texts = None
+    if dataset.edits or not encoder.takes_ids or (flags.lora_rank and dataset.captioned):
+        texts = Texts(dataset, encoder, with_empty=bool(flags.caption_dropout or flags.preview_every or flags.quality))
+    objective = Objective(dataset, encoder, make_flow(config, settings), family.predict, texts)
+    if flags.preview_prompt:
+        objective.prompts = [encoder.encode([text]) for text in (settings.negative_prompt or "", *flags.preview_prompt)]
+    if (texts or settings.template) and not objective.needs_encoder:
+        encoder.rest()
+        log("the captions are encoded, and the text encoder is no longer needed")
+    return objective
+
+
+def _log_start(run: Run) -> None:
+    flags, plan, order, dataset = run.flags, run.plan, run.order, run.objective.dataset
+    sizes = {name: parameter.numel() for name, parameter in run.model[DENOISER].named_parameters()}
+    adapters = sum(size for name, size in sizes.items() if lora.is_adapter(name))
+    model = f"{sum(sizes.values()) - adapters:,} parameters" + (f" and a LoRA of {adapters:,}" if adapters else "")
+    log(f"{model}, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
+    for line in order.describe_mix(flags.steps):
+        log(line)
+    batch = min(flags.batch, max(order.bucket_draws))
+    if batch < flags.batch:
+        warn(
+            f"--batch {flags.batch} is not reached: a batch comes from one bucket, and the largest has {batch} samples"
+        )
+    log(f"{flags.steps:,} steps of batch {batch}, in micro-batches of {plan.micro_batch} on {run.world.size} ranks")
+    log(f"{flags.optimizer} at a rate of {plan.lr:.3g}, after {plan.warmup_steps} steps of warm-up")
+
+
 def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None = None) -> Run:
     """A run at step 0."""
     if flags.cpu_offload:
@@ -108,7 +148,7 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
         samples=len(dataset),
         draws=sum(order.bucket_draws),
         ranks=world.size,
-        has_teacher=bool(settings.dino_dim),
+        has_teacher=bool(settings.dino_dim) and not dataset.edits,
         on_gpu=world.device.type == "cuda",
     )
     dtype = pick_dtype(flags.dtype, world.device)
@@ -117,20 +157,21 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     encoder = family.load_text_encoder(settings, config, world.device, dtype)
     check_encoder(start, encoder)
     settings = settings.but(text_digest=encoder.fingerprint())
-    objective = Objective(dataset, encoder, FlowScheduler.for_model(config, settings), family.predict)
+    objective = _make_objective(flags, family, dataset, settings, config, encoder)
     recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa)
 
     model = build_sharded(flags, plan, family, config, settings.dino_dim, mesh, dtype)
-    family.load(model[DENOISER], flags.init, flags.seed, world.device)
+    family.load(
+        lora.base_of(model[DENOISER]) if flags.lora_rank else model[DENOISER], flags.init, flags.seed, world.device
+    )
+    lora.start_adapters(model[DENOISER], flags.seed)
     if plan.repa:
         fsdp.fill(model[REPA_HEAD], fsdp.seeded_weights(flags.seed, world.device))
-    parameters = sum(parameter.numel() for parameter in model[DENOISER].parameters())
-    log(f"{parameters:,} parameters, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
-    for line in order.describe_mix(flags.steps):
-        log(line)
     muon = block_matrices(model, family.blocks(model[DENOISER])) if flags.optimizer == "muon" else set()
-    optimizer = Optimizer(model, mesh, muon, dtype, flags.weight_decay)
-    return Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe)
+    optimizer = Optimizer(model, mesh, muon, dtype, flags.weight_decay, with_frozen=not flags.lora_rank)
+    run = Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe)
+    _log_start(run)
+    return run
 
 
 def _identity(run: Run) -> dict[str, object]:
@@ -147,6 +188,8 @@ def _identity(run: Run) -> dict[str, object]:
         "text encoder": run.objective.encoder.digest(),
         "--init": flags.init and run.family.fingerprint(flags.init),
         "repa": bool(run.plan.repa),
+        "lora_rank": flags.lora_rank,
+        "lora_targets": flags.lora_targets,
     }
     return json.loads(json.dumps(identity))
 
@@ -157,8 +200,8 @@ def resume(run: Run) -> tuple[Checkpoints, int]:
     checkpoints = Checkpoints(out / "checkpoints", run.optimizer.mesh, _identity(run), run.flags.keep)
     record = checkpoints.restore(run.optimizer.state_dict(), run.flags.steps, run.flags.new_data)
     if record is None:
-        if (out / "model").exists():
-            raise UserError(f"{out / 'model'} exists and has no checkpoint to resume from: use another --out")
+        for result in filter(Path.exists, (out / "model", out / LORA_FILE)):
+            raise UserError(f"{result} exists and has no checkpoint to resume from: use another --out")
         return checkpoints, 0
     run.optimizer.updates = record["updates"]
     run.objective.flow = dataclasses.replace(run.objective.flow, least_shift=record.get("least_shift", 1.0))

@@ -20,7 +20,7 @@ from common.errors import UserError
 from common.models.dit_files import read_settings
 from common.models.tokens import round_length
 from common.runtime import fsdp, ranks
-from common.sampling.pipeline import load_pipeline
+from common.sampling import load_pipeline
 from testbed import joyai_memory, joyai_models
 from testbed.joyai_models import run_upstream
 from testbed.local_ranks import run_ranks

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import sample_dit
-from common.sampling.pipeline import load_pipeline
+from common.sampling import load_pipeline
 from testbed.local_ranks import run_ranks
 from tests.helpers import call, pngs, refusal
 

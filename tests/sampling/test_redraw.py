@@ -7,7 +7,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler, FluxInpaintPipeline
 from PIL import Image
 
 import sample_dit
-from common.sampling.pipeline import load_pipeline
+from common.sampling import load_pipeline
 from tests.helpers import call, error, picture, pngs, refusal, seeded
 
 

@@ -16,8 +16,8 @@ from common.models.dit import DiT, DiTConfig
 from common.runtime import ranks
 from common.runtime.graphs import Graphed
 from common.runtime.teams import form_teams
+from common.sampling import load_pipeline
 from common.sampling.flow import FlowScheduler
-from common.sampling.pipeline import load_pipeline
 from common.sampling.rounds import plan_rounds
 from common.sampling.sequence import SharedBlocks
 from common.sampling.shortcuts import Shortcuts

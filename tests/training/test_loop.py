@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import train_dit
 from common.models.dit_family import DIT
 from common.runtime import ranks
-from common.sampling.pipeline import load_pipeline
+from common.sampling import load_pipeline
 from common.training.objective import Objective
 from common.training.setup import set_up
 from testbed.local_ranks import run_ranks, start_ranks

@@ -1,0 +1,125 @@
+"""LoRAs for a transformer: merged into its weights as they are read, and written as other tools read them."""
+
+import collections
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..files import atomic, parse_nested, sweep
+from .adapter_files import Adapter, Update
+from .adapters import bind, changes, layer_names, merge
+from .published import Published
+
+LORA_FILE = "lora.safetensors"
+RECORD_KEY = "diffusion_stages"  # in the file's header: what config.json is to a model
+PREFIXES = ("transformer.", "", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
+CLIP_PREFIXES = ("lora_te1_", "lora_te_", "text_encoder.")
+DIT_NAMES = [(r"(double_blocks\.\d+)\.((?:img|txt)_attn_\w+)", r"\1.attn.\2")]  # diffusers'
+
+Scaled = Sequence[tuple[Adapter, float]]
+Read = Callable[[str, slice], Tensor]
+
+
+@dataclass(eq=False)
+class _Layer:
+    """What a file has one update for. Its rows are those of `parts`, one after the other."""
+
+    parts: list[str]
+    weight: Tensor  # on the meta device
+    bias: Tensor | None
+
+
+def _other_names(layers: Sequence[str], family: Published | None) -> Iterator[tuple[str, str]]:
+    for pattern, replacement in family.original_names if family else DIT_NAMES:
+        matches = (re.fullmatch(pattern, layer) for layer in layers)
+        yield from ((match[0], match.expand(replacement)) for match in matches if match)
+
+
+def _layers(shapes: Mapping[str, tuple[int, ...]], family: Published | None) -> dict[str, Any]:
+    own = [name.removesuffix(".weight") for name in shapes if name.endswith(".weight")]
+    fused = collections.defaultdict(list)
+    for ours, other in _other_names(own, family):
+        fused[other].append(ours)
+    found: dict[str, Any] = {}
+    for name, parts in (fused | {layer: [layer] for layer in own}).items():
+        rows = sum(shapes[f"{part}.weight"][0] for part in parts)
+        weight = torch.empty(rows, *shapes[f"{parts[0]}.weight"][1:], device="meta")
+        layer = _Layer(parts, weight, torch.empty(rows, device="meta") if f"{parts[0]}.bias" in shapes else None)
+        found |= {(prefix + name).replace(".", "_"): layer for prefix in PREFIXES}
+    return found
+
+
+def _split(adapter: Adapter) -> tuple[Adapter, Adapter]:
+    """Its updates of the transformer, and of CLIP."""
+    of_clip = {name: update for name, update in adapter.updates.items() if name.startswith(CLIP_PREFIXES)}
+    rest = {name: update for name, update in adapter.updates.items() if name not in of_clip}
+    return Adapter(adapter.name, rest), Adapter(adapter.name, of_clip)
+
+
+class Merger:
+    """A rank merges only what it reads, in fp32, so it serves sharded and offloaded models alike."""
+
+    def __init__(self, scaled: Scaled, shapes: Mapping[str, tuple[int, ...]], family: Published | None) -> None:
+        self._shapes = shapes
+        self._updates: dict[str, list[tuple[_Layer, Update, float]]] = collections.defaultdict(list)
+        self.for_clip: list[tuple[Adapter, float]] = []
+        layers = _layers(shapes, family) if scaled else {}
+        for adapter, scale in scaled:
+            ours, clips = _split(adapter)
+            if clips.updates:
+                self.for_clip.append((clips, scale))
+            for layer, update in bind(ours, layers):
+                for part in layer.parts:
+                    self._updates[part].append((layer, update, scale))
+
+    def read(self, read: Read, name: str, rows: slice) -> Tensor:
+        part, _, kind = name.rpartition(".")
+        value = read(name, rows)
+        for layer, update, scale in self._updates.get(part, ()):
+            whole = torch.cat([read(f"{each}.weight", slice(None)) for each in layer.parts]).float()
+            first = sum(self._shapes[f"{each}.weight"][0] for each in layer.parts[: layer.parts.index(part)])
+            change = changes(update, whole).get(kind)
+            if change is not None:
+                value = value + scale * change[first : first + self._shapes[name][0]][rows]
+        return value
+
+    def merge_into_clip(self, clip: torch.nn.Module) -> None:
+        def spellings(name: str) -> list[str]:
+            return [name.removeprefix("text_model."), f"text_model.{name.removeprefix('text_model.')}"]
+
+        layers = layer_names(clip, CLIP_PREFIXES, spellings)
+        merge([(*bound, scale) for adapter, scale in self.for_clip for bound in bind(adapter, layers)])
+
+
+def lora_keys(tensors: Mapping[str, Tensor], family: Published | None) -> dict[str, Tensor]:
+    """From peft's names within the model to those that both diffusers and ComfyUI read. Alpha is the rank."""
+    original = family is not None and family.lora_in_original_names
+    named = {}
+    for key, tensor in tensors.items():
+        layer, half = re.split(r"\.(lora_[AB])\.", key)[:2]
+        name = f"diffusion_model.{dict(_other_names([layer], family))[layer]}" if original else f"transformer.{layer}"
+        named[f"{name}.{half}.weight"] = tensor
+    return named
+
+
+def save_lora(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
+    sweep(path)
+    with atomic(path) as draft:
+        save_file(dict(tensors), draft, {"format": "pt", RECORD_KEY: json.dumps(record)})
+
+
+def lora_record(path: Path) -> dict[str, Any] | None:
+    """For a LoRA of train_dit.py."""
+    if not (path.is_file() and path.suffix == ".safetensors"):
+        return None
+    with safe_open(path, "pt") as opened:
+        text = (opened.metadata() or {}).get(RECORD_KEY)
+    return parse_nested(text) if text else None

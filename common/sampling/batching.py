@@ -1,0 +1,73 @@
+"""Which of a DiT job's pictures are drawn together, and by which ranks."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..models import joyai
+from ..runtime import ranks
+from ..trt.engines import Engine
+from .jobs import Job
+from .pipeline import DiTPipeline, length_class
+from .prompts import SamplerFlags
+from .requests import Request
+from .rounds import Round, group_by, plan_rounds
+
+BATCH = 8
+BATCH_VALUES = 2**26  # tokens times width in a default batch: about 4.5 GiB of activations in bf16
+
+
+def count_tokens(pipeline: DiTPipeline, texts: Sequence[str]) -> dict[str, int]:
+    distinct = list(set(texts))
+    lengths = []
+    for start in range(0, len(distinct), 1024):
+        lengths += pipeline.text_encoder.tokenizer.lengths(distinct[start : start + 1024])
+    return dict(zip(distinct, lengths))
+
+
+class Kind(NamedTuple):
+    """What the pictures of a batch have in common."""
+
+    request: Request  # without its prompt and seed
+    length_class: int  # so that no short prompt is padded to a long one's length
+
+
+def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[joyai.Sized], text: int) -> int:
+    """A very large picture fills a GPU alone, and more of them would only take its memory."""
+    if not pipeline.blocks:
+        return BATCH
+    frames, height, width = shape
+    pixels = (1 + (frames - 1) // pipeline.vae.temporal) * height * width
+    pixels += sum(map(math.prod, pipeline.reference_sizes(pictures, shape)))
+    tokens = pixels // pipeline.vae.spatial**2 // math.prod(pipeline.config.patch_size) + text
+    return min(max(BATCH_VALUES // (tokens * pipeline.config.hidden_size), 1), BATCH)
+
+
+def plan(flags: SamplerFlags, pipeline: DiTPipeline, job: Job, world: ranks.World, sharded: bool) -> list[Round]:
+    """Without --ranks-per-picture each rank has its own pictures, and those that would idle at the end form teams."""
+    tokens = count_tokens(pipeline, [text for r in job.requests for text in (r.prompt, r.negative_prompt or "")])
+    largest = 2 if flags.engine else world.size
+    team_sizes = [size for size in range(1, largest + 1) if world.size % size == 0]
+    team_sizes = [flags.ranks_per_picture] if flags.ranks_per_picture else team_sizes
+
+    def kind_of(number: int) -> Kind:
+        request = job.request(number)
+        return Kind(request._replace(prompt="", seed=0), length_class(tokens[request.prompt]))
+
+    # With --shard, the teams of a round must call the model equally often.
+    alike = collections.defaultdict(list)
+    for (request, prompt_class), numbers in group_by(job.missing, kind_of).items():
+        negative = tokens[request.negative_prompt or ""]
+        longest = max(negative, *(tokens[job.request(number).prompt] for number in numbers))
+        references = [job.inputs.seen[path] for path in request.image]
+        limit = flags.batch or default_batch(pipeline, request.shape, references, longest)
+        calls = (prompt_class == length_class(negative), request.strength)
+        alike[calls if sharded else ()].append((numbers, limit))
+    rounds = [each for groups in alike.values() for each in plan_rounds(groups, world.size, team_sizes)]
+
+    if isinstance(pipeline.dit, Engine):
+        text_len = pipeline.padded_length(max(tokens.values()))
+        for size, shape in {(len(batch), job.request(batch[0]).shape) for each in rounds for batch in each.batches}:
+            pipeline.dit.admit(batch=size, text_len=text_len, **dict(zip(("frames", "height", "width"), shape)))
+    return rounds

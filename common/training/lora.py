@@ -1,0 +1,71 @@
+"""Training a LoRA, through peft: a frozen base in the precision of the compute, and a few fp32 matrices beside it."""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError, require
+from ..runtime import fsdp
+
+# Attention and MLP. Modulation sees only the timestep, and has no use for a new subject.
+DEFAULT_TARGETS = r"^(?!.*(norm|_mod\b))"
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def add_lora(model: nn.Module, blocks: Sequence[nn.Module], rank: int, targets: str | None, dtype: torch.dtype) -> None:
+    """To a model on the meta device. Alpha is the rank, which is what every loader assumes of a file that is silent."""
+    peft = require("peft")
+    inside = {id(module) for block in blocks for module in block.modules()}
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if id(module) in inside and isinstance(module, nn.Linear) and module.weight.requires_grad
+    ]
+    chosen = [name for name in layers if re.search(targets or DEFAULT_TARGETS, name)]
+    if not chosen:
+        raise UserError(f"--lora-targets {targets} matches none of the blocks' layers, such as {', '.join(layers[:8])}")
+    fsdp.cast(model, dtype)
+    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, chosen)))
+    with torch.device("meta"):
+        peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    fsdp.cast(model, torch.float32, is_adapter)
+
+
+class _View:
+    """Some of a model's parameters, under the names that they had without peft."""
+
+    def __init__(self, model: nn.Module, adapters: bool) -> None:
+        named = model.named_parameters()
+        self._named = [(name.replace(".base_layer.", "."), p) for name, p in named if is_adapter(name) == adapters]
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return iter(self._named)
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in self._named)
+
+
+def base_of(model: nn.Module) -> Any:
+    """What a `Family` can load its weights into."""
+    return _View(model, adapters=False)
+
+
+def start_adapters(model: nn.Module, seed: int) -> None:
+    """As peft starts them, but each from its own seed, so that no sharding changes them."""
+
+    def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
+        if ".lora_B." in name:
+            return torch.tensor(0.0)
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        bound = shape[1] ** -0.5
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)[rows]
+
+    adapters: Any = _View(model, adapters=True)
+    fsdp.fill(adapters, source)

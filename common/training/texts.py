@@ -1,0 +1,88 @@
+"""Captions encoded as the sampler encodes prompts: from their text, and with an edit's picture."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..data.dataset import Dataset
+from ..models.encoders import TextEncoder
+from ..models.tokens import round_length
+
+KEPT_BYTES = 4 << 30  # on each rank's host
+MOST_KEPT = 10_000  # samples
+
+Encoded = tuple[Tensor, ...]  # one text's states (L, D), mask (L,), and any pooled ones
+Key = tuple[str, int | None]  # a caption, and the sample whose reference goes with it
+
+
+def _stack(texts: Sequence[Encoded], limit: int) -> list[Tensor]:
+    """Padded to one of few lengths, since a compiled model meets each anew."""
+    states, masks, *pooled = zip(*texts)
+    longest = max(map(len, masks))
+    length = max(min(round_length(longest), limit), longest + -longest % 64 * (longest > limit))
+    padded = [
+        pad_sequence([*rows, rows[0].new_zeros(length, *rows[0].shape[1:])], True)[:-1] for rows in (states, masks)
+    ]
+    return [*padded, *map(torch.stack, pooled)]
+
+
+class Texts:
+    """A small set's are encoded at the start and kept on the host, so that the encoder can leave the GPU."""
+
+    def __init__(self, dataset: Dataset, encoder: TextEncoder, with_empty: bool) -> None:
+        self._dataset = dataset
+        self._encoder = encoder
+        self._kept: dict[Key, Encoded] = {}
+        if len(dataset) <= MOST_KEPT:
+            self._encode_ahead(with_empty)
+
+    @property
+    def are_kept(self) -> bool:
+        return bool(self._kept)
+
+    def _keys(self, ids: np.ndarray, captions: Sequence[str]) -> list[Key]:
+        samples = (ids % len(self._dataset)).tolist()
+        return [(caption, sample if self._dataset.edits else None) for caption, sample in zip(captions, samples)]
+
+    def _encode(self, key: Key) -> Encoded:
+        caption, sample = key
+        pictures = []
+        if sample is not None:
+            pixels = self._dataset.read(np.array([sample]), ["references"])["references"]
+            pictures.append(Image.fromarray(pixels[0].numpy()))
+        states, mask, *pooled = (part[0] for part in self._encoder.encode([caption], pictures))
+        return states[mask], mask[mask], *pooled
+
+    def _encode_ahead(self, with_empty: bool) -> None:
+        everyone = np.arange(len(self._dataset))
+        keys = dict.fromkeys(self._keys(everyone, self._dataset.captions(everyone)))
+        keys |= dict.fromkeys(self._keys(everyone, [""] * len(everyone)) if with_empty else ())
+        size = 0
+        for count, key in enumerate(keys, start=1):
+            self._kept[key] = tuple(part.cpu() for part in self._encode(key))
+            size += self._kept[key][0].nbytes
+            if count >= min(16, len(keys)) and size / count * len(keys) > KEPT_BYTES:
+                self._kept = {}
+                return
+
+    def request(self, ids: np.ndarray, captions: Sequence[str]) -> dict[str, Any]:
+        """What a batch holds for `states`. The loader's thread calls it, and must leave the GPU alone."""
+        keys = self._keys(ids, captions)
+        if all(key in self._kept for key in keys):
+            return {"text": _stack([self._kept[key] for key in keys], self._encoder.tokenizer.length)}
+        return {"texts": keys}
+
+    def states(self, batch: dict[str, Any]) -> Sequence[Tensor]:
+        if "text" in batch:
+            return batch["text"]
+        keys = batch["texts"]
+        if self._dataset.edits:
+            return _stack([self._encode(key) for key in keys], self._encoder.tokenizer.length)
+        states, mask, *pooled = self._encoder.encode([caption for caption, _ in keys])
+        texts = [(row[kept], kept[kept], *others) for row, kept, *others in zip(states, mask, *pooled)]
+        return _stack(texts, self._encoder.tokenizer.length)

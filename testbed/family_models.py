@@ -1,0 +1,105 @@
+"""FLUX.1, Qwen-Image and Wan with random weights, as diffusers' own pipelines with the published schedulers."""
+
+import re
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from testbed import models
+
+TEXT_WIDTH = 32
+HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
+
+
+def _t5(kind: str) -> Any:
+    config = getattr(transformers, f"{kind}Config")(
+        vocab_size=64, d_model=TEXT_WIDTH, d_ff=32, num_layers=1, num_heads=1
+    )
+    return getattr(transformers, f"{kind}EncoderModel")(config)
+
+
+def _finish(pipe: Any) -> Any:
+    """As initialised, the text and the timestep would barely reach the output."""
+    for parameter in pipe.transformer.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.05
+    for part in pipe.components.values():
+        if isinstance(part, torch.nn.Module):
+            part.eval()
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def flux(dev: bool = True, **shape: Any) -> Any:
+    torch.manual_seed(0)
+    fields = {"in_channels": 16, "num_layers": 1, "num_single_layers": 2, "axes_dims_rope": (4, 6, 6)} | HEADS | shape
+    transformer = diffusers.FluxTransformer2DModel(
+        joint_attention_dim=TEXT_WIDTH, pooled_projection_dim=24, guidance_embeds=dev, **fields
+    )
+    pipe = diffusers.FluxPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0 if dev else 1.0, use_dynamic_shifting=dev),
+        vae=models.sdxl_vae("tiny", scaling_factor=0.3611, shift_factor=0.1159),
+        text_encoder=transformers.CLIPTextModel(models.clip_config(24, 16)),
+        tokenizer=models.clip_tokenizer(),
+        text_encoder_2=_t5("T5"),
+        tokenizer_2=models.word_tokenizer(),
+        transformer=transformer,
+    )
+    return _finish(pipe)
+
+
+def qwen_image() -> Any:
+    torch.manual_seed(0)
+    template = diffusers.QwenImagePipeline(*[None] * 5).prompt_template_encode
+    texts = [*re.split(r"<\|\w+\|>|{}", template), f" {models.WORDS}", *models.WORDS.split()]
+    tokenizer = transformers.Qwen2Tokenizer().train_new_from_iterator([texts], 1000, show_progress=False)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    text = {"vocab_size": len(tokenizer), "hidden_size": TEXT_WIDTH, "intermediate_size": 32, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2]}}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": TEXT_WIDTH}
+    config = transformers.Qwen2_5_VLConfig(text_config=text | rope, vision_config=vision)
+    schedule = {"base_shift": 0.5, "max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
+    pipe = diffusers.QwenImagePipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, **schedule),
+        vae=diffusers.AutoencoderKLQwenImage(base_dim=2, num_res_blocks=1),
+        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
+        tokenizer=tokenizer,
+        transformer=diffusers.QwenImageTransformer2DModel(
+            num_layers=2, joint_attention_dim=TEXT_WIDTH, axes_dims_rope=(4, 6, 6), **HEADS
+        ),
+    )
+    return _finish(pipe)
+
+
+def wan(**shape: Any) -> Any:
+    torch.manual_seed(0)
+    schedule = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
+    fields = {"num_layers": 2, "ffn_dim": 64} | HEADS | shape
+    pipe = diffusers.WanPipeline(
+        scheduler=diffusers.UniPCMultistepScheduler(**schedule),
+        vae=diffusers.AutoencoderKLWan(base_dim=2, num_res_blocks=1),
+        text_encoder=_t5("UMT5"),
+        tokenizer=models.word_tokenizer(),
+        transformer=diffusers.WanTransformer3DModel(text_dim=TEXT_WIDTH, **fields),
+    )
+    return _finish(pipe)
+
+
+MAKERS = {"flux": flux, "schnell": lambda: flux(dev=False), "qwen-image": qwen_image, "wan": wan}
+
+
+def run_upstream(pipe: Any, prompt: str, seed: int, shape: tuple[int, int, int], output: str, **options: Any) -> Any:
+    """Latents (C, T, H, W), or pixels in [-1, 1] for the output "pt". Called as each one's model card calls it."""
+    frames, height, width = shape
+    options = {"height": height, "width": width, "generator": torch.Generator().manual_seed(seed)} | options
+    if isinstance(pipe, diffusers.WanPipeline):
+        (result,) = pipe(prompt, num_frames=frames, output_type=output, **options).frames
+        return result if output == "latent" else 2 * result.transpose(0, 1) - 1
+    if isinstance(pipe, diffusers.QwenImagePipeline):
+        options = {"negative_prompt": " ", "true_cfg_scale": options.pop("guidance_scale", 4.0)} | options
+    result = pipe(prompt, output_type=output, **options).images
+    if output == "latent":
+        return pipe._unpack_latents(result, height, width, 8).reshape(-1, 1, height // 8, width // 8)
+    return 2 * result[0, :, None] - 1

@@ -1,0 +1,141 @@
+"""FLUX.1, Qwen-Image and Wan, against diffusers' whole pipelines."""
+
+import json
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import sample_dit
+from common.pixels import to_uint8
+from common.runtime import ranks
+from common.runtime.graphs import Graphed
+from common.runtime.teams import Team, form_teams
+from common.sampling import load_pipeline
+from testbed import recorder
+from testbed.family_models import MAKERS, run_upstream
+from testbed.local_ranks import run_ranks
+from tests.helpers import call, error, picture, pngs, refusal, seeded
+
+PROMPTS = ["a red cat on a blue square", "dog"]
+THREE = ["flux", "qwen-image", "wan"]
+
+
+def shape_of(name):
+    return (5 if name == "wan" else 1), 48, 80
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_latents_equal_the_pipelines_for_the_same_seed(name, families):
+    ours, stock, shape = load_pipeline(families(name)), MAKERS[name](), shape_of(name)
+    found = ours.denoise(PROMPTS, [3, 4], shape, steps=5, guidance=2.5)
+    for latent, prompt, seed in zip(found, PROMPTS, [3, 4]):
+        assert (
+            error(latent, run_upstream(stock, prompt, seed, shape, "latent", num_inference_steps=5, guidance_scale=2.5))
+            < 1e-5
+        )
+    assert error(found[0], ours.denoise(PROMPTS[1], [3], shape, steps=5, guidance=2.5)[0]) > 1e-3
+    if name != "schnell":
+        assert error(found[0], ours.denoise(PROMPTS[0], [3], shape, steps=5, guidance=5)[0]) > 1e-3
+
+
+@pytest.mark.parametrize("name", THREE)
+def test_the_command_has_the_pipelines_defaults(name, families, tmp_path, capsys):
+    call(sample_dit, f"--model {families(name)} --prompt cat --height 32 --width 32 --frames 1 --out {tmp_path}")
+    expected = to_uint8(run_upstream(MAKERS[name](), "cat", 0, (1, 32, 32), "pt"))[:, 0].permute(1, 2, 0)
+    assert np.abs(pngs(tmp_path)[0] - expected.numpy()).max() <= 1 and "warning" not in capsys.readouterr().err
+
+
+def test_wan_with_eulers_scheduler_and_another_shift(families, tmp_path):
+    stock = MAKERS["wan"]()
+    job = (PROMPTS[0], 0, (1, 32, 32), "latent")
+    stock.scheduler = diffusers.UniPCMultistepScheduler.from_config(stock.scheduler.config, flow_shift=5.0)
+    found = load_pipeline(families("wan"), shift=5.0).denoise(PROMPTS[0], [0], (1, 32, 32), 4, negative_prompt="dog")
+    assert error(found[0], run_upstream(stock, *job, num_inference_steps=4, negative_prompt="dog")) < 1e-5
+    stock.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    stock.save_pretrained(tmp_path)
+    found = load_pipeline(tmp_path).denoise(PROMPTS[0], [0], (1, 32, 32), 4)
+    assert error(found[0], run_upstream(stock, *job, num_inference_steps=4)) < 1e-5
+
+
+def in_teams(folders):
+    """15 or 30 tokens, which 4 ranks don't divide."""
+    errors = {}
+    with ranks.launch("cpu") as world:
+        for name, folder in folders.items():
+            pipeline = load_pipeline(folder, t5_len=18)
+            job = (PROMPTS, [0, 1], shape_of(name), 2)
+            alone = pipeline.denoise(*job)
+            for way, team in {"halves": form_teams(4), "tokens": Team(world.rank, 4)}.items():
+                pipeline.team = team
+                errors[name, way] = error(pipeline.denoise(*job), alone)
+    return errors
+
+
+def test_teams_draw_the_same_latents(families):
+    for errors in run_ranks(4, in_teams, {name: families(name) for name in THREE}):
+        assert max(errors.values()) < 1e-5, errors
+
+
+@pytest.mark.parametrize("name", THREE)
+def test_graphs_shortcuts_offloading_and_redrawing(name, families, tmp_path):
+    pipeline, job = load_pipeline(families(name), t5_len=16), (PROMPTS[:1], [0], (1, 40, 48))
+    exact, eager = pipeline.denoise(*job, steps=60), pipeline.denoise(*job, steps=4)
+    assert error(pipeline.denoise(*job, steps=10, solver="multistep"), exact) < error(eager, exact)
+    assert error(pipeline.denoise(*job, steps=60, forecast=0.6), exact) < error(eager, exact)
+    near, far = (pipeline.denoise(*job, steps=10, init_image=picture(0), strength=s) for s in (0.1, 1))
+    start = pipeline._start(picture(0), 0.1, None, job[2]).latents
+    assert error(near, start) < error(far, start) / 2
+    pipeline.dit = graphed = Graphed(pipeline.dit, recorder.capture)
+    assert torch.equal(pipeline.denoise(*job, steps=4), eager) and graphed.graphs
+
+    flags = f"--model {families(name)} --prompt cat --height 32 --width 32 --frames 1 --steps 2 --out {tmp_path}"
+    for folder, more in {"plain": "", "offloaded": "--cpu-offload", "half": "--dit-dtype bf16"}.items():
+        call(sample_dit, f"{flags}/{folder} {more}")
+        assert np.abs(pngs(tmp_path / folder) - pngs(tmp_path / "plain")).mean() < (4 if folder == "half" else 0.1)
+
+
+def test_kohyas_flux_lora_equals_diffusers_reading_of_it(families, tmp_path):
+    """Its q, k and v are one matrix. diffusers' converter wants every layer of the published width, so it's by hand."""
+    stock, generator, tensors = MAKERS["flux"](), seeded(), {}
+    single, double = stock.transformer.single_transformer_blocks[1], stock.transformer.transformer_blocks[0]
+    for name, layers in {
+        "lora_unet_single_blocks_1_linear1": [single.attn.to_q, single.attn.to_k, single.attn.to_v, single.proj_mlp],
+        "lora_unet_double_blocks_0_txt_attn_qkv": [
+            double.attn.add_q_proj,
+            double.attn.add_k_proj,
+            double.attn.add_v_proj,
+        ],
+        "lora_unet_double_blocks_0_img_mod_lin": [double.norm1.linear],
+        "lora_te1_text_model_encoder_layers_0_mlp_fc1": [stock.text_encoder.get_submodule("encoder.layers.0.mlp.fc1")],
+    }.items():
+        rows = [layer.out_features for layer in layers]
+        up, down = (
+            torch.randn(shape, generator=generator) / 3 for shape in ((sum(rows), 2), (2, layers[0].in_features))
+        )
+        tensors |= {f"{name}.lora_up.weight": up, f"{name}.lora_down.weight": down, f"{name}.alpha": torch.tensor(1.0)}
+        for layer, change in zip(layers, (0.8 * 0.5 * up @ down).split(rows)):
+            layer.weight.data += change
+    save_file(tensors, tmp_path / "a.safetensors")
+    found = load_pipeline(families("flux"), lora=f"{tmp_path}/a.safetensors:0.8").denoise("cat", [0], (1, 32, 32), 3)
+    assert error(found[0], run_upstream(stock, "cat", 0, (1, 32, 32), "latent", num_inference_steps=3)) < 1e-5
+
+
+def test_what_cannot_be_run_is_refused_by_name(families, sdxl, tmp_path, capsys):
+    def said(model, flags=""):
+        return refusal(capsys, call, sample_dit, f"--model {model} --prompt a --height 32 --out {tmp_path}/out {flags}")
+
+    assert "is a StableDiffusionXLPipeline, and the pipelines that can be run are" in said(sdxl)
+    assert "is a UNet2DConditionModel" in said(sdxl / "unet")
+    assert "knows only pictures" in said(families("flux"), "--frames 5")
+    index = shutil.copytree(families("wan"), tmp_path / "wan22") / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"boundary_ratio": 0.875}))
+    assert "has boundary_ratio" in said(index.parent)
+    assert "lacks its pipeline's files" in said(shutil.copytree(families("flux") / "transformer", tmp_path / "bare"))
+    flags = f"--model {families('schnell')} --prompt a --height 32 --width 32 --out {tmp_path}/s"
+    call(sample_dit, f"{flags} --guidance 3 --negative-prompt dog")
+    warnings = capsys.readouterr().err
+    assert "--guidance is not applied" in warnings and "--negative-prompt is not applied" in warnings
