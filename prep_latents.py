@@ -3,6 +3,7 @@
     python prep_latents.py --src photos/ --out latents
     python prep_latents.py --src photos/ --model jdopensource/JoyAI-Image-Edit-Diffusers --size 1024 --batch 4
     python prep_latents.py --src animals/ --caption 'a photo of a {folder}' --out latents
+    python prep_latents.py --src after/ --references before/ --model jdopensource/JoyAI-Image-Edit-Diffusers
     python prep_latents.py --src 'data/part-{000..099}.tar' --size 512 --buckets --out latents
     torchrun --nproc-per-node 8 prep_latents.py --out latents        # CC12M from the hub, on 8 GPUs
     python prep_latents.py --start 0 --end 50 --out latents          # one job of an array
@@ -25,7 +26,7 @@ from common import cli
 from common.compat.imports import keep_released_helpers
 from common.console import log, warn
 from common.data.captions import CaptionRules, Fields, check_template
-from common.data.fields import CAPTION_FIELDS
+from common.data.fields import CAPTION_FIELDS, EDIT_FIELDS
 from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources, local_folders
 from common.data.table_index import index_table
 from common.errors import UserError, require
@@ -91,6 +92,13 @@ def make_parser() -> cli.Parser:
         action=argparse.BooleanOptionalAction,
         help="read a folder 10_fox as kohya's scripts do; on by default",
     )
+    add = (
+        parser.add_argument_group("editing pairs, whose results are in --src")
+        .add_mutually_exclusive_group()
+        .add_argument
+    )
+    add("--references", type=Path, metavar="DIR", help="the pictures before the edit, under the same names")
+    add("--reference-field", metavar="NAME", help="the column of a table or parquet file that has them")
     add = parser.add_argument_group("pictures and clips").add_argument
     add("--size", type=cli.number(int, 1, 8192), default=256, help="side of the square crop")
     add("--buckets", action="store_true", help="keep aspect ratios, in shapes of about size x size pixels")
@@ -162,22 +170,40 @@ def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
     names = ("size", "buckets", "min_size", "background", "exact_decode", "frames", "fps", "pad_clips")
     settings = {name: getattr(flags, name) for name in (*names, "caption_field", "t5_len", "clip_len", "template")}
     settings |= {name: cli.model_name(getattr(flags, name)) for name in ("vae", "vae_config", "t5", "clip", "dino")}
+    settings |= {"pairs": True} if flags.pairs else {}
     return settings | {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
 
 
+def check_pairs(flags: Flags) -> None:
+    if flags.pairs and flags.frames > 1:
+        raise UserError("editing pairs are pictures: leave out --frames")
+    if flags.references and not flags.references.is_dir():
+        raise UserError(f"--references {flags.references} is no folder")
+
+
 def caption_rules(flags: Flags) -> CaptionRules:
-    fields = (flags.caption_field,) if flags.caption_field else CAPTION_FIELDS
-    table = (
-        index_table(flags.captions, Path(flags.out), fields, flags.encoding, local_folders(flags.src))
-        if flags.captions
-        else None
+    usual = EDIT_FIELDS if flags.pairs else CAPTION_FIELDS
+    fields = (flags.caption_field,) if flags.caption_field else usual
+    table = None
+    if flags.captions:
+        folders = local_folders(flags.src)
+        table = index_table(flags.captions, Path(flags.out), fields, flags.encoding, folders, flags.reference_field)
+    return CaptionRules(
+        fields,
+        flags.encoding,
+        flags.caption,
+        table,
+        flags.repeats is not False,
+        flags.image_column,
+        flags.references and flags.references.absolute(),
+        flags.reference_field,
     )
-    return CaptionRules(fields, flags.encoding, flags.caption, table, flags.repeats is not False, flags.image_column)
 
 
 def caption_flags(flags: Flags) -> dict[str, Any]:
     """Those that were given. What a table holds is in its sources' fingerprints."""
-    given = {name: getattr(flags, name) for name in ("caption", "caption_field", "encoding", "repeats", "image_column")}
+    names = ("caption", "caption_field", "encoding", "repeats", "image_column", "reference_field")
+    given = {name: getattr(flags, name) for name in names}
     given["captions"] = flags.captions and "TABLE"
     return {name: value for name, value in given.items() if value is not None}
 
@@ -208,6 +234,7 @@ def choose_sources(flags: Flags, fields: Fields) -> tuple[list[SourceShard], ran
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
     flags = parse_flags(argv)
+    check_pairs(flags)
     if flags.frames > 1:
         require("av")
     with (

@@ -27,11 +27,11 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 class Parser(argparse.ArgumentParser):
     """An argument parser with the flags that all scripts have."""
 
-    def __init__(self, doc: str | None, out: str) -> None:
+    def __init__(self, doc: str | None, out: str, dtype_help: str = "auto is half precision on a GPU") -> None:
         super().__init__(description=doc, formatter_class=_Help, allow_abbrev=False)
         self.add_argument("--out", default=out, metavar="DIR", help="where the results go")
         self.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"], help="auto prefers a GPU")
-        self.add_argument("--dtype", default="auto", choices=["auto", *DTYPES], help="auto is half precision on a GPU")
+        self.add_argument("--dtype", default="auto", choices=["auto", *DTYPES], help=dtype_help)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")

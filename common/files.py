@@ -29,15 +29,15 @@ class NewerFormat(UserError):
 
 
 def sync(path: Path) -> None:
-    """Pushes a file, or the files of a folder, to the disk."""
-    for file in path.iterdir() if path.is_dir() else [path]:
+    """Pushes a file, or the files within a folder, to the disk."""
+    for file in filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]:
         with open(file, "rb") as handle:
             os.fsync(handle.fileno())
 
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file or a flat folder, which becomes `path` if the block succeeds."""
+    """Yields a place to write a file or a folder, which becomes `path` if the block succeeds."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     scratch.mkdir(parents=True)
     try:

@@ -35,7 +35,7 @@ from testbed.local_ranks import start_ranks
 from testbed.models import WORDS
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl"]
+SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl", "export_model"]
 MICRO = ROOT / "tests" / "micro.json"
 
 

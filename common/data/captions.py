@@ -7,11 +7,12 @@ import re
 import string
 import unicodedata
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from ..files import decode, parse_nested, refuse_nul
 from ..media.pictures import Unusable
-from .fields import CAPTION_FIELDS, caption_of
+from .fields import CAPTION_FIELDS, EDIT_FIELDS, caption_of
 from .members import FROM_FOLDER, FROM_TEMPLATE, LACKS_FIELD, Member, Skip, guess_note, suffix
 from .table_index import TableIndex
 
@@ -43,10 +44,21 @@ class CaptionRules:
     table: TableIndex | None = None
     repeats: bool = True  # whether a folder called 10_name means what it does to kohya's scripts
     image_column: str | None = None  # of a parquet file
+    references: Path | None = None  # for editing pairs: a parallel folder
+    reference_field: str | None = None  # or a column
 
     @staticmethod
     def of(fields: "Fields") -> "CaptionRules":
         return fields if isinstance(fields, CaptionRules) else CaptionRules(fields)
+
+    @property
+    def chosen(self) -> bool:
+        """Whether --caption-field gave the field."""
+        return self.fields not in (CAPTION_FIELDS, EDIT_FIELDS)
+
+    @property
+    def pairs(self) -> bool:
+        return bool(self.references or self.reference_field)
 
     def uses(self, placeholder: str) -> bool:
         return any(name == placeholder for _, name, _, _ in string.Formatter().parse(self.template or ""))
@@ -112,6 +124,7 @@ class Sample:
     listed_caption: str | None  # from a table
     label: str = ""  # stands for the folder, where the media's name has none: the source's own name, or a class
     row: int = 0  # the `row_mark` of its row in --captions
+    reference: Member | None = None  # the picture of which this one is an edit
 
     @property
     def folder(self) -> str:
@@ -122,11 +135,7 @@ class Sample:
             return Caption(listed, [])
 
         def lacks_field(sidecar: Member) -> bool:
-            return (
-                rules.fields != CAPTION_FIELDS
-                and text_suffix(sidecar.name) != "json"
-                and not rules.names_field(sidecar.name)
-            )
+            return rules.chosen and text_suffix(sidecar.name) != "json" and not rules.names_field(sidecar.name)
 
         for sidecar in sorted(self.sidecars, key=lacks_field):
             text, notes = _read_sidecar(sidecar, rules)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 CAPTION_FIELDS = ("caption", "text", "txt", "prompt")
+EDIT_FIELDS = ("instruction", "edit_prompt", *CAPTION_FIELDS)
 FILE_FIELDS = (
     *("file_name", "filename", "file", "image", "video", "path"),
     *(
@@ -12,7 +13,7 @@ FILE_FIELDS = (
         for kind in ("image", "img", "video")
         for part in ("path", "file_name", "filename", "file", "name")
     ),
-    *("file_path", "filepath", "media_path", "img"),
+    *("file_path", "filepath", "media_path", "img", "result", "target", "target_image", "edited_image"),
 )
 KEY_FIELDS = ("__key__", "key", "image_url", "url", "name", "image_id", "id")  # which may mean something else
 NAME_FIELDS = FILE_FIELDS + KEY_FIELDS

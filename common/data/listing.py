@@ -72,11 +72,21 @@ def _place_of(member: Member) -> bytes:
 
 
 def _sample(kind: type[Member], key: str, media: list[Any], sidecars: list[list[Any]], *rest: Any) -> Sample:
-    return Sample(key, kind(*media), tuple(kind(*sidecar) for sidecar in sidecars), *rest)
+    listed, label, row, reference = rest
+    beside = tuple(kind(*sidecar) for sidecar in sidecars)
+    return Sample(key, kind(*media), beside, listed, label, row, reference and Member(*reference))
 
 
 def _row(sample: Sample) -> list[Any]:
-    return [sample.key, sample.media, sample.sidecars, sample.listed_caption, sample.label, sample.row]
+    return [
+        sample.key,
+        sample.media,
+        sample.sidecars,
+        sample.listed_caption,
+        sample.label,
+        sample.row,
+        sample.reference,
+    ]
 
 
 class _Lister:
@@ -86,6 +96,8 @@ class _Lister:
         self.root = root
         self.rules = rules
         self.kind = Member if root.is_dir() else ZipMember
+        if self.kind is ZipMember and rules.reference_field and not rules.table:
+            raise UserError(f"--reference-field can't find pictures within {root}: unpack it")
         self.summary = Summary()
         self.skips: list[Skip] = []
         self.unpaired: list[tuple[tuple[Any, ...], Skip]] = []  # each with its rank: a fingerprint has their order
@@ -245,7 +257,8 @@ def _fingerprint(samples: list[Sample], skips: list[Skip], rules: CaptionRules) 
     files = [([(m.name, m.size, m.modified) for m in (s.media, *s.sidecars)], s.listed_caption) for s in samples]
     rows = [sample.row for sample in samples if sample.row]
     labels = list(filter(rules.label_counts, dict.fromkeys(sample.folder for sample in samples)))
-    state = (files, skips, *filter(None, (rows, labels)))  # as released, where the last two don't apply
+    references = [(each.size, each.modified) for each in (sample.reference for sample in samples) if each]
+    state = (files, skips, *filter(None, (rows, labels, references)))  # as released, where these three don't apply
     return hashlib.sha256(ascii(state).encode()).hexdigest()[:24]
 
 
@@ -316,5 +329,7 @@ def list_once(
     name = hashlib.sha256(ascii((LAYOUT, os.fspath(folder))).encode()).hexdigest()[:16]
     store = out / "listings" / name
     with locks.hold(store / ".lock", folder, patience=math.inf):
-        summary = (_stored(store, size, rules) if reuse else None) or _list(folder, out, size, rules, store, history)
+        summary = (_stored(store, size, rules) if reuse and not rules.pairs else None) or _list(
+            folder, out, size, rules, store, history
+        )
     return store, summary

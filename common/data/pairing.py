@@ -5,12 +5,13 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..console import warn
 from ..errors import UserError
 from .captions import CAPTION_SUFFIXES, CaptionRules, Fields, Sample, text_suffix
 from .members import MEDIA_SUFFIXES, TAR, Member, Skip, is_litter, plain_name, suffix, without_fields
+from .references import ParallelFolder, file_member
 from .table_index import row_mark
 from .table_paths import anchor, match_rows
 from .tables import TABLES, Row, read_table
@@ -26,7 +27,7 @@ def is_table(name: str) -> bool:
 def table_rows(table: Member, rules: CaptionRules, skips: list[Skip], exists: Callable[[str], bool]) -> list[Row]:
     """Of a table within a source, whose pictures may have captions of their own if it fails."""
     try:
-        rows = read_table(table, rules.fields, rules.encoding, skips)
+        rows = read_table(table, rules.fields, rules.encoding, skips, rules.reference_field)
         return anchor(rows, [rows[0].folder], exists)
     except (ValueError, UserError) as error:
         warn(f"cannot use {table.name}: {error}")
@@ -45,6 +46,15 @@ def make_keys_unique(samples: Iterable[Sample]) -> None:
         sample.key += f"~{keys[sample.key]}" if keys[sample.key] > 1 else ""
 
 
+def _take_row(sample: Sample, row: Row, root: str, members: Mapping[str, Member]) -> None:
+    """A reference's path starts where the row's own does. members: an archive's, whose rows name nothing outside."""
+    sample.listed_caption = row.caption
+    if row.reference:
+        name = row._replace(path=row.reference).name
+        on_disk = os.path.isdir(root) or os.path.isabs(row.folder)
+        sample.reference = file_member(name, os.path.join(root, name)) if on_disk else members.get(name)
+
+
 def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> None:
     """--captions wins over all else. Its other rows may be another source's, so they are no skips here."""
     if not rules.table:
@@ -56,7 +66,7 @@ def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> No
     matched, _ = match_rows(rows, names, root)
     for sample in samples:
         if row := matched.get(sample.media.name):
-            sample.listed_caption = row.caption
+            _take_row(sample, row, root, {})
             sample.row = row_mark(row)
 
 
@@ -72,6 +82,10 @@ def pair(
     samples = [sample for found, _ in parts for sample in found]
     make_keys_unique(samples)
     apply_table(samples, rules, root)
+    if rules.references:
+        parallel = ParallelFolder(rules.references)
+        for sample in samples:
+            sample.reference = parallel.find(sample.media.name)
     skips = [skip for _, skips in parts for skip in skips]
     if rules.template and TAR.search(root):  # it would make a sample of each mask
         others = _other_pictures(samples)
@@ -142,13 +156,12 @@ def _add_fields(samples: list[Sample], spare: list[Member], rules: CaptionRules)
     fields = collections.defaultdict(list)
     for member in spare:
         fields[without_fields(member.name)].append(member)
-    chosen = rules.fields != CaptionRules().fields
     for key, members in fields.items():
         main = _main_picture(key, groups[key])
         if main is None or len({member.name for member in members}) < len(members):
             continue
         has_text = any(text_suffix(sidecar.name) != "json" for sidecar in main.sidecars)
-        if has_text and not chosen:
+        if has_text and not rules.chosen:
             continue
         texts = [m for m in members if rules.names_field(m.name) or posixpath.splitext(m.name)[0] == key]
         texts += [m for m in members if text_suffix(m.name) == "json" and m not in texts]
@@ -187,9 +200,10 @@ def _pair_archive(
         _add_fields(samples, unclaimed, rules)
     matched, unmatched = match_rows(rows, (member.name for member in media), root)
     label = source_label(root)
+    by_name = {member.name: member for member in media}
     for sample in samples:
         if row := matched.get(sample.media.name):
-            sample.listed_caption = row.caption
+            _take_row(sample, row, root, by_name)
         if "/" not in sample.media.name:
             sample.label = label
     return samples, skips + [Skip(member.name, "no picture") for member in spare()] + unmatched

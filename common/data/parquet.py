@@ -59,6 +59,7 @@ class _Columns:
     texts: list[str]  # that may hold the name or the caption
     label: str | None
     classes: list[str]
+    reference: str | None
 
 
 def _inner_names(kind: Any) -> list[str]:
@@ -84,7 +85,11 @@ def _choose_columns(schema: Any, name: str, rules: CaptionRules) -> _Columns:
     embedded = [field.name for field in schema if "bytes" in _inner_names(field.type)]
     raw = [field.name for field in schema if "binary" in str(field.type)[:12] and column(field.name) not in captions]
     media = embedded + raw
-    main = _main_column(embedded or raw, media, schema.names, name, rules.image_column)
+    reference = next((each for each in media if column(each) == column(rules.reference_field or "")), None)
+    if rules.reference_field and not reference:
+        raise UserError(f"{name} has pictures in {' and '.join(media)}: give one of these as --reference-field")
+    embedded, raw = ([each for each in kind if each != reference] for kind in (embedded, raw))
+    main = _main_column(embedded or raw, embedded + raw, schema.names, name, rules.image_column)
     texts = [
         field.name
         for field in schema
@@ -94,7 +99,7 @@ def _choose_columns(schema: Any, name: str, rules: CaptionRules) -> _Columns:
     classes = {key: value["names"] for key, value in described.items() if isinstance(value, dict) and "names" in value}
     labels = [each for each in schema.names if column(each) in LABEL_COLUMNS] + list(classes)
     label = next(iter(labels), None)
-    return _Columns(main, [each for each in embedded if each != main], texts, label, classes.get(label, []))
+    return _Columns(main, [each for each in embedded if each != main], texts, label, classes.get(label, []), reference)
 
 
 def _label(value: Any, classes: list[str]) -> str:
@@ -113,7 +118,7 @@ def _caption(record: dict[str, Any], rules: CaptionRules) -> str | None:
 
 
 def _records(file: Any, groups: range, columns: _Columns) -> Iterator[Any]:
-    names = list(dict.fromkeys(filter(None, [columns.media, columns.label, *columns.texts])))
+    names = list(dict.fromkeys(filter(None, [columns.media, columns.reference, columns.label, *columns.texts])))
     for group in groups:
         for batch in file.iter_batches(ROWS_AT_ONCE, [group], names, use_threads=False):
             yield from parquet_rows(batch)
@@ -166,8 +171,11 @@ def read_parquet(
                 if media is None:
                     skips.append(Skip(media_name, "no picture", f"row {number} has none"))
                     continue
+                reference = _store(record.pop(columns.reference, None), media_name, spool, beside)
                 label = _label(record.get(columns.label or ""), columns.classes) or ("" if "/" in media_name else stem)
-                samples.append(Sample(posixpath.splitext(media_name)[0], media, (), _caption(record, rules), label))
+                samples.append(
+                    Sample(posixpath.splitext(media_name)[0], media, (), _caption(record, rules), label, 0, reference)
+                )
     except Exception as error:  # pyarrow raises all kinds of things on damaged files
         if not _is_damage(error):
             raise

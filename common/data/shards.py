@@ -19,7 +19,8 @@ from .open_files import KeptFile, OpenFile, stamp
 
 FORMAT_VERSION = 2
 REQUIRED = ("latents", "t5_ids", "t5_mask")
-CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", "repeats")  # what training reads by rows
+SINCE_VERSION_2 = ("repeats", "reference_latents", "references")
+CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", *SINCE_VERSION_2)  # what training reads by rows
 MAY_BE_COMPRESSED = ("captions", "keys")
 REMAKE = "run prep_latents.py again with --verify if that made it, or else restore it"
 SCAN_BYTES = 1 << 24

@@ -81,7 +81,12 @@ def _anchor(rows: list[Row], roots: list[str]) -> list[Row]:
 
 
 def index_table(
-    path: Path, out: Path, fields: tuple[str, ...], encoding: str | None, folders: list[Path]
+    path: Path,
+    out: Path,
+    fields: tuple[str, ...],
+    encoding: str | None,
+    folders: list[Path],
+    reference_field: str | None,
 ) -> TableIndex:
     """folders: those among the sources."""
     path = Path(os.path.abspath(path))
@@ -90,13 +95,16 @@ def index_table(
         raise UserError(f"--captions {path} is not a file")
     with open(path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    name = hashlib.sha256(ascii((str(path), digest, fields, encoding, roots)).encode()).hexdigest()[:16]
+    identity = ascii((str(path), digest, fields, encoding, roots, reference_field))
+    name = hashlib.sha256(identity.encode()).hexdigest()[:16]
     database = out.absolute() / "listings" / "captions" / f"{name}.sqlite"
     with locks.hold(database.with_name(".lock"), path, patience=math.inf):
         if not database.exists():
             skips: list[Skip] = []
             try:
-                rows = read_table(Member(str(path), str(path), 0, path.stat().st_size), fields, encoding, skips)
+                rows = read_table(
+                    Member(str(path), str(path), 0, path.stat().st_size), fields, encoding, skips, reference_field
+                )
             except ValueError as error:
                 raise UserError(f"cannot use --captions {path}: {error}") from error
             _write(database, _anchor(rows, roots), skips)

@@ -30,6 +30,7 @@ class Row(NamedTuple):
     folder: str  # that `path` is relative to
     shared: int  # how many leading folders all the table's paths have in common
     anchored: bool = False  # other rows of its table lead straight to their files, so this one must too
+    reference: str | None = None  # a path too
 
     @property
     def name(self) -> str:
@@ -163,9 +164,12 @@ def _shared_folders(paths: list[str]) -> int:
     return len(posixpath.commonprefix([path.split("/")[:-1] for path in paths]))
 
 
-def read_table(table: Member, fields: tuple[str, ...], encoding: str | None, skips: list[Skip]) -> list[Row]:
+def read_table(
+    table: Member, fields: tuple[str, ...], encoding: str | None, skips: list[Skip], reference_field: str | None = None
+) -> list[Row]:
     """Adds the bad rows to `skips`. A ValueError says why none can be used."""
     captions: dict[str, str] = {}
+    references: dict[str, str] = {}
     records = _records(table, fields, encoding, skips)
     first = list(itertools.islice(records, COLUMNS_WITHIN))
     columns = list(dict.fromkeys(name for _, record in first if isinstance(record, dict) for name in record))
@@ -174,7 +178,9 @@ def read_table(table: Member, fields: tuple[str, ...], encoding: str | None, ski
             "it has no readable row" + (f": line {first[0][0]} gives {first[0][1]}"[:200] if first else "")
         )
     found = f"its columns are {', '.join(columns)[:300]}"
-    naming = name_fields(columns)
+    if reference_field and column(reference_field) not in map(column, columns):
+        raise ValueError(f"it has no {reference_field} ({found}): give the right one as --reference-field")
+    naming = tuple(field for field in name_fields(columns) if field != column(reference_field or ""))
     if not naming:
         raise ValueError(f"no row has a file name ({found}): call that column file_name")
     if naming[0] in KEY_FIELDS:
@@ -190,8 +196,10 @@ def read_table(table: Member, fields: tuple[str, ...], encoding: str | None, ski
         caption = caption_of(record, fields)
         if caption and captions.setdefault(_path(name), caption) != caption:
             skips.append(Skip(where, "bad metadata line", f"a second caption for {_path(name)}"))
+        elif reference_field and (reference := name_of(record, [reference_field])):
+            references[_path(name)] = _path(reference)
     if not captions:
         raise ValueError(f"no row has text in {' or '.join(fields)} ({found}): give the right one as --caption-field")
     folder = posixpath.dirname(table.name)
     shared = _shared_folders(list(captions))
-    return [Row(path, caption, folder, shared) for path, caption in captions.items()]
+    return [Row(path, caption, folder, shared, False, references.get(path)) for path, caption in captions.items()]

@@ -321,6 +321,26 @@ def load_dit(
     return model.eval()
 
 
+def write_tensors(folder: Path, stem: str, sizes: Mapping[str, int], read: Callable[[str], Tensor]) -> None:
+    """As safetensors files of a bounded size, with an index if there are several. They are read in `sizes`' order."""
+    parts: list[list[str]] = [[]]
+    filled = 0
+    for name, size in sizes.items():
+        if filled + size > FILE_BYTES and parts[-1]:
+            parts.append([])
+            filled = 0
+        parts[-1].append(name)
+        filled += size
+    files: dict[str, str] = {}
+    for i, names in enumerate(parts, start=1):
+        file = f"{stem}-{i:05d}-of-{len(parts):05d}.safetensors" if parts[1:] else f"{stem}.safetensors"
+        save_file({name: read(name).cpu().contiguous() for name in names}, folder / file)
+        files |= dict.fromkeys(names, file)
+    if parts[1:]:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
 def model_record(fields: Mapping[str, Any], pipeline: Mapping[str, Any]) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **fields, "pipeline": pipeline}
 
@@ -333,13 +353,6 @@ def save_weights(
     folder: Path, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]
 ) -> None:
     """Writes a model folder, holding one file's tensors at a time. All ranks call; rank 0 writes."""
-    parts: list[list[str]] = [[]]
-    size = 0
-    for name, tensor in tensors.items():
-        if (size := size + tensor.nbytes) > FILE_BYTES and parts[-1]:
-            parts.append([])
-            size = tensor.nbytes
-        parts[-1].append(name)
     if not is_main():
         for tensor in tensors.values():
             fsdp.gather(tensor)
@@ -347,13 +360,7 @@ def save_weights(
         sweep(folder)
         with atomic(folder) as draft:
             draft.mkdir()
-            files: dict[str, str] = {}
-            for i, names in enumerate(parts, start=1):
-                file = f"model-{i:05d}-of-{len(parts):05d}.safetensors" if parts[1:] else "model.safetensors"
-                save_file({name: fsdp.gather(tensors[name]).cpu().contiguous() for name in names}, draft / file)
-                files |= dict.fromkeys(names, file)
-            if parts[1:]:
-                (draft / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}, indent=1))
-            record = model_record(fields, pipeline)
-            (draft / "config.json").write_text(json.dumps(record, indent=1) + "\n")
+            sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
+            write_tensors(draft, "model", sizes, lambda name: fsdp.gather(tensors[name]))
+            (draft / "config.json").write_text(json.dumps(model_record(fields, pipeline), indent=1) + "\n")
     ranks.barrier()

@@ -97,7 +97,7 @@ def _load(model: nn.Module, init: str | None, seed: int, device: torch.device) -
 
 
 @functools.cache
-def _as_family(name: str) -> Family:
+def as_family(name: str) -> Family:
     family = FAMILIES[name]
     return Family(
         configure=functools.partial(_configure, family),
@@ -121,4 +121,4 @@ def choose_family(model: str | Path | None) -> Family:
         return DIT
     read_settings(model)  # which refuses an unknown pipeline by its name
     published = family_of(read_record(model), model)
-    return _as_family(published.name) if published else DIT
+    return as_family(published.name) if published else DIT

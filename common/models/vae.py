@@ -26,7 +26,7 @@ class VAE:
     def __init__(self, model: Any = None) -> None:
         self.model, self.kind = model, type(model).__name__
         self.channels, self.spatial, self.temporal = 3, 1, 1
-        self._fold = 1  # the side of the latent cells that are stacked into channels
+        self.fold = 1  # the side of the latent cells that are stacked into channels
         if model is None:
             return
         model.eval().requires_grad_(False)
@@ -39,9 +39,9 @@ class VAE:
             self.channels, self.spatial = config.latent_channels, 2 ** (len(levels) - 1)
         mean, std = config.get("latents_mean"), config.get("latents_std")
         if self.kind == "AutoencoderKLFlux2":  # it normalises each place of a 2 x 2 cell on its own
-            self._fold = config.patch_size[0]
-            self.channels *= self._fold**2
-            self.spatial *= self._fold
+            self.fold = config.patch_size[0]
+            self.channels *= self.fold**2
+            self.spatial *= self.fold
             mean, std = model.bn.running_mean.float(), (model.bn.running_var.float() + config.batch_norm_eps).sqrt()
         elif mean is None or std is None:
             mean, std = config.get("shift_factor") or 0.0, 1.0
@@ -64,6 +64,10 @@ class VAE:
     def patch(self) -> int:
         """The side of a DiT patch that suits these latents: 16 pixels a token, or 8 for raw pixels."""
         return 8 if self.model is None else 1 if self.spatial >= 16 else 2
+
+    def normalisation(self) -> tuple[list[float], list[float]]:
+        """(mean, scale), for each channel or for all: a latent is (the encoder's output - mean) * scale."""
+        return self._mean.flatten().tolist(), self._scale.flatten().tolist()
 
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         """(C, T, H, W). Refuses sizes of which the VAE would silently drop a part."""
@@ -93,7 +97,7 @@ class VAE:
             out = self.model.encode(x)[0]
             if not isinstance(out, Tensor):
                 out = out.mode() if generator is None else out.sample(generator)
-            return F.pixel_unshuffle(out, self._fold) if self._fold > 1 else out
+            return F.pixel_unshuffle(out, self.fold) if self.fold > 1 else out
 
         return (self._run(mean, pixels) - self._mean) * self._scale
 
@@ -102,7 +106,7 @@ class VAE:
         """`decoder` stands in for the model's own: it gets the latents with the normalisation undone."""
 
         def own(z: Tensor) -> Tensor:
-            return self.model.decode(F.pixel_shuffle(z, self._fold) if self._fold > 1 else z)[0]
+            return self.model.decode(F.pixel_shuffle(z, self.fold) if self.fold > 1 else z)[0]
 
         pixels = latents.float()
         if self.model is not None:

@@ -100,7 +100,8 @@ def _shape(item: Item, decoder: Decoder) -> tuple[int, ...]:
     kept = facts_of(item).kept
     if not kept:
         return item.pixels.shape
-    return (*map(int, kept.group.split("x")), 3) if kept.group else (1, *decoder.shapes[0], 3)
+    frames, height, width = map(int, kept.group.split("x")) if kept.group else (1, *decoder.shapes[0])
+    return frames + CaptionRules.of(decoder.fields).pairs, height, width, 3
 
 
 def read_batches(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from ..data.captions import CaptionRules, Fields, Sample
 from ..data.fields import CAPTION_FIELDS
@@ -31,14 +32,14 @@ OPEN_VIDEOS = 16
 class Item(NamedTuple):
     key: str
     caption: str
-    pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give
+    pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give; an edit's reference is a second frame
 
 
 @dataclass(frozen=True)
 class Facts:
     """What a shard and its report record of an item."""
 
-    digest: str = ""  # of the file's bytes
+    digest: str = ""  # of the file's bytes, followed by that of its reference's
     repeats: int = 1
     rate: float | None = None  # of a clip
     notes: list[Skip] = field(default_factory=list)
@@ -70,6 +71,16 @@ def _kept(sample: Sample, caption: str, facts: Facts, earlier: Encoded) -> Itera
         yield skip._replace(name=sample.key + skip.name if skip.name else sample.media.name)
 
 
+def _open(media: Member) -> tuple[Image.Image, tuple[int, int], str]:
+    """A picture that is not yet decoded, its (height, width), and its file's digest."""
+    if media.size > MAX_PICTURE_BYTES:
+        raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
+    data = media.read()
+    image, size = open_picture(io.BytesIO(data))
+    image.decodermaxblock = len(data)  # in one piece: it is in memory already
+    return image, size, digest_of(data)
+
+
 def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
     """(height, width) of about size * size pixels, in multiples of `align`, from square to `max_aspect`."""
     shapes = {(size, size)}
@@ -99,6 +110,8 @@ class Decoder:
             rules = CaptionRules.of(self.fields)
             caption, notes = sample.read_caption(rules)
             facts = Facts(repeats=rules.read_folder(sample.folder)[0] or 1, notes=notes)
+            if rules.pairs and not sample.reference:
+                raise Unusable("no reference")
             if earlier:
                 yield from _kept(sample, caption, facts, earlier)
             elif self._is_video(sample.media):
@@ -129,18 +142,22 @@ class Decoder:
         return suffix(media.name) in video.SUFFIXES or bool(video.SIGNATURE.match(head))
 
     def _picture(self, sample: Sample, caption: str, facts: Facts) -> Iterator[Item | Skip]:
-        if sample.media.size > MAX_PICTURE_BYTES:
-            raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
-        data = sample.media.read()
-        facts = replace(facts, digest=digest_of(data))
-        image, size = open_picture(io.BytesIO(data))
-        image.decodermaxblock = len(data)  # in one piece: it is in memory already
+        image, size, digest = _open(sample.media)
         if self.frames > 1 and video.is_animation(image):
-            yield from self._clips(video.Animation(image, self.background), sample.key, caption, facts)
+            movie = video.Animation(image, self.background)
+            yield from self._clips(movie, sample.key, caption, replace(facts, digest=digest))
             return
-        pixels = decode_picture(image, self.bucket(*size), self.exact, self.background).numpy()
-        del image, data  # the generator outlives the work, and would keep the full-size picture
-        yield _item(sample.key, caption, pixels.transpose(1, 2, 0)[None], facts)
+        shape = self.bucket(*size)
+        frames = [self._pixels(image, shape)]
+        if sample.reference:
+            image, _, other = _open(sample.reference)
+            frames.append(self._pixels(image, shape))
+            digest += other
+        del image  # the generator outlives the work, and would keep the full-size picture
+        yield _item(sample.key, caption, np.stack(frames), replace(facts, digest=digest))
+
+    def _pixels(self, image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
+        return decode_picture(image, shape, self.exact, self.background).numpy().transpose(1, 2, 0)
 
     def _video(self, sample: Sample, caption: str, facts: Facts) -> Iterator[Item | Skip]:
         if self.frames == 1:
@@ -192,7 +209,7 @@ def decode_all(
     """What `decoder` makes of every sample, in an order that does not depend on `at_once`."""
 
     def job(sample: Sample) -> tuple[Sample, Encoded | None]:
-        return sample, earlier.find(sample.media) if earlier else None
+        return sample, earlier.find(sample) if earlier else None
 
     # Both are generators, so that the wait falls on one of interleave's threads.
     def clip_by_clip(sample: Sample) -> Iterator[Item | Skip]:

@@ -11,12 +11,13 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from ..data.captions import Sample
 from ..data.history import BY_KEY, is_of_clips, sample_key
-from ..data.members import Member, Skip
+from ..data.members import Skip
 from ..data.shards import Shard, is_sound, read_texts
 from ..media.pictures import Unusable
 
-ENCODED = ("latents", "dino")
+ENCODED = ("latents", "dino", "reference_latents", "references")
 AFTER_SOME_CLIPS = ("cut-off video", "gaps in video", "corrupt")
 DIGEST_CHARS = 16
 
@@ -68,11 +69,13 @@ class EarlierShard:
             encoded.skips = skips[key] if encoded.rate else []
             self._by_digest[encoded.digest] = encoded
 
-    def find(self, media: Member) -> Encoded | None:
+    def find(self, sample: Sample) -> Encoded | None:
         if not self._by_digest:
             return None
-        with contextlib.suppress(OSError, Unusable), media.open() as file:  # decoding will meet the error too
-            return self._by_digest.get(digest_of(file))
+        with contextlib.suppress(OSError, Unusable), sample.media.open() as file:  # decoding will meet the error too
+            return self._by_digest.get(
+                digest_of(file) + (digest_of(sample.reference.read()) if sample.reference else "")
+            )
         return None
 
     def read(self, place: Place) -> dict[str, np.ndarray]:

@@ -27,6 +27,8 @@ from .flags import Flags
 from .ledger import Cache
 from .report import Report
 
+LATENTS = ("latents", "reference_latents")
+
 
 class Encoder:
     """The models, and a batch's way through them: `start` queues the GPU's work and `finish` collects it."""
@@ -41,6 +43,7 @@ class Encoder:
         self.clip = None if flags.clip == "none" else Tokenizer(flags.clip, flags.clip_len)
         self.teacher = Teacher(flags.dino, device, dtype) if flags.dino else None
         self.grouped = flags.buckets or flags.frames > 1
+        self.pairs = flags.pairs
         self.encoded = 0  # samples so far, and those that an earlier shard had
         self.kept = 0
 
@@ -50,7 +53,11 @@ class Encoder:
     def start(self, pixels: Tensor) -> tuple[dict[str, Tensor], torch.cuda.Event | None]:
         """-> arrays on the host, and the event after which they are filled."""
         pixels = self.upload(pixels)
-        arrays = {"latents": self.vae.encode(pixels)}
+        arrays = {}
+        if self.pairs:
+            pixels, references = pixels.split(1, dim=2)
+            arrays["reference_latents"] = self.vae.encode(references)
+        arrays["latents"] = self.vae.encode(pixels)
         if self.teacher:
             grid = patch_grid(arrays["latents"].shape[3:], self.vae.patch)[1:]
             arrays["dino"] = self.teacher(pixels[:, :, :: self.vae.temporal], grid)
@@ -64,16 +71,21 @@ class Encoder:
         def is_finite(row: int) -> bool:
             return all(np.isfinite(view[row]).all() for view in views.values())
 
+        frames = batch.room.shape[1] - self.pairs
         found = {}
         for row, place in enumerate(batch.fresh):
             if not is_finite(row):
-                arrays["latents"][row] = self.vae.encode_in_fp32(self.upload(batch.pixels[row, None]))[0]
+                pixels = self.upload(batch.pixels[row, None])
+                for name, part in zip(LATENTS, pixels.split(frames, dim=2)):
+                    arrays[name][row] = self.vae.encode_in_fp32(part)[0]
                 if not is_finite(row):
                     batch.report.add(Skip(batch.keys[place], "non-finite latents"))
                     continue
-            found[place] = {name: view[row] for name, view in views.items()}
-            if batch.room.shape[1] == 1:
-                found[place]["latents"] = found[place]["latents"][:, 0]
+            found[place] = {
+                name: view[row, :, 0] if name in LATENTS and frames == 1 else view[row] for name, view in views.items()
+            }
+            if self.pairs:  # the text encoder looks at these
+                found[place]["references"] = batch.pixels[row, 1].numpy()
         return found
 
     def _tokens(self, captions: list[str], report: Report) -> dict[str, Any]:
@@ -114,7 +126,7 @@ class Encoder:
         if report.repeats:
             rows["repeats"] = np.array([facts[place].repeats for place in places], np.int32)
         frames, height, width = batch.room.shape[1:4]
-        writer.append(f"{frames}x{height}x{width}" if self.grouped else "", rows)
+        writer.append(f"{frames - self.pairs}x{height}x{width}" if self.grouped else "", rows)
 
         report.samples += len(places)
         self.encoded += len(fresh)
@@ -127,7 +139,8 @@ class Encoder:
 
     def preview(self, batch: Batch, out: Path) -> None:
         """Originals beside their reconstructions, so that a wrong VAE shows at once."""
-        originals = self.upload(batch.pixels[: 8 if batch.pixels.shape[1] == 1 else 1])
+        frames = batch.pixels.shape[1] - self.pairs
+        originals = self.upload(batch.pixels[: 8 if frames == 1 else 1, :frames])
         try:
             decoded = torch.cat([self.vae.decode(self.vae.encode(x[None]).half()) for x in originals]).clamp(-1, 1)
         except UserError as error:

@@ -25,6 +25,9 @@ class Flags:
     encoding: str | None
     repeats: bool | None
 
+    references: Path | None
+    reference_field: str | None
+
     size: int
     buckets: bool
     min_size: int
@@ -47,3 +50,7 @@ class Flags:
     batch: int
     prefetch: int
     workers: int | None
+
+    @property
+    def pairs(self) -> bool:
+        return bool(self.references or self.reference_field)

@@ -99,6 +99,8 @@ def _gather(out: Path, wanted: range, sources: int, table: TableIndex | None) ->
 def _cure(totals: _Totals) -> str:
     if "unusable metadata" in totals.reasons:
         return f"{totals.names['unusable metadata'][0]}: {totals.details['unusable metadata']}; "
+    if "no reference" in totals.reasons:
+        return "a reference has its result's name under --references, or its path in --reference-field; "
     return "give --caption TEMPLATE, --captions TABLE or --caption-field; " if "no caption" in totals.reasons else ""
 
 

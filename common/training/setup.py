@@ -41,10 +41,10 @@ def configure(flags: Flags, family: Family, settings: Settings | None) -> Config
     return family.configure(Request(flags.init, flags.model, flags.pooled_clip, bool(flags.token_drop)), settings)
 
 
-def build_sharded(
+def build_on_meta(
     flags: Flags, plan: Plan, family: Family, config: Config, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype
 ) -> nn.ModuleDict:
-    """Sharded and empty. The order matters: activation checkpointing, then compile, then FSDP."""
+    """The order matters: activation checkpointing, then compile, then FSDP."""
     with torch.device("meta"):
         model = nn.ModuleDict({DENOISER: family.build(config)})
         if plan.repa:
@@ -61,6 +61,14 @@ def build_sharded(
     for name, part in model.items():
         inner = blocks if name == DENOISER else []
         fsdp.shard(part, inner, mesh, dtype, plan.reshard_after_forward, flags.cpu_offload, flags.pin_memory)
+    return model
+
+
+def build_sharded(
+    flags: Flags, plan: Plan, family: Family, config: Config, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype
+) -> nn.ModuleDict:
+    """Sharded and empty."""
+    model = build_on_meta(flags, plan, family, config, teacher_dim, mesh, dtype)
     home = "cpu" if flags.cpu_offload else mesh.device_type
     if home == "cpu":
         fsdp.check_host_memory(model, copies=1 if flags.lora_rank else 4)  # weights, gradients, momenta and the EMA

@@ -1,0 +1,129 @@
+"""A model as the folders that diffusers' and transformers' `from_pretrained` load."""
+
+import dataclasses
+import math
+import re
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import UserError, loading
+from ..files import write_json
+from ..models import joyai
+from ..models.dit_files import Weights, write_tensors
+from ..models.encoders import T5_KINDS, load_frozen, text_config
+from ..models.known import EULER
+from ..models.settings import Settings
+from ..models.tokens import companion_folder
+from ..models.vae import VAE
+
+
+class Exported(NamedTuple):
+    weights: Weights
+    config: Any  # its family's
+    settings: Settings
+    vae: VAE
+    dtype: torch.dtype
+
+    @property
+    def pipeline(self) -> str | None:
+        """diffusers' class. It has none for a DiT that was trained here from scratch."""
+        if self.weights.family:
+            return self.weights.family.pipeline
+        if self.settings.template != joyai.TEMPLATE:
+            return None
+        return "JoyImageEditPlusPipeline" if self.settings.editing == "edit-plus" else "JoyImageEditPipeline"
+
+    @property
+    def transformer(self) -> str:
+        if self.weights.family:
+            return self.weights.family.transformer
+        return (self.pipeline or "JoyImageEditPipeline").replace("Pipeline", "Transformer3DModel")
+
+
+def check_expressible(model: Exported) -> None:
+    name = model.weights.name
+    if not model.weights.family and model.config.pooled_dim:
+        why = f"it was trained with --pooled-clip, and {model.transformer} has no input for a pooled caption"
+        raise UserError(f"diffusers can't express '{name}': {why}")
+    if model.weights.merger.for_clip and not model.config.pooled_dim:
+        raise UserError(f"a LoRA changes a CLIP, and '{name}' has none")
+
+
+def write_transformer(folder: Path, model: Exported) -> None:
+    """A file's worth of tensors at a time."""
+    weights = model.weights
+    if weights.family:
+        fields = model.config.fields
+        names = {name: name for name in weights.shapes}
+    else:
+        fields = dataclasses.asdict(model.config)
+        del fields["pooled_dim"], fields["prediction"]
+        names = {re.sub(r"\.(img|txt)_attn_", r".attn.\1_attn_", name): name for name in weights.shapes}
+
+    def read(name: str) -> torch.Tensor:
+        tensor = weights.read(names[name], slice(None)).to(model.dtype)
+        if not tensor.isfinite().all():
+            raise UserError(f"{name} is not finite in this precision: use --dtype bf16 or fp32")
+        return tensor
+
+    folder.mkdir()
+    sizes = {name: math.prod(weights.shapes[ours]) * model.dtype.itemsize for name, ours in names.items()}
+    write_tensors(folder, "diffusion_pytorch_model", sizes, read)
+    write_json(folder / "config.json", {"_class_name": model.transformer, **fields})
+
+
+def _encoder(setting: str, model: Exported) -> Any:
+    import transformers
+
+    name = model.settings[setting]
+    config = text_config(name)
+    if setting == "clip":
+        clip = load_frozen(transformers.CLIPTextModel, "CLIP model", name, model.dtype)
+        model.weights.merger.merge_into_clip(clip)
+        return clip
+    if config.model_type in T5_KINDS:
+        safe = torch.bfloat16 if model.dtype == torch.float16 else model.dtype  # T5's activations overflow fp16
+        return load_frozen(transformers.AutoModelForTextEncoding, "text encoder", name, safe)
+    kind = getattr(transformers, config.architectures[0]) if model.pipeline else transformers.AutoModel
+    return load_frozen(kind, "text encoder", name, model.dtype)
+
+
+def _scheduler(settings: Settings) -> Any:
+    import diffusers
+
+    config = settings.scheduler or {"_class_name": EULER}
+    if settings.shift:
+        key = "shift" if config["_class_name"] == EULER else "flow_shift"
+        config = config | {"use_dynamic_shifting": False, key: settings.shift}
+    return getattr(diffusers, config["_class_name"]).from_config(config)
+
+
+def write_parts(folder: Path, model: Exported) -> None:
+    """All but the transformer, one at a time. The VAE stays in fp32, since it is small and may overflow."""
+    from transformers import AutoTokenizer
+
+    settings = model.settings
+    index: dict[str, Any] = {"_class_name": model.pipeline, "transformer": ["diffusers", model.transformer]}
+
+    def save(name: str, part: Any) -> None:
+        part.save_pretrained(folder / name)
+        index[name] = [type(part).__module__.partition(".")[0], type(part).__name__]
+
+    if model.vae.model is not None:
+        save("vae", model.vae.model)
+    for setting, name in (model.weights.family.encoders if model.weights.family else {"t5": "text_encoder"}).items():
+        save(name, _encoder(setting, model))
+        with loading("tokenizer", settings[setting]):
+            tokenizer = AutoTokenizer.from_pretrained(companion_folder(settings[setting], "tokenizer"))
+        save(name.replace("text_encoder", "tokenizer"), tokenizer)
+    if not model.pipeline:
+        return
+    save("scheduler", _scheduler(settings))
+    if settings.template == joyai.TEMPLATE:
+        processor = companion_folder(str(settings.t5), "processor")  # copied, since loading it needs torchvision
+        shutil.copytree(processor, folder / "processor", ignore=shutil.ignore_patterns("*.safetensors*", "*.bin"))
+        index |= {"processor": ["transformers", "Qwen3VLProcessor"], "text_token_max_length": settings.t5_len}
+    write_json(folder / "model_index.json", index)

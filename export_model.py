@@ -1,0 +1,83 @@
+"""Writes a run, a checkpoint or a model with its LoRAs as a folder that plain diffusers loads.
+
+    python export_model.py --model run --out my-model
+    python export_model.py --model run/checkpoints/step_000004000 --dtype fp16 --out my-model
+    python export_model.py --model black-forest-labs/FLUX.1-dev --lora run/lora.safetensors:0.8 --out merged
+
+The folder's README.md is its model card, with the code that draws a picture. docs/export.md has the details.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from common import cli
+from common.console import log, warn
+from common.errors import UserError
+from common.export.cards import write_card
+from common.export.folders import Exported, check_expressible, write_parts, write_transformer
+from common.files import atomic, sweep
+from common.models.dit_files import Weights, read_settings
+from common.models.family import Request
+from common.models.stock_family import choose_family
+
+
+@dataclass(frozen=True)
+class Flags:
+    out: str
+    device: str
+    dtype: str
+
+    model: str
+    lora: Sequence[str]
+    vae: str | None
+    vae_config: str | None
+    t5: str | None
+    clip: str | None
+
+
+def make_parser() -> cli.Parser:
+    parser = cli.Parser(__doc__, out="exported", dtype_help="of the files; auto is bf16")
+    add = parser.add_argument_group("model").add_argument
+    add("--model", required=True, metavar="NAME|DIR", help="a run, a checkpoint, a pipeline or a hub name")
+    add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="merged in; repeat it for more")
+    for name in ("vae", "t5", "clip"):
+        add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
+    add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for, if not this one")
+    return parser
+
+
+def open_model(flags: Flags) -> Exported:
+    settings = read_settings(flags.model)
+    settings = settings.with_flags(vae=flags.vae, vae_config=flags.vae_config, t5=flags.t5, clip=flags.clip)
+    if not (settings.vae and settings.t5):
+        raise UserError(f"'{flags.model}' does not record its VAE and text encoder: give --vae and --t5")
+    config = choose_family(flags.model).configure(Request(flags.model, None), None)
+    vae = settings.load_vae()
+    settings = settings.measured(vae)
+    settings.check_fits(config)
+    dtype = cli.DTYPES["bf16" if flags.dtype == "auto" else flags.dtype]
+    return Exported(Weights(flags.model, flags.lora), config, settings, vae, dtype)
+
+
+@cli.command
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = Flags(**vars(make_parser().parse_args(argv)))
+    out = Path(flags.out).absolute()
+    if out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty: choose another --out")
+    if flags.device == "cuda":
+        warn("--device is not applied: an export needs no GPU")
+    model = open_model(flags)
+    check_expressible(model)
+    sweep(out)
+    with atomic(out) as draft:
+        draft.mkdir()
+        write_transformer(draft / "transformer", model)
+        write_parts(draft, model)
+        write_card(draft, out.name, model)
+    log(f"the model is in {out}, in {cli.dtype_name(model.dtype)}: its README.md shows how to load it")
+
+
+if __name__ == "__main__":
+    main()
