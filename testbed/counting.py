@@ -20,17 +20,44 @@ class Memory(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.live: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._sizes: dict[int, int] = {}  # by the storage's id
+        self._alive = 0
         self.peak = 0
+
+    def _record(self, key: int, size: int) -> None:
+        self._alive += size - self._sizes.get(key, 0)
+        self._sizes[key] = size
+        self.peak = max(self.peak, self._alive)
+
+    def _forget(self, key: int) -> None:
+        self._alive -= self._sizes.pop(key)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        self.live.update(set(_storages(result)) - set(_storages(args)))
-        self.peak = max(self.peak, self.now())
+        for storage in set(_storages(result)) - set(_storages(args)):
+            if id(storage) not in self._sizes:
+                weakref.finalize(storage, self._forget, id(storage))
+            self._record(id(storage), storage.nbytes())
         return result
 
+    def __enter__(self) -> Any:
+        """FSDP frees a storage by resizing it, which is no operation."""
+        resize = self._resize = torch.UntypedStorage.resize_
+
+        def counted(storage: Any, size: int) -> Any:
+            if id(storage) in self._sizes:
+                self._record(id(storage), size)
+            return resize(storage, size)
+
+        torch.UntypedStorage.resize_ = counted  # type: ignore[assignment, method-assign]
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
+        super().__exit__(*error)
+
     def now(self) -> int:
-        return sum(storage.nbytes() for storage in self.live)  # FSDP frees a storage by resizing it
+        return self._alive
 
 
 class FusedAttention(torch.overrides.TorchFunctionMode):

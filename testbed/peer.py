@@ -60,6 +60,25 @@ def cache_dit_ulysses(model: Any) -> Any:
     return model
 
 
+def cache_dit_pipeline(pipe: Any) -> Any:
+    """A FLUX or Wan pipeline, changed in place to share its tokens over all ranks.
+
+    cache-dit rewrites the class of the attention processors, so this pipeline's get a subclass and the rest are spared.
+    """
+    import cache_dit
+
+    processors = pipe.transformer.attn_processors.values()
+    kind = type(next(iter(processors)))
+    stock_call = kind.__call__
+    how = cache_dit.ParallelismConfig(ulysses_size=dist.get_world_size())
+    cache_dit.enable_cache(pipe, parallelism_config=how, attention_backend="native")
+    patched = type(kind.__name__, (kind,), {"__call__": kind.__call__})
+    kind.__call__ = stock_call
+    for processor in processors:
+        processor.__class__ = patched
+    return pipe
+
+
 def cache_dit_dbcache(model: Any, threshold: float, steps: int) -> None:
     """At its fastest: one block decides, 4 steps warm up, and TaylorSeer forecasts. Each branch is a call."""
     import cache_dit

@@ -13,12 +13,15 @@ from safetensors.torch import load_file
 import prep_latents
 import sample_dit
 import train_dit
+from common.models.dit import PRESETS, DiTConfig
+from common.models.dit_family import DIT
 from common.models.stock_family import choose_family
 from common.runtime import fsdp, ranks
 from common.sampling import load_pipeline
 from common.training.objective import DENOISER
 from common.training.quality import kernel_distance
 from common.training.setup import set_up
+from testbed import lora_memory
 from testbed.family_models import MAKERS, run_upstream
 from testbed.local_ranks import run_ranks
 from tests.helpers import build, call, error, metric, picture, pngs, refusal, seeded, train, write_pictures, write_video
@@ -239,3 +242,9 @@ def test_the_distance_has_no_bias_and_sees_a_shift():
         equal = distances(count, 0)
         assert equal.mean().abs() < 3 * equal.std() / 200**0.5
     assert distances(200, 0.5).min() > equal.max()
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_the_dry_runs_memory_is_a_little_above_the_count(size):
+    found = lora_memory.count(DIT, DiTConfig(**PRESETS["16B"] | {"num_layers": 5}), (1, 128, 128), 128, size)
+    assert 1 < found["estimated"] / found["counted"] < 1.2
