@@ -1,6 +1,6 @@
 """FLUX.1 and Wan on 2 CPU ranks of one thread each, from prompt to latent, beside their pipelines under cache-dit.
 
-python -m benchmarks.family_ranks     # random weights; width 768, 4 blocks, 1,024 + 512 tokens. It needs an idle machine.
+python -m benchmarks.family_ranks     # random weights; width 768, 4 blocks, 1,024 + 512 tokens; an idle machine
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""The library behind the five scripts, also importable as `diffusion_stages`. docs/architecture.md has the map."""
+"""The library behind the scripts, also importable as `diffusion_stages`. docs/architecture.md has the map."""
 
 from .compat import imports as _imports
 
