@@ -1,6 +1,7 @@
 """Builds checked TensorRT engines from a DiT, SDXL, any ONNX file, or a manifest of ONNX files.
 
     python build_trt.py --dit run/model --batch 1:4:8 --out engines
+    python build_trt.py --dit jdopensource/JoyAI-Image-Edit-Diffusers --batch 1 --references 1 --out engines
     python build_trt.py --sdxl stabilityai/stable-diffusion-xl-base-1.0 --height 768:1024:1536 --out engines
     python build_trt.py --onnx model.onnx --axis batch=1:8:32 --shape mask=1:8:32x512
     python build_trt.py --manifest examples/anigen.toml --root /models --component all
@@ -10,6 +11,7 @@ A range is N or MIN:OPT:MAX. Engines that are up to date are skipped. docs/tenso
 
 import argparse
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -27,7 +29,9 @@ from common.errors import UserError, one_line
 from common.export.models import dit_export, unet_export, vae_export
 from common.export.onnx import Export, export_checked
 from common.files import NewerFormat, atomic, sweep, write_json
+from common.models import joyai
 from common.models.dit_files import Weights, load_dit, read_settings
+from common.models.joyai_text import MAX_STATES
 from common.models.vae import VAE
 from common.runtime import locks, ranks
 from common.runtime.hashes import hash_files
@@ -36,12 +40,13 @@ from common.sdxl.conditions import size_count
 from common.sdxl.files import load_sdxl
 from common.trt.builder import Builder
 from common.trt.engines import TOLERANCE, TYPES, OnnxEngine, TensorRTEngine, gpu_architecture, relative_error
-from common.trt.manifest import Component, read_manifest
+from common.trt.manifest import SUMMARY_FILE, Component, read_manifest, summarise
 from common.trt.ranges import Span, describe_interface, read_graph, resolve, span
 from common.trt.records import FORMAT_VERSION, onnx_path, read_record, record_path
 
-RANGES = ("batch", "frames", "height", "width", "text_len")
+RANGES = ("batch", "frames", "height", "width", "text_len", "references")
 USUAL_PROMPT_TOKENS = 64  # what an engine is tuned for where a template allows thousands
+USUAL_PICTURE_TOKENS = 1024  # what the text encoder makes of a megapixel
 # Makes an input and a function that gives the right outputs for it, and names that function.
 Reference = Callable[[], tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Tensor]], str]]
 
@@ -76,6 +81,7 @@ class Flags:
     width: Span | None
     frames: Span | None
     text_len: Span | None
+    references: Span | None
     export_only: bool
     config: str | None
     unet: str | None
@@ -98,7 +104,7 @@ class Flags:
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="engines")
     add = parser.add_argument_group("what to build").add_mutually_exclusive_group(required=True).add_argument
-    add("--dit", metavar="NAME|DIR", help="a model of train_dit.py, or any other that sample_dit.py takes")
+    add("--dit", metavar="NAME|DIR", help="a DiT of train_dit.py, its checkpoint, or JoyAI-Image")
     add("--sdxl", metavar="NAME|DIR", help="SDXL's UNet and VAE decoder")
     add("--onnx", type=Path, metavar="FILE", help="any ONNX file")
     add("--manifest", type=Path, metavar="FILE", help="a TOML list of ONNX files")
@@ -108,6 +114,7 @@ def make_parser() -> cli.Parser:
     add("--width", type=a_range, help="likewise")
     add("--frames", type=a_range, help="by default 1 up to the DiT's own")
     add("--text-len", type=a_range, help="in tokens; by default up to the DiT's own, or 77:77:231")
+    add("--references", type=a_range, help="pictures in an edit; the engine then edits too")
     add("--export-only", action="store_true", help="stop after the checked ONNX file; needs no TensorRT")
     sdxl_files.add_flags(add)
     add("--vae-config", metavar="NAME|DIR", help="with --dit: the model that a bare --vae file is for")
@@ -117,7 +124,7 @@ def make_parser() -> cli.Parser:
     add("--root", type=Path, default=Path(), metavar="DIR", help="what a manifest's paths are relative to")
     add("--component", default="all", metavar="NAME|all", help="which of a manifest's to build")
     add = parser.add_argument_group("builder").add_argument
-    add("--workspace-gib", type=cli.number(float, 0.001), default=6.0, help="scratch memory that a kernel may use")
+    add("--workspace-gib", type=cli.number(float, 0.001), default=16.0, help="scratch memory that a kernel may use")
     add("--opt-level", type=int, choices=range(6), default=4, help="higher builds longer and may run faster")
     add(
         "--target",
@@ -135,7 +142,7 @@ def check_flags(flags: Flags) -> None:
     """A flag that does not apply would be ignored, and the engine not be what was asked for."""
     ours = flags.dit or flags.sdxl
     applies: dict[str, object] = dict.fromkeys((*RANGES, "export_only", "config", "vae"), ours)
-    applies |= dict.fromkeys(("frames", "vae_config"), flags.dit)
+    applies |= dict.fromkeys(("frames", "vae_config", "references"), flags.dit)
     applies |= {"unet": flags.sdxl, "lora": ours, "linfusion": flags.sdxl, "shape": flags.onnx, "axis": flags.onnx}
     if idle := [name for name, fits in applies.items() if getattr(flags, name) and not fits]:
         raise UserError(f"--{idle[0].replace('_', '-')} does not apply to this kind of source (see --help)")
@@ -156,6 +163,8 @@ def stale(path: Path, wanted: dict[str, Any], force: bool) -> bool:
             log(f"{path} is made again: it has no readable record")
         return True
     wanted = json.loads(json.dumps(wanted))
+    if record.get("workspace_gib", math.inf) <= wanted.get("workspace_gib", 0):
+        del wanted["workspace_gib"]  # an engine that was built within less is within this limit too
     changed = [key.replace("_", " ") for key in wanted if record.get(key) != wanted[key]]
     if "engine_hash" in record and not changed and record["engine_hash"] != hash_files([path]):
         changed = ["file"]
@@ -198,10 +207,12 @@ def verify(plan: Path, record: dict[str, Any], reference: Reference, device: tor
 
 def build_engine(
     flags: Flags, builder: Builder, onnx: Path, plan: Path, record: dict[str, Any], reference: Reference
-) -> None:
+) -> bool:
+    """Returns False if it was up to date."""
     record = {"format_version": FORMAT_VERSION} | record | builder.settings
     decisive = {key: value for key, value in record.items() if key not in ("onnx_check", "outputs")}
-    if stale(plan, decisive, flags.force):
+    needed = stale(plan, decisive, flags.force)
+    if needed:
         sweep(plan)
         with atomic(plan) as draft:
             began = time.perf_counter()
@@ -217,9 +228,10 @@ def build_engine(
     write_json(record_path(plan), record)
     if "skipped" in record["engine_check"]:
         log(f"the engine has not been run: {record['engine_check']['skipped']}")
+    return needed
 
 
-def build_component(flags: Flags, builder: Builder, component: Component) -> None:
+def build_component(flags: Flags, builder: Builder, component: Component) -> bool:
     graph = read_graph(component.onnx)
     interface = describe_interface(graph, resolve(graph, component.shapes, component.axes))
     record: dict[str, Any] = {"source_hash": hash_files(graph.files)} | interface
@@ -233,24 +245,34 @@ def build_component(flags: Flags, builder: Builder, component: Component) -> Non
         return inputs, OnnxEngine(component.onnx).run, "ONNX Runtime on the CPU"
 
     with locks.hold(component.engine.with_name(f".{component.engine.stem}.lock"), component.engine):
-        build_engine(flags, builder, component.onnx, component.engine, record, reference)
+        return build_engine(flags, builder, component.onnx, component.engine, record, reference)
 
 
 def build_manifest(flags: Flags, builder: Builder) -> None:
-    components, missing, failed = read_manifest(flags.manifest, flags.root, flags.component), [], []
+    """The summary is the last line of the standard output, whether or not the run fails."""
+    path = Path(flags.out) / SUMMARY_FILE
+    path.unlink(missing_ok=True)  # a wrapper must never read an earlier run's
+    components = read_manifest(flags.manifest, flags.root, flags.component)
+    outcomes, errors = {}, {}
     for component in components:
+        name = component.name
         if not component.onnx.is_file():
-            warn(f"{component.name} is not built: {component.onnx} is missing")
-            missing.append(component.name)
+            warn(f"{name} is not built: {component.onnx} is missing")
+            outcomes[name] = "missing"
             continue
         try:
-            build_component(flags, builder, component)
-        except UserError as error:
-            print(escape(f"error: {component.name}: {error}"), file=sys.stderr)
-            failed.append(component.name)
-    if failed:
-        raise UserError(f"{', '.join(failed)} failed; {len(components) - len(missing) - len(failed)} others are ready")
-    if len(missing) == len(components):
+            outcomes[name] = "built" if build_component(flags, builder, component) else "skipped"
+        except (UserError, OSError) as error:
+            print(escape(f"error: {name}: {error}"), file=sys.stderr)
+            outcomes[name] = "failed"
+            errors[name] = str(error)
+    summary = summarise(components, outcomes, errors)
+    print(json.dumps(summary), flush=True)
+    write_json(path, summary)
+    ready = len(summary["built"] + summary["skipped"])
+    if errors:
+        raise UserError(f"{', '.join(errors)} failed; {ready} others are ready")
+    if not ready:
         raise UserError(f"nothing was built: none of the ONNX files is under --root {flags.root}")
 
 
@@ -292,7 +314,13 @@ def build_dit(flags: Flags, builder: Builder | None, dtype: str) -> None:
     lengths = Span(1 if config.patch_size[0] == 1 else frames, frames, frames)
     usual = min(USUAL_PROMPT_TOKENS, settings.t5_len) if settings.template else settings.t5_len
     text_len = Span(1, usual, settings.t5_len)
+    if flags.references:
+        if not settings.editing:
+            raise UserError("--references does not apply: this model was not trained to edit")
+        joyai.is_plus(settings.editing, flags.references.max)
+        text_len = Span(1, min(usual + flags.references.opt * USUAL_PICTURE_TOKENS, MAX_STATES), MAX_STATES)
     ranges = choose_ranges(flags, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=text_len)
+    ranges |= {"references": flags.references} if flags.references else {}
     model = load_dit(weights, config, dtype=cli.DTYPES[dtype])
     export = dit_export(model, ranges, settings.spatial, settings.temporal)
     record = {"source_hash": weights.digest(config), "dtype": dtype, "ranges": ranges, "multiples": multiples}

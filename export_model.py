@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from common import cli
 from common.console import log, warn
 from common.errors import UserError
@@ -50,21 +52,27 @@ def make_parser() -> cli.Parser:
 def open_model(flags: Flags) -> Exported:
     settings = read_settings(flags.model)
     settings = settings.with_flags(vae=flags.vae, vae_config=flags.vae_config, t5=flags.t5, clip=flags.clip)
+    family = choose_family(flags.model)
+    weights = Weights(flags.model, flags.lora)
+    config = family.configure(Request(flags.model, None), None)
+    if weights.family and not settings.scheduler:
+        raise UserError(f"'{flags.model}' lacks its pipeline's files: give the whole folder, with model_index.json")
     if not (settings.vae and settings.t5):
         raise UserError(f"'{flags.model}' does not record its VAE and text encoder: give --vae and --t5")
-    config = choose_family(flags.model).configure(Request(flags.model, None), None)
+    with torch.device("meta"):
+        weights.check_fits(family.build(config))
     vae = settings.load_vae()
     settings = settings.measured(vae)
     settings.check_fits(config)
     dtype = cli.DTYPES["bf16" if flags.dtype == "auto" else flags.dtype]
-    return Exported(Weights(flags.model, flags.lora), config, settings, vae, dtype)
+    return Exported(weights, config, settings, vae, dtype)
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Flags(**vars(make_parser().parse_args(argv)))
     out = Path(flags.out).absolute()
-    if out.exists() and any(out.iterdir()):
+    if out.is_file() or (out.exists() and any(out.iterdir())):
         raise UserError(f"{out} is not empty: choose another --out")
     if flags.device == "cuda":
         warn("--device is not applied: an export needs no GPU")

@@ -179,6 +179,10 @@ def check_pairs(flags: Flags) -> None:
         raise UserError("editing pairs are pictures: leave out --frames")
     if flags.references and not flags.references.is_dir():
         raise UserError(f"--references {flags.references} is no folder")
+    if flags.references and flags.references.resolve() in [folder.resolve() for folder in local_folders(flags.src)]:
+        raise UserError("--references is --src itself: give the pictures before the edit, and --src those after it")
+    if flags.pairs and flags.model and not read_settings(flags.model).editing:
+        raise UserError(f"'{flags.model}' can't learn from editing pairs: give JoyAI-Image-Edit as --model")
 
 
 def caption_rules(flags: Flags) -> CaptionRules:

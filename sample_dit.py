@@ -24,7 +24,7 @@ from common.console import warn
 from common.errors import UserError, require
 from common.models import joyai
 from common.models.dit_files import Weights, read_settings, sharding
-from common.models.known import EULER
+from common.models.known import EULER, FAMILIES
 from common.models.settings import DEFAULT_FPS, DEFAULT_GUIDANCE, DEFAULT_STEPS, Settings
 from common.models.tokens import companion_folder
 from common.pixels import to_pil, to_uint8
@@ -100,6 +100,7 @@ def make_parser() -> cli.Parser:
     add("--frames", type=cli.number(int, 1, 1024), help="above 1 makes MP4s; as in training by default")
     add("--fps", type=cli.number(float, 0.01, 1000), help="playback rate; as in training, or 16")
     prompts.add_flags(parser, steps=DEFAULT_STEPS, guidance=DEFAULT_GUIDANCE, batch=None)
+    parser.epilog = "FLUX.1, Qwen-Image and Wan have their own defaults for --steps and --guidance: docs/families.md"
     return parser
 
 
@@ -146,12 +147,14 @@ def open_engine(flags: Flags, folder: Path, world: ranks.World) -> Engine:
 def load(flags: Flags, world: ranks.World) -> DiTPipeline:
     engine = open_engine(flags, flags.engine, world) if flags.engine else None
     dit_dtype = cli.pick_dtype(flags.dit_dtype or flags.dtype, world.device)
+    family = FAMILIES.get(str(read_settings(flags.model).template))
+    vae_dtype = "fp32" if family and family.vae_in_fp32 and flags.dtype == "auto" else flags.dtype
     pipeline = load_pipeline(
         flags.model,
         flags.config,
         device=world.device,
         dit_dtype=dit_dtype,
-        vae_dtype=cli.pick_dtype(flags.vae_dtype or flags.dtype, world.device),
+        vae_dtype=cli.pick_dtype(flags.vae_dtype or vae_dtype, world.device),
         text_dtype=cli.pick_dtype(flags.text_dtype or flags.dtype, world.device),
         shard=sharding(world.device, dit_dtype, flags.hsdp_shard_dim, flags.cpu_offload) if is_sharded(flags) else None,
         dit=engine,
@@ -178,8 +181,6 @@ def check_job(flags: Flags, job: Job) -> None:
         for flag, given in others.items():
             if given:
                 raise UserError(f"--{flag} does not apply to an edit: leave it out")
-        if flags.engine:
-            raise UserError("--engine runs the model as it was built: leave out --image")
     for request in job.requests:
         if request.mask:
             with naming(request):

@@ -221,6 +221,19 @@ def test_joyai_loads_by_hub_name_and_prep_fetches_only_its_vae(layout, hub, tmp_
     assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1
 
 
+def test_flux_by_hub_name_fetches_no_single_file_and_a_dry_run_no_weights(hub, families, tmp_path):
+    folder = families("flux")
+    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    hub.files |= dict.fromkeys(["flux1-dev.safetensors", "ae.safetensors"], b"the same weights again")
+    run(hub, tmp_path, "train_dit.py", "--init", "owner/name", "--lora-rank", 2, "--dry-run")
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+    job = f"--prompt cat --height 32 --width 32 --steps 2 --out {tmp_path}"
+    run(hub, tmp_path, "sample_dit.py", *f"--model owner/name {job}/named".split())
+    call(sample_dit, f"--model {folder} {job}/local")
+    assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1
+    assert all("/" in name for name in hub.downloads if name.endswith(".safetensors"))
+
+
 def test_a_pipelines_name_serves_as_its_vae_and_its_text_encoder(hub, joyai, tmp_path):
     hub.files = {str(path.relative_to(joyai)): path.read_bytes() for path in joyai.rglob("*.*")}
     job = f"--model {joyai} --prompt cat --height 32 --width 32 --steps 2 --out {tmp_path}"

@@ -11,7 +11,7 @@ from ..console import warn
 from ..errors import UserError
 from .captions import CAPTION_SUFFIXES, CaptionRules, Fields, Sample, text_suffix
 from .members import MEDIA_SUFFIXES, TAR, Member, Skip, is_litter, plain_name, suffix, without_fields
-from .references import ParallelFolder, file_member
+from .references import Finder
 from .table_index import row_mark
 from .table_paths import anchor, match_rows
 from .tables import TABLES, Row, read_table
@@ -46,13 +46,23 @@ def make_keys_unique(samples: Iterable[Sample]) -> None:
         sample.key += f"~{keys[sample.key]}" if keys[sample.key] > 1 else ""
 
 
-def _take_row(sample: Sample, row: Row, root: str, members: Mapping[str, Member]) -> None:
+def _take_row(sample: Sample, row: Row, root: str, members: Mapping[str, Member], finder: Finder) -> None:
     """A reference's path starts where the row's own does. members: an archive's, whose rows name nothing outside."""
     sample.listed_caption = row.caption
     if row.reference:
         name = row._replace(path=row.reference).name
         on_disk = os.path.isdir(root) or os.path.isabs(row.folder)
-        sample.reference = file_member(name, os.path.join(root, name)) if on_disk else members.get(name)
+        sample.reference = finder.find(root, name) if on_disk else members.get(name.lower())
+
+
+def _find_references(samples: Sequence[Sample], folder: str, in_archive: bool) -> None:
+    """An archive often holds the results' folder itself, whose name the references' doesn't share."""
+    finder = Finder()
+    for sample in samples:
+        name = sample.media.name
+        sample.reference = finder.find(folder, name, any_suffix=True)
+        if in_archive and not sample.reference and "/" in name and not os.path.isdir(f"{folder}/{name.split('/')[0]}"):
+            sample.reference = finder.find(folder, name.partition("/")[2], any_suffix=True)
 
 
 def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> None:
@@ -64,9 +74,10 @@ def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> No
     if not os.path.isdir(root):  # only folders were looked at for where the paths start
         rows = [row._replace(anchored=False) for row in rows]
     matched, _ = match_rows(rows, names, root)
+    finder = Finder()
     for sample in samples:
         if row := matched.get(sample.media.name):
-            _take_row(sample, row, root, {})
+            _take_row(sample, row, root, {}, finder)
             sample.row = row_mark(row)
 
 
@@ -83,9 +94,7 @@ def pair(
     make_keys_unique(samples)
     apply_table(samples, rules, root)
     if rules.references:
-        parallel = ParallelFolder(rules.references)
-        for sample in samples:
-            sample.reference = parallel.find(sample.media.name)
+        _find_references(samples, str(rules.references), in_archive=not os.path.isdir(root))
     skips = [skip for _, skips in parts for skip in skips]
     if rules.template and TAR.search(root):  # it would make a sample of each mask
         others = _other_pictures(samples)
@@ -200,10 +209,11 @@ def _pair_archive(
         _add_fields(samples, unclaimed, rules)
     matched, unmatched = match_rows(rows, (member.name for member in media), root)
     label = source_label(root)
-    by_name = {member.name: member for member in media}
+    by_name = {member.name.lower(): member for member in media}
+    finder = Finder()
     for sample in samples:
         if row := matched.get(sample.media.name):
-            _take_row(sample, row, root, by_name)
+            _take_row(sample, row, root, by_name, finder)
         if "/" not in sample.media.name:
             sample.label = label
     return samples, skips + [Skip(member.name, "no picture") for member in spare()] + unmatched

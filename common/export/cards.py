@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import torch
+
 from ..cli import dtype_name
 from ..models import hub, joyai
 from ..models.encoders import T5_KINDS, text_config
@@ -21,11 +23,11 @@ dtype = {dtype}
 generator = torch.Generator().manual_seed(0)
 """
 PIPELINE = """\
-pipe = diffusers.{pipeline}.from_pretrained(folder, torch_dtype=dtype).to(device)
+pipe = diffusers.{pipeline}.from_pretrained(folder, dtype={dtypes}).to(device)
 result = pipe(prompt=prompt, generator=generator, {arguments})
 """
 LOOP = """\
-model = diffusers.{transformer}.from_pretrained(folder, subfolder="transformer", torch_dtype=dtype).to(device)
+model = diffusers.{transformer}.from_pretrained(folder, subfolder="transformer", dtype=dtype).to(device)
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, subfolder="tokenizer")
 encoder = transformers.{encoder}.from_pretrained(folder, subfolder="text_encoder").to(device)
 {trim}torch.set_grad_enabled(False)
@@ -75,7 +77,9 @@ def _pipeline_code(model: Exported) -> str:
         arguments |= {"num_frames": frames, "output_type": "pil"}
         save = 'result.frames[0][0].save("picture.png")  # diffusers.utils.export_to_video takes them all\n'
     listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return PIPELINE.format(pipeline=model.pipeline, arguments=listed) + save
+    wide_vae = model.weights.family and model.weights.family.vae_in_fp32
+    dtypes = '{"default": dtype, "vae": torch.float32}' if wide_vae else "dtype"
+    return PIPELINE.format(pipeline=model.pipeline, dtypes=dtypes, arguments=listed) + save
 
 
 def _decode_code(model: Exported) -> str:
@@ -129,7 +133,9 @@ def write_card(folder: Path, name: str, model: Exported) -> None:
         "Training steps": settings.step,
         "LoRAs merged": len(model.weights.lora_digests),
     }
-    code = START.format(folder=name, dtype=model.dtype) + (_pipeline_code if model.pipeline else _loop_code)(model)
+    # A pipeline runs all its parts in one precision, and text encoders overflow fp16.
+    dtype = torch.bfloat16 if model.pipeline and model.dtype == torch.float16 else model.dtype
+    code = START.format(folder=name, dtype=dtype) + (_pipeline_code if model.pipeline else _loop_code)(model)
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items()),

@@ -12,7 +12,7 @@ import torch
 from ..errors import UserError, loading
 from ..files import write_json
 from ..models import joyai
-from ..models.dit_files import Weights, write_tensors
+from ..models.dit_files import EXPORTED, FORMAT_VERSION, Weights, write_tensors
 from ..models.encoders import T5_KINDS, load_frozen, text_config
 from ..models.known import EULER
 from ..models.settings import Settings
@@ -52,8 +52,21 @@ def check_expressible(model: Exported) -> None:
         raise UserError(f"a LoRA changes a CLIP, and '{name}' has none")
 
 
+def _our_record(model: Exported) -> dict[str, Any]:
+    """What lets our own scripts take the folder back. A pipeline's own files say most of it."""
+    settings = model.settings
+    if model.pipeline:
+        kept = {name: settings[name] for name in ("shape", "fps", "t5_len", "step")}
+        return {"format_version": FORMAT_VERSION, "pipeline": kept, "parts": {}}
+    parts = {"t5": "text_encoder"} | ({} if model.vae.model is None else {"vae": "vae"})
+    kept = settings | dict.fromkeys([*parts, "vae_config", "clip", "dino"])
+    return {"format_version": FORMAT_VERSION, "pipeline": kept, "parts": parts, "prediction": model.config.prediction}
+
+
 def write_transformer(folder: Path, model: Exported) -> None:
     """A file's worth of tensors at a time."""
+    import diffusers
+
     weights = model.weights
     if weights.family:
         fields = model.config.fields
@@ -63,16 +76,19 @@ def write_transformer(folder: Path, model: Exported) -> None:
         del fields["pooled_dim"], fields["prediction"]
         names = {re.sub(r"\.(img|txt)_attn_", r".attn.\1_attn_", name): name for name in weights.shapes}
 
+    in_fp32 = set(getattr(diffusers, model.transformer)._keep_in_fp32_modules or ())
+    dtypes = {name: model.dtype if in_fp32.isdisjoint(name.split(".")) else torch.float32 for name in names}
+
     def read(name: str) -> torch.Tensor:
-        tensor = weights.read(names[name], slice(None)).to(model.dtype)
+        tensor = weights.read(names[name], slice(None)).to(dtypes[name])
         if not tensor.isfinite().all():
             raise UserError(f"{name} is not finite in this precision: use --dtype bf16 or fp32")
         return tensor
 
     folder.mkdir()
-    sizes = {name: math.prod(weights.shapes[ours]) * model.dtype.itemsize for name, ours in names.items()}
+    sizes = {name: math.prod(weights.shapes[ours]) * dtypes[name].itemsize for name, ours in names.items()}
     write_tensors(folder, "diffusion_pytorch_model", sizes, read)
-    write_json(folder / "config.json", {"_class_name": model.transformer, **fields})
+    write_json(folder / "config.json", {"_class_name": model.transformer, **fields, EXPORTED: _our_record(model)})
 
 
 def _encoder(setting: str, model: Exported) -> Any:

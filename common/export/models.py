@@ -1,12 +1,15 @@
 """What is exported of the DiT, SDXL's UNet and its VAE: the function, its inputs and their dynamic axes."""
 
+import functools
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..models.dit import DiT
+from ..models.dit import DiT, Embedded, key_bias
+from ..models.joyai import BUCKET_PIXELS
 from ..sdxl.layers import Layers, decode
 from ..sdxl.unet import UNet, text_keys_and_values, transformer_blocks
 from ..sparse import patch_grid
@@ -23,6 +26,38 @@ def _axis(name: str, sizes: Span, per_unit: int, multiple: int = 1) -> Axis:
 def _rows(batch: Span) -> Axis:
     """With guidance the model sees each picture twice."""
     return Axis("batch", Span(batch.min, 2 * batch.opt, 2 * batch.max))
+
+
+def _editing(model: DiT, *inputs: Tensor) -> Tensor:
+    """The DiT's inputs, and then what `EditingEngine` makes of the references."""
+    *own, patches, rope, present = inputs
+
+    def blocks(dit: DiT, embedded: Embedded) -> Tensor:
+        target, txt, vec, target_rope, mask, _ = embedded
+        assert mask is not None
+        rows = target.shape[0]
+        img = torch.cat([target, dit.tokens(patches).expand(rows, -1, -1)], dim=1)
+        table = torch.cat([target_rope, rope], dim=1)
+        bias = key_bias(torch.cat([present.expand(rows, -1), mask], dim=1), target)
+        for block in dit.double_blocks:
+            img, txt = block(img, txt, vec, table, bias)
+        return img[:, : target.shape[1]]
+
+    return model(*own, blocks=blocks)
+
+
+def _reference_inputs(model: DiT, ranges: dict[str, Span], spatial: int) -> dict[str, list[int | Axis]]:
+    """Edit's reference has the result's size, and each of Edit-Plus's a bucket's."""
+    config, count = model.config, ranges["references"]
+    per_token = spatial**2 * math.prod(config.patch_size[1:])
+    usual = ranges["height"].opt * ranges["width"].opt // per_token
+    most = max(ranges["height"].max * ranges["width"].max, BUCKET_PIXELS) // per_token
+    tokens = Axis("reference_tokens", Span(1, count.opt * usual, count.max * most))
+    return {
+        "reference_patches": [1, tokens, config.out_channels * math.prod(config.patch_size)],
+        "reference_rope": [1, tokens, 2, config.hidden_size // config.num_attention_heads],
+        "reference_mask": [1, tokens],
+    }
 
 
 def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int) -> Export:
@@ -43,12 +78,15 @@ def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int)
         "mask": [rows, text],
     }
     inputs |= {"pooled": [rows, config.pooled_dim]} if config.pooled_dim else {}
+    edits = "references" in ranges
+    inputs |= _reference_inputs(model, ranges, spatial) if edits else {}
 
     def attention(units: dict[str, int]) -> int:
         tokens = math.prod(patch_grid(export.shape("latents", units)[2:], config.patch_size)) + units["text_len"]
+        tokens += units.get("reference_tokens", 0)
         return units["batch"] * config.num_attention_heads * tokens**2
 
-    export = Export(model, model, inputs, attention)
+    export = Export(model, functools.partial(_editing, model) if edits else model, inputs, attention)
     return export
 
 

@@ -54,7 +54,7 @@ class Export:
             x = torch.randn(self.shape(name, units), generator=generator)
             if name in ("timestep", "time_ids"):
                 x = x.sigmoid() * 1000
-            tensors.append((x < 1).index_fill(1, torch.tensor(0), True) if name == "mask" else x)
+            tensors.append((x < 1).index_fill(1, torch.tensor(0), True) if name.endswith("mask") else x)
         return tensors
 
 

@@ -116,12 +116,27 @@ class Embedded(NamedTuple):
     patches: SparseTensor  # of the target, which the head fills with its prediction
 
 
-def _key_bias(mask: Tensor | None, img: Tensor) -> Tensor | None:
+def key_bias(mask: Tensor | None, img: Tensor) -> Tensor | None:
     """(B, 1, 1, N + L): minus infinity on the text's padding."""
     if mask is None:
         return None
     on_text = torch.where(mask.bool(), 0.0, -math.inf).to(img.dtype)
     return F.pad(on_text, (img.shape[1], 0))[:, None, None]
+
+
+def rope_table(config: DiTConfig, grid: tuple[int, ...], device: torch.device, first_frame: int = 0) -> Tensor:
+    """(1, t * h * w, 2, d), from arange alone: linspace, complex numbers and float64 don't export."""
+    angles = []
+    for axis, (n, dim) in enumerate(zip(grid, config.rope_dim_list)):
+        rates = 1 / config.theta ** (torch.arange(0, dim, 2, device=device).float() / dim)
+        start = 0 if axis else first_frame
+        along = torch.arange(start, start + n, device=device).float()[:, None] * rates
+        angles.append(along.view(*(n if i == axis else 1 for i in range(3)), dim // 2).expand(*grid, -1))
+    angle = torch.cat(angles, dim=-1).flatten(0, 2)
+    cosines = torch.stack([angle.cos()] * 2, dim=-1).flatten(1)
+    sines = angle.sin()
+    signed_sines = torch.stack([-sines, sines], dim=-1).flatten(1)
+    return torch.stack([cosines, signed_sines], dim=1)[None]
 
 
 class DiT(nn.Module):
@@ -154,20 +169,6 @@ class DiT(nn.Module):
         for block in self.double_blocks:
             vars(block)["attention"] = attention  # not as a child, were it a module: checkpoints keep their keys
 
-    def _rope(self, grid: tuple[int, ...], device: torch.device, first_frame: int = 0) -> Tensor:
-        """(1, t * h * w, 2, d), from arange alone: linspace, complex numbers and float64 don't export."""
-        angles = []
-        for axis, (n, dim) in enumerate(zip(grid, self.config.rope_dim_list)):
-            rates = 1 / self.config.theta ** (torch.arange(0, dim, 2, device=device).float() / dim)
-            start = 0 if axis else first_frame
-            along = torch.arange(start, start + n, device=device).float()[:, None] * rates
-            angles.append(along.view(*(n if i == axis else 1 for i in range(3)), dim // 2).expand(*grid, -1))
-        angle = torch.cat(angles, dim=-1).flatten(0, 2)
-        cosines = torch.stack([angle.cos()] * 2, dim=-1).flatten(1)
-        sines = angle.sin()
-        signed_sines = torch.stack([-sines, sines], dim=-1).flatten(1)
-        return torch.stack([cosines, signed_sines], dim=1)[None]
-
     def _condition(self, timestep: Tensor, pooled: Tensor | None, dtype: torch.dtype) -> Tensor:
         """(B, 6, D). The timestep stays in fp32 until after its sines: bf16 would turn 464.967 into 464."""
         rates = torch.exp(-math.log(10000) * torch.arange(128, device=timestep.device).float() / 128)
@@ -186,9 +187,13 @@ class DiT(nn.Module):
         if x.ndim != 5 or x.shape[1] not in (config.in_channels, min(config.in_channels, config.out_channels)):
             raise ValueError(f"expected (B, {config.in_channels}, T, H, W), got {tuple(x.shape)}")
         patches = batch_tensor_to_sparse(x.to(weight.dtype), config.patch_size)
-        # The convolution as a matrix product over patch rows, which is much faster than Conv3d.
-        matrix = weight[:, : x.shape[1]].permute(0, 2, 3, 4, 1).flatten(1)
-        return patches, F.linear(patches.feats, matrix, self.img_in.bias).view(x.shape[0], -1, config.hidden_size)
+        return patches, self.tokens(patches.feats).view(x.shape[0], -1, config.hidden_size)
+
+    def tokens(self, rows: Tensor) -> Tensor:
+        """Patch rows (..., p * C) -> (..., D): the convolution as a matrix product, much faster than Conv3d."""
+        weight = self.img_in.weight
+        channels = rows.shape[-1] // math.prod(self.config.patch_size)
+        return F.linear(rows.to(weight.dtype), weight[:, :channels].permute(0, 2, 3, 4, 1).flatten(1), self.img_in.bias)
 
     def embed(
         self,
@@ -204,20 +209,20 @@ class DiT(nn.Module):
         txt = self.condition_embedder.text_embedder(text.to(img.dtype))
         vec = self._condition(timestep, pooled, img.dtype)
         grid = patch_grid(x.shape[2:], self.config.patch_size)
-        rope = self._rope(grid, x.device)
+        rope = rope_table(self.config, grid, x.device)
         frames = grid[0]
         for reference in references:
             grid = patch_grid(reference.shape[2:], self.config.patch_size)
             _, tokens = self._patchify(reference)
             img = torch.cat([img, tokens.expand(x.shape[0], -1, -1)], dim=1)
-            rope = torch.cat([rope, self._rope(grid, x.device, frames)], dim=1)
+            rope = torch.cat([rope, rope_table(self.config, grid, x.device, frames)], dim=1)
             frames += grid[0]
         return Embedded(img, txt, vec, rope, mask, patches)
 
     def run_blocks(self, embedded: Embedded, keep: Tensor | None = None, tap: int | None = None) -> tuple[Tensor, Any]:
         """-> `img` after the last block, and after block `tap` or None. `keep` is as in `forward`."""
         img, txt, vec, rope, mask, patches = embedded
-        bias = whole_bias = _key_bias(mask, img)
+        bias = whole_bias = key_bias(mask, img)
         tapped = None
         for i, block in enumerate(self.double_blocks):
             if keep is not None and i == self.config.route.start:
@@ -225,7 +230,7 @@ class DiT(nn.Module):
                 rows = keep + torch.arange(len(keep), device=img.device)[:, None] * img.shape[1]
                 img = bypass.select(rows).feats.view(*keep.shape, -1)
                 rope = rope[0, keep]
-                bias = _key_bias(mask, img)
+                bias = key_bias(mask, img)
             if keep is not None and i == self.config.route.stop:
                 img = bypass.put(rows, img.flatten(0, 1)).feats.view_as(embedded.img)
                 rope = embedded.rope

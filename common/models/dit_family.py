@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..runtime import fsdp
 from ..runtime.hashes import hash_tensors
 from .dit import DiT, DiTConfig
-from .dit_files import Weights, config_fields, make_config, read_settings, save_dit
+from .dit_files import Weights, config_fields, make_config, read_config, read_settings, save_dit
 from .encoders import TextEncoder, text_width
 from .family import Family, Request
 from .settings import Settings
@@ -39,7 +39,7 @@ def _new_fields(settings: Settings) -> dict[str, Any]:
 def _configure(request: Request, settings: Settings | None) -> DiTConfig:
     needed = _widths(request, settings) if settings else {}
     if request.init:
-        config = Weights(request.init).config(request.shape)
+        config = read_config(request.init, request.shape)
     else:
         suited = _new_fields(settings) if settings else {}
         config = make_config(suited | needed | config_fields(request.shape or DEFAULT_PRESET))

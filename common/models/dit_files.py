@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..cli import model_name
-from ..console import is_main, log
+from ..console import is_main, log, warn
 from ..errors import UserError, loading
 from ..files import atomic, check_version, read_json, sweep
 from ..runtime import fsdp, ranks
@@ -30,6 +30,8 @@ from .tokens import ENCODER_FOLDERS
 FORMAT_VERSION = 3  # the earlier ones lack settings, which then have their defaults
 FILE_BYTES = 2 << 30
 MAPPED_BYTES = 256 << 20  # read from a .pt file before it is mapped anew
+EXPORTED = "_diffusion_stages"  # in an export's config.json, where diffusers passes it over: what its class can't hold
+DIGESTED_MATRICES = 64
 FIELDS = {field.name for field in dataclasses.fields(DiTConfig)}
 
 
@@ -46,6 +48,7 @@ def config_fields(spec: str) -> dict[str, Any]:
         raise UserError(f"{spec}: only rope_type 'rope' is supported")
     if unknown := [key for key in record if key not in {*FIELDS, "format_version", "pipeline"} and key[:1] != "_"]:
         raise UserError(f"{spec} has the unknown key '{unknown[0]}': the keys are {', '.join(sorted(FIELDS))}")
+    record |= record.get(EXPORTED, {})
     return {key: value for key, value in record.items() if key in FIELDS and value is not None}
 
 
@@ -115,8 +118,40 @@ def read_settings(name: str | Path) -> Settings:
         return Settings.read(record["pipeline"], folder / "config.json")
     folder = Path(os.path.abspath(folder))
     root = folder.parent if folder.name == "transformer" else folder
-    published = known.describe(root, str(name if hub.is_repository(str(name)) else model_name(str(root))))
+    place = str(name if hub.is_repository(str(name)) else model_name(str(root)))
+    published = known.describe(root, place) or {}
+    if EXPORTED in record:
+        check_version(record[EXPORTED], FORMAT_VERSION, name)
+        parts = {setting: f"{place}/{part}" for setting, part in record[EXPORTED]["parts"].items()}
+        published |= record[EXPORTED]["pipeline"] | parts
     return Settings.read({"clip": None, "vae_config": None} | published, name) if published else Settings()
+
+
+def read_config(name: str, spec: str | None) -> DiTConfig:
+    """`Weights.config`, without fetching a repository's weights if its config.json says it all."""
+    folder, record = _fetch_description(name)
+    if hub.is_repository(name) and "hidden_size" in record and (folder / "config.json").exists():
+        return _configured(config_fields(str(folder / "config.json")), spec)
+    return Weights(name).config(spec)
+
+
+def _configured(fields: dict[str, Any], spec: str | None) -> DiTConfig:
+    fields.setdefault("out_channels", fields.get("in_channels", 0))  # it must not follow an inflated input
+    return make_config(fields | (config_fields(spec) if spec else {}))
+
+
+def _read_lora(path: str | Path) -> Adapter:
+    if not is_checkpoint(Path(path)):
+        return read_adapter(path, ["transformer"])
+    if "base" not in checkpoint_record(Path(path)):
+        raise UserError(f"{path} is a checkpoint of a whole model, not of a LoRA: give it as the model")
+    checkpoint = CheckpointTensors(Path(path))
+    return read_adapter(lora_keys({key: checkpoint.read(key) for key in checkpoint.shapes}, None))
+
+
+def _lora_place(path: str | Path) -> Path:
+    """The same for a run's folder and its file."""
+    return (Path(path) if is_checkpoint(Path(path)) else _trained_lora(Path(path))).resolve()
 
 
 class Weights:
@@ -133,13 +168,14 @@ class Weights:
         self._mapping: tuple[Path, dict[str, Tensor]] | None = None
         self._mapped_bytes = 0
         self._checkpoint: CheckpointTensors | None = None
-        self._loras: list[tuple[Adapter, float]] = []
+        self._own_lora: Path | None = None
         with loading("DiT", name):
             self.record = self._open(name)
         self.family = known.family_of(self.record, name)
-        self._loras += [
-            (read_adapter(path, ["transformer"]), scale) for path, scale in map(split_scale, map(str, lora))
-        ]
+        scaled: list[tuple[str | Path, float]] = [split_scale(str(each)) for each in lora]
+        if self._own_lora and self._own_lora not in (_lora_place(path) for path, _ in scaled):
+            scaled.insert(0, (self._own_lora, 1.0))
+        self._loras = [(_read_lora(path), scale) for path, scale in scaled]
         self.merger = Merger(self._loras, self.shapes, self.family)
 
     def _open(self, name: str | Path) -> dict[str, Any]:
@@ -152,19 +188,26 @@ class Weights:
             self._open_files(self._list(_weights_folder(path)) if path.is_dir() else [path])
             self.config_path = self.files[0].parent / "config.json"
             return _read_record(self.config_path)
-        checkpoint = CheckpointTensors(path) if is_checkpoint(path) else None
-        if checkpoint and not record.get("base"):
-            self._checkpoint = checkpoint
-            self.shapes = checkpoint.shapes
+        if not record.get("base"):
+            self._checkpoint = CheckpointTensors(path)
+            self.shapes = self._checkpoint.shapes
             return record
         if hub.is_gone(record["base"]):
             raise UserError(
                 f"'{name}' is a LoRA of '{record['base']}', which has gone: give the model, and this as --lora"
             )
         self._open(record["base"])
-        tensors = lora_keys({key: checkpoint.read(key) for key in checkpoint.shapes}, None) if checkpoint else None
-        self._loras.append((read_adapter(tensors or _trained_lora(path)), 1.0))
+        if self.base_digest() != record["base_digest"]:
+            warn(f"'{record['base']}' has changed since the LoRA '{name}' was trained on it")
+        self._own_lora = _lora_place(path)
         return record
+
+    def base_digest(self) -> str:
+        """Of some rows from all through the model, before any LoRA. It is the same for a copy in bf16."""
+        matrices = sorted(name for name, shape in self.shapes.items() if len(shape) == 2)
+        read = self._checkpoint.read if self._checkpoint else self._read_file
+        chosen = matrices[:: len(matrices) // DIGESTED_MATRICES + 1]
+        return hash_tensors({name: read(name, slice(1)).bfloat16() for name in chosen})[:12]
 
     def _open_files(self, files: list[Path]) -> None:
         self.files = files
@@ -227,6 +270,10 @@ class Weights:
             return {key: value for key, value in self.record.items() if key in FIELDS}
         if "hidden_size" in self.record:
             return config_fields(str(self.config_path))
+        if len(self.shapes.get("img_in.weight", ())) == 2 or "patch_embedding.weight" in self.shapes:
+            raise UserError(
+                f"'{self.name}' looks like FLUX.1, Qwen-Image or Wan in one file: give its diffusers folder"
+            )
         try:
             width, channels, pt, ph, pw = self.shapes["img_in.weight"]
             return {
@@ -245,17 +292,15 @@ class Weights:
 
     def config(self, spec: str | None = None) -> DiTConfig:
         """The checkpoint's config, with the fields of a preset or JSON file on top."""
-        fields = self.fields()
-        fields.setdefault("out_channels", fields.get("in_channels", 0))  # it must not follow an inflated input
-        return make_config(fields | (config_fields(spec) if spec else {}))
+        return _configured(self.fields(), spec)
 
     def digest(self, config: Any) -> str:
         """What identifies this model to an engine."""
         others = [*self.lora_digests, *([self._checkpoint.checksum] if self._checkpoint else [])]
         return hash_files(self.files, [dataclasses.asdict(config), others] if others else dataclasses.asdict(config))
 
-    def load_into(self, model: Any) -> None:
-        """Strict, except that extra input channels start at zero."""
+    def check_fits(self, model: Any) -> int:
+        """Strict, except that the model may have more input channels. Returns how many."""
         wanted = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         have, want = self.shapes.get("img_in.weight", ()), wanted.get("img_in.weight", ())
         extra = want[1] - have[1] if len(want) == 5 and have[:1] + have[2:] == want[:1] + want[2:] else 0
@@ -269,6 +314,11 @@ class Weights:
             raise UserError(
                 f"'{self.name}' does not fit the model in {len(problems)} tensors: {'; '.join(problems[:6])}"
             )
+        return extra
+
+    def load_into(self, model: Any) -> None:
+        """Extra input channels start at zero."""
+        extra = self.check_fits(model)
 
         def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
             part = self.read(name, rows)
@@ -276,7 +326,8 @@ class Weights:
 
         fsdp.fill(model, source)
         if extra:
-            log(f"img_in.weight inflated with zeros from {have[1]} to {want[1]} input channels")
+            own = self.shapes["img_in.weight"][1]
+            log(f"img_in.weight inflated with zeros from {own} to {own + extra} input channels")
         log(f"loaded {sum(p.numel() for p in model.parameters()):,} parameters from {self.name}")
 
 

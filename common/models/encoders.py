@@ -66,6 +66,7 @@ class TextEncoder:
     """
 
     tokenizer_class = Tokenizer
+    _digest: str | None = None
     takes_ids = True  # or else only `encode` gives what the model was trained on
 
     def __init__(
@@ -105,13 +106,15 @@ class TextEncoder:
     def _part_to_keep(self, whole: Any, language: Any) -> Any:
         return language
 
-    def rest(self) -> None:
-        """From now on, as with `offload`."""
-        self.model.to("cpu")
-        self._offload = True
+    def release(self) -> None:
+        """Frees the weights. Only the tokenizers and `digest` work afterwards."""
+        self._digest = self.digest()
+        self.model.to("meta")
 
     def digest(self) -> str:
         """Of a few embeddings, alike in fp32 and bf16. Checkpoints of every version record it."""
+        if self._digest:
+            return self._digest
         tables = [model.get_input_embeddings().weight for model in (self.model, self.clip) if model is not None]
         return hash_tensors({str(i): table[:64].bfloat16() for i, table in enumerate(tables)})[:12]
 
@@ -152,6 +155,14 @@ class TextEncoder:
         if pictures:
             raise UserError(f"the text encoder '{self.name}' can't look at pictures")
         return self(self.tokenize(texts, trim=True))
+
+
+def check_teacher(name: str) -> None:
+    """Before long work, and without its weights."""
+    from transformers import AutoConfig
+
+    with loading("DINOv2 model", name):
+        AutoConfig.from_pretrained(name)
 
 
 class Teacher:

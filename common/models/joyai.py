@@ -17,6 +17,7 @@ PIPELINES = {"JoyImageEditPipeline": "edit", "JoyImageEditPlusPipeline": "edit-p
 SCHEDULER = "scheduler/scheduler_config.json"
 DESCRIBING_FILES = ("model_index.json", SCHEDULER, f"{ORIGINAL_ENCODER}/config.json")
 MAX_REFERENCES = 16  # Edit-Plus is published for up to 6
+BUCKET_PIXELS = 1024 * 1024  # of the largest
 MAX_ASPECT = 200  # the limit of Qwen's picture processor
 # The original layout has these in infer_config.py, which is code and is never run.
 PUBLISHED = {"t5_len": 2048, "shift": 4.0, "template": TEMPLATE, "rescale_guidance": True}

@@ -61,7 +61,10 @@ def describe(root: Path, name: str) -> dict[str, Any] | None:
             known = ", ".join([*joyai.PIPELINES, *(family.pipeline for family in FAMILIES.values())])
             raise UserError(f"'{name}' is a {kind}, and the pipelines that can be run are {known}")
         return joyai.describe(root, name)
-    config = transformer_fields(family, read_json(root / "transformer/config.json"))
+    recorded = read_json(root / "transformer/config.json")
+    if recorded.get("quantization_config"):
+        raise UserError(f"'{name}' is quantised, which can't be run: give the model in its own precision")
+    config = transformer_fields(family, recorded)
     for key in family.unsupported:
         if index.get(key) or config.get(key):
             raise UserError(f"'{name}' has {key}, so it is a relative of {family.name} that can't be run")

@@ -49,6 +49,7 @@ class Published:
     predict: Callable[..., Tensor]
     encoders: Mapping[str, str] = field(default_factory=lambda: {"t5": "text_encoder"})  # the pipeline's folders
     clips: bool = False
+    vae_in_fp32: bool = False  # as its model card loads it
     even_sigmas: bool = True  # whether the pipeline gives its scheduler evenly spaced sigmas to shift
     unused: str | None = None  # a pattern for the layers of the last block that no output depends on
     # (pattern, replacement) from diffusers' layer names to the original's. Layers that get one name are, in this

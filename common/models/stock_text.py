@@ -36,6 +36,8 @@ def stock_tokenizer(family: Published, name: str, length: int) -> Tokenizer:
     """It counts a text's tokens, and gives shards their ids. The pipeline tokenises for itself."""
     bare = _pipeline(family)
     if hasattr(bare, "prompt_template_encode"):
+        if length > bare.tokenizer_max_length:
+            raise UserError(f"{family.name} reads at most {bare.tokenizer_max_length} tokens: lower --t5-len")
         return ChatTokenizer(name, length, (bare.prompt_template_encode, bare.prompt_template_encode_start_idx))
     return Tokenizer(name, length)
 

@@ -47,6 +47,7 @@ WAN = Published(
     encode=_encode,
     predict=_predict,
     clips=True,
+    vae_in_fp32=True,
     even_sigmas=False,
     original_names=[
         *(

@@ -14,7 +14,7 @@ from PIL import Image
 
 from ..data.captions import CaptionRules, Fields, Sample
 from ..data.fields import CAPTION_FIELDS
-from ..data.members import Member, Skip, suffix
+from ..data.members import OTHER_ASPECT, Member, Skip, suffix
 from ..errors import UserError, one_line
 from ..media import pictures, video
 from ..media.pictures import WHITE, Colour, Unusable, decode_picture, open_picture
@@ -27,6 +27,7 @@ from .earlier import EarlierShard, Encoded, Place, digest_of
 MAX_PICTURE_BYTES = 256 << 20
 PIXELS_PER_CALL = 1 << 19  # that a worker returns at once
 OPEN_VIDEOS = 16
+SAME_ASPECT = 0.05
 
 
 class Item(NamedTuple):
@@ -81,6 +82,27 @@ def _open(media: Member) -> tuple[Image.Image, tuple[int, int], str]:
     return image, size, digest_of(data)
 
 
+def _as_unusable(error: Exception) -> Unusable:
+    """Decoders raise all kinds of things on damaged files. What is not the file's fault is raised again."""
+    if isinstance(error, Unusable):
+        return error
+    if isinstance(error, PermissionError):
+        return Unusable("unreadable", one_line(error))
+    of_disk = type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno
+    if of_disk or isinstance(error, UserError | MemoryError):
+        raise error
+    return Unusable("corrupt", one_line(error))
+
+
+@contextlib.contextmanager
+def _blaming(reference: Member) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        unusable = _as_unusable(error)
+        raise Unusable("unusable reference", f"{reference.name}: {unusable.reason}, {unusable.detail}") from error
+
+
 def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
     """(height, width) of about size * size pixels, in multiples of `align`, from square to `max_aspect`."""
     shapes = {(size, size)}
@@ -111,23 +133,17 @@ class Decoder:
             caption, notes = sample.read_caption(rules)
             facts = Facts(repeats=rules.read_folder(sample.folder)[0] or 1, notes=notes)
             if rules.pairs and not sample.reference:
-                raise Unusable("no reference")
+                where = f"of its name in {rules.references}" if rules.references else "where its row says"
+                raise Unusable("no reference", f"there is no picture {where}, or there are two")
             if earlier:
                 yield from _kept(sample, caption, facts, earlier)
             elif self._is_video(sample.media):
                 yield from self._video(sample, caption, facts)
             else:
                 yield from self._picture(sample, caption, facts)
-        except Unusable as error:
-            yield Skip(name, error.reason, error.detail)
-        except PermissionError as error:
-            yield Skip(name, "unreadable", one_line(error))
-        except (UserError, MemoryError):
-            raise
-        except Exception as error:  # decoders raise all kinds of things on damaged files
-            if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
-                raise  # the disk's fault, not the file's: don't record the sample as lost
-            yield Skip(name, "corrupt", one_line(error))
+        except Exception as error:
+            unusable = _as_unusable(error)
+            yield Skip(name, unusable.reason, unusable.detail)
 
     def bucket(self, height: int, width: int) -> tuple[int, int]:
         if min(height, width) < self.min_size:
@@ -150,9 +166,13 @@ class Decoder:
         shape = self.bucket(*size)
         frames = [self._pixels(image, shape)]
         if sample.reference:
-            image, _, other = _open(sample.reference)
-            frames.append(self._pixels(image, shape))
+            with _blaming(sample.reference):
+                image, (height, width), other = _open(sample.reference)
+                self.bucket(height, width)  # which refuses a small one
+                frames.append(self._pixels(image, shape))
             digest += other
+            if not math.isclose(height / width, size[0] / size[1], rel_tol=SAME_ASPECT):
+                facts = replace(facts, notes=[*facts.notes, Skip(sample.media.name, OTHER_ASPECT)])
         del image  # the generator outlives the work, and would keep the full-size picture
         yield _item(sample.key, caption, np.stack(frames), replace(facts, digest=digest))
 

@@ -148,7 +148,9 @@ class Encoder:
         captions = [batch.captions[place] for place in batch.fresh]
         labels = [f"{psnr(a, b):.1f} dB: {caption}" for a, b, caption in zip(originals, decoded, captions)]
         rate = batch.facts[batch.fresh[0]].rate if batch.facts else None
-        path = SampleLogger(out, fps=rate or DEFAULT_FPS).log("preview", decoded, originals, batch.index, labels)
+        references = [self.upload(batch.pixels[: len(originals), 1:])] if self.pairs else []
+        rows = torch.cat([*references, originals, decoded], dim=-1)
+        path = SampleLogger(out, fps=rate or DEFAULT_FPS).log("preview", rows, None, batch.index, labels)
         log(f"reconstructions have {psnr(originals, decoded):.1f} dB PSNR: see {path}")
 
 

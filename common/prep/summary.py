@@ -14,6 +14,7 @@ from ..data.members import (
     LACKS_FIELD,
     NOT_UTF8,
     NOTES,
+    OTHER_ASPECT,
     OTHER_PICTURES,
     ROW_USED_TWICE,
     UTF8_ANYWAY,
@@ -32,6 +33,7 @@ WARNINGS = {
     "chance, and must then be saved as UTF-8",
     LACKS_FIELD: "samples lack --caption-field, and have their text file's caption",
     OTHER_PICTURES: "source shards have another column of pictures, which is not read: --image-column chooses",
+    OTHER_ASPECT: "references have another aspect than their result, and are cropped to it",
     ROW_USED_TWICE: "rows of --captions fit files of several sources, and gave them all one caption: if they differ, "
     "begin each path with its folder's or archive's name",
 }

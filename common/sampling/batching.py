@@ -70,4 +70,5 @@ def plan(flags: SamplerFlags, pipeline: DiTPipeline, job: Job, world: ranks.Worl
         text_len = pipeline.padded_length(max(tokens.values()))
         for size, shape in {(len(batch), job.request(batch[0]).shape) for each in rounds for batch in each.batches}:
             pipeline.dit.admit(batch=size, text_len=text_len, **dict(zip(("frames", "height", "width"), shape)))
+        pipeline.dit.admit_references(max(len(request.image) for request in job.requests))
     return rounds

@@ -18,6 +18,7 @@ from ..models.stock_family import choose_family
 from ..runtime import fsdp
 from ..runtime.teams import form_teams
 from ..trt.engines import Engine
+from .editing_engine import EditingEngine
 from .pipeline import DiTPipeline
 from .stock_flow import make_flow
 
@@ -85,7 +86,7 @@ def load_pipeline(
     recorded = read_settings(name)
     family = choose_family(name)
     weights = Weights(name, [lora] if isinstance(lora, str | Path) else lora)
-    shape = family.configure(Request(str(name), config), None)
+    shape: Any = family.configure(Request(str(name), config), None)
     settings = recorded.with_flags(**overrides)
     if weights.family and not settings.scheduler:
         raise UserError(f"'{name}' lacks its pipeline's files: give the whole folder, with model_index.json")
@@ -108,6 +109,8 @@ def load_pipeline(
             raise UserError(f"the LoRA '{weights.merger.for_clip[0][0].name}' changes a CLIP, and this model has none")
         weights.merger.merge_into_clip(encoder.clip)
     flow = make_flow(shape, settings)
+    if isinstance(dit, Engine) and "references" in dit.record.get("ranges", {}):
+        dit = EditingEngine(dit, shape)
     if dit:
         return DiTPipeline(
             vae, encoder, flow, dit, settings, _stand_in_lengths(dit, settings), team, shape, weights, (), recorded

@@ -222,7 +222,9 @@ class DiTPipeline:
 
         def select(rows: list[int], alongside: list[int]) -> list[Tensor]:
             longest = max(counts[row] for row in rows + alongside)
-            length = _round_up(longest, 64) if pictures else self.padded_length(longest)
+            length = self.padded_length(longest)
+            if pictures:
+                length = max(_round_up(longest, 64), self.padded_length(1))
             spare = length - mask.shape[1]  # a negative amount crops
             return [F.pad(states[rows], (0, 0, 0, spare)), F.pad(mask[rows], (0, spare)), *(p[rows] for p in pooled)]
 

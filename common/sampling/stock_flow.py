@@ -50,7 +50,8 @@ class StockFlow(FlowScheduler):
         options: dict[str, Any] = {"mu": self._mu(extent)} if stock.config.get("use_dynamic_shifting") else {}
         if self.even_sigmas and kind == EULER:
             options["sigmas"] = np.linspace(1, 1 / steps, steps)
-        stock.set_timesteps(steps, **options)
+        with np.errstate(invalid="ignore"):  # see `sigmas`
+            stock.set_timesteps(steps, **options)
         return stock
 
     def sigmas(self, steps: int, extent: Sequence[int]) -> Tensor:

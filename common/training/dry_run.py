@@ -17,7 +17,9 @@ from .lora import add_lora
 from .optimizer import block_matrices
 from .plan import make_plan
 from .settings import choose_settings, recorded_by_init, some_samples
-from .setup import configure, data_sets, plan_order
+from .setup import configure, data_sets, plan_order, settled_batch
+
+PIXELS_PER_TEXT_TOKEN = 32 * 32  # of a reference, in Qwen3-VL
 
 
 def _size(model: nn.Module) -> int:
@@ -80,6 +82,8 @@ def print_plan(flags: Flags, family: Family) -> None:
         mix = order.describe_mix(flags.steps)
         text = _text_tokens(dataset, settings)
         pictures = 2 if dataset.edits else 1
+        text += math.prod(settings.shape) // PIXELS_PER_TEXT_TOKEN if dataset.edits else 0
+        settled_batch(flags, order)
     else:
         settings = None
         samples = 1_000_000

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ..cli import model_name, pick_dtype
 from ..console import is_main, log, progress, warn, warn_from_any_rank
 from ..errors import UserError, explain, one_line
-from ..models.dit_files import model_record
+from ..models.dit_files import Weights, model_record
 from ..models.known import family_of
 from ..models.lora_weights import LORA_FILE, lora_keys, save_lora
 from ..models.settings import DEFAULT_FPS, Settings
@@ -175,7 +175,8 @@ def _settings(run: Run) -> Settings:
 
 def describe_model(run: Run) -> dict[str, Any]:
     """What makes a model of a checkpoint, or of a LoRA."""
-    base = {"base": model_name(run.flags.init)} if run.flags.lora_rank else {}
+    init = str(run.flags.init)
+    base = {"base": model_name(init), "base_digest": Weights(init).base_digest()} if run.flags.lora_rank else {}
     return model_record(run.family.record(run.config) | base, _settings(run))
 
 

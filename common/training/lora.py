@@ -3,12 +3,16 @@
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..console import warn
 from ..errors import UserError, require
+from ..models.checkpoint_files import is_checkpoint
+from ..models.dit_files import read_record
 from ..runtime import fsdp
 
 # Attention and MLP. Modulation sees only the timestep, and has no use for a new subject.
@@ -17,6 +21,15 @@ DEFAULT_TARGETS = r"^(?!.*(norm|_mod\b))"
 
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
+
+
+def check_base(init: str) -> None:
+    """The file holds only the new LoRA, so its base must be a model that lasts, and that other tools can have."""
+    if "base" in read_record(init):
+        cure = "raise --steps in that run, with --new-data for other pictures, or merge it with export_model.py"
+        raise UserError(f"--init '{init}' is a LoRA itself: {cure}")
+    if is_checkpoint(Path(init)):
+        warn(f"the LoRA is of no use without {init}, which its run may delete: keep a copy, or use export_model.py")
 
 
 def add_lora(model: nn.Module, blocks: Sequence[nn.Module], rank: int, targets: str | None, dtype: torch.dtype) -> None:

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 LARGE = 1e9  # parameters in the blocks, above which a LoRA's run saves memory by default
 RESHARD_ABOVE = 2e9
+LEAST_JUDGED = 16  # held-out samples for --quality
 LORA_RATE = 0.4  # over the width: the customary 1e-4 for published models, and more for small ones
 
 
@@ -64,6 +65,8 @@ def make_plan(
     """draws: those of an epoch, which repeats and weights raise above the samples."""
     if flags.repa and not family.aligns:
         raise UserError("--repa applies only to the DiT: leave it out")
+    if flags.quality and held_out(flags, samples) < LEAST_JUDGED:
+        raise UserError(f"--quality needs held-out pictures: give --val-samples {LEAST_JUDGED} or, better, 200")
     with torch.device("meta"):
         blocks = family.blocks(family.build(config))
     in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.order import Order
 from ..models.vae import VAE
 from ..runtime.ranks import together
 from ..sample_logger import SampleLogger
@@ -48,11 +49,17 @@ def draw_like(run: "Run", ids: np.ndarray, seeds: Sequence[int]) -> tuple[Tensor
     return _sample(run, noise, text, negative, **run.objective.references(batch)), batch["latents"]
 
 
-def _draw_prompt(run: "Run", number: int, extent: Sequence[int]) -> Tensor:
-    """As sample_dit.py does for its picture of that number."""
-    noise = draw_noise((run.settings.channels, *extent), make_generators([number]))
+def previewed(order: Order) -> np.ndarray:
+    """A few samples of the largest bucket."""
+    bucket = max(order.buckets, key=len)
+    return bucket[:: math.ceil(len(bucket) / PREVIEW_PICTURES)]
+
+
+def _draw_prompt(run: "Run", number: int, first: Batch) -> Tensor:
+    """As sample_dit.py does for its picture of that number. It has the size of `first`, and edits its reference."""
+    noise = draw_noise(first["latents"].shape[1:], make_generators([number]))
     negative, *prompts = run.objective.prompts
-    return _sample(run, noise, prompts[number], negative)
+    return _sample(run, noise, prompts[number], negative, **run.objective.references(first))
 
 
 def _shown(vae: VAE, latents: Sequence[Tensor]) -> Tensor:
@@ -64,16 +71,19 @@ def _shown(vae: VAE, latents: Sequence[Tensor]) -> Tensor:
 def preview(run: "Run", step: int, vae: VAE | None, logger: SampleLogger) -> None:
     """Training pictures beside the samples for their captions, and a sheet for --preview-prompt."""
     dataset = run.objective.dataset
-    extent, bucket = max(zip(dataset.buckets, run.order.buckets), key=lambda each: len(each[1]))
-    ids = bucket[:: math.ceil(len(bucket) / PREVIEW_PICTURES)]
+    ids = previewed(run.order)
+    names = ["latents", "reference_latents"] if dataset.edits else ["latents"]
+    stored = together(lambda: on_device(dataset.read(ids, names), run.world.device))
     prompts = run.flags.preview_prompt
     with run.optimizer.averaged():
         places = np.array_split(np.arange(len(ids)), math.ceil(len(ids) / run.plan.micro_batch))
-        drawn, originals = zip(*(draw_like(run, ids[part], part.tolist()) for part in places))
-        prompted = [_draw_prompt(run, number, extent) for number in range(len(prompts))]
+        drawn = [draw_like(run, ids[part], part.tolist())[0] for part in places]
+        first = {name: rows[:1] for name, rows in stored.items()}
+        prompted = [_draw_prompt(run, number, first) for number in range(len(prompts))]
     if not vae:
         return
     captions = dataset.captions(ids) if dataset.captioned else [f"sample {i}" for i in ids]
-    logger.log("preview", _shown(vae, drawn), _shown(vae, originals), step, [f"step {step}: {c}" for c in captions])
+    columns = [*(_shown(vae, [stored[name]]) for name in reversed(names)), _shown(vae, drawn)]
+    logger.log("preview", torch.cat(columns, dim=-1), None, step, [f"step {step}: {c}" for c in captions])
     if prompted:
         logger.log("prompts", _shown(vae, prompted), None, step, [f"step {step}: {prompt}" for prompt in prompts])

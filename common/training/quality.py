@@ -5,13 +5,10 @@ from torch import Tensor
 
 from ..cli import pick_dtype
 from ..data.order import split_batch
-from ..errors import UserError
 from ..models.encoders import Teacher
 from ..runtime import ranks
 from .previews import draw_like
 from .run import Run
-
-LEAST_SAMPLES = 16
 
 
 def kernel_distance(x: Tensor, y: Tensor) -> float:
@@ -32,8 +29,6 @@ class Judge:
     """All ranks call it, and share the drawing."""
 
     def __init__(self, run: Run) -> None:
-        if run.plan.val_samples < LEAST_SAMPLES:
-            raise UserError(f"--quality needs held-out pictures: give --val-samples {LEAST_SAMPLES} or, better, 200")
         self._run = run
         self._dtype = pick_dtype(run.flags.dtype, run.world.device)
         self._teacher = Teacher(str(run.flags.quality), run.world.device, self._dtype)

@@ -6,6 +6,7 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,7 +19,8 @@ from ..data.mix import DataSet, read_sets
 from ..data.order import Order
 from ..data.shards import Shard
 from ..errors import UserError
-from ..models.encoders import TextEncoder
+from ..models.dit_files import Weights
+from ..models.encoders import TextEncoder, check_teacher
 from ..models.family import Config, Family, Request
 from ..models.lora_weights import LORA_FILE
 from ..models.settings import Settings
@@ -32,6 +34,7 @@ from .flags import Flags
 from .objective import DENOISER, REPA_HEAD, Objective, Recipe, repa_head
 from .optimizer import Optimizer, block_matrices
 from .plan import Plan, held_out, make_plan
+from .previews import previewed
 from .run import Run
 from .settings import check_captions, check_encoder, choose_settings, recorded_by_init
 from .texts import Texts
@@ -103,20 +106,48 @@ def _give_the_optimizer_cores() -> None:
         log(f"--cpu-offload: {own_cores()} threads on each rank")
 
 
+def _uncaptioned(flags: Flags, dataset: Dataset, order: Order) -> np.ndarray:
+    """The samples that the model may meet with the empty caption."""
+    if flags.caption_dropout:
+        return np.arange(len(dataset))
+    return np.concatenate([previewed(order), *(order.validation if flags.quality else ())])
+
+
 def _make_objective(
-    flags: Flags, family: Family, dataset: Dataset, settings: Settings, config: Config, encoder: TextEncoder
+    flags: Flags,
+    family: Family,
+    order: Order,
+    dataset: Dataset,
+    settings: Settings,
+    config: Config,
+    encoder: TextEncoder,
 ) -> Objective:
-    """The large encoders of published models leave the GPU, before the model arrives, if nothing needs them."""
+    """The large encoders of published models are freed, before the model arrives, if nothing needs them."""
     texts = None
     if dataset.edits or not encoder.takes_ids or (flags.lora_rank and dataset.captioned):
-        texts = Texts(dataset, encoder, with_empty=bool(flags.caption_dropout or flags.preview_every or flags.quality))
+        texts = Texts(dataset, encoder, _uncaptioned(flags, dataset, order))
     objective = Objective(dataset, encoder, make_flow(config, settings), family.predict, texts)
     if flags.preview_prompt:
-        objective.prompts = [encoder.encode([text]) for text in (settings.negative_prompt or "", *flags.preview_prompt)]
-    if (texts or settings.template) and not objective.needs_encoder:
-        encoder.rest()
+        pictures = texts.pictures(int(previewed(order)[0])) if texts else []
+        prompts = (settings.negative_prompt or "", *flags.preview_prompt)
+        objective.prompts = [encoder.encode([text], pictures) for text in prompts]
+    if not (texts or settings.template):
+        return objective
+    if objective.needs_encoder:
+        size = sum(weight.nbytes for weight in encoder.model.parameters())
+        log(f"the captions are too many to keep encoded, so each rank holds the text encoder: {size / 2**30:.1f} GiB")
+    else:
+        encoder.release()
         log("the captions are encoded, and the text encoder is no longer needed")
     return objective
+
+
+def settled_batch(flags: Flags, order: Order) -> int:
+    batch = min(flags.batch, max(order.bucket_draws))
+    if batch < flags.batch:
+        why = f"a batch comes from one bucket, and the largest has {batch} samples"
+        warn(f"--batch {flags.batch} is not reached: {why}")
+    return batch
 
 
 def _log_start(run: Run) -> None:
@@ -127,13 +158,10 @@ def _log_start(run: Run) -> None:
     log(f"{model}, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
     for line in order.describe_mix(flags.steps):
         log(line)
-    batch = min(flags.batch, max(order.bucket_draws))
-    if batch < flags.batch:
-        warn(
-            f"--batch {flags.batch} is not reached: a batch comes from one bucket, and the largest has {batch} samples"
-        )
+    batch = settled_batch(flags, order)
     log(f"{flags.steps:,} steps of batch {batch}, in micro-batches of {plan.micro_batch} on {run.world.size} ranks")
     log(f"{flags.optimizer} at a rate of {plan.lr:.3g}, after {plan.warmup_steps} steps of warm-up")
+    log(f"{plan.val_samples:,} samples are held out" if plan.val_samples else "no validation without --val-samples")
 
 
 def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None = None) -> Run:
@@ -144,6 +172,10 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     dataset = dataset or Dataset(data_sets(flags))
+    if flags.lora_rank:
+        lora.check_base(str(flags.init))
+    if flags.quality:
+        check_teacher(flags.quality)
     start = recorded_by_init(flags, family)
     settings = choose_settings(flags, dataset, start)
     check_captions(dataset, settings)
@@ -165,7 +197,7 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     encoder = family.load_text_encoder(settings, config, world.device, dtype)
     check_encoder(start, encoder)
     settings = settings.but(text_digest=encoder.fingerprint())
-    objective = _make_objective(flags, family, dataset, settings, config, encoder)
+    objective = _make_objective(flags, family, order, dataset, settings, config, encoder)
     recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa)
 
     model = build_sharded(flags, plan, family, config, settings.dino_dim, mesh, dtype)
@@ -196,6 +228,7 @@ def _identity(run: Run) -> dict[str, object]:
         "text encoder": run.objective.encoder.digest(),
         "--init": flags.init and run.family.fingerprint(flags.init),
         "repa": bool(run.plan.repa),
+        "the LoRA's base": flags.lora_rank and Weights(str(flags.init)).base_digest(),
         "lora_rank": flags.lora_rank,
         "lora_targets": flags.lora_targets,
     }

@@ -34,12 +34,13 @@ def _stack(texts: Sequence[Encoded], limit: int) -> list[Tensor]:
 class Texts:
     """A small set's are encoded at the start and kept on the host, so that the encoder can leave the GPU."""
 
-    def __init__(self, dataset: Dataset, encoder: TextEncoder, with_empty: bool) -> None:
+    def __init__(self, dataset: Dataset, encoder: TextEncoder, uncaptioned: np.ndarray) -> None:
+        """uncaptioned: the samples that may also be needed with the empty caption."""
         self._dataset = dataset
         self._encoder = encoder
         self._kept: dict[Key, Encoded] = {}
         if len(dataset) <= MOST_KEPT:
-            self._encode_ahead(with_empty)
+            self._encode_ahead(uncaptioned)
 
     @property
     def are_kept(self) -> bool:
@@ -49,19 +50,22 @@ class Texts:
         samples = (ids % len(self._dataset)).tolist()
         return [(caption, sample if self._dataset.edits else None) for caption, sample in zip(captions, samples)]
 
+    def pictures(self, sample: int | None) -> list[Image.Image]:
+        """What the encoder sees beside a caption of this sample."""
+        if sample is None or not self._dataset.edits:
+            return []
+        return [Image.fromarray(self._dataset.read(np.array([sample]), ["references"])["references"][0].numpy())]
+
     def _encode(self, key: Key) -> Encoded:
         caption, sample = key
-        pictures = []
-        if sample is not None:
-            pixels = self._dataset.read(np.array([sample]), ["references"])["references"]
-            pictures.append(Image.fromarray(pixels[0].numpy()))
+        pictures = self.pictures(sample)
         states, mask, *pooled = (part[0] for part in self._encoder.encode([caption], pictures))
         return states[mask], mask[mask], *pooled
 
-    def _encode_ahead(self, with_empty: bool) -> None:
+    def _encode_ahead(self, uncaptioned: np.ndarray) -> None:
         everyone = np.arange(len(self._dataset))
         keys = dict.fromkeys(self._keys(everyone, self._dataset.captions(everyone)))
-        keys |= dict.fromkeys(self._keys(everyone, [""] * len(everyone)) if with_empty else ())
+        keys |= dict.fromkeys(self._keys(uncaptioned, [""] * len(uncaptioned)))
         size = 0
         for count, key in enumerate(keys, start=1):
             self._kept[key] = tuple(part.cpu() for part in self._encode(key))

@@ -1,6 +1,7 @@
 """ONNX to a strongly typed engine, with TensorRT 10, 11 or TensorRT-RTX. The precision is the ONNX file's."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ import torch
 from ..console import progress
 from ..errors import UserError
 from ..files import atomic
-from .engines import gpu_architecture, import_tensorrt, make_logger
+from .engines import gpu_architecture, import_tensorrt, make_logger, start
 from .ranges import POINTS
+
+# The size that TensorRT-RTX reports is the limit plus the weights, whatever is needed.
+WORKSPACE_ERROR = re.compile("workspace|insufficient memory|OutOfMemory", re.IGNORECASE)
 
 
 def _monitor(trt: Any, bar: Any) -> Any:
@@ -71,7 +75,7 @@ class Builder:
     def build(self, onnx: Path, inputs: dict[str, Any], plan: Path, timing_cache: Path, graphed: bool) -> None:
         """`inputs` are a record's: each has min, opt and max shapes. `graphed`: it will run under a CUDA graph."""
         trt, logger = self.trt, make_logger(self.trt)
-        builder = trt.Builder(logger)
+        builder = start(trt.Builder, logger)
         typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         network = builder.create_network(0 if typed is None else 1 << int(typed))
         parser = trt.OnnxParser(network, logger)
@@ -106,7 +110,9 @@ class Builder:
             config.progress_monitor = monitor = _monitor(trt, bar)  # noqa: F841 (TensorRT holds no reference)
             engine = builder.build_serialized_network(network, config)
         if engine is None:
-            raise UserError(f"TensorRT cannot build {onnx}: " + "; ".join(logger.errors))
+            said = "; ".join(logger.errors)
+            cure = f", perhaps for want of a --workspace-gib above {self.settings['workspace_gib']:g}"
+            raise UserError(f"TensorRT cannot build {onnx}{cure if WORKSPACE_ERROR.search(said) else ''}: {said}")
         plan.write_bytes(engine)
         if not self.rtx:
             with atomic(timing_cache) as draft:

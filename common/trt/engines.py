@@ -46,16 +46,36 @@ def make_logger(trt: Any) -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
+            self.driver = ""  # that it is missing or too old, which is said only once
 
         def log(self, severity: Any, message: str) -> None:
-            # Without a GPU, TensorRT-RTX logs CUDA error 35 even when it succeeds.
-            if int(severity) <= int(trt.ILogger.Severity.ERROR) and "error: 35" not in message:
+            if "error: 35" in message:  # without a GPU, TensorRT-RTX logs this even when it succeeds
+                self.driver = message
+            elif int(severity) <= int(trt.ILogger.Severity.ERROR):
                 self.errors.append(message)
 
     if not hasattr(trt, "_kept_logger"):  # TensorRT holds on to the first logger of a process
         trt._kept_logger = Logger()
     trt._kept_logger.errors.clear()
     return trt._kept_logger
+
+
+def start(kind: Any, logger: Any) -> Any:
+    """A trt.Builder or trt.Runtime. If CUDA can't start, they raise a TypeError and tell only the logger why."""
+    try:
+        return kind(logger)
+    except TypeError as error:
+        said = "; ".join(filter(None, [logger.driver, *logger.errors])) or one_line(error)
+        cure = "update the NVIDIA driver, or install a TensorRT for the CUDA version that nvidia-smi shows"
+        raise UserError(f"TensorRT cannot start: {cure} [{said}]") from error
+
+
+def torch_type(kind: Any) -> torch.dtype:
+    """Of a trt.DataType. It may differ from the ONNX file's: TensorRT has no double."""
+    name = {"HALF": "float16", "BF16": "bfloat16"}.get(kind.name, kind.name.lower())
+    if name not in TYPES:
+        raise NotImplementedError(f"an input or output is of type {kind.name}")
+    return TYPES[name]
 
 
 class Engine:
@@ -91,6 +111,16 @@ class Engine:
                 )
             raise mismatch(problem, self.flags, self.record | {"ranges": ranges})
 
+    def admit_references(self, count: int) -> None:
+        ranges = self.record["ranges"]
+        _, usual, most = ranges.get("references", (0, count, 0))
+        if count > most:
+            wanted = ranges | {"references": Span(1, usual, count)}
+            if not most:
+                del wanted["text_len"]  # an edit's text holds its pictures too, which the default allows for
+            problem = f"the engine takes {most} references, not {count}"
+            raise mismatch(problem, self.flags, self.record | {"ranges": wanted})
+
 
 class OnnxEngine(Engine):
     def __init__(self, path: Path, record: dict[str, Any] | None = None, flags: Sequence[str] = ()) -> None:
@@ -117,10 +147,12 @@ class TensorRTEngine(Engine):
         super().__init__(record, flags)
         trt = import_tensorrt(record["library"])
         self.logger = make_logger(trt)
-        self.runtime = trt.Runtime(self.logger)
+        self.runtime = start(trt.Runtime, self.logger)
         self.engine = self.runtime.deserialize_cuda_engine(path.read_bytes())
         if self.engine is None:
             raise mismatch(f"TensorRT cannot load {path} ({'; '.join(self.logger.errors)})", flags, record)
+        names = (*record["inputs"], *record["outputs"])
+        self._types = {name: torch_type(self.engine.get_tensor_dtype(name)) for name in names}
         # A captured graph holds a context's state, so each set of shapes has its own. They run one at a time
         # and share one block of working memory.
         self._how = shared = trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -138,7 +170,8 @@ class TensorRTEngine(Engine):
             raise UserError(f"TensorRT could not {what}: {'; '.join(self.logger.errors)}")
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        inputs = [x.contiguous() for x in inputs]  # TensorRT also wants each at a multiple of 256 bytes
+        inputs = [x.to(self._types[name]).contiguous() for name, x in zip(self.record["inputs"], inputs)]
+        # TensorRT also wants each at a multiple of 256 bytes.
         tensors = {name: x.clone() if x.data_ptr() % 256 else x for name, x in zip(self.record["inputs"], inputs)}
         if (shapes := tuple(x.shape for x in inputs)) not in self._contexts:
             context = self.engine.create_execution_context(self._how)
@@ -149,11 +182,11 @@ class TensorRTEngine(Engine):
             self._contexts[shapes] = context
         context = self._contexts[shapes]
         outputs = {}
-        for name, entry in self.record["outputs"].items():
+        for name in self.record["outputs"]:
             shape = tuple(context.get_tensor_shape(name))
             if min(shape, default=0) < 0:
                 raise NotImplementedError(f"the shape of '{name}' depends on the data")
-            outputs[name] = self._memory.new_empty(shape, dtype=TYPES[entry["type"]])
+            outputs[name] = self._memory.new_empty(shape, dtype=self._types[name])
         for name, tensor in (tensors | outputs).items():
             self._expect(context.set_tensor_address(name, tensor.data_ptr()), f"bind '{name}'")
         self._stream.wait_stream(torch.cuda.current_stream())

@@ -9,6 +9,10 @@ from ..errors import UserError
 from ..files import parse_nested, read_text
 from .records import record_path
 
+OUTCOMES = ("built", "skipped", "missing", "failed")
+SUMMARY_FILE = "manifest.summary.json"
+SUMMARY_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Component:
@@ -17,6 +21,17 @@ class Component:
     engine: Path
     shapes: dict[str, Any] = field(default_factory=dict)
     axes: dict[str, Any] = field(default_factory=dict)
+
+
+def summarise(components: list[Component], outcomes: dict[str, str], errors: dict[str, str]) -> dict[str, Any]:
+    """outcomes: each component's, of OUTCOMES."""
+    entries = {
+        each.name: {"status": outcomes[each.name], "onnx": str(each.onnx), "engine": str(each.engine)}
+        | ({"error": errors[each.name]} if each.name in errors else {})
+        for each in components
+    }
+    names = {outcome: [name for name in outcomes if outcomes[name] == outcome] for outcome in OUTCOMES}
+    return {"format_version": SUMMARY_VERSION, **names, "components": entries}
 
 
 def _flat(table: dict[str, Any]) -> dict[str, Any]:

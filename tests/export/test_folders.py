@@ -1,7 +1,9 @@
 """Exported folders: the card's own code draws our picture, in a process that can't import ours."""
 
 import copy
+import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -38,6 +40,9 @@ def test_the_cards_draw_our_pictures(families, latents, t5, tmp_path, monkeypatc
     for name, run in runs.items():
         call(export_model, f"--model {run} --dtype fp32 --out {tmp_path}/out/{name}")
         call(sample_dit, f"--model {run} --prompt 'a red cat' --out {tmp_path}/{name}-ours")
+        call(sample_dit, f"--model {tmp_path}/out/{name} --prompt 'a red cat' --out {tmp_path}/{name}-back")
+        assert np.abs(pngs(tmp_path / f"{name}-back") - pngs(tmp_path / f"{name}-ours")).max() <= 1, name
+        assert str(tmp_path.parent) not in (tmp_path / "out" / name / "transformer/config.json").read_text()
         card = (tmp_path / "out" / name / "README.md").read_text()
         assert str(tmp_path) not in card
         program += re.search(r"```python\n(.*)```", card, re.DOTALL)[1] + f"os.rename('picture.png', '{name}.png')\n"
@@ -65,7 +70,13 @@ def test_the_precision_and_the_refusals(families, trained, tmp_path, capsys):
     flags = f"--model {families('wan')} --out {tmp_path}/out"
     call(export_model, flags)
     tensors = load_file(tmp_path / "out/transformer/diffusion_pytorch_model.safetensors")
-    assert {tensor.dtype for tensor in tensors.values()} == {torch.bfloat16}
+    assert (tensors["proj_out.weight"].dtype, tensors["scale_shift_table"].dtype) == (torch.bfloat16, torch.float32)
+    bare = shutil.copytree(families("flux") / "transformer", tmp_path / "bare")
+    assert "lacks its pipeline's files" in refusal(capsys, call, export_model, f"--model {bare} --out {tmp_path}/b")
+    config = shutil.copytree(families("flux"), tmp_path / "odd") / "transformer/config.json"
+    for change, cause in [({"num_layers": 2}, "does not fit"), ({"quantization_config": {"bits": 4}}, "is quantised")]:
+        config.write_text(json.dumps(json.loads(config.read_text()) | change))
+        assert cause in refusal(capsys, call, export_model, f"--model {tmp_path}/odd --out {tmp_path}/b")
     assert "is not empty" in refusal(capsys, call, export_model, flags)
     assert "no input for a pooled caption" in refusal(
         capsys, call, export_model, f"--model {trained} --out {tmp_path}/b"

@@ -1,5 +1,6 @@
 """Our models' exports against PyTorch, and their engines."""
 
+import json
 import shlex
 
 import numpy as np
@@ -12,9 +13,14 @@ import build_trt
 import sample_dit
 import sample_sdxl
 from common.errors import UserError
+from common.export.models import dit_export
 from common.export.onnx import Export, export_checked
+from common.models import load_dit
+from common.sampling.editing_engine import EditingEngine
+from common.trt.engines import Engine
+from common.trt.ranges import Span
 from testbed.local_ranks import run_ranks
-from tests.helpers import build, call, needs_rtx, pngs, record, refusal, train, write_lora
+from tests.helpers import build, call, error, needs_rtx, picture, pngs, record, refusal, seeded, train, write_lora
 
 
 def sdxl_sample(flags):
@@ -65,6 +71,41 @@ def test_dit_engine_and_its_export_in_the_sampler(trained, latents, tmp_path, ca
     build_trt.main(shlex.split(command))
     call(sample_dit, job)
     assert pngs(tmp_path / "refused").shape == (3, 48, 80, 3)
+
+
+@needs_rtx
+def test_an_engine_edits_and_draws(joyai, trained, tmp_path, capsys):
+    picture(0, 40, 56).save(tmp_path / "a.png")
+    rows = [{"prompt": "a red cat", "image": "a.png"}, {"prompt": "dog"}]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    build(f"--dit {joyai} --out {tmp_path} --batch 1 --height 32 --width 48 --references 1 --text-len 1:64:128")
+    job = f"--model {joyai} --prompts {tmp_path}/p.jsonl --height 32 --width 48 --fast --device cpu --out {tmp_path}"
+    sample(f"{job}/torch")
+    engine = f"--engine {tmp_path} --runtime onnx"
+    run_ranks(2, sample, f"{job}/onnx {engine} --ranks-per-picture 2")
+    assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
+
+    made = record(tmp_path / "dit.plan")
+    with pytest.raises(UserError, match=r"takes 1 references, not 3.* --references 1:1:3"):
+        Engine(made).admit_references(3)
+    del made["ranges"]["references"]
+    with pytest.raises(UserError, match=r"takes 0 references, not 1.* --references 1$"):
+        Engine(made).admit_references(1)
+    assert "not trained to edit" in refusal(capsys, build, f"--dit {trained} --references 1 --out {tmp_path}")
+
+
+def test_references_of_several_sizes_reach_the_export_as_they_reach_the_dit(trained):
+    dit, generator = load_dit(trained).requires_grad_(False), seeded()
+    ranges = dict.fromkeys(["batch", "frames", "text_len", "references"], Span(1, 1, 1))
+    export = dit_export(dit, ranges | dict.fromkeys(["height", "width"], Span(32, 32, 32)), 8, 1)
+    engine = Engine(None)
+    engine.run = lambda inputs: [export.run(*inputs)]
+    shapes = [(2, 4, 1, 4, 6), (2,), (2, 5, dit.config.text_dim), (1, 4, 1, 6, 2), (1, 4, 1, 3, 4)]
+    x, timestep, text, *references = (torch.randn(shape, generator=generator) for shape in shapes)
+    inputs = (x, timestep, text, torch.arange(5) < torch.tensor([[5], [2]]), torch.ones(2, dit.config.pooled_dim))
+    found = [EditingEngine(engine, dit.config)(*inputs, references=references[:count]) for count in (0, 2)]
+    assert error(found[0], dit(*inputs)) < 1e-5 < error(found[0], found[1])
+    assert error(found[1], dit(*inputs, references=references)) < 1e-5
 
 
 @needs_rtx

@@ -247,7 +247,6 @@ def test_refusals(joyai, trained, tmp_path, capsys):
         f"--model {joyai} --image {tmp_path}/absent.png": "absent.png",
         f"--model {joyai} --image {tmp_path}/cut.png": "cut.png",
         f"--model {joyai} --image {photo} --frames 5": "--frames",
-        f"--model {joyai} --image {photo} --engine {tmp_path}": "leave out --image",
         f"--model {no_encoder}": "text_encoder",
         f"--model {no_tokenizer}": "tokenizer is missing",
         f"--model {no_processor} --image {photo}": "processor is missing",

@@ -1,19 +1,23 @@
 """JoyAI-Image on editing pairs, against its pipeline's own call of the transformer."""
 
+import shutil
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 import prep_latents
+import sample_dit
 import train_dit
 from common.models.dit_family import DIT
 from common.runtime import ranks
 from common.training.objective import Recipe
 from common.training.setup import set_up
 from testbed import joyai_models
-from tests.helpers import call, encoded, metric, picture, refusal, same_arrays, write_files
+from tests.helpers import call, encoded, metric, picture, pngs, refusal, same_arrays, write_files
 
 WORDS = ["red", "a blue cat", "red"]
 
@@ -59,6 +63,29 @@ def test_folders_a_table_and_parquet_give_the_same_pairs(pairs, joyai, tmp_path,
     assert np.array_equal(again["references"], expected[0]["references"][[1, 1, 2]])
 
 
+def test_references_as_people_name_them_and_bad_ones(joyai, families, tmp_path, capsys):
+    square, wide = encoded(picture(0, 32, 32)), encoded(picture(0, 32, 64))
+    references = {
+        "CAFE\u0301/a.PNG": square,
+        "wide.png": wide,
+        "bad.png": b"junk",
+        "small.png": encoded(picture(0, 4, 4)),
+    }
+    results = dict.fromkeys(["cafe\u0301/a.png", "wide.png", "bad.png", "small.png"], square)
+    write_files(tmp_path / "before", references)
+    write_files(tmp_path / "after", results)
+    shutil.make_archive(str(tmp_path / "after"), "zip", tmp_path, "after")
+    for source in ("after", "after.zip"):
+        out = tmp_path / f"{source}-out"
+        (shard,) = prepared(joyai, out, f"--src {tmp_path}/{source} --references {tmp_path}/before --caption red")
+        assert len(shard["keys"]) == 2 and "1 references have another aspect" in capsys.readouterr().err
+        skipped = (out / "skipped.jsonl").read_text()
+        assert "before/bad.png: corrupt" in skipped and "before/small.png: too small" in skipped
+    flags = f"--src {tmp_path}/after --references {tmp_path}"
+    assert "--src itself" in refusal(capsys, prepared, joyai, tmp_path / "x", f"{flags}/after")
+    assert "can't learn from" in refusal(capsys, prepared, families("flux"), tmp_path / "x", f"{flags}/before")
+
+
 @pytest.mark.parametrize("kept", [True, False])
 def test_the_loss_is_that_of_the_pipelines_own_call(kept, pairs, joyai, upstream, tmp_path, monkeypatch):
     monkeypatch.setattr("common.training.texts.KEPT_BYTES", 1 << 30 if kept else 0)
@@ -85,3 +112,12 @@ def test_a_lora_learns_pairs_and_other_models_refuse_them(pairs, joyai, tmp_path
     losses = metric(tmp_path / "run")
     assert np.mean(losses[-5:]) < 0.9 * np.mean(losses[:5]) and list(tmp_path.glob("run/previews/*.png"))
     assert "only JoyAI-Image-Edit" in refusal(capsys, call, train_dit, f"{flags}/other --model tiny")
+
+
+def test_a_preview_prompt_edits_the_first_reference(pairs, joyai, tmp_path):
+    flags = f"--data {pairs[0]}/data --init {joyai} --lora-rank 2 --steps 1 --lr 0 --preview-prompt dog"
+    call(train_dit, f"{flags} --out {tmp_path}")
+    job = f"--prompt dog --image {pairs[0]}/before/0.BMP --height 32 --width 32 --steps 20 --guidance 2"
+    call(sample_dit, f"--model {joyai} {job} --out {tmp_path}/s")
+    tile = np.asarray(Image.open(tmp_path / "previews/prompts_0000001.png"))[2:258:8, 2:258:8]
+    assert np.abs(tile - pngs(tmp_path / "s")[0]).max() <= 1

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import prep_latents
 import sample_dit
@@ -195,6 +195,27 @@ def test_the_commands_take_a_dits_lora(latents, trained, tmp_path, capsys):
     assert "matches none" in refusal(capsys, tune, latents, trained, tmp_path / "x", "--lora-rank 3 --lora-targets zzz")
 
 
+def test_a_lora_belongs_to_its_base(latents, trained, tmp_path, capsys):
+    base = shutil.copytree(trained, tmp_path / "base")
+    run, file = tmp_path / "run", tmp_path / "run/lora.safetensors"
+    tune(latents, base, run, "--lora-rank 2 --lr 0.05")
+
+    def drawn(model, lora=()):
+        return load_pipeline(model, lora=lora).denoise("cat", [0], steps=2)
+
+    weak = drawn(base, f"{file}:0.5")
+    assert torch.equal(drawn(run, f"{file}:0.5"), weak) and not torch.equal(drawn(run), weak)
+    assert torch.equal(drawn(base, f"{run}/checkpoints/step_000000004:0.5"), weak)
+    assert "is a LoRA itself" in refusal(capsys, tune, latents, run, tmp_path / "x", "--lora-rank 2")
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
+    tensors["double_blocks.0.img_attn_qkv.weight"] += 0.1
+    save_file(tensors, base / "model.safetensors")
+    assert "the LoRA's base was" in refusal(capsys, tune, latents, base, run, "--lora-rank 2 --lr 0.05 --steps 6")
+    drawn(run)
+    assert "has changed since" in capsys.readouterr().err
+
+
 def test_a_checkpoint_is_a_model_even_once_it_is_deleted(latents, tmp_path, capsys):
     train(latents, tmp_path / "short", "--steps 2 --decay 0 --warmup-steps 0")
     train(latents, tmp_path / "long", "--steps 4 --decay 0 --warmup-steps 0 --save-every 2")
@@ -247,4 +268,4 @@ def test_the_distance_has_no_bias_and_sees_a_shift():
 @pytest.mark.parametrize("size", [1, 4])
 def test_the_dry_runs_memory_is_a_little_above_the_count(size):
     found = lora_memory.count(DIT, DiTConfig(**PRESETS["16B"] | {"num_layers": 5}), (1, 128, 128), 128, size)
-    assert 1 < found["estimated"] / found["counted"] < 1.2
+    assert 0 < found["estimated"] - found["counted"] < 2.2

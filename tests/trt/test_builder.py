@@ -1,21 +1,25 @@
 """Real engines from TensorRT-RTX, for any ONNX file and from a manifest."""
 
+import json
 import shutil
 
 import numpy as np
 import onnx
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from common.trt.engines import platform_problem
+from common.trt.engines import import_tensorrt, make_logger, platform_problem, start, torch_type
 from common.trt.ranges import Graph, Span, resolve
 from tests.helpers import ROOT, build, needs_rtx, record, refusal
+
+KINDS = {"parents": TensorProto.INT64, "wide": TensorProto.DOUBLE, "half": TensorProto.FLOAT16}
 
 
 def write_onnx(path, inputs, op="Add", external=False):
     """Adds a constant to each input."""
-    kinds = {name: TensorProto.INT64 if name == "parents" else TensorProto.FLOAT for name in inputs}
+    kinds = {name: KINDS.get(name, TensorProto.FLOAT) for name in inputs}
     constants = [
         numpy_helper.from_array(np.ones(1, helper.tensor_dtype_to_np_dtype(k)), f"{n}_c") for n, k in kinds.items()
     ]
@@ -40,7 +44,7 @@ def test_any_onnx_file_is_built_once_and_again_when_stale(tmp_path, capsys):
 
     assert "has not been run" in said() and "up to date" in said()
     assert [record(plan)["inputs"][name]["max"] for name in "xy"] == [[8, 4], [8, 5]]
-    assert "workspace gib changed" in said("--workspace-gib 1") and "workspace gib changed" in said()
+    assert "workspace gib changed" in said("--workspace-gib 1") and "up to date" in said()
     (tmp_path / "weights.bin").write_bytes(np.array([2, 3], np.float32).tobytes())
     assert "source hash changed" in said()
     plan.write_bytes(plan.read_bytes()[:-1])
@@ -74,6 +78,17 @@ def test_bad_ranges_and_files_are_named(tmp_path, capsys):
     assert not list(tmp_path.glob("*.plan"))
 
 
+@needs_rtx
+def test_too_little_workspace_names_the_flag(tmp_path, capsys):
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [4096, 4096]) for name in "xy")
+    nodes = [helper.make_node("MatMul", ["x", "x"], ["a"]), helper.make_node("MatMul", ["a", "a"], ["y"])]
+    model = helper.make_model(helper.make_graph(nodes, "g", [x], [y]), opset_imports=[helper.make_opsetid("", 17)])
+    onnx.save(model, tmp_path / "m.onnx")
+    flags = f"--onnx {tmp_path}/m.onnx --out {tmp_path}"
+    assert "--workspace-gib above 0.01" in refusal(capsys, build, f"{flags} --workspace-gib 0.01")
+    build(flags)
+
+
 @given(st.lists(st.lists(st.integers(1, 99), min_size=3, max_size=3).map(sorted), min_size=1, max_size=4))
 def test_ranges_by_axis_and_by_input_agree(spans):
     graph = Graph({"x": {"shape": [f"a{i}" for i in range(len(spans))]}}, {}, [])
@@ -83,7 +98,7 @@ def test_ranges_by_axis_and_by_input_agree(spans):
 
 @needs_rtx
 def test_the_anigen_manifest(tmp_path, capsys):
-    flags = f"--manifest {ROOT}/examples/anigen.toml --root {tmp_path}"
+    flags = f"--manifest {ROOT}/examples/anigen.toml --root {tmp_path} --out {tmp_path}/out"
     assert "nothing was built" in refusal(capsys, build, flags)
     flow = {
         "geo": [1, "n", 1024],
@@ -103,19 +118,38 @@ def test_the_anigen_manifest(tmp_path, capsys):
     }
     for name, inputs in graphs.items():
         write_onnx(tmp_path / f"onnx/anigen/{name}/model.onnx", inputs)
-    build(flags)
-    assert "ss-decoder is not built" in capsys.readouterr().err
+    summary = tmp_path / "out/manifest.summary.json"
+    for outcome in ("built", "skipped"):
+        build(flags)
+        said = capsys.readouterr()
+        found = json.loads(said.out.splitlines()[-1])
+        assert "ss-decoder is not built" in said.err and found == json.loads(summary.read_text())
+        assert (found[outcome], found["missing"], found["failed"]) == (list(graphs), ["ss-decoder"], [])
     made = {name: record(tmp_path / f"engines/l4-sm89/anigen-{name}.plan")["inputs"] for name in graphs}
     assert [made["slat-flow-core"]["skl"][p][1] for p in ("min", "opt", "max")] == [16, 1024, 8192]
     assert made["skin-decoder"]["vertex_features"]["max"] == [1, 300000, 4]
     assert "nothing was built" in refusal(capsys, build, f"{flags} --component ss-decoder")
-    assert "no component 'skin'" in refusal(capsys, build, f"{flags} --component skin")
+    assert "no component 'skin'" in refusal(capsys, build, f"{flags} --component skin") and not summary.exists()
 
     shutil.rmtree(tmp_path / "engines")
     (tmp_path / "onnx/anigen/ss-flow-solo/model.onnx").write_bytes(b"")
     said = refusal(capsys, build, flags, length=2)
     assert "ss-flow-solo/model.onnx is empty" in said and "ss-flow-solo failed; 3 others are ready" in said
     assert len(list(tmp_path.glob("engines/*/*.plan"))) == 3
+    failed = json.loads(summary.read_text())["components"]["ss-flow-solo"]
+    assert failed["status"] == "failed" and "is empty" in failed["error"]
+
+
+@needs_rtx
+def test_types_are_tensorrts_and_not_the_files(tmp_path):
+    trt = import_tensorrt("tensorrt_rtx")
+    logger = make_logger(trt)
+    network = start(trt.Builder, logger).create_network(0)
+    path = write_onnx(tmp_path / "m.onnx", dict.fromkeys(["wide", "half", "parents", "x"], (2,)))
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse_from_file(str(path))
+    found = [torch_type(network.get_input(i).dtype) for i in range(4)]
+    assert found == [torch.float32, torch.float16, torch.int64, torch.float32]
 
 
 def test_another_tensorrt_or_gpu_is_named():
