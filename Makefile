@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/shellcheck .ci/run examples/*.sh examples/*.sbatch
 
-BENCHMARKS ?= sparse_speed prep_speed large_data dit_step dit_sampling family_ranks lora_memory sdxl_one_device sdxl_ranks sdxl_counts joyai_one_device joyai_memory sdxl_quality sdxl_shortcuts motion time_to_quality
+BENCHMARKS ?= sparse_speed prep_speed large_data block_traffic dit_step dit_sampling family_ranks lora_memory sdxl_one_device sdxl_ranks sdxl_counts joyai_one_device joyai_memory sdxl_quality sdxl_shortcuts motion time_to_quality
 bench: .venv/.dev
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
 

@@ -31,6 +31,8 @@ from testbed import models
 
 GPU = torch.cuda.is_available()
 FLAGS = ["--model", "XL", "--batch", "256", "--micro-batch", "128"] if GPU else ["--model", "tiny", "--batch", "8"]
+VARIANTS = {"muon": [], "adamw": ["--optimizer", "adamw"]}
+VARIANTS |= {"--fused-kernels": ["--fused-kernels"]} if GPU else {}
 
 
 def write_data(folder: Path) -> list[str]:
@@ -95,20 +97,19 @@ def measure(turn: Turn = contextlib.nullcontext, extra: Sequence[str] = ()) -> d
         flags = [*write_data(Path(folder)), *FLAGS, *extra]
         if GPU:  # a few layers compile the same blocks as all of them
             (Path(folder) / "few.json").write_text('{"hidden_size": 1152, "num_attention_heads": 9, "num_layers": 3}')
-            ours([*flags, "--model", f"{folder}/few.json"], world, 2)
+            for variant in VARIANTS.values():
+                ours([*flags, *variant, "--model", f"{folder}/few.json"], world, 3)
             release()
         with turn():
-            for optimizer in ("muon", "adamw"):
-                results[optimizer], config = ours([*flags, "--optimizer", optimizer], world, 12)
+            for name, variant in VARIANTS.items():
+                results[name], config = ours([*flags, *variant], world, 12)
                 release()
             batch = train_dit.make_parser().parse_args(flags).batch
             results["diffusers_seconds"] = peer(
                 config, batch, min(batch, 64), world.device
             )  # 128 does not fit in 80 GB
             release()
-    return results | {
-        "speedup": {name: results["diffusers_seconds"] / results[name]["seconds"] for name in ("muon", "adamw")}
-    }
+    return results | {"speedup": {name: results["diffusers_seconds"] / results[name]["seconds"] for name in VARIANTS}}
 
 
 if __name__ == "__main__":

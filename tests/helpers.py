@@ -1,6 +1,7 @@
 """What several test files use. Fixtures are in conftest.py."""
 
 import contextlib
+import copy
 import importlib.util
 import io
 import json
@@ -30,6 +31,8 @@ import build_trt
 import prep_latents
 import train_dit
 from common.errors import UserError
+from common.models.dit import DiTConfig, key_bias
+from common.models.dit_block import Block
 from common.trt.engines import relative_error
 from testbed.local_ranks import start_ranks
 from testbed.models import WORDS
@@ -318,3 +321,35 @@ def running(count, function, *args):
 def interrupted(whole, out):
     """A copy of an 8-step run, as if it had been killed before its last checkpoint."""
     return shutil.copytree(whole, out, ignore=shutil.ignore_patterns("step_*8", "model"))
+
+
+def compare_fused_block(
+    batch=2, tokens=9, text=3, heads=2, head=16, last=False, masked=True, own_positions=False, *,
+    dtype=torch.float32, device="cpu", fused=True, compiled=False,
+):  # fmt: skip
+    """The relative error of each output and gradient, against the plain block in fp32."""
+    from common.models import fused_block
+
+    generator, width = seeded(), heads * head
+    plain = Block(DiTConfig(width, heads, 2), last)
+    for parameter in plain.parameters():
+        parameter.data += torch.randn(parameter.shape, generator=generator) / width
+    streams = [torch.randn(batch, rows, width, generator=generator) + 0.5 for rows in (tokens, text, 6)]
+    upstream = [torch.randn(stream.shape, generator=generator) for stream in streams[:2]]
+    rope = torch.randn(batch if own_positions else 1, tokens, 2, head, generator=generator)
+    bias = key_bias(torch.arange(text) <= torch.arange(batch)[:, None], streams[0]) if masked else None
+
+    def results(block, dtype, device):
+        inputs = [stream.to(device, dtype, copy=True).requires_grad_() for stream in streams]
+        outputs = block.to(device, dtype)(*inputs, rope.to(device), bias if bias is None else bias.to(device, dtype))
+        torch.autograd.backward(outputs, [each.to(device, dtype) for each in upstream])
+        found = {name: parameter.grad for name, parameter in block.named_parameters() if parameter.requires_grad}
+        found |= {f"input {i}": each.grad for i, each in enumerate(inputs)}
+        return found | {f"output {i}": each.detach() for i, each in enumerate(outputs)}
+
+    other = copy.deepcopy(plain)
+    other.fused = fused_block.run if fused else None
+    if compiled:
+        other.compile(fullgraph=True)
+    found = results(other, dtype, device)
+    return {name: error(found[name], value) for name, value in results(plain, torch.float32, "cpu").items()}

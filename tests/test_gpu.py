@@ -12,7 +12,19 @@ from common.runtime import ranks
 from common.runtime.graphs import Graphed, default_capture
 from common.sdxl.pipeline import SDXLPipeline
 from testbed.local_ranks import run_ranks
-from tests.helpers import call, error, interrupted, metric, picture, pngs, prep, train, weights, write_pictures
+from tests.helpers import (
+    call,
+    compare_fused_block,
+    error,
+    interrupted,
+    metric,
+    picture,
+    pngs,
+    prep,
+    train,
+    weights,
+    write_pictures,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 JOB = dict(height=168, width=104, num_inference_steps=8)
@@ -170,6 +182,14 @@ def test_nccl_training_equals_one_rank(extra, latents, tmp_path):
     run_ranks(2, train, latents, tmp_path / "two", f"{flags} {extra}")
     assert metric(tmp_path / "two") == pytest.approx(metric(tmp_path / "one"), rel=1e-3)
     assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-2
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_fused_block_equals_autograd(compiled):
+    shape = dict(tokens=200, text=24, heads=9, head=128, device="cuda")
+    assert max(compare_fused_block(**shape, compiled=compiled).values()) < 1e-4
+    plain = compare_fused_block(**shape, dtype=torch.bfloat16, fused=False)
+    assert max(compare_fused_block(**shape, dtype=torch.bfloat16, compiled=compiled).values()) < 2 * max(plain.values())
 
 
 def test_engines_give_pytorchs_pictures(trained, sdxl, tmp_path):

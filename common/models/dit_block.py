@@ -42,7 +42,7 @@ def named(**parts: nn.Module | nn.Parameter) -> Any:
     return module
 
 
-class _Stream(NamedTuple):
+class Stream(NamedTuple):
     """The layers of the picture's tokens, or of the text's. A block holds them as img_NAME and txt_NAME."""
 
     mod: Any
@@ -53,9 +53,9 @@ class _Stream(NamedTuple):
     mlp: Any
 
 
-def _new_stream(width: int, heads: int, inner: int) -> _Stream:
+def _new_stream(width: int, heads: int, inner: int) -> Stream:
     net = nn.Sequential(named(proj=nn.Linear(width, inner)), nn.GELU("tanh"), nn.Linear(inner, width))
-    return _Stream(
+    return Stream(
         mod=named(modulate_table=nn.Parameter(torch.zeros(1, 6, width))),
         attn_qkv=nn.Linear(width, 3 * width),
         attn_q_norm=nn.RMSNorm(width // heads),
@@ -65,7 +65,7 @@ def _new_stream(width: int, heads: int, inner: int) -> _Stream:
     )
 
 
-class _Modulation(NamedTuple):
+class Modulation(NamedTuple):
     """How the timestep steers one branch of a stream. Each is (B, 1, D)."""
 
     shift: Tensor
@@ -73,13 +73,13 @@ class _Modulation(NamedTuple):
     gate: Tensor
 
 
-def _modulations(stream: _Stream, vec: Tensor) -> tuple[_Modulation, _Modulation]:
+def modulations(stream: Stream, vec: Tensor) -> tuple[Modulation, Modulation]:
     """Of the attention, and of the MLP."""
     rows = (stream.mod.modulate_table + vec).chunk(6, dim=1)
-    return _Modulation(*rows[:3]), _Modulation(*rows[3:])
+    return Modulation(*rows[:3]), Modulation(*rows[3:])
 
 
-def _modulate(x: Tensor, mod: _Modulation) -> Tensor:
+def _modulate(x: Tensor, mod: Modulation) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=EPS) * (1 + mod.scale) + mod.shift
 
 
@@ -89,7 +89,7 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     return x * rope[:, :, :1] + swapped * rope[:, :, 1:]
 
 
-def _project(stream: _Stream, x: Tensor, heads: int, rope: Tensor | None) -> QKV:
+def _project(stream: Stream, x: Tensor, heads: int, rope: Tensor | None) -> QKV:
     q, k, v = stream.attn_qkv(x).unflatten(-1, (3, heads, -1)).unbind(2)
 
     def normalise(x: Tensor, norm: Any) -> Tensor:
@@ -99,7 +99,7 @@ def _project(stream: _Stream, x: Tensor, heads: int, rope: Tensor | None) -> QKV
     return QKV(normalise(q, stream.attn_q_norm), normalise(k, stream.attn_k_norm), v)
 
 
-def _update(stream: _Stream, x: Tensor, attended: Tensor, attn_mod: _Modulation, mlp_mod: _Modulation) -> Tensor:
+def _update(stream: Stream, x: Tensor, attended: Tensor, attn_mod: Modulation, mlp_mod: Modulation) -> Tensor:
     x = x + stream.attn_proj(attended) * attn_mod.gate
     up, gelu, down = stream.mlp.net
     return x + down(gelu(up.proj(_modulate(x, mlp_mod)))) * mlp_mod.gate
@@ -110,6 +110,7 @@ class Block(nn.Module):
 
     recompute = False  # activation checkpointing
     attention: Attention = staticmethod(joint_attention)
+    fused: Callable[..., tuple[Tensor, Tensor]] | None = None  # `fused_block.run`, in place of `_run`
 
     def __init__(self, config: "DiTConfig", last: bool) -> None:
         super().__init__()
@@ -120,18 +121,20 @@ class Block(nn.Module):
             for name, layer in _new_stream(config.hidden_size, self.heads, inner)._asdict().items():
                 self.add_module(f"{prefix}_{name}", layer)
         if last:  # nothing reads its text output; those weights stay for the checkpoints' sake
-            unused = self._stream("txt")
+            unused = self.stream("txt")
             unused.attn_proj.requires_grad_(False)
             unused.mlp.requires_grad_(False)
 
-    def _stream(self, prefix: str) -> _Stream:
-        return _Stream(*(getattr(self, f"{prefix}_{name}") for name in _Stream._fields))
+    def stream(self, prefix: str) -> Stream:
+        return Stream(*(getattr(self, f"{prefix}_{name}") for name in Stream._fields))
 
     def _run(self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        img_layers = self._stream("img")
-        txt_layers = self._stream("txt")
-        img_attn_mod, img_mlp_mod = _modulations(img_layers, vec)
-        txt_attn_mod, txt_mlp_mod = _modulations(txt_layers, vec)
+        if self.fused is not None:
+            return self.fused(self, img, txt, vec, rope, bias)
+        img_layers = self.stream("img")
+        txt_layers = self.stream("txt")
+        img_attn_mod, img_mlp_mod = modulations(img_layers, vec)
+        txt_attn_mod, txt_mlp_mod = modulations(txt_layers, vec)
 
         img_qkv = _project(img_layers, _modulate(img, img_attn_mod), self.heads, rope)
         txt_qkv = _project(txt_layers, _modulate(txt, txt_attn_mod), self.heads, None)

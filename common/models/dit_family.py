@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import UserError
+from ..errors import UserError, require
 from ..runtime import fsdp
 from ..runtime.hashes import hash_tensors
 from .dit import DiT, DiTConfig
@@ -64,6 +64,14 @@ def _recompute(model: Any) -> None:
         block.recompute = True
 
 
+def _fuse(model: Any) -> None:
+    require("triton")
+    from . import fused_block
+
+    for block in model.double_blocks:
+        block.fused = fused_block.run
+
+
 def _load(model: DiT, init: str | None, seed: int, device: torch.device) -> None:
     if init:
         Weights(init).load_into(model)
@@ -91,4 +99,5 @@ DIT = Family(
     load_text_encoder=load_text_encoder,
     predict=operator.call,
     save=save_dit,
+    fuse=_fuse,
 )

@@ -60,4 +60,6 @@ class Family:
     save: Callable[[Path, Any, Mapping[str, Tensor], Settings], None]
     # (config) -> what config.json holds of it
     record: Callable[[Any], dict[str, Any]] = asdict
+    # (model) puts Triton kernels into its blocks
+    fuse: Callable[[Any], None] | None = None
     aligns: bool = True  # whether `predict` takes `features`

@@ -52,6 +52,7 @@ class Flags:
     cpu_offload: bool
     pin_memory: bool
     compile: bool | None
+    fused_kernels: bool
     deterministic: bool
     dry_run: bool
     world_size: int

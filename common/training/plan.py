@@ -1,6 +1,7 @@
 """The values of the flags whose defaults depend on the model, the data and the ranks."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -65,6 +66,10 @@ def make_plan(
     """draws: those of an epoch, which repeats and weights raise above the samples."""
     if flags.repa and not family.aligns:
         raise UserError("--repa applies only to the DiT: leave it out")
+    if flags.fused_kernels and not family.fuse:
+        raise UserError("--fused-kernels applies only to the DiT and JoyAI-Image: leave it out")
+    if flags.fused_kernels and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
+        raise UserError("--fused-kernels needs a GPU: leave it out")
     if flags.quality and held_out(flags, samples) < LEAST_JUDGED:
         raise UserError(f"--quality needs held-out pictures: give --val-samples {LEAST_JUDGED} or, better, 200")
     with torch.device("meta"):

@@ -55,6 +55,8 @@ def build_on_meta(
     blocks = family.blocks(model[DENOISER])
     if flags.lora_rank:
         lora.add_lora(model[DENOISER], blocks, flags.lora_rank, flags.lora_targets, dtype)
+    if flags.fused_kernels and family.fuse:
+        family.fuse(model[DENOISER])
     if plan.recompute:
         family.recompute(model[DENOISER])
     if plan.compile:

@@ -1,0 +1,32 @@
+"""What the kernels share: being operators that torch.compile leaves whole, and reading in fp32."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch._subclasses.fake_tensor import is_fake
+
+WARPS = 8
+
+
+def operator(function: Callable[..., Any]) -> Any:
+    """`function` allocates its results and calls `launch`, so on fake tensors it gives their shapes."""
+    made = torch.library.custom_op(f"diffusion_stages::{function.__name__.lstrip('_')}", function, mutates_args=())
+    made.register_fake(function)
+    return made
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    if not is_fake(arguments[0]):
+        kernel[grid](*arguments, **constants, num_warps=WARPS)
+
+
+def tiles(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@triton.jit
+def load(places: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(places, inside, other=0.0).to(tl.float32)

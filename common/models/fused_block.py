@@ -1,0 +1,52 @@
+"""The DiT's block for training, with Triton kernels between its matrix products. `dit_block` says what it computes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..kernels.gelu import Gelu
+from ..kernels.heads import Join
+from ..kernels.residual import Add, AddAndModulate, Modulate
+from .dit_block import Block, Modulation, Stream, modulations
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Its output, and its bias for the kernel that follows, which sums that gradient without a pass of its own."""
+    if type(layer) is not nn.Linear:  # a LoRA's, or one in FP8
+        return layer(x), layer.bias.detach()
+    return F.linear(x, layer.weight, layer.bias.detach()), layer.bias
+
+
+def _project(stream: Stream, x: Tensor, mod: Modulation) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """x, and this stream's arguments of `Join`."""
+    x, normed = Modulate.apply(x, mod.shift, mod.scale)
+    norms = torch.stack([stream.attn_q_norm.weight, stream.attn_k_norm.weight])
+    return x, (*_linear(stream.attn_qkv, normed), norms)
+
+
+def _update(stream: Stream, x: Tensor, attended: Tensor, attn_mod: Modulation, mlp_mod: Modulation) -> Tensor:
+    up, _, down = stream.mlp.net
+    branch = _linear(stream.attn_proj, attended.contiguous())
+    x, normed = AddAndModulate.apply(x, *branch, attn_mod.gate, mlp_mod.shift, mlp_mod.scale)
+    hidden = Gelu.apply(*_linear(up.proj, normed))
+    return Add.apply(x, *_linear(down, hidden), mlp_mod.gate)
+
+
+def run(
+    block: Block, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    img_layers = block.stream("img")
+    txt_layers = block.stream("txt")
+    img_attn_mod, img_mlp_mod = modulations(img_layers, vec)
+    txt_attn_mod, txt_mlp_mod = modulations(txt_layers, vec)
+
+    img, of_img = _project(img_layers, img, img_attn_mod)
+    txt, of_txt = _project(txt_layers, txt, txt_attn_mod)
+    q, k, v = (x.transpose(1, 2) for x in Join.apply(*of_img, *of_txt, rope))  # (B, heads, N + L, d)
+    attended = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+    on_img, on_txt = attended.split([img.shape[1], txt.shape[1]], dim=1)
+
+    img = _update(img_layers, img, on_img, img_attn_mod, img_mlp_mod)
+    if not block.last:
+        txt = _update(txt_layers, txt, on_txt, txt_attn_mod, txt_mlp_mod)
+    return img, txt
