@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..sparse import SparseTensor, batch_tensor_to_sparse, patch_grid, sparse_to_batched_tensor
 from .dit_block import EPS, Attention, Block, named
+from .packing import make_packing
 
 # Modulation and output start at zero, so each block begins as the identity and a new input has no effect.
 ZERO_AT_START = ("bias", "modulate_table", "time_proj.weight", "proj_out.weight", "pooled_embedder.linear_2.weight")
@@ -219,10 +220,14 @@ class DiT(nn.Module):
             frames += grid[0]
         return Embedded(img, txt, vec, rope, mask, patches)
 
-    def run_blocks(self, embedded: Embedded, keep: Tensor | None = None, tap: int | None = None) -> tuple[Tensor, Any]:
-        """-> `img` after the last block, and after block `tap` or None. `keep` is as in `forward`."""
+    def run_blocks(
+        self, embedded: Embedded, keep: Tensor | None = None, tap: int | None = None, text_runs: int | None = None
+    ) -> tuple[Tensor, Any]:
+        """-> `img` after the last block, and after block `tap` or None. The other arguments are those of `forward`."""
         img, txt, vec, rope, mask, patches = embedded
         bias = whole_bias = key_bias(mask, img)
+        packing = make_packing(mask, vec, text_runs) if text_runs and mask is not None else None
+        txt = txt if packing is None else packing.pack(txt)
         tapped = None
         for i, block in enumerate(self.double_blocks):
             if keep is not None and i == self.config.route.start:
@@ -235,7 +240,7 @@ class DiT(nn.Module):
                 img = bypass.put(rows, img.flatten(0, 1)).feats.view_as(embedded.img)
                 rope = embedded.rope
                 bias = whole_bias
-            img, txt = block(img, txt, vec, rope, bias)
+            img, txt = block(img, txt, vec, rope, bias, packing)
             if i == tap:
                 tapped = img
         return img, tapped
@@ -255,6 +260,7 @@ class DiT(nn.Module):
         *,
         keep: Tensor | None = None,
         features: bool = False,
+        text_runs: int | None = None,
         references: Sequence[Tensor] = (),
         blocks: Callable[["DiT", Embedded], Tensor] | None = None,
     ) -> Any:
@@ -264,6 +270,7 @@ class DiT(nn.Module):
         zeros. keep (B, K) names the tokens that go through the middle blocks. With `features`, the tokens after
         block `config.tap` are returned too. references are latents (1 or B, C, T, h, w) of any sizes, which follow x
         as later frames and get no output. blocks stands in for `run_blocks`, without `keep` and `features`.
+        text_runs, from `packing.count_runs`, leaves the text's padding out of all but attention.
         """
         if references and keep is not None:
             raise ValueError("tokens can't be dropped beside references")
@@ -271,7 +278,7 @@ class DiT(nn.Module):
         if blocks:
             img, tapped = blocks(self, embedded), None
         else:
-            img, tapped = self.run_blocks(embedded, keep, self.config.tap if features else None)
+            img, tapped = self.run_blocks(embedded, keep, self.config.tap if features else None, text_runs)
         if references:
             img = img[:, : math.prod(patch_grid(x.shape[2:], self.config.patch_size))]
         out = self.head(img, embedded.patches)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .packing import Packing
+
 if TYPE_CHECKING:
     from .dit import DiTConfig
 
@@ -128,26 +130,34 @@ class Block(nn.Module):
     def stream(self, prefix: str) -> Stream:
         return Stream(*(getattr(self, f"{prefix}_{name}") for name in Stream._fields))
 
-    def _run(self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None, packing: Packing | None = None
+    ) -> tuple[Tensor, Tensor]:
         if self.fused is not None:
-            return self.fused(self, img, txt, vec, rope, bias)
+            return self.fused(self, img, txt, vec, rope, bias, packing)
         img_layers = self.stream("img")
         txt_layers = self.stream("txt")
         img_attn_mod, img_mlp_mod = modulations(img_layers, vec)
-        txt_attn_mod, txt_mlp_mod = modulations(txt_layers, vec)
+        txt_attn_mod, txt_mlp_mod = modulations(txt_layers, vec if packing is None else packing.vec)
 
         img_qkv = _project(img_layers, _modulate(img, img_attn_mod), self.heads, rope)
         txt_qkv = _project(txt_layers, _modulate(txt, txt_attn_mod), self.heads, None)
+        if packing is not None:
+            txt_qkv = QKV(*map(packing.spread, txt_qkv))
         on_img, on_txt = self.attention(img_qkv, txt_qkv, bias)
         del img_qkv, txt_qkv  # before the MLP, where the memory peaks
 
         img = _update(img_layers, img, on_img, img_attn_mod, img_mlp_mod)
         if not self.last:
+            on_txt = on_txt if packing is None else packing.pack(on_txt)
             txt = _update(txt_layers, txt, on_txt, txt_attn_mod, txt_mlp_mod)
         return img, txt
 
     def forward(self, *inputs: Any) -> tuple[Tensor, Tensor]:
-        """img (B, N, D), txt (B, L, D), vec (B, 6, D), rope, bias (B, 1, 1, N + L) -> img, txt."""
+        """img (B, N, D), txt (B, L, D), vec (B, 6, D), rope, bias (B, 1, 1, N + L) -> img, txt.
+
+        With a `Packing` after them, txt is packed.
+        """
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(self._run, *inputs, use_reentrant=False)
         return self._run(*inputs)

@@ -100,4 +100,5 @@ DIT = Family(
     predict=operator.call,
     save=save_dit,
     fuse=_fuse,
+    packs=True,
 )

@@ -62,4 +62,5 @@ class Family:
     record: Callable[[Any], dict[str, Any]] = asdict
     # (model) puts Triton kernels into its blocks
     fuse: Callable[[Any], None] | None = None
+    packs: bool = False  # whether `predict` takes `text_runs`
     aligns: bool = True  # whether `predict` takes `features`

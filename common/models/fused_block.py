@@ -8,6 +8,7 @@ from ..kernels.gelu import Gelu
 from ..kernels.heads import Join
 from ..kernels.residual import Add, AddAndModulate, Modulate
 from .dit_block import Block, Modulation, Stream, modulations
+from .packing import Packing
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,20 +34,23 @@ def _update(stream: Stream, x: Tensor, attended: Tensor, attn_mod: Modulation, m
 
 
 def run(
-    block: Block, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None
+    block: Block, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None, packing: Packing | None
 ) -> tuple[Tensor, Tensor]:
     img_layers = block.stream("img")
     txt_layers = block.stream("txt")
     img_attn_mod, img_mlp_mod = modulations(img_layers, vec)
-    txt_attn_mod, txt_mlp_mod = modulations(txt_layers, vec)
+    txt_attn_mod, txt_mlp_mod = modulations(txt_layers, vec if packing is None else packing.vec)
 
     img, of_img = _project(img_layers, img, img_attn_mod)
     txt, of_txt = _project(txt_layers, txt, txt_attn_mod)
+    if packing is not None:
+        of_txt = (packing.spread(of_txt[0]), *of_txt[1:])
     q, k, v = (x.transpose(1, 2) for x in Join.apply(*of_img, *of_txt, rope))  # (B, heads, N + L, d)
     attended = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
-    on_img, on_txt = attended.split([img.shape[1], txt.shape[1]], dim=1)
+    on_img, on_txt = attended.split([img.shape[1], of_txt[0].shape[1]], dim=1)
 
     img = _update(img_layers, img, on_img, img_attn_mod, img_mlp_mod)
     if not block.last:
+        on_txt = on_txt if packing is None else packing.pack(on_txt)
         txt = _update(txt_layers, txt, on_txt, txt_attn_mod, txt_mlp_mod)
     return img, txt

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from ..data.dataset import Dataset
 from ..models.encoders import TextEncoder
 from ..models.family import Config
+from ..models.packing import count_runs
 from ..sampling.flow import FlowScheduler
 from ..sparse import patch_grid
 from .texts import Texts
@@ -33,6 +34,7 @@ class Recipe:
     caption_dropout: float = 0.0
     token_drop: float = 0.0
     repa: float = 0.0
+    packs: bool = False  # whether the model leaves out the captions' padding
 
     def kept(self, tokens: int) -> int:
         return max(1, round(tokens * (1 - self.token_drop)))
@@ -99,6 +101,7 @@ class Objective:
         used = int(mask.any(0).nonzero().max()) + 1
         used += -used % 8 * text.is_cuda  # attention kernels want aligned lengths
         self._table = (text[:, :used], mask[:, :used], *pooled)
+        self._table_masks = self._table[1].cpu()
 
     @property
     def text_length(self) -> int:
@@ -150,7 +153,19 @@ class Objective:
         batch |= {"noise": torch.from_numpy(noise), "sigma": sigma, "weights": torch.from_numpy(weights)}
         if keep:
             batch["keep"] = torch.from_numpy(np.stack(keep))
-        return batch | self._captions(ids, stored, dropout < recipe.caption_dropout)
+        batch |= self._captions(ids, stored, dropout < recipe.caption_dropout)
+        mask = self._mask(batch) if recipe.packs else None
+        if mask is not None:
+            batch["text_runs"] = count_runs(mask, tokens)
+        return batch
+
+    def _mask(self, batch: Batch) -> Tensor | None:
+        """The text's, on the host. None if the captions are yet to be encoded."""
+        if self.texts:
+            return batch["text"][1] if "text" in batch else None
+        if self._table:
+            return self._table_masks[batch["rows"]]
+        return batch["t5_mask"][:, self.encoder.tokenizer.dropped :]
 
     def references(self, batch: Batch) -> dict[str, Any]:
         """The model's argument for an edit."""
@@ -179,6 +194,7 @@ class Objective:
         sigma = batch["sigma"].view(-1, 1, 1, 1, 1)
         inputs = (clean.lerp(batch["noise"], sigma), 1000 * batch["sigma"], *self.text(batch))
         options = {"keep": batch["keep"]} if "keep" in batch else self.references(batch)
+        options |= {"text_runs": batch["text_runs"]} if "text_runs" in batch else {}
         if "dino" in batch:
             output, features = self.predict(model[DENOISER], *inputs, **options, features=True)
             alignment = self._misalignment(model[REPA_HEAD](features), batch)

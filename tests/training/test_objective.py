@@ -11,15 +11,16 @@ import train_dit
 from common.models.dit_family import DIT
 from common.models.dit_files import load_dit
 from common.runtime import fsdp, ranks
+from common.training import objective
 from common.training.objective import Recipe
 from common.training.setup import set_up
-from tests.helpers import MICRO, error, flags_of, metric, train
+from tests.helpers import MICRO, error, flags_of, metric, prep, train, write_pictures
 
 
 @pytest.fixture
 def make_run(latents):
     with ranks.launch("cpu") as world:
-        yield lambda flags: set_up(flags_of(train_dit, f"--data {latents} --batch 6 {flags}"), DIT, world)
+        yield lambda flags, data=latents: set_up(flags_of(train_dit, f"--data {data} --batch 6 {flags}"), DIT, world)
 
 
 def flow_loss(run, model, batch):
@@ -115,3 +116,19 @@ def test_a_new_model_is_seeded_and_starts_as_the_identity(make_run):
     dit.double_blocks[0].register_forward_hook(lambda _, inputs, outputs: seen.append((inputs[0], outputs[0])))
     assert not dit(torch.randn(1, 4, 1, 4, 4), torch.tensor([500.0]), torch.randn(1, 3, 32)).any()
     assert torch.equal(*seen[0])
+
+
+@pytest.mark.parametrize("ahead", [True, False])
+def test_padding_is_left_out_and_the_loss_stays(ahead, make_run, trained, t5, clip, vae, tmp_path, monkeypatch):
+    if not ahead:
+        monkeypatch.setattr(objective, "TABLE_TOKENS", 0)
+    src = write_pictures(tmp_path / "src", [(40, 40)] * 6)
+    (src / "000.txt").write_text("cat dog " * 10)
+    data = prep(src, tmp_path / "data", t5, f"--vae {vae} --clip {clip} --t5-len 24").out
+    run = make_run(f"--init {trained} --caption-dropout 0 --t5-len 24", data)
+    (batch,) = run.load(np.arange(6), 1, run.recipe)
+    rows = []
+    run.model["dit"].double_blocks[0].txt_attn_qkv.register_forward_hook(lambda *call: rows.append(call[2].shape[:2]))
+    packed = run.objective.losses(run.model, batch)
+    padded = run.objective.losses(run.model, batch | {"text_runs": None})
+    assert rows[0].numel() < rows[1].numel() and packed[0].item() == pytest.approx(padded[0].item(), rel=1e-6)
