@@ -115,10 +115,9 @@ class Optimizer:
         norms = torch.stack(torch._foreach_norm([g for g in self._gradients.values() if g.numel()]))
         return norms.square().sum() * self.mesh.shape[-1] / self.mesh.size()
 
-    def _orthogonalise_shards(self, updates: list[Tensor], shape: torch.Size) -> Tensor:
+    def _orthogonalise_shards(self, x: Tensor, shape: torch.Size) -> Tensor:
+        """x: this rank's rows of some matrices of one shape."""
         ranks = self.mesh.shape[-1]
-        x = torch.empty(len(updates), *updates[0].shape, dtype=self.dtype, device=self._device)
-        torch._foreach_copy_(x.unbind(), updates)
         x = x.to(self.mesh.device_type)
         if ranks == 1:
             return orthogonalise(x)
@@ -133,35 +132,50 @@ class Optimizer:
         dist.all_to_all_single(x, dealt, group=group)
         return x[:count, :mine]
 
+    def _muon(self, names: list[str], grads: list[Tensor], lr: float, gradient_scale: float) -> None:
+        """The casts to and from the iteration's precision are part of the sums, and cost no pass of their own."""
+        shape = self.parameters[names[0]].shape
+        weights, momenta = self._rows("model", names), self._rows("momentum", names)
+        if gradient_scale != 1:
+            torch._foreach_mul_(grads, gradient_scale)
+        torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
+        directions = torch.empty(len(names), *grads[0].shape, dtype=self.dtype, device=self._device)
+        for grad, momentum, direction in zip(grads, momenta, directions):
+            torch.add(momentum, grad, alpha=(1 - MOMENTUM) / MOMENTUM, out=direction)  # Nesterov, up to its scale
+        updates = self._orthogonalise_shards(directions, shape).to(self._device)
+        if self.weight_decay:
+            torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
+        for weight, update in zip(weights, updates):
+            weight.add_(update, alpha=-lr * 0.2 * max(shape) ** 0.5)  # AdamW's typical size (arXiv 2502.16982)
+
+    def _adamw(self, names: list[str], grads: list[Tensor], lr: float, gradient_scale: float, decay: float) -> None:
+        """One kernel clips, decays and updates. The decay is that of the full rate, whatever share of it AdamW has."""
+        share = ADAMW_SHARE if self._by_shape else 1
+        steps = list(torch.full((len(names),), self.updates - 1.0, device=self._device).unbind())
+        divisor = None if gradient_scale == 1 else torch.full((), 1 / gradient_scale, device=self._device)
+        adamw(
+            self._rows("model", names), grads, self._rows("momentum", names), self._rows("variance", names), [], steps,
+            fused=True, grad_scale=divisor, amsgrad=False, beta1=0.9, beta2=0.95, lr=lr * share,
+            weight_decay=decay / share, eps=1e-8, maximize=False,
+        )  # fmt: skip
+
     @torch.no_grad()
     def step(self, lr: float, gradient_scale: float, ema_decay: float) -> None:
         """Applies the collected gradients, times `gradient_scale`."""
         gradients, self._gradients = self._gradients, {}
         self.updates += 1
-        if gradient_scale != 1:
-            torch._foreach_mul_(list(gradients.values()), gradient_scale)
-        if self.weight_decay:
-            matrices = [name for name in gradients if name.endswith("weight") and gradients[name].ndim > 1]
-            torch._foreach_mul_(self._rows("model", matrices), 1 - lr * self.weight_decay)
-
         for shape, group in self._by_shape.items():
             chunk = self.mesh.shape[-1] * max(1, CHUNK_ELEMENTS // shape.numel())
             for names in (group[i : i + chunk] for i in range(0, len(group), chunk)):
-                grads, momenta = [gradients.pop(name) for name in names], self._rows("momentum", names)
-                torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
-                torch._foreach_lerp_(grads, momenta, MOMENTUM)  # Nesterov
-                updates = self._orthogonalise_shards(grads, shape).to(self._device, torch.float32)
-                # Scaled to AdamW's typical update size (arXiv 2502.16982).
-                torch._foreach_add_(self._rows("model", names), updates.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5)
+                self._muon(names, [gradients.pop(name) for name in names], lr, gradient_scale)
 
-        names = [name for name in self._adam if gradients[name].numel()]
-        weights, grads = self._rows("model", names), [gradients[name] for name in names]
-        steps = list(torch.full((len(names),), self.updates - 1.0, device=self._device).unbind())
-        adam_lr = lr * ADAMW_SHARE if self._by_shape else lr
-        adamw(
-            weights, grads, self._rows("momentum", names), self._rows("variance", names), [], steps,
-            fused=True, amsgrad=False, beta1=0.9, beta2=0.95, lr=adam_lr, weight_decay=0.0, eps=1e-8, maximize=False,
-        )  # fmt: skip
+        by_decay = collections.defaultdict(list)
+        for name in self._adam:
+            is_matrix = name.endswith("weight") and gradients[name].ndim > 1
+            if gradients[name].numel():
+                by_decay[self.weight_decay if is_matrix else 0.0].append(name)
+        for decay, names in by_decay.items():
+            self._adamw(names, [gradients[name] for name in names], lr, gradient_scale, decay)
 
         # The average starts short, so that it forgets the random start.
         names = list(self.parameters)
