@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/shellcheck .ci/run examples/*.sh examples/*.sbatch
 
-BENCHMARKS ?= sparse_speed prep_speed large_data block_traffic dit_step dit_sampling family_ranks lora_memory sdxl_one_device sdxl_ranks sdxl_counts joyai_one_device joyai_memory sdxl_quality sdxl_shortcuts motion time_to_quality
+BENCHMARKS ?= sparse_speed prep_speed large_data block_traffic optimizer_passes dit_step dit_step_ranks dit_sampling family_ranks lora_memory sdxl_one_device sdxl_ranks sdxl_counts joyai_one_device joyai_memory sdxl_quality sdxl_shortcuts motion time_to_quality
 bench: .venv/.dev
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
 
@@ -42,7 +42,9 @@ slurm-check: .venv/.dev
 	touch $@
 
 # distrifuser and cache-dit are the samplers' peers. The first one's own pins would downgrade diffusers.
+# torchao stays off the path: once diffusers finds it, every script prints its notices.
 .venv/.dev: .venv/.base requirements-dev.txt
 	$(PIP) -r requirements-dev.txt
 	$(PIP) --no-deps distrifuser==0.0.1b1 cache-dit==1.5.3
+	$(PIP) --no-deps --upgrade --target .venv/fp8 torchao==0.18.0
 	touch $@

@@ -100,6 +100,7 @@ def make_parser() -> cli.Parser:
     add("--pin-memory", action=switch, default=True, help="for batches and offloaded weights; on by default")
     add("--compile", action=switch, help="torch.compile each block; on by default on a GPU")
     add("--fused-kernels", action="store_true", help="Triton kernels in the DiT's blocks; never run on a GPU so far")
+    add("--fp8", action="store_true", help="the blocks' matrix products in 8 bits, by torchao; emulated on a CPU")
     add("--deterministic", action="store_true", help="repeat bit for bit on a GPU too, at some cost in speed")
     add("--dry-run", action="store_true", help="print the size, memory and batch plan; needs no GPU")
     add("--world-size", type=cli.positive, default=1, help="ranks that --dry-run plans for")

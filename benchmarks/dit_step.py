@@ -8,6 +8,7 @@ Ours includes loading, the text encoder (flan-t5-base's shape), clipping and the
 import contextlib
 import dataclasses
 import gc
+import importlib.util
 import statistics
 import sys
 import tempfile
@@ -32,7 +33,10 @@ from testbed import models
 GPU = torch.cuda.is_available()
 FLAGS = ["--model", "XL", "--batch", "256", "--micro-batch", "128"] if GPU else ["--model", "tiny", "--batch", "8"]
 VARIANTS = {"muon": [], "adamw": ["--optimizer", "adamw"]}
-VARIANTS |= {"--fused-kernels": ["--fused-kernels"]} if GPU else {}
+if GPU:
+    VARIANTS["--fused-kernels"] = ["--fused-kernels"]
+    if importlib.util.find_spec("torchao"):
+        VARIANTS["--fp8"] = ["--fp8"]
 
 
 def write_data(folder: Path) -> list[str]:

@@ -53,6 +53,7 @@ class Flags:
     pin_memory: bool
     compile: bool | None
     fused_kernels: bool
+    fp8: bool
     deterministic: bool
     dry_run: bool
     world_size: int

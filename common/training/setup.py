@@ -28,7 +28,7 @@ from ..runtime import fsdp, ranks
 from ..runtime.graphs import prepare_compiler
 from ..runtime.ranks import World, own_cores
 from ..sampling.stock_flow import make_flow
-from . import lora
+from . import fp8, lora
 from .checkpoints import Checkpoints
 from .flags import Flags
 from .objective import DENOISER, REPA_HEAD, Objective, Recipe, repa_head
@@ -55,6 +55,8 @@ def build_on_meta(
     blocks = family.blocks(model[DENOISER])
     if flags.lora_rank:
         lora.add_lora(model[DENOISER], blocks, flags.lora_rank, flags.lora_targets, dtype)
+    if flags.fp8:
+        fp8.convert(blocks, emulate=mesh.device_type == "cpu")
     if flags.fused_kernels and family.fuse:
         family.fuse(model[DENOISER])
     if plan.recompute:
@@ -176,6 +178,8 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     dataset = dataset or Dataset(data_sets(flags))
     if flags.lora_rank:
         lora.check_base(str(flags.init))
+    if flags.fp8:
+        fp8.check(world.device)
     if flags.quality:
         check_teacher(flags.quality)
     start = recorded_by_init(flags, family)
@@ -200,7 +204,9 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     check_encoder(start, encoder)
     settings = settings.but(text_digest=encoder.fingerprint())
     objective = _make_objective(flags, family, order, dataset, settings, config, encoder)
-    recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa)
+    # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
+    packs = family.packs and not (flags.deterministic and plan.compile)
+    recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa, packs)
 
     model = build_sharded(flags, plan, family, config, settings.dino_dim, mesh, dtype)
     family.load(

@@ -1,0 +1,107 @@
+"""A training step on 2 CPU ranks of one thread each, beside one rank, and beside DDP on diffusers' class.
+
+    python -m benchmarks.dit_step_ranks        # it needs an idle machine
+
+All take the same batch of 256 px latents, with AdamW. Ours also loads it, clips and keeps an EMA.
+"""
+
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from diffusers import JoyImageEditTransformer3DModel
+from torch.nn.parallel import DistributedDataParallel
+
+import train_dit
+from benchmarks.dit_step import write_data
+from benchmarks.timing import race, show
+from common.models.dit import DiTConfig
+from common.models.dit_family import DIT
+from common.runtime import ranks
+from common.training.setup import set_up
+from testbed.local_ranks import CONTEXT, start_ranks
+
+SHAPE = '{"hidden_size": 384, "num_attention_heads": 6, "num_layers": 4}'
+BATCH, MICRO_BATCH, ROUNDS = 32, 8, 9
+Step = Callable[[], object]
+
+
+def ours(flags: list[str], world: ranks.World) -> tuple[Step, Any]:
+    run = set_up(train_dit.parse_flags(flags), DIT, world)
+    loader = run.loader(range(1, ROUNDS + 2))
+    return lambda: run.step(1, next(loader)[1], stop=False), run.config
+
+
+def ddp(config: DiTConfig) -> Step:
+    fields = {k: v for k, v in dataclasses.asdict(config).items() if k not in ("pooled_dim", "prediction")}
+    stock = JoyImageEditTransformer3DModel(**fields)
+    last = stock.double_blocks[-1]
+    for unused in (last.txt_mlp, last.attn.txt_attn_proj):  # or DDP would have to search for them in every step
+        unused.requires_grad_(False)
+    model = DistributedDataParallel(stock, gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    x = torch.randn(MICRO_BATCH, 4, 1, 32, 32)
+    inputs = (x, torch.rand(MICRO_BATCH) * 1000, torch.randn(MICRO_BATCH, 32, config.text_dim))
+
+    def backward() -> None:
+        (model(*inputs).sample - x).square().mean().backward()
+
+    def step() -> None:
+        with model.no_sync():
+            for _ in range(BATCH // MICRO_BATCH // dist.get_world_size() - 1):
+                backward()
+        backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def serve(flags: list[str], pipes: list[Any]) -> None:
+    """One rank. It takes the step that its pipe names, and answers when that is done."""
+    with ranks.launch("cpu") as world:
+        step, config = ours(flags, world)
+        steps = {"ours": step, "DDP": ddp(config)}
+        pipe = pipes[world.rank]
+        for name in iter(pipe.recv, None):
+            steps[name]()
+            pipe.send(name)
+
+
+def ask(pipes: list[Any], name: str) -> None:
+    for pipe in pipes:
+        pipe.send(name)
+    for pipe in pipes:
+        pipe.recv()
+
+
+def measure(folder: Path) -> dict[str, Any]:
+    (folder / "shape.json").write_text(SHAPE)
+    flags = [*write_data(folder), "--model", str(folder / "shape.json"), "--optimizer", "adamw", "--device", "cpu"]
+    flags += ["--batch", str(BATCH), "--micro-batch", str(MICRO_BATCH)]
+    rivals: dict[str, Step] = {}
+    processes = []
+    try:
+        for count in (1, 2):
+            mine, theirs = zip(*(CONTEXT.Pipe() for _ in range(count)))
+            processes += start_ranks(count, serve, flags, theirs)[0]
+            for pipe in theirs:
+                pipe.close()  # so that a rank's death ends the wait for it
+            rivals |= {f"{name} on {count}": functools.partial(ask, list(mine), name) for name in ("ours", "DDP")}
+        race(rivals, 1)
+        seconds = race(rivals, ROUNDS)
+    finally:
+        for process in processes:
+            process.kill()
+    speedups = {name: seconds[f"{name} on 1"] / seconds[f"{name} on 2"] for name in ("ours", "DDP")}
+    return {"seconds": seconds, "2 ranks over 1": speedups, "over DDP": seconds["DDP on 2"] / seconds["ours on 2"]}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        show(measure(Path(temporary)))
