@@ -30,7 +30,8 @@ from common.export.models import dit_export, unet_export, vae_export
 from common.export.onnx import Export, export_checked
 from common.files import NewerFormat, atomic, sweep, write_json
 from common.models import joyai
-from common.models.dit_files import Weights, load_dit, read_settings
+from common.models.descriptions import read_settings
+from common.models.dit_files import Weights, load_dit
 from common.models.joyai_text import MAX_STATES
 from common.models.vae import VAE
 from common.runtime import locks, ranks

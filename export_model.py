@@ -19,7 +19,8 @@ from common.errors import UserError
 from common.export.cards import write_card
 from common.export.folders import Exported, check_expressible, write_parts, write_transformer
 from common.files import atomic, sweep
-from common.models.dit_files import Weights, read_settings
+from common.models.descriptions import read_settings
+from common.models.dit_files import Weights
 from common.models.family import Request
 from common.models.stock_family import choose_family
 

@@ -31,7 +31,7 @@ from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources, local
 from common.data.table_index import index_table
 from common.errors import UserError, require
 from common.models import hub
-from common.models.dit_files import read_settings
+from common.models.descriptions import read_settings
 from common.models.encoders import DEFAULT_CLIP, DEFAULT_DINO, DEFAULT_T5
 from common.models.vae import DEFAULT_VAE, VAE
 from common.prep.batches import read_batches, start_workers

@@ -23,7 +23,8 @@ from common.compat.imports import keep_released_helpers
 from common.console import warn
 from common.errors import UserError, require
 from common.models import joyai
-from common.models.dit_files import Weights, read_settings, sharding
+from common.models.descriptions import read_settings
+from common.models.dit_files import Weights, sharding
 from common.models.known import EULER, FAMILIES
 from common.models.settings import DEFAULT_FPS, DEFAULT_GUIDANCE, DEFAULT_STEPS, Settings
 from common.models.tokens import companion_folder

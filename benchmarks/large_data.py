@@ -26,7 +26,8 @@ from common.data.order import Order
 from common.data.shard_writer import ShardWriter
 from common.data.sources import find_sources
 from common.models.dit import PRESETS, DiT, DiTConfig
-from common.models.dit_files import load_dit, save_dit
+from common.models.dit_files import load_dit
+from common.models.model_writer import save_dit
 from common.prep.decoding import make_buckets
 from common.runtime import fsdp, ranks
 from common.sdxl.pipeline import SDXLPipeline

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sample_sdxl
-from common.models.dit_files import read_settings
+from common.models.descriptions import read_settings
 from testbed.local_slurm import cluster
 from tests.helpers import (
     MICRO,

@@ -23,6 +23,11 @@ RELEASED = {
     "decoding": ["prep.decoding"],
     "dit": ["models.dit"],
     "dit_files": ["models.dit_files"],
+    "models.dit_files": [
+        "models.dit_files",
+        "models.descriptions:FORMAT_VERSION,read_settings",
+        "models.model_writer:FILE_BYTES,save_dit",
+    ],
     "dit_pipeline": ["sampling.pipeline", "sampling.loading:load_pipeline", "compat.records:UNRECORDED"],
     "encoders": ["models.encoders", "models.tokens:Tokens"],
     "engines": ["trt.engines"],

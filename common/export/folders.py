@@ -12,9 +12,11 @@ import torch
 from ..errors import UserError, loading
 from ..files import write_json
 from ..models import joyai
-from ..models.dit_files import EXPORTED, FORMAT_VERSION, Weights, write_tensors
+from ..models.descriptions import EXPORTED, FORMAT_VERSION
+from ..models.dit_files import Weights
 from ..models.encoders import T5_KINDS, load_frozen, text_config
 from ..models.known import EULER
+from ..models.model_writer import write_tensors
 from ..models.settings import Settings
 from ..models.tokens import companion_folder
 from ..models.vae import VAE

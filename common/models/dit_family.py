@@ -10,10 +10,12 @@ from torch import nn
 from ..errors import UserError, require
 from ..runtime import fsdp
 from ..runtime.hashes import hash_tensors
+from .descriptions import config_fields, make_config, read_settings
 from .dit import DiT, DiTConfig
-from .dit_files import Weights, config_fields, make_config, read_config, read_settings, save_dit
+from .dit_files import Weights, read_config
 from .encoders import TextEncoder, text_width
 from .family import Family, Request
+from .model_writer import save_dit
 from .settings import Settings
 
 DEFAULT_PRESET = "B"

@@ -1,62 +1,40 @@
-"""Reading a DiT from any checkpoint, a few rows at a time, and writing a model folder."""
+"""Reading a DiT from any checkpoint, a few rows at a time."""
 
 import dataclasses
-import json
-import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..cli import model_name
-from ..console import is_main, log, warn
+from ..console import log, warn
 from ..errors import UserError, loading
-from ..files import atomic, check_version, read_json, sweep
+from ..files import read_json
 from ..runtime import fsdp, ranks
 from ..runtime.hashes import hash_files, hash_tensors
-from . import hub, joyai, known
+from . import hub, known
 from .adapter_files import Adapter, read_adapter, split_scale
 from .checkpoint_files import CheckpointTensors, checkpoint_record, is_checkpoint
-from .dit import PRESETS, DiT, DiTConfig
-from .lora_weights import LORA_FILE, Merger, lora_keys, lora_record
-from .settings import Settings
+from .descriptions import (
+    FIELDS,
+    config_fields,
+    fetch,
+    fetch_description,
+    make_config,
+    own_record,
+    read_config_file,
+    trained_lora,
+    weights_folder,
+)
+from .dit import DiT, DiTConfig
+from .lora_weights import Merger, lora_keys
 from .tokens import ENCODER_FOLDERS
 
-FORMAT_VERSION = 3  # the earlier ones lack settings, which then have their defaults
-FILE_BYTES = 2 << 30
 MAPPED_BYTES = 256 << 20  # read from a .pt file before it is mapped anew
-EXPORTED = "_diffusion_stages"  # in an export's config.json, where diffusers passes it over: what its class can't hold
 DIGESTED_MATRICES = 64
-FIELDS = {field.name for field in dataclasses.fields(DiTConfig)}
-
-
-def config_fields(spec: str) -> dict[str, Any]:
-    """The fields that a preset or a JSON file sets."""
-    presets = {name.lower(): fields for name, fields in PRESETS.items()}
-    if spec.lower() in presets:
-        return dict(presets[spec.lower()])
-    if not Path(spec).is_file():
-        raise UserError(f"'{spec}' is neither a JSON file nor one of the presets {', '.join(PRESETS)}")
-    record = read_json(Path(spec))
-    check_version(record, FORMAT_VERSION, spec)
-    if record.pop("rope_type", "rope") != "rope":
-        raise UserError(f"{spec}: only rope_type 'rope' is supported")
-    if unknown := [key for key in record if key not in {*FIELDS, "format_version", "pipeline"} and key[:1] != "_"]:
-        raise UserError(f"{spec} has the unknown key '{unknown[0]}': the keys are {', '.join(sorted(FIELDS))}")
-    record |= record.get(EXPORTED, {})
-    return {key: value for key, value in record.items() if key in FIELDS and value is not None}
-
-
-def make_config(fields: Mapping[str, Any]) -> DiTConfig:
-    try:
-        return DiTConfig(**fields)
-    except TypeError as error:
-        raise UserError(f"bad model config: {error}") from error
 
 
 def _original_name(key: str) -> str:
@@ -64,72 +42,9 @@ def _original_name(key: str) -> str:
     return re.sub(r"\.attn\.(img|txt)_attn_", r".\1_attn_", key)  # diffusers' spelling
 
 
-def _fetch(name: str | Path, **patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    if Path(name).exists():
-        return Path(name)
-    if not hub.is_repository(str(name)):
-        raise UserError(f"there is no model at '{name}': give train_dit.py's --out, a file or a hub name")
-    return Path(snapshot_download(str(name), **patterns))  # type: ignore[call-overload]
-
-
-def _weights_folder(path: Path) -> Path:
-    if not path.is_dir():
-        return path.parent
-    return next((path / sub for sub in ("model", "transformer") if (path / sub).is_dir()), path)
-
-
-def _trained_lora(path: Path) -> Path:
-    return path / LORA_FILE if path.is_dir() else path
-
-
-def _own_record(path: Path) -> dict[str, Any] | None:
-    """Of a checkpoint, or of a run that trained a LoRA. If it has `base`, its tensors are a LoRA of that model."""
-    record = checkpoint_record(path) if is_checkpoint(path) else lora_record(_trained_lora(path))
-    check_version(record or {}, FORMAT_VERSION, path)
-    return record
-
-
-def _read_record(path: Path) -> dict[str, Any]:
-    record = read_json(path) if path.exists() else {}
-    check_version(record, FORMAT_VERSION, path)
-    return record
-
-
-def _fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:
-    """The folder of the weights, and their record."""
-    with loading("DiT", name):
-        configs = [f"{folder}config.json" for folder in ("", "model/", "transformer/")]
-        path = _fetch(name, allow_patterns=[*configs, *joyai.DESCRIBING_FILES])
-        folder = _weights_folder(path)
-        return folder, _own_record(path) or _read_record(folder / "config.json")
-
-
-def read_record(name: str | Path) -> dict[str, Any]:
-    """A model's config.json, or what stands for it. No weights are fetched or read."""
-    return _fetch_description(name)[1]
-
-
-def read_settings(name: str | Path) -> Settings:
-    """What a model of train_dit.py or a published pipeline says about itself. No weights are fetched or read."""
-    folder, record = _fetch_description(name)
-    if "pipeline" in record:
-        return Settings.read(record["pipeline"], folder / "config.json")
-    folder = Path(os.path.abspath(folder))
-    root = folder.parent if folder.name == "transformer" else folder
-    place = str(name if hub.is_repository(str(name)) else model_name(str(root)))
-    published = known.describe(root, place) or {}
-    if EXPORTED in record:
-        check_version(record[EXPORTED], FORMAT_VERSION, name)
-        parts = {setting: f"{place}/{part}" for setting, part in record[EXPORTED]["parts"].items()}
-        published |= record[EXPORTED]["pipeline"] | parts
-    return Settings.read({"clip": None, "vae_config": None} | published, name) if published else Settings()
-
-
 def read_config(name: str, spec: str | None) -> DiTConfig:
     """`Weights.config`, without fetching a repository's weights if its config.json says it all."""
-    folder, record = _fetch_description(name)
+    folder, record = fetch_description(name)
     if hub.is_repository(name) and "hidden_size" in record and (folder / "config.json").exists():
         return _configured(config_fields(str(folder / "config.json")), spec)
     return Weights(name).config(spec)
@@ -151,7 +66,7 @@ def _read_lora(path: str | Path) -> Adapter:
 
 def _lora_place(path: str | Path) -> Path:
     """The same for a run's folder and its file."""
-    return (Path(path) if is_checkpoint(Path(path)) else _trained_lora(Path(path))).resolve()
+    return (Path(path) if is_checkpoint(Path(path)) else trained_lora(Path(path))).resolve()
 
 
 class Weights:
@@ -182,12 +97,12 @@ class Weights:
         # A pipeline's repository also holds a VAE, text encoders and often the same weights as one file.
         unwanted = ["vae/*", *(f"{folder}*/*" for folder in ENCODER_FOLDERS), "*.bin"]
         wanted = ["transformer/*"] if hub.is_repository(str(name)) and hub.has_part(str(name), "transformer") else ["*"]
-        path = _fetch(name, allow_patterns=wanted, ignore_patterns=unwanted)
-        record = _own_record(path)
+        path = fetch(name, allow_patterns=wanted, ignore_patterns=unwanted)
+        record = own_record(path)
         if record is None:
-            self._open_files(self._list(_weights_folder(path)) if path.is_dir() else [path])
+            self._open_files(self._list(weights_folder(path)) if path.is_dir() else [path])
             self.config_path = self.files[0].parent / "config.json"
-            return _read_record(self.config_path)
+            return read_config_file(self.config_path)
         if not record.get("base"):
             self._checkpoint = CheckpointTensors(path)
             self.shapes = self._checkpoint.shapes
@@ -370,48 +285,3 @@ def load_dit(
         fsdp.check_host_memory(model)
     weights.load_into(model.to_empty(device=device))
     return model.eval()
-
-
-def write_tensors(folder: Path, stem: str, sizes: Mapping[str, int], read: Callable[[str], Tensor]) -> None:
-    """As safetensors files of a bounded size, with an index if there are several. They are read in `sizes`' order."""
-    parts: list[list[str]] = [[]]
-    filled = 0
-    for name, size in sizes.items():
-        if filled + size > FILE_BYTES and parts[-1]:
-            parts.append([])
-            filled = 0
-        parts[-1].append(name)
-        filled += size
-    files: dict[str, str] = {}
-    for i, names in enumerate(parts, start=1):
-        file = f"{stem}-{i:05d}-of-{len(parts):05d}.safetensors" if parts[1:] else f"{stem}.safetensors"
-        save_file({name: read(name).cpu().contiguous() for name in names}, folder / file)
-        files |= dict.fromkeys(names, file)
-    if parts[1:]:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
-
-
-def model_record(fields: Mapping[str, Any], pipeline: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **fields, "pipeline": pipeline}
-
-
-def save_dit(folder: Path, config: DiTConfig, tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]) -> None:
-    save_weights(folder, dataclasses.asdict(config), tensors, pipeline)
-
-
-def save_weights(
-    folder: Path, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]
-) -> None:
-    """Writes a model folder, holding one file's tensors at a time. All ranks call; rank 0 writes."""
-    if not is_main():
-        for tensor in tensors.values():
-            fsdp.gather(tensor)
-    else:
-        sweep(folder)
-        with atomic(folder) as draft:
-            draft.mkdir()
-            sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
-            write_tensors(draft, "model", sizes, lambda name: fsdp.gather(tensors[name]))
-            (draft / "config.json").write_text(json.dumps(model_record(fields, pipeline), indent=1) + "\n")
-    ranks.barrier()

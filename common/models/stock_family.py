@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from .descriptions import read_record, read_settings
 from .dit_family import DIT, fingerprint, load_text_encoder
-from .dit_files import Weights, read_record, read_settings, save_weights
+from .dit_files import Weights
 from .family import Family, Request
 from .known import FAMILIES, family_of, transformer_fields
+from .model_writer import save_weights
 from .published import Published
 from .settings import Settings
 

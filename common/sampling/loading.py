@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..console import warn
 from ..errors import UserError
+from ..models.descriptions import read_settings
 from ..models.dit import DiT
-from ..models.dit_files import Weights, read_settings, sharding
+from ..models.dit_files import Weights, sharding
 from ..models.family import Family, Request
 from ..models.settings import Settings
 from ..models.stock_family import choose_family

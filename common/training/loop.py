@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from ..cli import model_name, pick_dtype
 from ..console import is_main, log, progress, warn, warn_from_any_rank
 from ..errors import UserError, explain, one_line
-from ..models.dit_files import Weights, model_record
+from ..models.dit_files import Weights
 from ..models.known import family_of
 from ..models.lora_weights import LORA_FILE, lora_keys, save_lora
+from ..models.model_writer import model_record
 from ..models.settings import DEFAULT_FPS, Settings
 from ..models.vae import VAE
 from ..runtime import fsdp, ranks

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..console import warn
 from ..errors import UserError, require
 from ..models.checkpoint_files import is_checkpoint
-from ..models.dit_files import read_record
+from ..models.descriptions import read_record
 from ..runtime import fsdp
 
 # Attention and MLP. Modulation sees only the timestep, and has no use for a new subject.

@@ -35,7 +35,7 @@ def test_the_cards_draw_our_pictures(families, latents, t5, tmp_path, monkeypatc
         )
         call(train_dit, f"{flags} {how} --out {tmp_path}/{name}")
         runs[name] = tmp_path / name
-    monkeypatch.setattr("common.models.dit_files.FILE_BYTES", 50_000)  # so that there are several files
+    monkeypatch.setattr("common.models.model_writer.FILE_BYTES", 50_000)  # so that there are several files
     program = "import os, sys\n"
     for name, run in runs.items():
         call(export_model, f"--model {run} --dtype fp32 --out {tmp_path}/out/{name}")

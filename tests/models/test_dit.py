@@ -11,9 +11,10 @@ from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.errors import UserError
-from common.models import dit_files
+from common.models import model_writer
 from common.models.dit import PRESETS, DiT, DiTConfig
-from common.models.dit_files import load_dit, save_dit
+from common.models.dit_files import load_dit
+from common.models.model_writer import save_dit
 from tests.helpers import dit_inputs, error, make_oracle
 
 
@@ -68,7 +69,7 @@ def test_every_checkpoint_form_loads(form, oracle, dit, tmp_path, monkeypatch):
     elif form == "file":
         save_file(dit.state_dict(), path := tmp_path / "a.safetensors")
     elif form == "ours":
-        monkeypatch.setattr(dit_files, "FILE_BYTES", 200_000)
+        monkeypatch.setattr(model_writer, "FILE_BYTES", 200_000)
         save_dit(tmp_path / "model", dit.config, dit.state_dict(), {})
         assert len(list(tmp_path.glob("model/*.safetensors"))) > 3
     else:

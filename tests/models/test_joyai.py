@@ -17,7 +17,7 @@ import sample_dit
 import train_dit
 from common.data.dataset import Dataset
 from common.errors import UserError
-from common.models.dit_files import read_settings
+from common.models.descriptions import read_settings
 from common.models.tokens import round_length
 from common.runtime import fsdp, ranks
 from common.sampling import load_pipeline

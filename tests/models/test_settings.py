@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import build_trt
 import sample_dit
 from common.errors import UserError
-from common.models.dit_files import read_settings
+from common.models.descriptions import read_settings
 from common.models.settings import Settings
 from common.training.objective import Objective
 from testbed import models

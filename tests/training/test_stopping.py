@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import train_dit
+from common.models.descriptions import read_settings
 from common.models.dit_block import Block
-from common.models.dit_files import read_settings
 from common.runtime import ranks
 from common.sample_logger import SampleLogger
 from common.training import reports

@@ -1,0 +1,63 @@
+"""Writing a model folder."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..console import is_main
+from ..files import atomic, sweep
+from ..runtime import fsdp, ranks
+from .descriptions import FORMAT_VERSION
+from .dit import DiTConfig
+
+FILE_BYTES = 2 << 30
+
+
+def write_tensors(folder: Path, stem: str, sizes: Mapping[str, int], read: Callable[[str], Tensor]) -> None:
+    """As safetensors files of a bounded size, with an index if there are several. They are read in `sizes`' order."""
+    parts: list[list[str]] = [[]]
+    filled = 0
+    for name, size in sizes.items():
+        if filled + size > FILE_BYTES and parts[-1]:
+            parts.append([])
+            filled = 0
+        parts[-1].append(name)
+        filled += size
+    files: dict[str, str] = {}
+    for i, names in enumerate(parts, start=1):
+        file = f"{stem}-{i:05d}-of-{len(parts):05d}.safetensors" if parts[1:] else f"{stem}.safetensors"
+        save_file({name: read(name).cpu().contiguous() for name in names}, folder / file)
+        files |= dict.fromkeys(names, file)
+    if parts[1:]:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def model_record(fields: Mapping[str, Any], pipeline: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **fields, "pipeline": pipeline}
+
+
+def save_dit(folder: Path, config: DiTConfig, tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]) -> None:
+    save_weights(folder, dataclasses.asdict(config), tensors, pipeline)
+
+
+def save_weights(
+    folder: Path, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]
+) -> None:
+    """Writes a model folder, holding one file's tensors at a time. All ranks call; rank 0 writes."""
+    if not is_main():
+        for tensor in tensors.values():
+            fsdp.gather(tensor)
+    else:
+        sweep(folder)
+        with atomic(folder) as draft:
+            draft.mkdir()
+            sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
+            write_tensors(draft, "model", sizes, lambda name: fsdp.gather(tensors[name]))
+            (draft / "config.json").write_text(json.dumps(model_record(fields, pipeline), indent=1) + "\n")
+    ranks.barrier()
