@@ -1,5 +1,6 @@
-"""The imports that `local_ranks` pays for once."""
+"""The imports that `local_ranks` and `forked_commands` pay for once."""
 
+import gc
 import os
 
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
@@ -11,3 +12,5 @@ import prep_latents  # noqa: F401
 import sample_dit  # noqa: F401
 import sample_sdxl  # noqa: F401
 import train_dit  # noqa: F401
+
+gc.freeze()  # or each fork would copy the pages of these objects to collect among them

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error")
@@ -20,6 +21,7 @@ from tests.helpers import make_oracle, prep, train, write_lora, write_pictures
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.freeze()  # collections need not walk the libraries' objects
 
 
 @pytest.fixture(scope="session")

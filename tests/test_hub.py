@@ -4,8 +4,7 @@ import hashlib
 import http.server
 import json
 import os
-import subprocess
-import sys
+import shutil
 import threading
 from urllib.parse import parse_qs, unquote, urlparse
 
@@ -21,8 +20,8 @@ import sample_dit
 import sample_sdxl
 from common.data.hub_files import list_hub
 from common.errors import UserError
+from testbed.forked_commands import forked_commands
 from tests.helpers import (
-    ROOT,
     call,
     encoded,
     files_of,
@@ -38,8 +37,8 @@ from tests.helpers import (
 COMMIT = "a" * 40
 
 
-@pytest.fixture
-def hub():
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     """Serves `hub.files` as every repository, and fails the first download of each name in `hub.flaky`.
 
     As the hub does, it lists 1,000 files at a time. `hub.busy` requests get a 429, and `hub.gated` refuses the files.
@@ -88,22 +87,25 @@ def hub():
             pass
 
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files, server.downloads, server.flaky, server.on_download = {}, [], set(), lambda: None
-    server.requests, server.busy, server.gated = [], 0, False
+    server.home = tmp_path_factory.mktemp("hub") / "home"
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
+    client = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+    with forked_commands(os.environ | client | {"HF_HOME": str(server.home)}) as server.run:
+        yield server
     server.shutdown()
 
 
-def run(hub, tmp_path, *command, status=0):
-    environment = {
-        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-        "HF_HUB_OFFLINE": "0",
-        "HF_HOME": str(tmp_path / "home"),
-    }
-    done = subprocess.run(
-        [sys.executable, *map(str, command)], env=os.environ | environment, cwd=ROOT, capture_output=True, text=True
-    )
+@pytest.fixture
+def hub(server):
+    """The server with no files, and its client with an empty cache."""
+    server.files, server.downloads, server.flaky, server.on_download = {}, [], set(), lambda: None
+    server.requests, server.busy, server.gated = [], 0, False
+    shutil.rmtree(server.home, ignore_errors=True)
+    return server
+
+
+def run(hub, *command, status=0):
+    done = hub.run([str(word) for word in command])
     assert done.returncode == status, done.stderr
     return done.stderr if status else done.stdout
 
@@ -119,7 +121,7 @@ def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub,
     (scratch / names[2]).write_text("the user's own")
     flags = f"--out {tmp_path}/out --tmp {scratch} --vae pixels --size 32 --t5 {t5} --clip none"
     flags += " --start 2 --end 8 --prefetch 1"
-    assert run(hub, tmp_path, "prep_latents.py", *flags.split()).startswith("6 of 598 source shards, 0.00 GB")
+    assert run(hub, "prep_latents.py", *flags.split()).startswith("6 of 598 source shards, 0.00 GB")
     assert [np.load(tmp_path / f"out/shard_{n:04d}.npz")["keys"].tolist() for n in range(2, 8)] == [
         [str(n)] for n in range(2, 8)
     ]
@@ -127,7 +129,7 @@ def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub,
     assert [p.read_text() for p in scratch.iterdir()] == ["the user's own"]
 
     hub.files[names[5]], hub.downloads = tar(50), []
-    run(hub, tmp_path, "prep_latents.py", *flags.split())
+    run(hub, "prep_latents.py", *flags.split())
     assert hub.downloads == [names[5]] and np.load(tmp_path / "out/shard_0005.npz")["keys"].tolist() == ["50"]
 
 
@@ -184,7 +186,7 @@ def test_parquet_and_zips_on_the_hub_give_the_arrays_of_a_folder(hub, t5, tmp_pa
         "images.zip": write_zip(tmp_path / "a.zip", files_of(src)[::-1]).read_bytes(),
     }
     flags = "--src hf://datasets/owner/name@main/data --src hf://datasets/owner/name/images.zip --vae pixels --size 32"
-    run(hub, tmp_path, "prep_latents.py", *f"{flags} --out {tmp_path}/out --t5 {t5} --t5-len 8 --clip none".split())
+    run(hub, "prep_latents.py", *f"{flags} --out {tmp_path}/out --t5 {t5} --t5-len 8 --clip none".split())
     found = [dict(np.load(path)) for path in sorted(tmp_path.glob("out/*.npz"))]
     assert same_arrays(found, 2 * prep(src, tmp_path / "folder", t5).shards)
 
@@ -196,14 +198,15 @@ def test_an_error_does_not_wait_for_a_download(hub, t5, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/reports").touch()  # in the way of the first shard's report
     flags = f"--src hf://datasets/owner/name --out {tmp_path}/out --vae pixels --size 32 --t5 {t5} --clip none"
-    assert "reports" in run(hub, tmp_path, "prep_latents.py", *flags.split(), status=1) and not gave_up
+    assert "reports" in run(hub, "prep_latents.py", *flags.split(), status=1) and not gave_up
     over.set()
 
 
 def test_a_dit_loads_by_hub_name(hub, trained, tmp_path):
     hub.files = {path.name: path.read_bytes() for path in trained.iterdir()}
     code = "from diffusion_stages.models import load_dit; print(load_dit('owner/name').proj_out.bias.tolist())"
-    found = json.loads(run(hub, tmp_path, "-c", code).splitlines()[-1])
+    (tmp_path / "load.py").write_text(code)
+    found = json.loads(run(hub, tmp_path / "load.py").splitlines()[-1])
     assert torch.equal(torch.tensor(found), load_file(trained / "model.safetensors")["proj_out.bias"])
 
 
@@ -212,11 +215,11 @@ def test_joyai_loads_by_hub_name_and_prep_fetches_only_its_vae(layout, hub, tmp_
     folder = request.getfixturevalue(layout)
     hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
     src = write_pictures(tmp_path / "src", [(32, 32)])
-    run(hub, tmp_path, "prep_latents.py", *f"--model owner/name --src {src} --size 32 --out {tmp_path}/data".split())
+    run(hub, "prep_latents.py", *f"--model owner/name --src {src} --size 32 --out {tmp_path}/data".split())
     assert {name.split("/")[0] for name in hub.downloads if name.endswith((".safetensors", ".pth"))} == {"vae"}
 
     job = f"--prompt cat --image {src}/000.png --height 32 --steps 2 --out {tmp_path}"
-    run(hub, tmp_path, "sample_dit.py", *f"--model owner/name {job}/named".split())
+    run(hub, "sample_dit.py", *f"--model owner/name {job}/named".split())
     call(sample_dit, f"--model {folder} {job}/local")
     assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1
 
@@ -225,10 +228,10 @@ def test_flux_by_hub_name_fetches_no_single_file_and_a_dry_run_no_weights(hub, f
     folder = families("flux")
     hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
     hub.files |= dict.fromkeys(["flux1-dev.safetensors", "ae.safetensors"], b"the same weights again")
-    run(hub, tmp_path, "train_dit.py", "--init", "owner/name", "--lora-rank", 2, "--dry-run")
+    run(hub, "train_dit.py", "--init", "owner/name", "--lora-rank", 2, "--dry-run")
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
     job = f"--prompt cat --height 32 --width 32 --steps 2 --out {tmp_path}"
-    run(hub, tmp_path, "sample_dit.py", *f"--model owner/name {job}/named".split())
+    run(hub, "sample_dit.py", *f"--model owner/name {job}/named".split())
     call(sample_dit, f"--model {folder} {job}/local")
     assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1
     assert all("/" in name for name in hub.downloads if name.endswith(".safetensors"))
@@ -237,7 +240,7 @@ def test_flux_by_hub_name_fetches_no_single_file_and_a_dry_run_no_weights(hub, f
 def test_a_pipelines_name_serves_as_its_vae_and_its_text_encoder(hub, joyai, tmp_path):
     hub.files = {str(path.relative_to(joyai)): path.read_bytes() for path in joyai.rglob("*.*")}
     job = f"--model {joyai} --prompt cat --height 32 --width 32 --steps 2 --out {tmp_path}"
-    run(hub, tmp_path, "sample_dit.py", *f"{job}/named --vae owner/name --t5 owner/name".split())
+    run(hub, "sample_dit.py", *f"{job}/named --vae owner/name --t5 owner/name".split())
     call(sample_dit, f"{job}/local")
     assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1
     assert {name.split("/")[0] for name in hub.downloads if name.endswith(".safetensors")} == {"vae", "text_encoder"}
@@ -246,8 +249,8 @@ def test_a_pipelines_name_serves_as_its_vae_and_its_text_encoder(hub, joyai, tmp
 def test_a_lora_in_a_repository_of_several(hub, sdxl_kin, tmp_path):
     hub.files.update({name: (sdxl_kin / name).read_bytes() for name in ("ink.safetensors", "pixel.safetensors")})
     job = f"--model {sdxl_kin}/sdxl --prompt cat --steps 2 --height 32 --width 32 --out {tmp_path}"
-    assert "holds 2 files" in run(hub, tmp_path, "sample_sdxl.py", *f"{job} --lora owner/name".split(), status=1)
-    run(hub, tmp_path, "sample_sdxl.py", *f"{job}/named --lora owner/name/pixel.safetensors:9".split())
+    assert "holds 2 files" in run(hub, "sample_sdxl.py", *f"{job} --lora owner/name".split(), status=1)
+    run(hub, "sample_sdxl.py", *f"{job}/named --lora owner/name/pixel.safetensors:9".split())
     call(sample_sdxl, f"{job}/local --lora {sdxl_kin}/pixel.safetensors:9")
     assert hub.downloads == ["pixel.safetensors"]
     assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1

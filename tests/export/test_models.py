@@ -19,8 +19,22 @@ from common.models import load_dit
 from common.sampling.editing_engine import EditingEngine
 from common.trt.engines import Engine
 from common.trt.ranges import Span
+from testbed import models
 from testbed.local_ranks import run_ranks
-from tests.helpers import build, call, error, needs_rtx, picture, pngs, record, refusal, seeded, train, write_lora
+from tests.helpers import (
+    MICRO,
+    build,
+    call,
+    error,
+    needs_rtx,
+    picture,
+    pngs,
+    record,
+    refusal,
+    seeded,
+    train,
+    write_lora,
+)
 
 
 def sdxl_sample(flags):
@@ -31,10 +45,34 @@ def sample(flags):
     call(sample_dit, flags)
 
 
+@pytest.fixture(scope="module")
+def shallow(latents, tmp_path_factory):
+    """An export takes seconds for each block. Two are a usual one and the last."""
+    out = tmp_path_factory.mktemp("shallow")
+    (out / "shape.json").write_text(json.dumps(json.loads(MICRO.read_text()) | {"num_layers": 2}))
+    train(latents, out, f"--model {out}/shape.json --steps 12 --lr 0.02 --ema 0 --pooled-clip")
+    return out / "model"
+
+
+def save_shallow_sdxl(folder):
+    """Its UNet, which is returned, has two levels and one transformer."""
+    pipe = models.sdxl("tiny")
+    pipe.unet = models.sdxl_unet(
+        "tiny",
+        block_out_channels=(16, 32),
+        down_block_types=("DownBlock2D",) * 2,
+        up_block_types=("UpBlock2D",) * 2,
+        transformer_layers_per_block=1,
+        attention_head_dim=2,
+    )
+    pipe.save_pretrained(folder)
+    return pipe.unet
+
+
 @needs_rtx
-def test_dit_engine_and_its_export_in_the_sampler(trained, latents, tmp_path, capsys):
+def test_dit_engine_and_its_export_in_the_sampler(shallow, trained, tmp_path, capsys):
     engines = tmp_path / "engines"
-    build(flags := f"--dit {trained} --out {engines} --batch 1:2:2 --frames 1:1:3")
+    build(flags := f"--dit {shallow} --out {engines} --batch 1:2:2 --frames 1:1:3")
     made = record(engines / "dit.plan")
     assert made["bytes"] == (engines / "dit.plan").stat().st_size > 100_000 and made["targets"] == ["sm89"]
     assert made["inputs"]["latents"]["max"] == [4, 4, 3, 6, 6] and made["multiples"] == {"height": 16, "width": 16}
@@ -43,7 +81,7 @@ def test_dit_engine_and_its_export_in_the_sampler(trained, latents, tmp_path, ca
     build(flags)
     assert capsys.readouterr().out.count("is up to date") == 2
 
-    job = f"--model {trained} --prompt cat --prompt dog --prompt red --batch 2 --steps 4 --height 48"
+    job = f"--model {shallow} --prompt cat --prompt dog --prompt red --batch 2 --steps 4 --height 48"
     job += f" --device cpu --out {tmp_path}"
     call(sample_dit, f"{job}/torch")
     call(sample_dit, f"{job}/onnx --engine {engines} --runtime onnx")
@@ -53,13 +91,12 @@ def test_dit_engine_and_its_export_in_the_sampler(trained, latents, tmp_path, ca
     assert np.abs(pngs(tmp_path / "pair") - pngs(tmp_path / "fast")).max() <= 1
     assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
 
-    train(latents, tmp_path / "other", "--steps 1 --pooled-clip")
     job += f"/refused --engine {engines}"
     for extra, cause in {
         "": "needs a GPU",
         "--runtime onnx --height 40": "multiple of 16",
         "--runtime onnx --dtype fp16": "is fp32, not fp16",
-        f"--model {tmp_path}/other": "other weights",
+        f"--model {trained}": "other weights",
         f"--engine {tmp_path}": "missing",
     }.items():
         assert cause in refusal(capsys, call, sample_dit, f"{job} {extra}")
@@ -110,8 +147,8 @@ def test_references_of_several_sizes_reach_the_export_as_they_reach_the_dit(trai
 
 @needs_rtx
 @pytest.mark.parametrize(("dtype", "checked"), [("fp16", "the fp16 export"), ("bf16", "an fp32 export")])
-def test_half_precision_dit_keeps_norms_and_timesteps_wide(dtype, checked, trained, tmp_path):
-    build(f"--dit {trained} --out {tmp_path} --dtype {dtype} --height 32 --width 32 --text-len 8")
+def test_half_precision_dit_keeps_norms_and_timesteps_wide(dtype, checked, shallow, tmp_path):
+    build(f"--dit {shallow} --out {tmp_path} --dtype {dtype} --height 32 --width 32 --text-len 8")
     assert record(tmp_path / "dit.plan")["onnx_check"]["checked"].startswith(checked)
     graph = onnx.load(tmp_path / "onnx/dit/model.onnx").graph
     types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
@@ -145,7 +182,9 @@ def load_in_bands(model, engine, lora):
 
 
 @needs_rtx
-def test_fp16_sdxl_with_linfusion_builds(sdxl, linfusion, tmp_path, capsys):
+def test_fp16_sdxl_with_linfusion_builds(tmp_path, capsys):
+    sdxl, linfusion = tmp_path / "sdxl", tmp_path / "linfusion"
+    models.add_linfusion(save_shallow_sdxl(sdxl), 8, linfusion)
     build(f"--sdxl {sdxl} --linfusion {linfusion} --dtype fp16 --out {tmp_path} --height 64 --width 64 --text-len 77")
     assert [record(tmp_path / f"{name}.plan")["precision"] for name in ("unet", "vae")] == ["fp16", "fp32"]
     job = f"--model {sdxl} --prompt a --engine {tmp_path} --runtime onnx --device cpu --out {tmp_path}/s"

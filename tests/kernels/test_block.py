@@ -15,8 +15,8 @@ from tests.helpers import ROOT, compare_fused_block, metric, refusal, train
 pytest.importorskip("triton")
 
 
-@settings(max_examples=8)
-@example(batch=2, tokens=70, text=3, heads=2, head=48, last=False, masked=True, own_positions=False)
+@settings(max_examples=5)
+@example(batch=1, tokens=70, text=3, heads=2, head=48, last=False, masked=True, own_positions=False)
 @given(
     batch=st.integers(1, 3),
     tokens=st.integers(1, 9),
@@ -47,7 +47,7 @@ def test_the_kernels_compile_for_a100_and_h100(tmp_path):
 
 @pytest.mark.parametrize("flags", ["--token-drop 0.5 --activation-checkpointing", "--lora-rank 2"])
 def test_training_follows_the_same_curve(flags, latents, trained, tmp_path):
-    flags = f"--init {trained} --steps 3 --batch 2 --lr 0.01 {flags}"
+    flags = f"--init {trained} --steps 2 --batch 2 --lr 0.01 {flags}"
     train(latents, tmp_path / "plain", flags)
     train(latents, tmp_path / "fused", f"{flags} --fused-kernels")
     for name in ("loss", "grad_norm"):

@@ -230,8 +230,8 @@ def test_what_a_pipeline_says_is_believed_or_named(joyai, tmp_path, capsys):
     assert "use_karras_sigmas, which is not applied" in capsys.readouterr().err
     shutil.rmtree(folder / "scheduler")
     assert read_settings(folder).shift == 4 and "scheduler_config.json is missing" in capsys.readouterr().err
-    edited(folder, "model_index.json", _class_name="FluxPipeline")
-    assert "is a FluxPipeline" in refusal(capsys, sample, f"--model {folder} --prompt a --out {tmp_path}")
+    edited(folder, "model_index.json", _class_name="SanaPipeline")
+    assert "is a SanaPipeline" in refusal(capsys, sample, f"--model {folder} --prompt a --out {tmp_path}")
 
 
 def test_refusals(joyai, trained, tmp_path, capsys):

@@ -185,7 +185,7 @@ def test_the_commands_take_a_dits_lora(latents, trained, tmp_path, capsys):
     assert np.array_equal(pngs(tmp_path / "off"), pngs(tmp_path / "base"))
     assert np.abs(pngs(tmp_path / "tuned") - pngs(tmp_path / "base")).max() > 4
     assert "earlier run" in refusal(capsys, call, sample_dit, f"{job}/tuned {lora}:0.5")
-    build(f"--dit {trained} {lora} --export-only --dtype fp32 --out {tmp_path}/engines")
+    build(f"--dit {trained} {lora} --export-only --dtype fp32 --height 32 --width 32 --out {tmp_path}/engines")
     engine = f"--engine {tmp_path}/engines --runtime onnx"
     call(sample_dit, f"{job}/engine {lora} {engine}")
     assert np.abs(pngs(tmp_path / "engine") - pngs(tmp_path / "tuned")).max() <= 1
