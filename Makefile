@@ -3,12 +3,15 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint bench gpu-check slurm-check
+.PHONY: install demo demo-lora test lint bench gpu-check slurm-check
 
 install: .venv/.base
 
 demo: .venv/.demo
 	examples/demo.sh
+
+demo-lora: demo
+	examples/demo_lora.sh
 
 test: .venv/.dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n 2 -m "not gpu"
@@ -19,7 +22,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/shellcheck .ci/run examples/*.sh examples/*.sbatch
 
-BENCHMARKS ?= sparse_speed prep_speed large_data block_traffic optimizer_passes dit_step dit_step_ranks dit_sampling family_ranks lora_memory sdxl_one_device sdxl_ranks sdxl_counts joyai_one_device joyai_memory sdxl_quality sdxl_shortcuts motion time_to_quality
+BENCHMARKS ?= sparse_speed prep_speed large_data block_traffic optimizer_passes dit_step dit_step_ranks dit_sampling family_ranks lora_memory sdxl_one_device sdxl_ranks sdxl_counts joyai_one_device joyai_memory sdxl_quality sdxl_shortcuts motion learning_rates time_to_quality
 bench: .venv/.dev
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
 

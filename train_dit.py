@@ -80,7 +80,7 @@ def make_parser() -> cli.Parser:
     add("--batch", type=cli.positive, default=256, help="samples a step, over all ranks")
     add("--seed", type=cli.seed, default=0, help="decides the weights, data order, noise and dropout")
     add("--optimizer", choices=["muon", "adamw"], default="muon", help="muon leaves the embeddings to AdamW")
-    add("--lr", type=amount, help="by default from the width and the optimizer; a tenth of that with --init")
+    add("--lr", type=amount, help="by default from the width, --steps and the optimizer; far lower with --init")
     add("--warmup-steps", type=cli.count, help="by default 5%% of --steps, at most 1000")
     add("--decay", type=cli.fraction, default=0.3, help="last share of the steps, over which the rate falls to 0")
     add("--weight-decay", type=amount, default=0.01, help="on matrices")

@@ -29,7 +29,7 @@ def main() -> None:
             (OUT / f"clips/{i}.txt").write_text(f"moving {way}")
     encoders = "--vae pixels --t5 google/flan-t5-small --t5-len 4 --clip none"
     prep_latents.main(f"--src {OUT}/clips --out {OUT}/latents --size {SIZE} --frames {FRAMES} {encoders}".split())
-    train_dit.main(f"--data {OUT}/latents --out {OUT}/run --model tiny --steps 700 --batch 16".split())
+    train_dit.main(f"--data {OUT}/latents --out {OUT}/run --model tiny --steps 700 --batch 16 --lr 0.012".split())
     prompts = [word for way in WAYS for word in ("--prompt", f"moving {way}")]
     sample_dit.main(
         [*prompts, *f"--model {OUT}/run --out {OUT}/samples --per-prompt 16 --guidance 2 --overwrite".split()]

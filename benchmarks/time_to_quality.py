@@ -111,7 +111,7 @@ def main() -> None:
     row(f"Baseline, lr {rate}", f"{BASELINE} --lr {rate}", args.steps, timing[BASELINE]["seconds"])
     for name, flags in RECIPES.items():
         seconds = timing[flags]["seconds"]
-        row(name, flags + (f" --lr {rate}" if "adamw" in flags else ""), int(budget / seconds), seconds)
+        row(name, flags + (f" --lr {rate}" if "adamw" in flags else " --lr 0.012"), int(budget / seconds), seconds)
     print(f"waiting for data: at most {max(t['data_seconds'] / t['seconds'] for t in timing.values()):.2%} of a step")
 
 

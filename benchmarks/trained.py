@@ -111,7 +111,7 @@ def dit(kind: str) -> Path:
     shards = run / "latents"
     flags = f"--src {_pictures()} --out {shards} --vae {vae} --size 32 --t5 {t5} --t5-len 2 --clip none --device cpu"
     prep_latents.main(flags.split())
-    flags = f"--data {shards} --out {run} --model tiny --batch 64 --steps {DIT_STEPS} --device cpu"
+    flags = f"--data {shards} --out {run} --model tiny --batch 64 --steps {DIT_STEPS} --lr 0.012 --device cpu"
     with sdpa_kernel(SDPBackend.MATH):  # on a CPU, the fused kernel's backward pass is slow in bf16
         train_dit.main(f"{flags} --dtype bf16 --preview-every 0".split())
     return run / "model"

@@ -11,26 +11,14 @@ python prep_latents.py --src "$out/emoji" --out "$out/latents" \
 
 echo "== 2. Training"
 # With so few pictures the prompts are easy, and no shift leaves more of the steps for fine detail.
-python train_dit.py --data "$out/latents" --out "$out/run" --model tiny --steps 500 --batch 32 --shift 1
+python train_dit.py --data "$out/latents" --out "$out/run" --model tiny --steps 500 --batch 32 --lr 0.012 --shift 1
 
 echo "== 3. Sampling"
 python sample_dit.py --model "$out/run/model" --prompts "$out/emoji.txt" --out "$out/samples" \
     --steps 20 --guidance 1.5 --batch 64 --overwrite
 python examples/emoji.py score "$out/latents" "$out/samples"
 
-echo "== 4. A LoRA for four emoji that the model has never seen"
-python examples/emoji.py write-new "$out/new"
-python prep_latents.py --src "$out/new" --out "$out/new-latents" --model "$out/run" --size 32
-# Half of each batch is old pictures, so that the other prompts stay right.
-python train_dit.py --data "$out/new-latents:1" "$out/latents:1" --out "$out/lora" \
-    --init "$out/run" --lora-rank 8 --steps 300 --batch 16
-for prompts in new emoji; do
-    python sample_dit.py --model "$out/run" --lora "$out/lora/lora.safetensors" --prompts "$out/$prompts.txt" \
-        --out "$out/lora-$prompts" --steps 20 --guidance 1.5 --batch 64 --overwrite
-    python examples/emoji.py score "$out/latents" "$out/new-latents" "$out/lora-$prompts"
-done
-
-echo "== 5. A TensorRT engine"
+echo "== 4. A TensorRT engine"
 stop_at=()
 if ! python -c "import tensorrt" 2>/dev/null && ! python -c "import tensorrt_rtx" 2>/dev/null; then
     echo "TensorRT is not installed, so this stops at the checked ONNX file"
@@ -38,7 +26,7 @@ if ! python -c "import tensorrt" 2>/dev/null && ! python -c "import tensorrt_rtx
 fi
 python build_trt.py --dit "$out/run/model" --out "$out/engines" --dtype fp32 ${stop_at[@]+"${stop_at[@]}"}
 
-echo "== 6. SDXL in two bands"
+echo "== 5. SDXL in two bands"
 device=$(python -c "import torch; print('cuda' if torch.cuda.device_count() > 1 else 'cpu')")
 python -m examples.small_sdxl write "$out/sdxl"
 OMP_NUM_THREADS=1 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port "${PORT:-29517}" \
@@ -46,4 +34,4 @@ OMP_NUM_THREADS=1 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-p
     --prompt "a photo of a cat" --steps 12 --height 256 --width 256 --sync exact --no-split-batch --overwrite
 python -m examples.small_sdxl compare "$out/sdxl" "$out/sdxl-samples/00000.png"
 
-echo "Done. Look at $out/samples/sheet.png and $out/lora-new/sheet.png"
+echo "Done. Look at $out/samples/sheet.png"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import sample_dit
+import train_dit
 from common.dataset import Dataset
 from common.dit_files import Weights, read_settings
 from common.engines import Engine
@@ -28,6 +29,15 @@ def test_stored_shards_and_checkpoints_resume(stored, least_shift, tmp_path, cap
     assert metric(out) == pytest.approx(metric(stored / "run"), rel=1e-4)
     train(V1 / "latents", out, f"--model {V1}/config.json --t5 {V1}/t5 --steps 5")  # from today's checkpoint of it
     assert Weights(out).record["pipeline"]["least_shift"] == least_shift
+
+
+def test_a_run_keeps_the_default_rate_that_it_began_with(tmp_path, capsys):
+    job = f"--data {V1}/latents --model {V1}/config.json --t5 {V1}/t5 --batch 6 --preview-every 0"
+    old = shutil.copytree(V2 / "run", tmp_path / "old", ignore=shutil.ignore_patterns("model"))
+    for out, rate in ((old, "0.012"), (tmp_path / "new", "0.0151")):
+        for flags in ("--steps 3", "--steps 4", "--steps 100000 --dry-run"):
+            call(train_dit, f"{job} --out {out} {flags}")
+            assert f"at a rate of {rate}" in capsys.readouterr().out
 
 
 @RUNS

@@ -21,7 +21,7 @@ from ..files import check_version, read_json, sync, write_json
 from ..runtime import ranks
 from ..runtime.fsdp import local
 
-FORMAT_VERSION = 3  # version 1 has no least_shift, which is then 1; version 2 has no follows_init
+FORMAT_VERSION = 3  # version 1 has no least_shift, which is then 1; version 2 has no follows_init and no default_lr
 
 
 def _saved(folder: Path) -> list[Path]:

@@ -21,6 +21,7 @@ from ..runtime import fsdp, ranks
 from .checkpoints import Checkpoints
 from .metrics import MetricsFile
 from .objective import DENOISER, Batch
+from .plan import lasting_lr
 from .quality import Judge
 from .reports import Reporter
 from .run import Run
@@ -123,6 +124,7 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
     feed = _Feed(run.loader(steps))
     metrics_file = MetricsFile(Path(flags.out) / "metrics.jsonl", steps.start - 1)
     lasting: dict[str, Any] = {"least_shift": run.objective.flow.least_shift, "follows_init": follows_init(flags)}
+    lasting["default_lr"] = lasting_lr(flags, run.config.hidden_size)
     lasting["model"] = describe_model(run)
     bad_steps = 0
     good_batches: list[Batch] = []

@@ -14,7 +14,7 @@ from common.runtime import fsdp, ranks
 from common.training import objective
 from common.training.objective import Recipe
 from common.training.setup import set_up
-from tests.helpers import MICRO, error, flags_of, metric, prep, train, write_pictures
+from tests.helpers import MICRO, call, error, flags_of, metric, prep, train, write_pictures
 
 
 @pytest.fixture
@@ -101,9 +101,23 @@ def test_the_rate_warms_up_holds_and_decays(latents, tmp_path):
     assert metric(tmp_path, "lr") == pytest.approx([0.002, 0.004, 0.004, 0.004, 0.004, 0.003, 0.002, 0.001])
 
 
-def test_default_rates_are_the_manuals(make_run, trained):
-    assert make_run(f"--model {MICRO}").plan.lr == pytest.approx(0.012)
-    assert make_run(f"--model {MICRO} --optimizer adamw").plan.lr == pytest.approx(0.004)
+@pytest.mark.parametrize(
+    ("flags", "rate"),
+    [
+        ("--model tiny --steps 2000", "0.012"),
+        ("--model tiny --steps 16000 --optimizer adamw", "0.002"),
+        ("--model tiny --steps 10", "0.0151"),
+        ("--model S --steps 2000", "0.00693"),
+        ("--model XL", "0.000724"),
+        ("--model XL --optimizer adamw", "0.000241"),
+    ],
+)
+def test_default_rates_are_the_manuals(flags, rate, tmp_path, capsys):
+    call(train_dit, f"--dry-run --out {tmp_path} {flags}")
+    assert f"at a rate of {rate} for" in capsys.readouterr().out
+
+
+def test_a_fine_tunes_default_rate_is_the_manuals(make_run, trained):
     assert make_run(f"--init {trained}").plan.lr == pytest.approx(0.0012)
 
 
