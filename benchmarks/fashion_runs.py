@@ -1,4 +1,4 @@
-"""Runs of train_dit.py on Fashion-MNIST as pixels, on one CPU thread each. Their scores are kept in `OUT`."""
+"""Runs of train_dit.py on Fashion-MNIST as pixels, on one CPU thread each."""
 
 import json
 import shutil
@@ -33,15 +33,15 @@ class Trial:
         return OUT / "_".join(words)
 
 
-def prepare() -> None:
-    if (OUT / "latents/skipped.jsonl").exists():
+def prepare(out: Path = OUT) -> None:
+    if (out / "latents/skipped.jsonl").exists():
         return
-    (OUT / "pictures").mkdir(parents=True, exist_ok=True)
+    (out / "pictures").mkdir(parents=True, exist_ok=True)
     for i, (pixels, label) in enumerate(zip(*read_split("train", PICTURES))):
-        Image.fromarray(pixels).save(OUT / f"pictures/{i:05d}.png")
-        (OUT / f"pictures/{i:05d}.txt").write_text(CLASSES[label])
-    flags = "--vae pixels --size 32 --t5 google/flan-t5-small --t5-len 8 --clip none --device cpu"
-    prep_latents.main(["--src", str(OUT / "pictures"), "--out", str(OUT / "latents"), *flags.split()])
+        Image.fromarray(pixels).save(out / f"pictures/{i:05d}.png")
+        (out / f"pictures/{i:05d}.txt").write_text(CLASSES[label])
+    flags = "--vae pixels --size 32 --t5 google/flan-t5-small --t5-len 8 --clip none --dino --device cpu"
+    prep_latents.main(["--src", str(out / "pictures"), "--out", str(out / "latents"), *flags.split()])
 
 
 def train(trial: Trial) -> list[Scores]:
@@ -52,7 +52,7 @@ def train(trial: Trial) -> list[Scores]:
     shape = {"hidden_size": trial.width, "num_attention_heads": trial.width // HEAD, "num_layers": trial.layers}
     write_json(trial.folder / "shape.json", shape)
     flags = f"--data {OUT}/latents --model {trial.folder}/shape.json --out {trial.folder} --device cpu --batch 32"
-    flags += f" --steps {trial.steps} --preview-every 0 --val-samples 512 {trial.flags}"
+    flags += f" --steps {trial.steps} --preview-every 0 --val-samples 512 --repa 0 {trial.flags}"
     train_dit.main(flags.split())
     shutil.rmtree(trial.folder / "checkpoints")
     return [json.loads(line) for line in (trial.folder / "metrics.jsonl").read_text().splitlines()]

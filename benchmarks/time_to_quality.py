@@ -16,15 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
-import prep_latents
 import train_dit
-from benchmarks.fashion import CLASSES, SAMPLES, make_judge, read_split
+from benchmarks.fashion import CLASSES, SAMPLES, make_judge
+from benchmarks.fashion_runs import OUT, prepare
 from common.pixels import contact_sheet, save_png, to_pil
 from common.sampling import load_pipeline
 
-PICTURES, SEEDS = 10_000, (0, 1)
+SEEDS = (0, 1)
 BASELINE, RATES = "--optimizer adamw --timesteps uniform --shift 1", (0.002, 0.004, 0.008, 0.016)
 RECIPES = {
     "Default": "",
@@ -37,17 +36,6 @@ RECIPES = {
 }
 
 
-def prepare(out: Path) -> None:
-    if (out / "latents/skipped.jsonl").exists():
-        return
-    (out / "pictures").mkdir(parents=True, exist_ok=True)
-    for i, (pixels, label) in enumerate(zip(*read_split("train", PICTURES))):
-        Image.fromarray(pixels).save(out / f"pictures/{i:05d}.png")
-        (out / f"pictures/{i:05d}.txt").write_text(CLASSES[label])
-    flags = "--vae pixels --size 32 --t5 google/flan-t5-small --t5-len 8 --clip none --dino --device cpu"
-    prep_latents.main(["--src", str(out / "pictures"), "--out", str(out / "latents"), *flags.split()])
-
-
 def train(out: Path, run: Path, flags: str, steps: int, seed: int) -> list[dict[str, float]]:
     fixed = f"--model tiny --batch 64 --device cpu --preview-every 0 --val-samples 0 --steps {steps} --seed {seed}"
     train_dit.main(["--data", str(out / "latents"), "--out", str(run), *fixed.split(), "--repa", "0", *flags.split()])
@@ -57,7 +45,7 @@ def train(out: Path, run: Path, flags: str, steps: int, seed: int) -> list[dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--out", type=Path, default=Path("out/bench/fashion"))
+    parser.add_argument("--out", type=Path, default=OUT)
     args = parser.parse_args()
     prepare(args.out)
     torch.set_num_threads(1)
