@@ -73,11 +73,14 @@ def serve(flags: list[str], pipes: list[Any]) -> None:
             pipe.send(name)
 
 
-def ask(pipes: list[Any], name: str) -> None:
-    for pipe in pipes:
-        pipe.send(name)
-    for pipe in pipes:
-        pipe.recv()
+def ask(pipes: list[Any], results: Any, name: str) -> None:
+    try:
+        for pipe in pipes:
+            pipe.send(name)
+        for pipe in pipes:
+            pipe.recv()
+    except (EOFError, ConnectionError):
+        raise RuntimeError(f"a rank failed:\n{results.get(timeout=10)[-1]}") from None
 
 
 def measure(folder: Path) -> dict[str, Any]:
@@ -89,10 +92,12 @@ def measure(folder: Path) -> dict[str, Any]:
     try:
         for count in (1, 2):
             mine, theirs = zip(*(CONTEXT.Pipe() for _ in range(count)))
-            processes += start_ranks(count, serve, flags, theirs)[0]
+            started, results = start_ranks(count, serve, flags, theirs)
+            processes += started
             for pipe in theirs:
                 pipe.close()  # so that a rank's death ends the wait for it
-            rivals |= {f"{name} on {count}": functools.partial(ask, list(mine), name) for name in ("ours", "DDP")}
+            for name in ("ours", "DDP"):
+                rivals[f"{name} on {count}"] = functools.partial(ask, list(mine), results, name)
         race(rivals, 1)
         seconds = race(rivals, ROUNDS)
     finally:
