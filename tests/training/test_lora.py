@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+import export_model
 import prep_latents
 import sample_dit
 import train_dit
@@ -120,6 +121,16 @@ def test_diffusers_loads_the_lora_to_the_same_picture(name, data, families, tmp_
     assert all(
         re.fullmatch(rf"{comfy[name]}\.lora_[AB]\.weight", key) for key in load_file(tmp_path / "lora.safetensors")
     )
+
+
+def test_the_file_means_what_was_trained(data, families, tmp_path):
+    shards, base = data / "qwen-image", families("qwen-image")
+    tune(shards, base, tmp_path / "run", "--lora-rank 2 --lr 0.05 --val-samples 2")
+    call(export_model, f"--model {tmp_path}/run --dtype fp32 --out {tmp_path}/merged")
+    for name, model in {"base": base, "still": tmp_path / "merged"}.items():
+        tune(shards, model, tmp_path / name, "--steps 1 --lr 0 --val-samples 2")
+    trained, merged, untrained = (metric(tmp_path / name, "val_loss")[-1] for name in ("run", "still", "base"))
+    assert abs(merged - trained) < 0.01 * abs(untrained - trained)
 
 
 def tune_all(jobs):
