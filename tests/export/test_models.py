@@ -70,7 +70,7 @@ def save_shallow_sdxl(folder):
 
 
 @needs_rtx
-def test_dit_engine_and_its_export_in_the_sampler(shallow, trained, tmp_path, capsys):
+def test_dit_engine_and_its_export_in_the_sampler(shallow, latents, tmp_path, capsys):
     engines = tmp_path / "engines"
     build(flags := f"--dit {shallow} --out {engines} --batch 1:2:2 --frames 1:1:3")
     made = record(engines / "dit.plan")
@@ -91,12 +91,13 @@ def test_dit_engine_and_its_export_in_the_sampler(shallow, trained, tmp_path, ca
     assert np.abs(pngs(tmp_path / "pair") - pngs(tmp_path / "fast")).max() <= 1
     assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
 
+    train(latents, tmp_path / "other", f"--model {shallow.parent}/shape.json --steps 1 --pooled-clip")
     job += f"/refused --engine {engines}"
     for extra, cause in {
         "": "needs a GPU",
         "--runtime onnx --height 40": "multiple of 16",
         "--runtime onnx --dtype fp16": "is fp32, not fp16",
-        f"--model {trained}": "other weights",
+        f"--model {tmp_path}/other": "other weights",
         f"--engine {tmp_path}": "missing",
     }.items():
         assert cause in refusal(capsys, call, sample_dit, f"{job} {extra}")
