@@ -11,10 +11,9 @@ A range is N or MIN:OPT:MAX. Engines that are up to date are skipped. docs/tenso
 
 import argparse
 import json
-import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,10 @@ from torch import Tensor
 from common import cli
 from common.compat.imports import keep_released_helpers
 from common.console import escape, log, warn
-from common.errors import UserError, one_line
+from common.errors import UserError
 from common.export.models import dit_export, unet_export, vae_export
 from common.export.onnx import Export, export_checked
-from common.files import NewerFormat, atomic, sweep, write_json
+from common.files import atomic, sweep, write_json
 from common.models import joyai
 from common.models.descriptions import read_settings
 from common.models.dit_files import Weights, load_dit
@@ -40,16 +39,15 @@ from common.sdxl import files as sdxl_files
 from common.sdxl.conditions import size_count
 from common.sdxl.files import load_sdxl
 from common.trt.builder import Builder
-from common.trt.engines import TOLERANCE, TYPES, OnnxEngine, TensorRTEngine, gpu_architecture, relative_error
+from common.trt.engines import TYPES, OnnxEngine
 from common.trt.manifest import SUMMARY_FILE, Component, read_manifest, summarise
 from common.trt.ranges import Span, describe_interface, read_graph, resolve, span
-from common.trt.records import FORMAT_VERSION, onnx_path, read_record, record_path
+from common.trt.records import FORMAT_VERSION, onnx_path, read_record, record_path, stale
+from common.trt.verify import Reference, verify
 
 RANGES = ("batch", "frames", "height", "width", "text_len", "references")
 USUAL_PROMPT_TOKENS = 64  # what an engine is tuned for where a template allows thousands
 USUAL_PICTURE_TOKENS = 1024  # what the text encoder makes of a megapixel
-# Makes an input and a function that gives the right outputs for it, and names that function.
-Reference = Callable[[], tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Tensor]], str]]
 
 
 def a_range(text: str) -> Span:
@@ -149,61 +147,6 @@ def check_flags(flags: Flags) -> None:
         raise UserError(f"--{idle[0].replace('_', '-')} does not apply to this kind of source (see --help)")
     if flags.dtype != "auto" and not ours:
         raise UserError("--dtype does not apply: an engine has the precision of its ONNX file")
-
-
-def stale(path: Path, wanted: dict[str, Any], force: bool) -> bool:
-    """Whether `path` has to be made, saying why or why not."""
-    try:
-        record = read_record(path)
-    except NewerFormat:
-        raise
-    except UserError:
-        record = None
-    if record is None:
-        if path.exists():
-            log(f"{path} is made again: it has no readable record")
-        return True
-    wanted = json.loads(json.dumps(wanted))
-    if record.get("workspace_gib", math.inf) <= wanted.get("workspace_gib", 0):
-        del wanted["workspace_gib"]  # an engine that was built within less is within this limit too
-    changed = [key.replace("_", " ") for key in wanted if record.get(key) != wanted[key]]
-    if "engine_hash" in record and not changed and record["engine_hash"] != hash_files([path]):
-        changed = ["file"]
-    reason = "--force" if force else f"its {' and '.join(changed)} changed" if changed else None
-    log(f"{path} is made again: {reason}" if reason else f"{path} is up to date")
-    return bool(reason)
-
-
-def verify(plan: Path, record: dict[str, Any], reference: Reference, device: torch.device) -> dict[str, Any]:
-    """Runs the engine beside its reference at the usual shape, so that nobody has to trust it unchecked."""
-    if device.type != "cuda" or gpu_architecture(device) not in record["targets"]:
-        return {"skipped": "it needs a GPU of its target architecture"}
-
-    def timed(run: Callable[[Sequence[Tensor]], list[Tensor]], repeats: int) -> tuple[list[Tensor], float]:
-        outputs = run(inputs)
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(repeats):
-            run(inputs)
-        torch.cuda.synchronize()
-        return outputs, (time.perf_counter() - began) / repeats * 1000
-
-    try:
-        inputs, oracle, name = reference()
-        inputs = [x.to(device) for x in inputs]
-        with torch.no_grad():
-            expected, oracle_ms = timed(oracle, 3)
-    except Exception as error:  # plugin operators, or inputs that can't be random: no reason to lose the engine
-        return {"skipped": f"its reference can't run [{one_line(error)}]"}
-    try:
-        found, engine_ms = timed(TensorRTEngine(plan, record).run, 10)
-    except NotImplementedError as error:
-        return {"skipped": one_line(error)}
-    error_found = float(torch.tensor([relative_error(a, b) for a, b in zip(found, expected)]).max())
-    log(f"engine: {engine_ms:.2f} ms; {name}: {oracle_ms:.2f} ms; relative error {error_found:.1e}")
-    if not error_found <= (limit := max(TOLERANCE[record.get("precision", "fp16")], 1e-2)):  # fp32 runs as TF32
-        raise UserError(f"the engine differs from {name} by {error_found:.1e} (limit {limit}): try a wider precision")
-    return {"against": name, "error": error_found, "engine_ms": engine_ms, "reference_ms": oracle_ms}
 
 
 def build_engine(

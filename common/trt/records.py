@@ -1,9 +1,14 @@
-"""The JSON records beside exports and engines."""
+"""The JSON records beside exports and engines, and what they say is up to date."""
 
+import json
+import math
 from pathlib import Path
 from typing import Any
 
-from ..files import check_version, read_json
+from ..console import log
+from ..errors import UserError
+from ..files import NewerFormat, check_version, read_json
+from ..runtime.hashes import hash_files
 
 FORMAT_VERSION = 1
 
@@ -24,3 +29,26 @@ def read_record(path: Path) -> dict[str, Any] | None:
     record = read_json(record_path(path))
     check_version(record, FORMAT_VERSION, record_path(path))
     return record
+
+
+def stale(path: Path, wanted: dict[str, Any], force: bool) -> bool:
+    """Whether `path` has to be made, saying why or why not."""
+    try:
+        record = read_record(path)
+    except NewerFormat:
+        raise
+    except UserError:
+        record = None
+    if record is None:
+        if path.exists():
+            log(f"{path} is made again: it has no readable record")
+        return True
+    wanted = json.loads(json.dumps(wanted))
+    if record.get("workspace_gib", math.inf) <= wanted.get("workspace_gib", 0):
+        del wanted["workspace_gib"]  # an engine that was built within less is within this limit too
+    changed = [key.replace("_", " ") for key in wanted if record.get(key) != wanted[key]]
+    if "engine_hash" in record and not changed and record["engine_hash"] != hash_files([path]):
+        changed = ["file"]
+    reason = "--force" if force else f"its {' and '.join(changed)} changed" if changed else None
+    log(f"{path} is made again: {reason}" if reason else f"{path} is up to date")
+    return bool(reason)
