@@ -88,12 +88,13 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def defer(model: nn.Module, resharding: bool, replica_sum: bool) -> None:
+def defer(model: nn.Module, resharding: bool, replica_sum: bool, every_sum: bool = False) -> None:
     """What the next backward pass leaves to a later micro-batch's, which saves gathering and summing again."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_reshard_after_backward(not resharding, recurse=False)
-            module.set_requires_all_reduce(not replica_sum, recurse=False)
+            module.set_requires_gradient_sync(not every_sum, recurse=False)
+            module.set_requires_all_reduce(not (replica_sum or every_sum), recurse=False)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -70,7 +70,9 @@ class Run:
                 # Deferring holds GPU memory, which these two flags ask to save.
                 resharding = more and not self.plan.reshard_after_forward
                 replica_sum = more and not self.flags.cpu_offload
-                fsdp.defer(self.model, resharding, replica_sum)
+                # A GPU hides its sums behind the backward pass. On a CPU they take the cores that compute.
+                every_sum = resharding and replica_sum and self.world.device.type == "cpu"
+                fsdp.defer(self.model, resharding, replica_sum, every_sum)
             losses = self.objective.losses(self.model, batch)
             loss = losses[0] + self.plan.repa * losses[1]
             (loss * self.world.size).backward()  # FSDP averages over the ranks

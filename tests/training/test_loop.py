@@ -52,7 +52,8 @@ def assert_close(out, whole):
     ("count", "flags"),
     [
         (1, "--micro-batch 4 --activation-checkpointing"),
-        (2, "--preview-every 3 --cpu-offload"),
+        (2, "--preview-every 3 --cpu-offload --micro-batch 2"),
+        (2, "--hsdp-shard-dim 1 --micro-batch 2 --reshard-after-forward"),
         (3, "--reshard-after-forward"),
         (4, "--hsdp-shard-dim 2 --micro-batch 1"),
     ],
@@ -203,11 +204,16 @@ def count_collectives(latents, flags):
     return {event.key: event.count for event in profile.key_averages() if event.key.startswith("c10d::")}
 
 
-@pytest.mark.parametrize(("shards", "collective"), [(2, "c10d::_allgather_base_"), (1, "c10d::allreduce_")])
-def test_micro_batches_share_one_gather_and_one_sum_over_replicas(shards, collective, latents):
-    flags = f"--hsdp-shard-dim {shards} --micro-batch"
-    one, three = (run_ranks(2, count_collectives, latents, f"{flags} {size}")[0] for size in (3, 1))
-    assert one[collective] == three[collective] > 1
+@pytest.mark.parametrize(
+    ("flags", "collectives"),
+    [
+        ("", ("_allgather_base_", "_reduce_scatter_base_")),
+        ("--hsdp-shard-dim 1 --reshard-after-forward", ("allreduce_",)),
+    ],
+)
+def test_micro_batches_share_gathers_and_sums(flags, collectives, latents):
+    one, three = (run_ranks(2, count_collectives, latents, f"{flags} --micro-batch {size}")[0] for size in (3, 1))
+    assert all(one[f"c10d::{name}"] == three[f"c10d::{name}"] > 1 for name in collectives)
 
 
 def test_dry_run_plans_the_16b_model(capsys):
