@@ -91,6 +91,7 @@ def make_parser() -> cli.Parser:
     add("--caption-dropout", type=cli.fraction, default=0.1, help="needed for guidance")
     add("--repa", type=amount, metavar="WEIGHT", help="align with DINOv2; by default 0.5 if the shards have --dino")
     add("--token-drop", type=cli.number(float, 0, 0.95), default=0.0, help="share that skips the middle blocks")
+    add("--plain-start", action="store_true", help="Xavier's weights and RoPE's theta of 10,000; slower to learn")
     add = parser.add_argument_group("memory and speed").add_argument
     add("--micro-batch", type=cli.positive, help="samples a rank takes at once; lower it if memory runs out")
     add("--activation-checkpointing", action="store_true", help="recompute each block in the backward pass")

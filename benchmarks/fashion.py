@@ -4,12 +4,13 @@ apt-get install dataset-fashion-mnist
 """
 
 import gzip
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from transformers import AutoModel
 
@@ -28,13 +29,23 @@ def read_split(name: str, count: int) -> tuple[np.ndarray, Tensor]:
     return pixels.reshape(-1, 28, 28)[:count].copy(), torch.tensor(labels[:count]).long()
 
 
-def read_pixels(name: str, count: int) -> tuple[Tensor, Tensor]:
-    """(count, 3, 32, 32) in [-1, 1], and the labels."""
+def write_pictures(folder: Path, count: int, captions: Sequence[str]) -> Path:
+    """The first training pictures, each with its class's caption."""
+    if not (folder / f"{count - 1:05d}.txt").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        for i, (pixels, label) in enumerate(zip(*read_split("train", count))):
+            Image.fromarray(pixels).save(folder / f"{i:05d}.png")
+            (folder / f"{i:05d}.txt").write_text(captions[label])
+    return folder
+
+
+def read_pixels(name: str, count: int, size: int = 32) -> tuple[Tensor, Tensor]:
+    """(count, 3, size, size) in [-1, 1], and the labels."""
     data, labels = read_split(name, count)
-    return to_float(resize_and_crop(torch.from_numpy(data)[:, None], 32)).expand(-1, 3, -1, -1), labels
+    return to_float(resize_and_crop(torch.from_numpy(data)[:, None], size)).expand(-1, 3, -1, -1), labels
 
 
-def make_judge(vae: VAE | None = None) -> Callable[[Tensor, Tensor], dict[str, float]]:
+def make_judge(vae: VAE | None = None, size: int = 32) -> Callable[[Tensor, Tensor], dict[str, float]]:
     """Fréchet distance to held-out pictures in 64 principal components of ResNet-50, and a linear probe's accuracy.
 
     vae: the held-out pictures pass through it, since its blur is not the sampler's doing.
@@ -46,7 +57,7 @@ def make_judge(vae: VAE | None = None) -> Callable[[Tensor, Tensor], dict[str, f
         parts = [network(resize_and_crop(part, 64) * 2.2).pooler_output.flatten(1) for part in pixels.split(100)]
         return torch.cat(parts).double()
 
-    pixels, labels = read_pixels("t10k", 3 * SAMPLES)
+    pixels, labels = read_pixels("t10k", 3 * SAMPLES, size)
     if vae:
         pixels = torch.cat([vae.decode(vae.encode(part[:, :, None]))[:, :, 0] for part in pixels.split(100)])
     real = features(pixels[SAMPLES:])

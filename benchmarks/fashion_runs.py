@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
-from PIL import Image
 
 import prep_latents
 import train_dit
-from benchmarks.fashion import CLASSES, read_split
-from common.files import write_json
+from benchmarks.fashion import CLASSES, write_pictures
+from common.files import read_json, write_json
+from common.runtime.ranks import own_cores
 
 OUT = Path("out/bench/fashion")
 PICTURES = 10_000
@@ -24,24 +27,31 @@ Scores = dict[str, float]
 class Trial:
     flags: str
     steps: int
+    size: int  # in pixels, 8 to a token
     width: int = 128
     layers: int = 4
 
     @property
     def folder(self) -> Path:
-        words = f"{self.width} {self.layers} {self.steps} {self.flags.replace('--', '')}".split()
+        words = f"{self.size} {self.width} {self.layers} {self.steps} {self.flags.replace('--', '')}".split()
         return OUT / "_".join(words)
 
+    @property
+    def aligns(self) -> bool:
+        return "--repa" in self.flags
 
-def prepare(out: Path = OUT) -> None:
-    if (out / "latents/skipped.jsonl").exists():
-        return
-    (out / "pictures").mkdir(parents=True, exist_ok=True)
-    for i, (pixels, label) in enumerate(zip(*read_split("train", PICTURES))):
-        Image.fromarray(pixels).save(out / f"pictures/{i:05d}.png")
-        (out / f"pictures/{i:05d}.txt").write_text(CLASSES[label])
-    flags = "--vae pixels --size 32 --t5 google/flan-t5-small --t5-len 8 --clip none --dino --device cpu"
-    prep_latents.main(["--src", str(out / "pictures"), "--out", str(out / "latents"), *flags.split()])
+    @property
+    def data(self) -> Path:
+        return OUT / f"latents_{self.size}{'_dino' if self.aligns else ''}"
+
+
+def prepare(trials: Sequence[Trial]) -> None:
+    for trial in trials:
+        if not (trial.data / "skipped.jsonl").exists():
+            pictures = write_pictures(OUT / "pictures", PICTURES, CLASSES)
+            flags = f"--src {pictures} --out {trial.data} --vae pixels --size {trial.size} --device cpu"
+            flags += " --t5 google/flan-t5-small --t5-len 8 --clip none" + (" --dino" if trial.aligns else "")
+            prep_latents.main(flags.split())
 
 
 def train(trial: Trial) -> list[Scores]:
@@ -51,8 +61,19 @@ def train(trial: Trial) -> list[Scores]:
     trial.folder.mkdir(parents=True)
     shape = {"hidden_size": trial.width, "num_attention_heads": trial.width // HEAD, "num_layers": trial.layers}
     write_json(trial.folder / "shape.json", shape)
-    flags = f"--data {OUT}/latents --model {trial.folder}/shape.json --out {trial.folder} --device cpu --batch 32"
-    flags += f" --steps {trial.steps} --preview-every 0 --val-samples 512 --repa 0 {trial.flags}"
+    flags = f"--data {trial.data} --model {trial.folder}/shape.json --out {trial.folder} --device cpu --batch 32"
+    flags += f" --steps {trial.steps} --preview-every 0 --val-samples 256 --val-every {trial.steps} {trial.flags}"
     train_dit.main(flags.split())
     shutil.rmtree(trial.folder / "checkpoints")
     return [json.loads(line) for line in (trial.folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def kept(path: Path, measure: Callable[[], Scores]) -> Scores:
+    """So that a benchmark that was stopped goes on where it was."""
+    if not path.exists():
+        write_json(path, measure())
+    return read_json(path)
+
+
+def on_all_cores() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(own_cores(), get_context("spawn"))

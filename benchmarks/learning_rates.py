@@ -9,14 +9,10 @@ both sides, and the best is the lowest point of the parabola through those three
 
 import functools
 import math
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from typing import NamedTuple
 
 import train_dit
-from benchmarks.fashion_runs import Trial, prepare, train
-from common.files import read_json, write_json
-from common.runtime.ranks import own_cores
+from benchmarks.fashion_runs import Trial, kept, on_all_cores, prepare, train
 from common.training.plan import default_lr
 
 UNIT = 0.001  # the rates tried are this times a power of 2, so that they can be kept when the default changes
@@ -32,13 +28,14 @@ SIZES = [(128, 250), (256, 250), (512, 250), (128, 2000)]
 CASES = [Case(optimizer, width, steps) for optimizer in ("muon", "adamw") for width, steps in SIZES]
 
 
-def validation_loss(case: Case, power: int) -> float:
+def trial(case: Case, power: int) -> Trial:
     flags = f"--optimizer {case.optimizer} --lr {UNIT * 2**power:g} --shift 1"
-    trial = Trial(flags, case.steps, case.width, layers=2)
-    path = trial.folder / "scores.json"
-    if not path.exists():
-        write_json(path, {"val_loss": train(trial)[-1]["val_loss"]})
-    return read_json(path)["val_loss"]
+    return Trial(flags, case.steps, size=32, width=case.width, layers=2)
+
+
+def validation_loss(case: Case, power: int) -> float:
+    run = trial(case, power)
+    return kept(run.folder / "scores.json", lambda: train(run)[-1])["val_loss"]
 
 
 def row(case: Case) -> str:
@@ -56,8 +53,8 @@ def row(case: Case) -> str:
 
 
 def main() -> None:
-    prepare()
-    with ProcessPoolExecutor(own_cores(), get_context("spawn")) as pool:
+    prepare([trial(CASES[0], 0)])
+    with on_all_cores() as pool:
         print("\n".join(pool.map(row, CASES)))
 
 

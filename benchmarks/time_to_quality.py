@@ -1,106 +1,78 @@
 """Training recipes on Fashion-MNIST (Zalando Research, MIT licence): quality against wall time, on one CPU thread.
 
     apt-get install dataset-fashion-mnist
-    python -m benchmarks.time_to_quality        # about an hour; finished runs are kept in out/bench/fashion
+    python -m benchmarks.time_to_quality        # finished runs are kept in out/bench/fashion
 
-The baseline (AdamW, uniform timesteps, no shift, the best of four learning rates) trains for --steps. Every
-other recipe gets as many steps as fit in half of that time, by its own measured step time.
+The baseline trains for STEPS, at the rate that was best on seed 0. Every other recipe gets as many steps as fit in a
+quarter of that time, by its own measured step time. All are compared on seed 1, which chose nothing.
 """
 
-import argparse
-import json
-import shutil
+import functools
 import statistics
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import torch
 
-import train_dit
 from benchmarks.fashion import CLASSES, SAMPLES, make_judge
-from benchmarks.fashion_runs import OUT, prepare
+from benchmarks.fashion_runs import OUT, Scores, Trial, kept, on_all_cores, prepare, train
 from common.pixels import contact_sheet, save_png, to_pil
 from common.sampling import load_pipeline
 
-SEEDS = (0, 1)
-BASELINE, RATES = "--optimizer adamw --timesteps uniform --shift 1", (0.002, 0.004, 0.008, 0.016)
+SIZE = 64
+STEPS = 2000
+SPEED_UP = 4
+BASELINE = "--optimizer adamw --timesteps uniform --shift 1 --plain-start"
+RATES = (0.002, 0.004, 0.008)
 RECIPES = {
     "Default": "",
-    "Default, no shift": "--shift 1",
-    "Default, uniform timesteps": "--timesteps uniform",
-    "Default, AdamW": "--optimizer adamw",
+    "Default, `--plain-start`": "--plain-start",
     "Default + REPA": "--repa 0.5",
     "Default + token drop": "--token-drop 0.5",
-    "Baseline": BASELINE,
 }
+shared_judge = functools.cache(functools.partial(make_judge, size=SIZE))
 
 
-def train(out: Path, run: Path, flags: str, steps: int, seed: int) -> list[dict[str, float]]:
-    fixed = f"--model tiny --batch 64 --device cpu --preview-every 0 --val-samples 0 --steps {steps} --seed {seed}"
-    train_dit.main(["--data", str(out / "latents"), "--out", str(run), *fixed.split(), "--repa", "0", *flags.split()])
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+def step_seconds() -> Scores:
+    seconds: dict[str, list[float]] = {flags: [] for flags in (BASELINE, *RECIPES.values())}
+    for flags in [*seconds] * 4:  # in turns, so that a drifting machine treats them alike
+        seconds[flags] += [line["seconds"] for line in train(Trial(flags, 12, SIZE))[3:]]
+    return {flags: statistics.median(found) for flags, found in seconds.items()}
+
+
+def train_and_judge(trial: Trial) -> Scores:
+    train(trial)
+    pipeline = load_pipeline(trial.folder)
+    batches = [range(i, i + 50) for i in range(0, SAMPLES, 50)]
+    drawn = [pipeline([CLASSES[i % 10] for i in seeds], seeds, steps=12, guidance=1) for seeds in batches]
+    samples = torch.cat(drawn)[:, :, 0]
+    save_png(trial.folder / "samples.png", contact_sheet([to_pil(sample) for sample in samples[:100]]))
+    return shared_judge()(samples, torch.arange(SAMPLES) % 10)
+
+
+def quality(trial: Trial) -> Scores:
+    return kept(trial.folder / "scores.json", functools.partial(train_and_judge, trial))
+
+
+def row(name: str, trial: Trial, seconds: float) -> str:
+    scores = quality(trial)
+    return (
+        f"| {name} | {trial.steps} | {trial.steps * seconds:.0f} | {scores['frechet']:.0f} | {scores['accuracy']:.0%} |"
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--out", type=Path, default=OUT)
-    args = parser.parse_args()
-    prepare(args.out)
-    torch.set_num_threads(1)
-    path = args.out / "results.json"
-    results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
-
-    def cached(key: str, compute: Callable[[], Any]) -> Any:
-        if key not in results:
-            results[key] = compute()
-            path.write_text(json.dumps(results, indent=1))
-        return results[key]
-
-    def step_times() -> dict[str, dict[str, float]]:
-        lines: dict[str, list[dict[str, float]]] = {flags: [] for flags in RECIPES.values()}
-        for flags in [*lines] * 4:  # in turns, so that a drifting machine treats them alike
-            shutil.rmtree(args.out / "timing", ignore_errors=True)
-            lines[flags] += train(args.out, args.out / "timing", flags, 18, 0)[3:]
-        return {
-            flags: {name: statistics.median(line[name] for line in found) for name in ("seconds", "data_seconds")}
-            for flags, found in lines.items()
-        }
-
-    timing = cached("step times", step_times)
-    judge = make_judge()
-
-    def quality(flags: str, steps: int, seed: int) -> dict[str, float]:
-        name = f"{flags} {steps} {seed}".strip()
-
-        def run() -> dict[str, float]:
-            folder = args.out / name.replace("--", "").replace(" ", "_")
-            train(args.out, folder, flags, steps, seed)
-            pipeline, wanted = load_pipeline(folder), torch.arange(SAMPLES) % 10
-            batches = [range(i, i + 100) for i in range(0, SAMPLES, 100)]
-            samples = torch.cat(
-                [pipeline([CLASSES[i % 10] for i in b], b, steps=12, guidance=1)[:, :, 0] for b in batches]
-            )
-            save_png(folder / "samples.png", contact_sheet([to_pil(sample) for sample in samples[:100]]))
-            return judge(samples, wanted)
-
-        return cached(name, run)
-
-    def row(name: str, flags: str, steps: int, seconds: float) -> None:
-        runs = [quality(flags, steps, seed) for seed in SEEDS]
-        scores = [
-            ", ".join(f"{run[key]:{form}}" for run in runs) for key, form in (("frechet", ".2f"), ("accuracy", ".0%"))
-        ]
-        print(f"| {name} | {steps} | {steps * seconds:.0f} | {' | '.join(scores)} |", flush=True)
-
-    rate = min(RATES, key=lambda lr: quality(f"{BASELINE} --lr {lr}", args.steps, 0)["frechet"])
-    budget = args.steps * timing[BASELINE]["seconds"] / 2
-    row(f"Baseline, lr {rate}", f"{BASELINE} --lr {rate}", args.steps, timing[BASELINE]["seconds"])
-    for name, flags in RECIPES.items():
-        seconds = timing[flags]["seconds"]
-        row(name, flags + (f" --lr {rate}" if "adamw" in flags else " --lr 0.012"), int(budget / seconds), seconds)
-    print(f"waiting for data: at most {max(t['data_seconds'] / t['seconds'] for t in timing.values()):.2%} of a step")
+    prepare([Trial(flags, STEPS, SIZE) for flags in RECIPES.values()])
+    seconds = kept(OUT / "step_seconds.json", step_seconds)
+    budget = STEPS * seconds[BASELINE] / SPEED_UP
+    tuning = {rate: Trial(f"{BASELINE} --lr {rate}", STEPS, SIZE) for rate in RATES}
+    rivals = {name: Trial(f"{flags} --seed 1", int(budget / seconds[flags]), SIZE) for name, flags in RECIPES.items()}
+    with on_all_cores() as pool:
+        list(pool.map(quality, [*tuning.values(), *rivals.values()]))
+    for rate, trial in tuning.items():
+        print(row(f"Baseline, rate {rate}, seed 0", trial, seconds[BASELINE]))
+    best = min(RATES, key=lambda rate: quality(tuning[rate])["frechet"])
+    print(row(f"Baseline, rate {best}", Trial(f"{BASELINE} --lr {best} --seed 1", STEPS, SIZE), seconds[BASELINE]))
+    for name, trial in rivals.items():
+        print(row(name, trial, seconds[RECIPES[name]]))
 
 
 if __name__ == "__main__":

@@ -9,13 +9,12 @@ from typing import Any
 import diffusers
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import prep_latents
 import train_dit
-from benchmarks.fashion import CLASSES, read_pixels, read_split
+from benchmarks.fashion import CLASSES, read_pixels, write_pictures
 from common.console import progress
 from testbed import models
 
@@ -84,16 +83,6 @@ def sdxl() -> Path:
     return folder
 
 
-def _pictures() -> Path:
-    folder = HOME / "pictures"
-    if not (folder / f"{DIT_PICTURES - 1:05d}.txt").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        for i, (pixels, label) in enumerate(zip(*read_split("train", DIT_PICTURES))):
-            Image.fromarray(pixels).save(folder / f"{i:05d}.png")
-            (folder / f"{i:05d}.txt").write_text(PROMPTS[label])
-    return folder
-
-
 def dit(kind: str) -> Path:
     """`tiny`, with 16 tokens a picture, from train_dit.py.
 
@@ -109,9 +98,10 @@ def dit(kind: str) -> Path:
         fit_vae(read_pixels("train", DIT_PICTURES)[0], (16, 16, 32), 1500, 1e-5).save_pretrained(vae)
     t5 = models.save_t5(run / "t5", words=" ".join(PROMPTS))
     shards = run / "latents"
-    flags = f"--src {_pictures()} --out {shards} --vae {vae} --size 32 --t5 {t5} --t5-len 2 --clip none --device cpu"
+    pictures = write_pictures(HOME / "pictures", DIT_PICTURES, PROMPTS)
+    flags = f"--src {pictures} --out {shards} --vae {vae} --size 32 --t5 {t5} --t5-len 2 --clip none --device cpu"
     prep_latents.main(flags.split())
     flags = f"--data {shards} --out {run} --model tiny --batch 64 --steps {DIT_STEPS} --lr 0.012 --device cpu"
     with sdpa_kernel(SDPBackend.MATH):  # on a CPU, the fused kernel's backward pass is slow in bf16
-        train_dit.main(f"{flags} --dtype bf16 --preview-every 0".split())
+        train_dit.main(f"{flags} --plain-start --dtype bf16 --preview-every 0".split())
     return run / "model"

@@ -34,7 +34,7 @@ def test_stored_shards_and_checkpoints_resume(stored, least_shift, tmp_path, cap
 def test_a_run_keeps_the_default_rate_that_it_began_with(tmp_path, capsys):
     job = f"--data {V1}/latents --model {V1}/config.json --t5 {V1}/t5 --batch 6 --preview-every 0"
     old = shutil.copytree(V2 / "run", tmp_path / "old", ignore=shutil.ignore_patterns("model"))
-    for out, rate in ((old, "0.012"), (tmp_path / "new", "0.0151")):
+    for out, rate in ((old, "0.012"), (tmp_path / "new", "0.019")):
         for flags in ("--steps 3", "--steps 4", "--steps 100000 --dry-run"):
             call(train_dit, f"{job} --out {out} {flags}")
             assert f"at a rate of {rate}" in capsys.readouterr().out

@@ -10,6 +10,7 @@ from torch import nn
 from ..errors import UserError, require
 from ..runtime import fsdp
 from ..runtime.hashes import hash_tensors
+from . import dit_start
 from .descriptions import config_fields, make_config, read_settings
 from .dit import DiT, DiTConfig
 from .dit_files import Weights, read_config
@@ -44,6 +45,7 @@ def _configure(request: Request, settings: Settings | None) -> DiTConfig:
         config = read_config(request.init, request.shape)
     else:
         suited = _new_fields(settings) if settings else {}
+        suited |= {"theta": dit_start.THETA} if request.local_start else {}
         config = make_config(suited | needed | config_fields(request.shape or DEFAULT_PRESET))
     for name, value in needed.items():
         if getattr(config, name) != value:
@@ -81,6 +83,11 @@ def _load(model: DiT, init: str | None, seed: int, device: torch.device) -> None
         fsdp.fill(model, fsdp.seeded_weights(seed, device, model.start_value))
 
 
+def _start_locally(model: DiT, seed: int, device: torch.device) -> Sequence[str]:
+    fsdp.fill(model, dit_start.local_weights(model.config, seed, device))
+    return dit_start.SLOW
+
+
 def fingerprint(init: str) -> str:
     weights = Weights(init)
     return hash_tensors({"": weights.read("proj_out.weight", slice(None))}, weights.lora_digests or None)[:12]
@@ -102,5 +109,6 @@ DIT = Family(
     predict=operator.call,
     save=save_dit,
     fuse=_fuse,
+    start_locally=_start_locally,
     packs=True,
 )

@@ -33,6 +33,7 @@ class Request(NamedTuple):
     shape: str | None  # a preset or a config file
     pooled: bool = False
     token_drop: bool = False
+    local_start: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,5 +63,8 @@ class Family:
     record: Callable[[Any], dict[str, Any]] = asdict
     # (model) puts Triton kernels into its blocks
     fuse: Callable[[Any], None] | None = None
+    # (model, seed, device) fills the weights as `load` does without init, but better. Returns parts of the names of
+    # those that must learn slowly.
+    start_locally: Callable[[Any, int, torch.device], Sequence[str]] | None = None
     packs: bool = False  # whether `predict` takes `text_runs`
     aligns: bool = True  # whether `predict` takes `features`

@@ -21,7 +21,8 @@ from ..files import check_version, read_json, sync, write_json
 from ..runtime import ranks
 from ..runtime.fsdp import local
 
-FORMAT_VERSION = 3  # version 1 has no least_shift, which is then 1; version 2 has no follows_init and no default_lr
+# Version 1 has no least_shift, which is then 1. Version 2 has no follows_init, default_lr or local_start.
+FORMAT_VERSION = 3
 
 
 def _saved(folder: Path) -> list[Path]:

@@ -44,6 +44,7 @@ class Flags:
     caption_dropout: float
     repa: float | None
     token_drop: float
+    plain_start: bool
 
     micro_batch: int | None
     activation_checkpointing: bool
@@ -74,6 +75,8 @@ class Flags:
             raise UserError("--lora-targets needs --lora-rank")
         if self.preview_prompt and not self.preview_every:
             raise UserError("--preview-prompt needs a --preview-every above 0")
+        if self.plain_start and self.init:
+            raise UserError("--plain-start does not apply: the weights come from --init")
         if self.dry_run:
             return
         if self.lora_rank and not self.init:

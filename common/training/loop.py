@@ -25,7 +25,7 @@ from .plan import lasting_lr
 from .quality import Judge
 from .reports import Reporter
 from .run import Run
-from .settings import follows_init
+from .settings import follows_init, starts_locally
 from .signals import stop_signals
 
 T = TypeVar("T")
@@ -125,6 +125,7 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
     metrics_file = MetricsFile(Path(flags.out) / "metrics.jsonl", steps.start - 1)
     lasting: dict[str, Any] = {"least_shift": run.objective.flow.least_shift, "follows_init": follows_init(flags)}
     lasting["default_lr"] = lasting_lr(flags, run.config.hidden_size)
+    lasting["local_start"] = starts_locally(flags)
     lasting["model"] = describe_model(run)
     bad_steps = 0
     good_batches: list[Batch] = []

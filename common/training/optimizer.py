@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,9 @@ from torch.optim.adamw import adamw
 from ..runtime.fsdp import local, reshard
 
 MOMENTUM = 0.95
+FIRST_MOMENTUM, MOMENTUM_RISE = 0.85, 1000  # updates. A new model's gradients are soon out of date.
 ADAMW_SHARE = 1 / 3  # of Muon's rate. At the full rate the embeddings learn to ignore the text.
+SLOW_SHARE = 0.03
 CHUNK_ELEMENTS = 1 << 27  # of whole matrices that one rank holds at a time
 
 
@@ -71,12 +73,19 @@ class Optimizer:
         dtype: torch.dtype,
         weight_decay: float = 0.0,
         with_frozen: bool = True,
+        slow: Sequence[str] = (),
+        rising_momentum: bool = False,
     ) -> None:
-        """with_frozen: frozen weights have an EMA and a place in the state too, so that those make a whole model."""
+        """with_frozen: frozen weights have an EMA and a place in the state too, so that those make a whole model.
+
+        slow: AdamW's parameters with one of these in their name get SLOW_SHARE of the rate.
+        rising_momentum: Muon's begins at FIRST_MOMENTUM.
+        """
         self.model = model
         self.mesh = mesh
         self.dtype = dtype
         self.weight_decay = weight_decay
+        self.rising_momentum = rising_momentum
         self.parameters = {name: p for name, p in model.named_parameters() if with_frozen or p.requires_grad}
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         if isinstance(muon, bool):
@@ -85,6 +94,7 @@ class Optimizer:
         self._adam: list[str] = []
         for name, p in trained.items():
             (self._by_shape[p.shape] if name in muon else self._adam).append(name)
+        self._slow = {name for name in self._adam if any(part in name for part in slow)}
         self.state: dict[str, Tensor] = {f"model.{name}": p.detach() for name, p in self.parameters.items()}
         self.state |= {f"ema.{name}": p.detach().clone() for name, p in self.parameters.items()}
         self.state |= {f"momentum.{name}": torch.zeros_like(p) for name, p in trained.items()}
@@ -132,16 +142,21 @@ class Optimizer:
         dist.all_to_all_single(x, dealt, group=group)
         return x[:count, :mine]
 
+    def _momentum(self) -> float:
+        to_come = max(0, 1 - self.updates / MOMENTUM_RISE) if self.rising_momentum else 0
+        return MOMENTUM - to_come * (MOMENTUM - FIRST_MOMENTUM)
+
     def _muon(self, names: list[str], grads: list[Tensor], lr: float, gradient_scale: float) -> None:
         """The casts to and from the iteration's precision are part of the sums, and cost no pass of their own."""
         shape = self.parameters[names[0]].shape
         weights, momenta = self._rows("model", names), self._rows("momentum", names)
         if gradient_scale != 1:
             torch._foreach_mul_(grads, gradient_scale)
-        torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
+        beta = self._momentum()
+        torch._foreach_lerp_(momenta, grads, 1 - beta)
         directions = torch.empty(len(names), *grads[0].shape, dtype=self.dtype, device=self._device)
         for grad, momentum, direction in zip(grads, momenta, directions):
-            torch.add(momentum, grad, alpha=(1 - MOMENTUM) / MOMENTUM, out=direction)  # Nesterov, up to its scale
+            torch.add(momentum, grad, alpha=(1 - beta) / beta, out=direction)  # Nesterov, up to its scale
         updates = self._orthogonalise_shards(directions, shape).to(self._device)
         if self.weight_decay:
             torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
@@ -169,13 +184,14 @@ class Optimizer:
             for names in (group[i : i + chunk] for i in range(0, len(group), chunk)):
                 self._muon(names, [gradients.pop(name) for name in names], lr, gradient_scale)
 
-        by_decay = collections.defaultdict(list)
+        groups = collections.defaultdict(list)
         for name in self._adam:
             is_matrix = name.endswith("weight") and gradients[name].ndim > 1
+            share = SLOW_SHARE if name in self._slow else 1
             if gradients[name].numel():
-                by_decay[self.weight_decay if is_matrix else 0.0].append(name)
-        for decay, names in by_decay.items():
-            self._adamw(names, [gradients[name] for name in names], lr, gradient_scale, decay)
+                groups[share, self.weight_decay if is_matrix else 0.0].append(name)
+        for (share, decay), names in groups.items():
+            self._adamw(names, [gradients[name] for name in names], lr * share, gradient_scale, decay)
 
         # The average starts short, so that it forgets the random start.
         names = list(self.parameters)

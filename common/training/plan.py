@@ -20,7 +20,7 @@ LARGE = 1e9  # parameters in the blocks, above which a LoRA's run saves memory b
 RESHARD_ABOVE = 2e9
 LEAST_JUDGED = 16  # held-out samples for --quality
 MUON_RATE = 0.012  # at width 128, for 2,000 steps
-SHORT_RUN = 1000  # steps. The best rate of a shorter run lies close to those that diverge.
+SHORT_RUN = 500  # steps. The best rate of a shorter run lies close to those that diverge.
 LORA_RATE = 0.4  # over the width: the customary 1e-4 for published models, and more for small ones
 
 

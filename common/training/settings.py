@@ -25,6 +25,17 @@ def follows_init(flags: Flags) -> bool:
     return record is None or record.get("follows_init", False)
 
 
+def starts_locally(flags: Flags) -> bool:
+    """Whether the run has its family's tuned first weights. One that began without them goes on as it began."""
+    record = newest_record(Path(flags.out) / "checkpoints")
+    if record is None:
+        return not (flags.init or flags.plain_start)
+    began_so = not flags.init and record.get("local_start", False)
+    if began_so and flags.plain_start:
+        raise UserError(f"the run in {flags.out} began without --plain-start: leave it out, or use another --out")
+    return began_so
+
+
 def recorded_by_init(flags: Flags, family: Family) -> Settings:
     return family.read_settings(flags.init) if flags.init and follows_init(flags) else Settings()
 

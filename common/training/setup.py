@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -36,12 +37,13 @@ from .optimizer import Optimizer, block_matrices
 from .plan import Plan, held_out, make_plan
 from .previews import previewed
 from .run import Run
-from .settings import check_captions, check_encoder, choose_settings, recorded_by_init
+from .settings import check_captions, check_encoder, choose_settings, recorded_by_init, starts_locally
 from .texts import Texts
 
 
 def configure(flags: Flags, family: Family, settings: Settings | None) -> Config:
-    return family.configure(Request(flags.init, flags.model, flags.pooled_clip, bool(flags.token_drop)), settings)
+    request = Request(flags.init, flags.model, flags.pooled_clip, bool(flags.token_drop), starts_locally(flags))
+    return family.configure(request, settings)
 
 
 def build_on_meta(
@@ -154,6 +156,15 @@ def settled_batch(flags: Flags, order: Order) -> int:
     return batch
 
 
+def _first_weights(flags: Flags, family: Family, denoiser: nn.Module, device: torch.device) -> Sequence[str]:
+    """Fills the weights. Returns parts of the names of those that must learn slowly."""
+    if family.start_locally and starts_locally(flags):
+        return family.start_locally(denoiser, flags.seed, device)
+    family.load(lora.base_of(denoiser) if flags.lora_rank else denoiser, flags.init, flags.seed, device)
+    lora.start_adapters(denoiser, flags.seed)
+    return ()
+
+
 def _log_start(run: Run) -> None:
     flags, plan, order, dataset = run.flags, run.plan, run.order, run.objective.dataset
     sizes = {name: parameter.numel() for name, parameter in run.model[DENOISER].named_parameters()}
@@ -209,14 +220,13 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa, packs)
 
     model = build_sharded(flags, plan, family, config, settings.dino_dim, mesh, dtype)
-    family.load(
-        lora.base_of(model[DENOISER]) if flags.lora_rank else model[DENOISER], flags.init, flags.seed, world.device
-    )
-    lora.start_adapters(model[DENOISER], flags.seed)
+    slow = _first_weights(flags, family, model[DENOISER], world.device)
     if plan.repa:
         fsdp.fill(model[REPA_HEAD], fsdp.seeded_weights(flags.seed, world.device))
     muon = block_matrices(model, family.blocks(model[DENOISER])) if flags.optimizer == "muon" else set()
-    optimizer = Optimizer(model, mesh, muon, dtype, flags.weight_decay, with_frozen=not flags.lora_rank)
+    optimizer = Optimizer(
+        model, mesh, muon, dtype, flags.weight_decay, not flags.lora_rank, slow, rising_momentum=starts_locally(flags)
+    )
     run = Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe)
     _log_start(run)
     return run

@@ -106,7 +106,7 @@ def test_the_rate_warms_up_holds_and_decays(latents, tmp_path):
     [
         ("--model tiny --steps 2000", "0.012"),
         ("--model tiny --steps 16000 --optimizer adamw", "0.002"),
-        ("--model tiny --steps 10", "0.0151"),
+        ("--model tiny --steps 10", "0.019"),
         ("--model S --steps 2000", "0.00693"),
         ("--model XL", "0.000724"),
         ("--model XL --optimizer adamw", "0.000241"),

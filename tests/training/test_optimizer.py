@@ -57,3 +57,18 @@ def test_only_matrices_decay_and_adamw_takes_a_third_of_muons_rate():
         optimizer.step(0.3, 1, 0.9)
     for name, kept in {"b.weight": 1 - 0.3 * 0.5, "b.bias": 1, "norm.weight": 1}.items():
         assert error(model.get_parameter(name).detach(), before[name] * kept - 0.1) < 1e-5  # AdamW's first step
+
+
+@pytest.mark.parametrize(("updates", "momentum"), [(0, 0.8501), (499, 0.9), (999, 0.95), (5000, 0.95)])
+def test_a_rising_momentum_equals_torchs_at_that_update(updates, momentum):
+    ours, stock = (torch.nn.Linear(8, 8, bias=False) for _ in range(2))
+    ours.weight.grad = torch.randn(8, 8)
+    stock.weight.grad = ours.weight.grad.clone()
+    reference = torch.optim.Muon(stock.parameters(), momentum=momentum)
+    reference.step()
+    with ranks.launch("cpu") as world:
+        optimizer = Optimizer(ours, fsdp.make_mesh(world), {"weight"}, torch.float32, rising_momentum=True)
+        optimizer.updates = updates
+        optimizer.collect_gradients()
+        optimizer.step(0.01, 1, 0.9)
+    assert error(optimizer.state["momentum.weight"], reference.state[stock.weight]["momentum_buffer"]) < 1e-5
