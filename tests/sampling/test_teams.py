@@ -118,15 +118,16 @@ def test_shared_blocks_compile_whole_and_once():
 def edit_and_clip(model, size):
     with ranks.launch("cpu"):
         pipeline = load_pipeline(model, ranks_per_picture=size)
-        edit = pipeline(["a cat", "a red dog"], [0, 1], (1, 40, 24), 2, images=picture(0))
-        return edit, pipeline(["a cat"], [0], (5, 40, 24), 2, negative_prompt="dog " * 200)
+        edit = (["a cat", "a red dog"], [0, 1], (1, 40, 24), 2), {"images": [picture(0)]}
+        clip = (["a cat"], [0], (5, 40, 24), 2), {"negative_prompt": "dog " * 200}
+        return [[make(*job, **more) for job, more in (edit, clip)] for make in (pipeline.denoise, pipeline)]
 
 
 def test_edits_and_clips_through_wans_vae_equal_one_rank(joyai):
-    alone = edit_and_clip(joyai, 1)
-    for shared in run_ranks(4, edit_and_clip, joyai, 4):
-        # This random decoder magnifies the latents' rounding at least twentyfold.
-        assert all(error(found, wanted) < 2e-4 for found, wanted in zip(shared, alone, strict=True))
+    latents, pixels = edit_and_clip(joyai, 1)
+    for shared_latents, shared_pixels in run_ranks(4, edit_and_clip, joyai, 4):
+        assert max(map(error, shared_latents, latents)) < 1e-5
+        assert max(map(error, shared_pixels, pixels)) < 2e-4  # this random decoder magnifies rounding
 
 
 def count_flops(script, commands):
