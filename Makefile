@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo demo-lora test lint bench gpu-check slurm-check
+.PHONY: install demo demo-lora test lint bench bench-quality gpu-check slurm-check
 
 install: .venv/.base
 
@@ -22,9 +22,13 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/shellcheck .ci/run examples/*.sh examples/*.sbatch
 
-BENCHMARKS ?= sparse_speed prep_speed large_data block_traffic optimizer_passes dit_step dit_step_ranks dit_sampling family_ranks lora_memory sdxl_one_device sdxl_ranks sdxl_counts joyai_one_device joyai_memory sdxl_quality sdxl_shortcuts motion learning_rates time_to_quality
-bench: .venv/.dev
-	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
+# Speed needs an idle machine. Quality trains small models first, and keeps them.
+BENCHMARKS ?= sparse_speed block_traffic optimizer_passes padding prep_speed dit_step dit_step_ranks \
+	'dit_sampling one-device ranks counts' family_ranks sdxl_one_device sdxl_ranks joyai_one_device \
+	large_data lora_memory sdxl_counts joyai_memory sdxl_build
+bench-quality: BENCHMARKS = motion sdxl_quality sdxl_shortcuts 'dit_sampling quality' learning_rates time_to_quality
+bench bench-quality: .venv/.dev
+	for name in $(BENCHMARKS); do echo "== $$name $$(date +%T)"; $(BIN)/python -m benchmarks.$$name || exit; done
 
 gpu-check: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu_check
