@@ -1,7 +1,6 @@
 """--fp8 in torchao's emulation, against the same run without it."""
 
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +8,7 @@ import torch
 
 from common.training import fp8
 from testbed.local_ranks import run_ranks
-from tests.helpers import error, interrupted, metric, refusal, train, weights
-
-# Once diffusers finds torchao, it prints notices in every script. So the Makefile keeps it off the path.
-TORCHAO = str(Path(sys.prefix) / "fp8")
+from tests.helpers import TORCHAO, error, interrupted, metric, refusal, train, weights
 
 
 def with_torchao(data, out, flags):

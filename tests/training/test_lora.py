@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -25,7 +26,20 @@ from common.training.setup import set_up
 from testbed import lora_memory
 from testbed.family_models import MAKERS, run_upstream
 from testbed.local_ranks import run_ranks
-from tests.helpers import build, call, error, metric, picture, pngs, refusal, seeded, train, write_pictures, write_video
+from tests.helpers import (
+    TORCHAO,
+    build,
+    call,
+    error,
+    metric,
+    picture,
+    pngs,
+    refusal,
+    seeded,
+    train,
+    write_pictures,
+    write_video,
+)
 
 THREE = ["flux", "qwen-image", "wan"]
 
@@ -280,3 +294,20 @@ def test_the_distance_has_no_bias_and_sees_a_shift():
 def test_the_dry_runs_memory_is_a_little_above_the_count(size):
     found = lora_memory.count(DIT, DiTConfig(**PRESETS["16B"] | {"num_layers": 5}), (1, 128, 128), 128, size)
     assert 0 < found["estimated"] - found["counted"] < 2.2
+
+
+def tune_in_fp8(jobs):
+    sys.path.append(TORCHAO)
+    for data, init, out, flags in jobs:
+        tune(data, init, out, flags)
+        tune(data, init, out / "fp8", f"{flags} --fp8")
+
+
+def test_every_family_learns_a_lora_in_fp8(data, families, tmp_path):
+    run_ranks(
+        1, tune_in_fp8, [(data / name, families(name), tmp_path / name, "--lora-rank 2 --steps 2") for name in THREE]
+    )
+    for name in THREE:
+        for key in ("loss", "grad_norm"):
+            plain, rounded = metric(tmp_path / name, key), metric(tmp_path / name / "fp8", key)
+            assert rounded == pytest.approx(plain, rel=0.1) and rounded != plain
