@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,9 @@ from ..files import atomic, sweep
 from ..trt.engines import TOLERANCE, OnnxEngine, relative_error
 from ..trt.ranges import POINTS, Span, describe_interface, read_graph
 from ..trt.records import FORMAT_VERSION, record_path
+
+NORMS = (F.layer_norm, F.group_norm)  # a strongly typed engine does what the graph says, and a variance overflows fp16
+PRODUCTS = (F.linear, F.conv2d, F.scaled_dot_product_attention)  # most CPUs have no fast ones in half precision
 
 
 class Axis(NamedTuple):
@@ -58,17 +61,22 @@ class Export:
         return tensors
 
 
-class _NormsInFp32(TorchFunctionMode):
-    """A strongly typed engine does what the graph says, and a variance overflows fp16."""
+class _InFp32(TorchFunctionMode):
+    """These functions compute in fp32, and give the type of their first argument."""
+
+    def __init__(self, functions: Sequence[Callable[..., Tensor]]) -> None:
+        self.functions = functions
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (F.layer_norm, F.group_norm):
-            return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if func not in self.functions:
+            return func(*args, **kwargs)
 
         def wide(value: Any) -> Any:
-            return value.float() if isinstance(value, Tensor) else value
+            return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
-        return func(*map(wide, args), **{key: wide(value) for key, value in kwargs.items()}).to(args[0].dtype)
+        first = next(iter([*args, *kwargs.values()]))
+        return func(*map(wide, args), **{key: wide(value) for key, value in kwargs.items()}).to(first.dtype)
 
 
 class _Wrapper(nn.Module):
@@ -77,7 +85,7 @@ class _Wrapper(nn.Module):
         self.model, self.run = export.model, export.run
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        with _NormsInFp32():
+        with _InFp32(NORMS):
             return self.run(*inputs).float()
 
 
@@ -123,7 +131,8 @@ def _compare(export: Export, path: Path, tolerance: float, device: torch.device)
         inputs = export.example(units)
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # TF32 alone is 2e-3 off
             export.model.to(device)
-            expected = export.run(*(x.to(device) for x in inputs))
+            with _InFp32(PRODUCTS if device.type == "cpu" else ()):
+                expected = export.run(*(x.to(device) for x in inputs))
         error = relative_error(session(*inputs), expected)
         if not error <= tolerance:
             raise UserError(

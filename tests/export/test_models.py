@@ -162,7 +162,8 @@ def test_half_precision_dit_keeps_norms_and_timesteps_wide(dtype, checked, shall
 
 
 @needs_rtx
-def test_sdxl_engines_and_their_exports_in_the_sampler(sdxl, tmp_path, capsys):
+def test_sdxl_engines_and_their_exports_in_the_sampler(tmp_path, capsys):
+    save_shallow_sdxl(sdxl := tmp_path / "sdxl")
     write_lora(lora := tmp_path / "ink.safetensors", "mid_block.attentions.0.proj_out", 0)
     build(f"--sdxl {sdxl} --lora {lora}:4 --out {tmp_path} --height 40:128:168 --width 40:128:168")
     job = f"--model {sdxl} --prompt {'x' * 90} --steps 3 --height 168 --width 72 --device cpu --out {tmp_path}"
