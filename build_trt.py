@@ -117,9 +117,10 @@ def make_parser() -> cli.Parser:
     add("--export-only", action="store_true", help="stop after the checked ONNX file; needs no TensorRT")
     sdxl_files.add_flags(add)
     add("--vae-config", metavar="NAME|DIR", help="with --dit: the model that a bare --vae file is for")
-    add = parser.add_argument_group("with --onnx or --manifest").add_argument
+    add = parser.add_argument_group("with --onnx").add_argument
     add("--shape", type=assignment, action="append", default=[], metavar="INPUT=RANGExRANGE...", help="for one input")
     add("--axis", type=assignment, action="append", default=[], metavar="AXIS=RANGE", help="for a named dynamic axis")
+    add = parser.add_argument_group("with --manifest").add_argument
     add("--root", type=Path, default=Path(), metavar="DIR", help="what a manifest's paths are relative to")
     add("--component", default="all", metavar="NAME|all", help="which of a manifest's to build")
     add = parser.add_argument_group("builder").add_argument
@@ -194,8 +195,6 @@ def build_component(flags: Flags, builder: Builder, component: Component) -> boo
 
 def build_manifest(flags: Flags, builder: Builder) -> None:
     """The summary is the last line of the standard output, whether or not the run fails."""
-    path = Path(flags.out) / SUMMARY_FILE
-    path.unlink(missing_ok=True)  # a wrapper must never read an earlier run's
     components = read_manifest(flags.manifest, flags.root, flags.component)
     outcomes, errors = {}, {}
     for component in components:
@@ -206,13 +205,13 @@ def build_manifest(flags: Flags, builder: Builder) -> None:
             continue
         try:
             outcomes[name] = "built" if build_component(flags, builder, component) else "skipped"
-        except (UserError, OSError) as error:
+        except Exception as error:  # whatever it is, the others are built and the summary is written
             print(escape(f"error: {name}: {error}"), file=sys.stderr)
             outcomes[name] = "failed"
             errors[name] = str(error)
     summary = summarise(components, outcomes, errors)
     print(json.dumps(summary), flush=True)
-    write_json(path, summary)
+    write_json(Path(flags.out) / SUMMARY_FILE, summary)
     ready = len(summary["built"] + summary["skipped"])
     if errors:
         raise UserError(f"{', '.join(errors)} failed; {ready} others are ready")
@@ -289,6 +288,8 @@ def build_sdxl(flags: Flags, builder: Builder | None, dtype: str) -> None:
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     parsed = vars(make_parser().parse_args(argv))
+    if parsed["manifest"]:  # before anything can fail: a wrapper must never read an earlier run's
+        Path(parsed["out"], SUMMARY_FILE).unlink(missing_ok=True)
     device = ranks.pick_device(parsed.pop("device"))
     flags = Flags(**parsed, device=device)
     check_flags(flags)

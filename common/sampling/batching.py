@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..models import joyai
 from ..runtime import ranks
 from ..trt.engines import Engine
+from ..trt.ranges import Span
 from .jobs import Job
 from .pipeline import DiTPipeline, length_class
 from .prompts import SamplerFlags
@@ -35,6 +36,8 @@ class Kind(NamedTuple):
 
 def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[joyai.Sized], text: int) -> int:
     """A very large picture fills a GPU alone, and more of them would only take its memory."""
+    if isinstance(pipeline.dit, Engine):
+        return min(BATCH, Span(*pipeline.dit.record["ranges"]["batch"]).max)
     if not pipeline.blocks:
         return BATCH
     frames, height, width = shape

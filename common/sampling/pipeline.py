@@ -212,6 +212,11 @@ class DiTPipeline:
         least, most = self.text_lengths or (1, self.text_encoder.tokenizer.length)
         return max(min(round_length(tokens), most), least, tokens)
 
+    def _edit_length(self, tokens: int) -> int:
+        """`padded_length` of a text that holds pictures, which the tokenizer's limit does not bound."""
+        length = max(_round_up(tokens, 64), self.padded_length(1))
+        return max(min(length, self.text_lengths[1]), tokens) if self.text_lengths else length
+
     def _condition(
         self, prompts: Sequence[str], negative: str, pictures: Sequence[Image.Image]
     ) -> tuple[list[Tensor], list[Tensor], bool]:
@@ -222,9 +227,7 @@ class DiTPipeline:
 
         def select(rows: list[int], alongside: list[int]) -> list[Tensor]:
             longest = max(counts[row] for row in rows + alongside)
-            length = self.padded_length(longest)
-            if pictures:
-                length = max(_round_up(longest, 64), self.padded_length(1))
+            length = self._edit_length(longest) if pictures else self.padded_length(longest)
             spare = length - mask.shape[1]  # a negative amount crops
             return [F.pad(states[rows], (0, 0, 0, spare)), F.pad(mask[rows], (0, spare)), *(p[rows] for p in pooled)]
 

@@ -1,6 +1,7 @@
 """Running what build_trt.py made, through TensorRT or ONNX Runtime, once its record says that it fits the job."""
 
 import importlib
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from .ranges import Span
 from .records import onnx_path, read_record
 
 TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}  # relative error that counts as a mismatch
+NO_DRIVER = re.compile(r"error:? 35\b", re.IGNORECASE)  # CUDA's number for one that is missing or too old
 TYPES = {
     "float": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "double": torch.float64,
     "bool": torch.bool, "int8": torch.int8, "uint8": torch.uint8, "int32": torch.int32, "int64": torch.int64,
@@ -49,7 +51,7 @@ def make_logger(trt: Any) -> Any:
             self.driver = ""  # that it is missing or too old, which is said only once
 
         def log(self, severity: Any, message: str) -> None:
-            if "error: 35" in message:  # without a GPU, TensorRT-RTX logs this even when it succeeds
+            if NO_DRIVER.search(message):  # without a GPU, TensorRT-RTX logs this even when it succeeds
                 self.driver = message
             elif int(severity) <= int(trt.ILogger.Severity.ERROR):
                 self.errors.append(message)
@@ -65,9 +67,13 @@ def start(kind: Any, logger: Any) -> Any:
     try:
         return kind(logger)
     except TypeError as error:
-        said = "; ".join(filter(None, [logger.driver, *logger.errors])) or one_line(error)
-        cure = "update the NVIDIA driver, or install a TensorRT for the CUDA version that nvidia-smi shows"
-        raise UserError(f"TensorRT cannot start: {cure} [{said}]") from error
+        raise _cannot_start(logger, one_line(error)) from error
+
+
+def _cannot_start(logger: Any, otherwise: str = "") -> UserError:
+    said = "; ".join(filter(None, [logger.driver, *logger.errors])) or otherwise
+    cure = "update the NVIDIA driver, or install a TensorRT for the CUDA version that nvidia-smi shows"
+    return UserError(f"TensorRT cannot start: {cure} [{said}]")
 
 
 def torch_type(kind: Any) -> torch.dtype:
@@ -93,6 +99,8 @@ class Engine:
             if x.ndim != len(entry["min"]) or any(
                 not a <= n <= b for a, n, b in zip(entry["min"], x.shape, entry["max"])
             ):
+                if name == "text" and "ranges" in self.record:  # an edit's length is known only once it is encoded
+                    self.admit(text_len=x.shape[1])
                 problem = f"input '{name}' is {list(x.shape)} and the engine takes {entry['min']} to {entry['max']}"
                 raise mismatch(problem, self.flags, self.record)
         return self.run([x.to(TYPES[e["type"]]) for x, e in zip(inputs, entries.values())] if entries else inputs)[0]
@@ -149,6 +157,8 @@ class TensorRTEngine(Engine):
         self.logger = make_logger(trt)
         self.runtime = start(trt.Runtime, self.logger)
         self.engine = self.runtime.deserialize_cuda_engine(path.read_bytes())
+        if self.engine is None and self.logger.driver:  # TensorRT-RTX starts CUDA only now
+            raise _cannot_start(self.logger)
         if self.engine is None:
             raise mismatch(f"TensorRT cannot load {path} ({'; '.join(self.logger.errors)})", flags, record)
         names = (*record["inputs"], *record["outputs"])

@@ -1,6 +1,7 @@
 """Our models' exports against PyTorch, and their engines."""
 
 import json
+import re
 import shlex
 
 import numpy as np
@@ -114,14 +115,16 @@ def test_dit_engine_and_its_export_in_the_sampler(shallow, latents, tmp_path, ca
 @needs_rtx
 def test_an_engine_edits_and_draws(joyai, trained, tmp_path, capsys):
     picture(0, 40, 56).save(tmp_path / "a.png")
-    rows = [{"prompt": "a red cat", "image": "a.png"}, {"prompt": "dog"}]
+    rows = [{"prompt": "a red cat", "image": "a.png"}, {"prompt": "dog"}, {"prompt": "cat"}]  # more than its batch
     (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    build(f"--dit {joyai} --out {tmp_path} --batch 1 --height 32 --width 48 --references 1 --text-len 1:64:128")
+    build(f"--dit {joyai} --out {tmp_path} --batch 1 --height 32 --width 48 --references 1 --text-len 1:64:127")
     job = f"--model {joyai} --prompts {tmp_path}/p.jsonl --height 32 --width 48 --fast --device cpu --out {tmp_path}"
     sample(f"{job}/torch")
     engine = f"--engine {tmp_path} --runtime onnx"
     run_ranks(2, sample, f"{job}/onnx {engine} --ranks-per-picture 2")
     assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
+    wordy = f"--model {joyai} --prompt '{'a cat ' * 50}' --image {tmp_path}/a.png --height 32 --width 48 --device cpu"
+    assert re.search(r"--text-len 1:64:1[3-9]\d", refusal(capsys, sample, f"{wordy} {engine} --out {tmp_path}/long"))
 
     made = record(tmp_path / "dit.plan")
     with pytest.raises(UserError, match=r"takes 1 references, not 3.* --references 1:1:3"):

@@ -5,12 +5,14 @@ import shutil
 
 import numpy as np
 import onnx
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from common.trt.engines import import_tensorrt, make_logger, platform_problem, start, torch_type
+from common.errors import UserError
+from common.trt.engines import TensorRTEngine, import_tensorrt, make_logger, platform_problem, start, torch_type
 from common.trt.ranges import Graph, Span, resolve
 from tests.helpers import ROOT, build, needs_rtx, record, refusal
 
@@ -130,6 +132,8 @@ def test_the_anigen_manifest(tmp_path, capsys):
     assert made["skin-decoder"]["vertex_features"]["max"] == [1, 300000, 4]
     assert "nothing was built" in refusal(capsys, build, f"{flags} --component ss-decoder")
     assert "no component 'skin'" in refusal(capsys, build, f"{flags} --component skin") and not summary.exists()
+    build(flags)
+    assert "does not apply" in refusal(capsys, build, f"{flags} --axis n=2") and not summary.exists()
 
     shutil.rmtree(tmp_path / "engines")
     (tmp_path / "onnx/anigen/ss-flow-solo/model.onnx").write_bytes(b"")
@@ -150,6 +154,14 @@ def test_types_are_tensorrts_and_not_the_files(tmp_path):
     assert parser.parse_from_file(str(path))
     found = [torch_type(network.get_input(i).dtype) for i in range(4)]
     assert found == [torch.float32, torch.float16, torch.int64, torch.float32]
+
+
+@needs_rtx
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine without NVIDIA's driver")
+def test_a_missing_driver_is_named_and_no_rebuild_is_advised(tmp_path):
+    build(f"--onnx {write_onnx(tmp_path / 'm.onnx', {'x': [2]})} --out {tmp_path}")
+    with pytest.raises(UserError, match=r"update the NVIDIA driver.*driver version is insufficient"):
+        TensorRTEngine(tmp_path / "m.plan", record(tmp_path / "m.plan"))
 
 
 def test_another_tensorrt_or_gpu_is_named():
