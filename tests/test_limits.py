@@ -121,6 +121,9 @@ def test_a_configs_sizes(latents, trained, tmp_path, capsys):
         ({"hidden_size": 2**40}, "limit of 65,536"),
         ({"mlp_width_ratio": 1e12}, "limit of 64"),
         ({"patch_size": [1, 10**6, 10**6]}, "limit of 256"),
+        ({"theta": 0}, "theta must be"),
+        ({"theta": "100"}, "theta must be"),
+        ({"hidden_size": 32, "num_attention_heads": 2, "rope_dim_list": [20, -2, -2]}, "rope_dim_list"),
         ({"hidden_size": 65536, "num_attention_heads": 512, "num_layers": 64, "rope_dim_list": None}, "host memory"),
     ]:
         (tmp_path / "c.json").write_text(json.dumps(json.loads(MICRO.read_text()) | change))

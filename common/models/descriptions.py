@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from ..cli import model_name
 from ..errors import UserError, loading
-from ..files import check_version, read_json
+from ..files import check_version, parse_nested, read_json
 from . import hub, joyai, known
 from .checkpoint_files import checkpoint_record, is_checkpoint
 from .dit import PRESETS, DiTConfig
@@ -18,6 +20,7 @@ from .settings import Settings
 FORMAT_VERSION = 3  # the earlier ones lack settings, which then have their defaults
 EXPORTED = "_diffusion_stages"  # in an export's config.json, where diffusers passes it over: what its class can't hold
 FIELDS = {field.name for field in dataclasses.fields(DiTConfig)}
+CONFIG_KEY = "diffusion_stages.config"  # in the header of a model's weights, which people copy without config.json
 
 
 def config_fields(spec: str) -> dict[str, Any]:
@@ -75,6 +78,15 @@ def read_config_file(path: Path) -> dict[str, Any]:
     record = read_json(path) if path.exists() else {}
     check_version(record, FORMAT_VERSION, path)
     return record
+
+
+def header_fields(file: Path) -> dict[str, Any]:
+    """The DiTConfig that a weights file of train_dit.py holds, if it is one."""
+    if file.suffix != ".safetensors":
+        return {}
+    with safe_open(file, "pt") as opened:
+        fields = parse_nested((opened.metadata() or {}).get(CONFIG_KEY, "{}"))
+    return {key: value for key, value in fields.items() if key in FIELDS}
 
 
 def fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:

@@ -71,8 +71,10 @@ class DiTConfig:
         head, rest = divmod(self.hidden_size, self.num_attention_heads)
         side = head * 7 // 32 * 2
         self.rope_dim_list = rope = tuple(self.rope_dim_list or (head - 2 * side, side, side))
-        if rest or len(rope) != 3 or sum(rope) != head or any(n % 2 for n in rope):
+        if rest or len(rope) != 3 or sum(rope) != head or any(n % 2 or n < 0 for n in rope):
             raise UserError(f"the heads must divide hidden_size, and rope_dim_list be 3 even parts of one: {self}")
+        if type(self.theta) not in (int, float) or not 0 < self.theta < math.inf:
+            raise UserError(f"theta must be a number above 0, not {self.theta!r}")
         if self.prediction not in ("velocity", "clean"):
             raise UserError(f"prediction must be 'velocity' or 'clean', not {self.prediction!r}")
 

@@ -23,6 +23,7 @@ from .descriptions import (
     config_fields,
     fetch,
     fetch_description,
+    header_fields,
     make_config,
     own_record,
     read_config_file,
@@ -176,7 +177,7 @@ class Weights:
             return opened.get_slice(key)[rows]
 
     def fields(self) -> dict[str, Any]:
-        """The config beside the weights or, without one, all that their shapes tell."""
+        """The config beside the weights or in their header or, without one, all that their shapes tell."""
         if self.family:
             raise UserError(
                 f"'{self.name}' is a {self.family.transformer}, and this takes only the DiT and JoyAI-Image"
@@ -189,6 +190,8 @@ class Weights:
             raise UserError(
                 f"'{self.name}' looks like FLUX.1, Qwen-Image or Wan in one file: give its diffusers folder"
             )
+        if fields := header_fields(self.files[0]):
+            return fields
         try:
             width, channels, pt, ph, pw = self.shapes["img_in.weight"]
             return {

@@ -12,13 +12,19 @@ from torch import Tensor
 from ..console import is_main
 from ..files import atomic, sweep
 from ..runtime import fsdp, ranks
-from .descriptions import FORMAT_VERSION
+from .descriptions import CONFIG_KEY, FORMAT_VERSION
 from .dit import DiTConfig
 
 FILE_BYTES = 2 << 30
 
 
-def write_tensors(folder: Path, stem: str, sizes: Mapping[str, int], read: Callable[[str], Tensor]) -> None:
+def write_tensors(
+    folder: Path,
+    stem: str,
+    sizes: Mapping[str, int],
+    read: Callable[[str], Tensor],
+    header: dict[str, str] | None = None,
+) -> None:
     """As safetensors files of a bounded size, with an index if there are several. They are read in `sizes`' order."""
     parts: list[list[str]] = [[]]
     filled = 0
@@ -31,7 +37,7 @@ def write_tensors(folder: Path, stem: str, sizes: Mapping[str, int], read: Calla
     files: dict[str, str] = {}
     for i, names in enumerate(parts, start=1):
         file = f"{stem}-{i:05d}-of-{len(parts):05d}.safetensors" if parts[1:] else f"{stem}.safetensors"
-        save_file({name: read(name).cpu().contiguous() for name in names}, folder / file)
+        save_file({name: read(name).cpu().contiguous() for name in names}, folder / file, header)
         files |= dict.fromkeys(names, file)
     if parts[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
@@ -58,6 +64,7 @@ def save_weights(
         with atomic(folder) as draft:
             draft.mkdir()
             sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
-            write_tensors(draft, "model", sizes, lambda name: fsdp.gather(tensors[name]))
+            header = {CONFIG_KEY: json.dumps(fields)}
+            write_tensors(draft, "model", sizes, lambda name: fsdp.gather(tensors[name]), header)
             (draft / "config.json").write_text(json.dumps(model_record(fields, pipeline), indent=1) + "\n")
     ranks.barrier()

@@ -16,6 +16,7 @@ import build_trt
 import sample_dit
 from common.errors import UserError
 from common.models.descriptions import read_settings
+from common.models.dit_files import load_dit
 from common.models.settings import Settings
 from common.training.objective import Objective
 from testbed import models
@@ -109,6 +110,11 @@ def test_an_encoder_that_cannot_run_stops_prep(src, pixels, clip, tmp_path, caps
     for encoder in (gemma, clip):
         assert "can't be run as --t5" in refusal(capsys, prep, src, tmp_path / "data", encoder)
         assert "can't be run as --t5" in refusal(capsys, train, pixels, tmp_path / "run", f"--t5 {encoder}")
+
+
+def test_weights_keep_their_config_when_they_are_copied_alone(trained, tmp_path):
+    config = load_dit(shutil.copy(trained / "model.safetensors", tmp_path)).config
+    assert config == load_dit(trained).config and config.theta == 100
 
 
 def test_the_printed_rebuild_command_works_for_bare_weights(trained, vae, t5, clip, tmp_path, capsys):
