@@ -37,7 +37,9 @@ def test_a_run_keeps_the_default_rate_that_it_began_with(tmp_path, capsys):
     for out, rate in ((old, "0.012"), (tmp_path / "new", "0.019")):
         for flags in ("--steps 3", "--steps 4", "--steps 100000 --dry-run"):
             call(train_dit, f"{job} --out {out} {flags}")
-            assert f"at a rate of {rate}" in capsys.readouterr().out
+            said = capsys.readouterr()
+            assert f"at a rate of {rate}" in said.out
+            assert ("a new one would get 0.00326" in said.err) == ("100000" in flags)
 
 
 @RUNS

@@ -128,6 +128,7 @@ class Checkpoints:
             return saved[::-1]
         steps = [_step(path) for path in saved]
         if last not in steps:
+            ranks.on_first(lambda: self._read_record(saved[-1], new_data=True))  # it may not be this run at all
             cure = f"give one of its checkpoints' steps ({', '.join(map(str, steps))}), or more"
             raise UserError(f"this run is past --steps {last}: {cure}")
         return [saved[steps.index(last)]]

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from ..console import warn
 from ..errors import UserError
 from ..models.family import Config, Family
 from .checkpoints import newest_record
@@ -73,6 +74,16 @@ def lasting_lr(flags: Flags, width: int) -> float:
     return record.get("default_lr", _cautious_lr(flags, width))
 
 
+def _settled_lr(flags: Flags, width: int) -> float:
+    if flags.lr is not None:
+        return flags.lr
+    kept, fresh = lasting_lr(flags, width), default_lr(flags, width)
+    if kept > 2 * fresh:
+        cure = "give --lr, or another --out"
+        warn(f"the run in {flags.out} keeps its rate of {kept:.3g}, where a new one would get {fresh:.3g}: {cure}")
+    return kept
+
+
 def held_out(flags: Flags, samples: int) -> int:
     return _given(flags.val_samples, min(samples // 100, 1024) if samples >= 1000 else 0)
 
@@ -104,7 +115,7 @@ def make_plan(
     frugal = bool(flags.lora_rank) and in_blocks > LARGE
     return Plan(
         micro_batch=min(flags.micro_batch or (1 if frugal else share), share),
-        lr=_given(flags.lr, lasting_lr(flags, config.hidden_size)),
+        lr=_settled_lr(flags, config.hidden_size),
         warmup_steps=_given(flags.warmup_steps, min(flags.steps // 20, 1000)),
         val_samples=held_out(flags, samples),
         reshard_after_forward=_given(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from ..console import warn
 from ..data.order import Order, split_batch
 from ..models.family import Config, Family
+from ..models.packing import RUN
 from ..models.settings import Settings
 from ..models.vae import VAE
 from ..runtime import fsdp
@@ -129,8 +130,9 @@ class Run:
         if peak:
             tokens = math.prod(patch_grid(batches[0]["latents"].shape[2:], self.config.patch_size))
             passes = 2 if self.flags.lora_rank else 3  # a frozen matrix needs no gradient of its own
-            flops = passes * self.config.flops(
-                tokens, self.objective.text_length_of(batches[0]), self.recipe.kept(tokens)
-            )
+            text = self.objective.text_length_of(batches[0])
+            if runs := batches[0].get("text_runs"):  # padding that is left out is no work
+                text = round(runs * RUN / len(batches[0]["latents"]))
+            flops = passes * self.config.flops(tokens, text, self.recipe.kept(tokens))
             values["mfu"] = flops * samples / seconds / (peak * self.world.size)
         return values

@@ -1,5 +1,6 @@
 """Whatever stops a run, and whatever fails beside it, the work so far is saved."""
 
+import json
 import os
 import shutil
 import signal
@@ -243,3 +244,12 @@ def test_an_unreadable_checkpoint_is_not_called_damaged(pattern, latents, whole,
     kept.replace(file)
     train(latents, out, f"{PLAIN} --steps 9")
     assert "resuming after step 8" in capsys.readouterr().out
+
+
+def test_fewer_steps_end_at_a_kept_checkpoint_or_are_refused(latents, whole, tmp_path, capsys):
+    out = shutil.copytree(whole, tmp_path / "run")
+    assert "past --steps 3" in refusal(capsys, train, latents, out, f"{PLAIN} --steps 3")
+    assert "another run (seed" in refusal(capsys, train, latents, out, f"{PLAIN} --steps 3 --seed 5")
+    train(latents, out, f"{PLAIN} --steps 4")
+    assert json.loads((out / "model/config.json").read_text())["pipeline"]["step"] == 4
+    assert list(out.glob("checkpoints/step_*8"))
