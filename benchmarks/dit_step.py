@@ -8,7 +8,6 @@ Ours includes loading, the text encoder (flan-t5-base's shape), clipping and the
 import contextlib
 import dataclasses
 import gc
-import importlib.util
 import statistics
 import sys
 import tempfile
@@ -29,13 +28,14 @@ from common.runtime import ranks
 from common.training.flags import Flags
 from common.training.setup import set_up
 from testbed import models
+from testbed.fp8 import find_torchao
 
 GPU = torch.cuda.is_available()
 FLAGS = ["--model", "XL", "--batch", "256", "--micro-batch", "128"] if GPU else ["--model", "tiny", "--batch", "8"]
 VARIANTS = {"muon": [], "adamw": ["--optimizer", "adamw"]}
 if GPU:
     VARIANTS["--fused-kernels"] = ["--fused-kernels"]
-    if importlib.util.find_spec("torchao"):
+    if find_torchao():
         VARIANTS["--fp8"] = ["--fp8"]
 
 

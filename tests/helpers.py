@@ -11,7 +11,6 @@ import re
 import resource
 import shlex
 import shutil
-import sys
 import tarfile
 import time
 import zipfile
@@ -41,8 +40,6 @@ from testbed.models import WORDS
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl", "export_model"]
 MICRO = ROOT / "tests" / "micro.json"
-# Once diffusers finds torchao, it prints notices in every script. So the Makefile keeps it off the path.
-TORCHAO = str(Path(sys.prefix) / "fp8")
 
 
 def call(script, flags):

@@ -11,6 +11,8 @@ import sample_sdxl
 from common.runtime import ranks
 from common.runtime.graphs import Graphed, default_capture
 from common.sdxl.pipeline import SDXLPipeline
+from common.training.fp8 import FIRST_GPU
+from testbed.fp8 import find_torchao
 from testbed.local_ranks import run_ranks
 from tests.helpers import (
     call,
@@ -190,6 +192,22 @@ def test_the_fused_block_equals_autograd(compiled):
     assert max(compare_fused_block(**shape, compiled=compiled).values()) < 1e-4
     plain = compare_fused_block(**shape, dtype=torch.bfloat16, fused=False)
     assert max(compare_fused_block(**shape, dtype=torch.bfloat16, compiled=compiled).values()) < 2 * max(plain.values())
+
+
+def train_in_fp8(data, out, flags):
+    if found := find_torchao():
+        train(data, out, f"{flags} --fp8")
+    return found
+
+
+def test_compiled_fp8_follows_bf16(latents, trained, tmp_path):
+    if torch.cuda.get_device_capability() < FIRST_GPU:
+        pytest.skip("this GPU has no FP8")
+    flags = f"--init {trained} --batch 3"  # so that the tokens are no multiple of 16
+    if not run_ranks(1, train_in_fp8, latents, tmp_path / "fp8", flags)[0]:
+        pytest.skip("needs torchao")
+    train(latents, tmp_path / "plain", f"{flags} --no-compile")
+    assert metric(tmp_path / "fp8") == pytest.approx(metric(tmp_path / "plain"), rel=0.05)
 
 
 def test_engines_give_pytorchs_pictures(trained, sdxl, tmp_path):

@@ -1,18 +1,17 @@
 """--fp8 in torchao's emulation, against the same run without it."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
 
 from common.training import fp8
+from testbed.fp8 import find_torchao
 from testbed.local_ranks import run_ranks
-from tests.helpers import TORCHAO, error, interrupted, metric, refusal, train, weights
+from tests.helpers import error, interrupted, metric, refusal, train, weights
 
 
 def with_torchao(data, out, flags):
-    sys.path.append(TORCHAO)
+    find_torchao()
     train(data, out, flags)
 
 
@@ -37,7 +36,7 @@ def test_a_lora_learns_on_a_base_in_fp8(latents, trained, tmp_path):
 
 
 def convert_width(width):
-    sys.path.append(TORCHAO)
+    find_torchao()
     fp8.convert([torch.nn.Sequential(torch.nn.Linear(width, width))], emulate=True)
 
 

@@ -3,7 +3,6 @@
 import math
 import re
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -25,21 +24,9 @@ from common.training.quality import kernel_distance
 from common.training.setup import set_up
 from testbed import lora_memory
 from testbed.family_models import MAKERS, run_upstream
+from testbed.fp8 import find_torchao
 from testbed.local_ranks import run_ranks
-from tests.helpers import (
-    TORCHAO,
-    build,
-    call,
-    error,
-    metric,
-    picture,
-    pngs,
-    refusal,
-    seeded,
-    train,
-    write_pictures,
-    write_video,
-)
+from tests.helpers import build, call, error, metric, picture, pngs, refusal, seeded, train, write_pictures, write_video
 
 THREE = ["flux", "qwen-image", "wan"]
 
@@ -297,7 +284,7 @@ def test_the_dry_runs_memory_is_a_little_above_the_count(size):
 
 
 def tune_in_fp8(jobs):
-    sys.path.append(TORCHAO)
+    find_torchao()
     for data, init, out, flags in jobs:
         tune(data, init, out, flags)
         tune(data, init, out / "fp8", f"{flags} --fp8")
