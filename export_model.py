@@ -2,7 +2,7 @@
 
     python export_model.py --model run --out my-model
     python export_model.py --model run/checkpoints/step_000004000 --dtype fp16 --out my-model
-    python export_model.py --model black-forest-labs/FLUX.1-dev --lora run/lora.safetensors:0.8 --out merged
+    python export_model.py --model black-forest-labs/FLUX.1-dev --lora lora/lora.safetensors:0.8 --out merged
 
 The folder's README.md is its model card, with the code that draws a picture. docs/export.md has the details.
 """

@@ -1,7 +1,7 @@
 """Draws pictures or clips with a DiT from train_dit.py, FLUX.1, Qwen-Image or Wan, and edits with JoyAI-Image.
 
     python sample_dit.py --model run/model --prompt "a red fox in snow"
-    python sample_dit.py --model black-forest-labs/FLUX.1-dev --lora run/lora.safetensors --prompt "sks dog on a beach"
+    python sample_dit.py --model black-forest-labs/FLUX.1-dev --lora lora/lora.safetensors --prompt "sks dog on a beach"
     python sample_dit.py --model jdopensource/JoyAI-Image-Edit-Diffusers --image fox.jpg --prompt "make it summer"
     python sample_dit.py --model run/model --prompt "a cat" --init-image fox.jpg --mask fox-mask.png --fast
     torchrun --nproc-per-node 8 sample_dit.py --model run/model --prompt "a fox"         # one picture over 8 GPUs
