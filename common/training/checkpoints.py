@@ -21,7 +21,8 @@ from ..files import check_version, read_json, sync, write_json
 from ..runtime import ranks
 from ..runtime.fsdp import local
 
-# Version 1 has no least_shift, which is then 1. Version 2 has no follows_init, default_lr or local_start.
+# Version 1 has no least_shift, which is then 1. Version 2 has no follows_init, default_lr, local_start
+# or teacher_contrast.
 FORMAT_VERSION = 3
 
 

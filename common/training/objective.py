@@ -24,6 +24,7 @@ Batch = dict[str, Any]  # tensors, but for what `Texts` puts in
 # The keys of the trained ModuleDict, and so the prefixes of a checkpoint's tensors.
 DENOISER = "dit"
 REPA_HEAD = "repa"
+SHARED_PART = 0.8  # of the mean of a picture's teacher features, which is taken away
 TABLE_TOKENS = 32_768  # the most that are encoded ahead
 
 
@@ -35,6 +36,7 @@ class Recipe:
     token_drop: float = 0.0
     repa: float = 0.0
     packs: bool = False  # whether the model leaves out the captions' padding
+    teacher_contrast: bool = False  # whether the teacher's features go through `with_contrast`
 
     def kept(self, tokens: int) -> int:
         return max(1, round(tokens * (1 - self.token_drop)))
@@ -47,6 +49,12 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
 def repa_head(config: Config, teacher_dim: int) -> nn.Module:
     inner = 2 * config.hidden_size
     return nn.Sequential(nn.Linear(config.hidden_size, inner), nn.SiLU(), nn.Linear(inner, teacher_dim))
+
+
+def with_contrast(teacher: Tensor) -> Tensor:
+    """(B, N, D), without most of what all tokens share, so that it teaches the layout (iREPA's spatial norm)."""
+    deviation, mean = torch.std_mean(teacher, dim=1, correction=0, keepdim=True)
+    return (teacher - SHARED_PART * mean) / (deviation + 1e-6)
 
 
 class Objective:
@@ -151,6 +159,8 @@ class Objective:
         dropout, sigma = torch.from_numpy(chances).unbind(1)
         sigma = self.flow.shifted(sigma if uniform else sigma.sigmoid(), shape[2:])
         batch |= {"noise": torch.from_numpy(noise), "sigma": sigma, "weights": torch.from_numpy(weights)}
+        if recipe.repa:
+            batch["teacher_contrast"] = recipe.teacher_contrast
         if keep:
             batch["keep"] = torch.from_numpy(np.stack(keep))
         batch |= self._captions(ids, stored, dropout < recipe.caption_dropout)
@@ -183,6 +193,8 @@ class Objective:
         if teacher.shape[1:4] != grid:  # the model has another patch size than prep assumed
             teacher = F.adaptive_avg_pool3d(teacher.movedim(-1, 1), grid).movedim(1, -1)  # type: ignore[arg-type]
         teacher = teacher.flatten(1, 3)
+        if batch.get("teacher_contrast"):
+            teacher = with_contrast(teacher)
         if "keep" in batch:
             teacher = teacher.take_along_dim(batch["keep"][..., None], dim=1)
         return 1 - F.cosine_similarity(projected.float(), teacher, dim=-1).mean(1)

@@ -36,6 +36,12 @@ def starts_locally(flags: Flags) -> bool:
     return began_so
 
 
+def has_teacher_contrast(flags: Flags) -> bool:
+    """A run that began on the teacher's features as they are goes on with those."""
+    record = newest_record(Path(flags.out) / "checkpoints")
+    return record is None or record.get("teacher_contrast", False)
+
+
 def recorded_by_init(flags: Flags, family: Family) -> Settings:
     return family.read_settings(flags.init) if flags.init and follows_init(flags) else Settings()
 

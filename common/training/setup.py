@@ -37,7 +37,14 @@ from .optimizer import Optimizer, block_matrices
 from .plan import Plan, held_out, make_plan
 from .previews import previewed
 from .run import Run
-from .settings import check_captions, check_encoder, choose_settings, recorded_by_init, starts_locally
+from .settings import (
+    check_captions,
+    check_encoder,
+    choose_settings,
+    has_teacher_contrast,
+    recorded_by_init,
+    starts_locally,
+)
 from .texts import Texts
 
 
@@ -217,7 +224,8 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     objective = _make_objective(flags, family, order, dataset, settings, config, encoder)
     # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
     packs = family.packs and not (flags.deterministic and plan.compile)
-    recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa, packs)
+    contrast = has_teacher_contrast(flags)
+    recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa, packs, contrast)
 
     model = build_sharded(flags, plan, family, config, settings.dino_dim, mesh, dtype)
     slow = _first_weights(flags, family, model[DENOISER], world.device)

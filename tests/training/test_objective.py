@@ -1,6 +1,7 @@
 """What training computes, against the same written out by hand on an unsharded model."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -31,6 +32,13 @@ def flow_loss(run, model, batch):
     return (velocity - (noise - clean)).square().mean((1, 2, 3, 4))
 
 
+def teacher_of(batch):
+    features = batch["dino"].double().flatten(1, 3).numpy()
+    return torch.tensor(
+        (features - 0.8 * features.mean(1, keepdims=True)) / (features.std(1, keepdims=True) + 1e-6)
+    ).float()
+
+
 def test_a_step_descends_the_flow_loss_plus_the_misalignment(make_run, trained):
     run = make_run(f"--init {trained} --repa 0.7 --optimizer adamw --grad-clip 0.01")
     (batch,) = run.load(max(run.order.buckets, key=len)[:6], 1, run.recipe)
@@ -42,7 +50,7 @@ def test_a_step_descends_the_flow_loss_plus_the_misalignment(make_run, trained):
     flow = flow_loss(run, dit, batch).mean()
     hidden = F.silu(F.linear(tapped[0], head["0.weight"], head["0.bias"]))
     projected = F.linear(hidden, head["2.weight"], head["2.bias"])
-    cosine = (F.normalize(projected, dim=-1) * F.normalize(batch["dino"].float().flatten(1, 3), dim=-1)).sum(-1).mean()
+    cosine = (F.normalize(projected, dim=-1) * F.normalize(teacher_of(batch), dim=-1)).sum(-1).mean()
     (flow + 0.7 * (1 - cosine)).backward()
     parameters = {f"dit.{name}": p for name, p in dit.named_parameters() if p.grad is not None}
     parameters |= {f"repa.{name}": p for name, p in head.items()}
@@ -59,12 +67,26 @@ def test_a_step_descends_the_flow_loss_plus_the_misalignment(make_run, trained):
 def test_dropped_tokens_are_aligned_with_their_own_features(make_run):
     run = make_run(f"--model {MICRO} --repa 1 --token-drop 0.5")
     (batch,) = run.load(max(run.order.buckets, key=len)[:6], 1, run.recipe)
-    teacher = batch["dino"].float().flatten(1, 3)
+    teacher = teacher_of(batch)
     kept = torch.stack([tokens[keep] for tokens, keep in zip(teacher, batch["keep"])])
     assert kept.shape[1] == teacher.shape[1] // 2 and len(batch["keep"].unique(dim=0)) > 1
     perfect = copy.copy(run.objective)
     perfect.predict = lambda _, x, *rest, **options: (x, kept)
     assert perfect.losses({"dit": None, "repa": lambda features: features}, batch)[1] == pytest.approx(0, abs=1e-6)
+
+
+def test_a_run_that_began_on_plain_teacher_features_keeps_them(latents, tmp_path):
+    train(latents, tmp_path, "--steps 1 --repa 1")
+    (path,) = tmp_path.glob("checkpoints/*/state.json")
+    record = json.loads(path.read_text())
+    assert record.pop("teacher_contrast")
+    path.write_text(json.dumps(record))
+    train(latents, tmp_path, "--steps 2 --repa 1")
+    with ranks.launch("cpu") as world:
+        run = set_up(flags_of(train_dit, f"--data {latents} --model {MICRO} --out {tmp_path} --batch 6"), DIT, world)
+        (batch,) = run.load(run.order[0], 1, run.recipe)
+    run.objective.predict = lambda _, x, *rest, **options: (x, batch["dino"].flatten(1, 3))
+    assert run.objective.losses({"dit": None, "repa": lambda x: x}, batch)[1] == pytest.approx(0, abs=1e-6)
 
 
 def test_validation_and_previews_show_the_average_that_is_saved(make_run, latents, tmp_path):
@@ -122,7 +144,7 @@ def test_a_fine_tunes_default_rate_is_the_manuals(make_run, trained):
 
 
 def test_a_new_model_is_seeded_and_starts_as_the_identity(make_run):
-    runs = [make_run(f"--model {MICRO} --seed {seed}") for seed in (0, 0, 1)]
+    runs = [make_run(f"--model {MICRO} --plain-start --seed {seed}") for seed in (0, 0, 1)]
     first, same, other = (fsdp.gather(run.model["dit"].double_blocks[0].img_attn_qkv.weight) for run in runs)
     assert torch.equal(first, same) and error(first.detach(), other.detach()) > 1
     assert first.std().item() == pytest.approx((2 / sum(first.shape)) ** 0.5, rel=0.05)  # Xavier's
