@@ -10,8 +10,9 @@ python prep_latents.py --src "$out/emoji" --out "$out/latents" \
     --vae pixels --size 32 --t5 google/flan-t5-small --t5-len 8 --clip none
 
 echo "== 2. Training"
-# With so few pictures the prompts are easy, and no shift leaves more of the steps for fine detail.
-python train_dit.py --data "$out/latents" --out "$out/run" --model tiny --steps 500 --batch 32 --lr 0.012 --shift 1
+# The last two flags suit a model that only memorises. Leave them out for pictures of your own.
+python train_dit.py --data "$out/latents" --out "$out/run" --model tiny --steps 500 --batch 32 --lr 0.012 \
+    --shift 1 --plain-start
 
 echo "== 3. Sampling"
 python sample_dit.py --model "$out/run/model" --prompts "$out/emoji.txt" --out "$out/samples" \
