@@ -125,7 +125,7 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
     metrics_file = MetricsFile(Path(flags.out) / "metrics.jsonl", steps.start - 1)
     lasting: dict[str, Any] = {"least_shift": run.objective.flow.least_shift, "follows_init": follows_init(flags)}
     lasting["default_lr"] = lasting_lr(flags, run.config.hidden_size)
-    lasting["local_start"] = starts_locally(flags)
+    lasting["local_start"] = starts_locally(flags, run.settings)
     lasting["teacher_contrast"] = run.recipe.teacher_contrast
     lasting["model"] = describe_model(run)
     bad_steps = 0

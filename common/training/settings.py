@@ -25,11 +25,12 @@ def follows_init(flags: Flags) -> bool:
     return record is None or record.get("follows_init", False)
 
 
-def starts_locally(flags: Flags) -> bool:
+def starts_locally(flags: Flags, settings: Settings | None) -> bool:
     """Whether the run has its family's tuned first weights. One that began without them goes on as it began."""
     record = newest_record(Path(flags.out) / "checkpoints")
     if record is None:
-        return not (flags.init or flags.plain_start)
+        clips = settings is not None and settings.shape[0] > 1  # there it learns the prompted motion later
+        return not (flags.init or flags.plain_start or clips)
     began_so = not flags.init and record.get("local_start", False)
     if began_so and flags.plain_start:
         raise UserError(f"the run in {flags.out} began without --plain-start: leave it out, or use another --out")

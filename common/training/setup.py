@@ -49,7 +49,8 @@ from .texts import Texts
 
 
 def configure(flags: Flags, family: Family, settings: Settings | None) -> Config:
-    request = Request(flags.init, flags.model, flags.pooled_clip, bool(flags.token_drop), starts_locally(flags))
+    local = starts_locally(flags, settings)
+    request = Request(flags.init, flags.model, flags.pooled_clip, bool(flags.token_drop), local)
     return family.configure(request, settings)
 
 
@@ -163,9 +164,11 @@ def settled_batch(flags: Flags, order: Order) -> int:
     return batch
 
 
-def _first_weights(flags: Flags, family: Family, denoiser: nn.Module, device: torch.device) -> Sequence[str]:
+def _first_weights(
+    flags: Flags, family: Family, denoiser: nn.Module, local: bool, device: torch.device
+) -> Sequence[str]:
     """Fills the weights. Returns parts of the names of those that must learn slowly."""
-    if family.start_locally and starts_locally(flags):
+    if family.start_locally and local:
         return family.start_locally(denoiser, flags.seed, device)
     family.load(lora.base_of(denoiser) if flags.lora_rank else denoiser, flags.init, flags.seed, device)
     lora.start_adapters(denoiser, flags.seed)
@@ -228,12 +231,13 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa, packs, contrast)
 
     model = build_sharded(flags, plan, family, config, settings.dino_dim, mesh, dtype)
-    slow = _first_weights(flags, family, model[DENOISER], world.device)
+    local = starts_locally(flags, settings)
+    slow = _first_weights(flags, family, model[DENOISER], local, world.device)
     if plan.repa:
         fsdp.fill(model[REPA_HEAD], fsdp.seeded_weights(flags.seed, world.device))
     muon = block_matrices(model, family.blocks(model[DENOISER])) if flags.optimizer == "muon" else set()
     optimizer = Optimizer(
-        model, mesh, muon, dtype, flags.weight_decay, not flags.lora_rank, slow, rising_momentum=starts_locally(flags)
+        model, mesh, muon, dtype, flags.weight_decay, not flags.lora_rank, slow, rising_momentum=local
     )
     run = Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe)
     _log_start(run)

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,7 +11,7 @@ from common.models.dit import DiT, DiTConfig
 from common.models.dit_block import joint_attention
 from common.models.dit_start import THETA, local_weights
 from common.runtime import fsdp
-from tests.helpers import interrupted, metric, refusal, train
+from tests.helpers import interrupted, metric, picture, prep, refusal, train, weights, write_video
 
 CPU = torch.device("cpu")
 
@@ -64,3 +65,12 @@ def test_each_run_keeps_the_start_that_it_began_with(latents, tmp_path, capsys):
     assert moved["local"] < 0.1 * moved["plain"]
     assert "began without --plain-start" in refusal(capsys, train, latents, tmp_path / "local", "--plain-start")
     assert "--plain-start does not apply" in refusal(capsys, train, latents, tmp_path, f"--plain-start --init {out}")
+
+
+def test_clips_get_the_plain_start(t5, tmp_path):
+    (src := tmp_path / "src").mkdir()
+    write_video(src / "v.mp4", [np.asarray(picture(i)) for i in range(4)])
+    data = prep(src, tmp_path / "data", t5, "--vae pixels --frames 2").out
+    for name, flag in (("default", ""), ("plain", "--plain-start")):
+        train(data, tmp_path / name, f"--steps 3 {flag}")
+    assert torch.equal(weights(tmp_path / "default"), weights(tmp_path / "plain"))
