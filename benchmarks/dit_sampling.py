@@ -1,4 +1,4 @@
-"""The DiT sampler's speed. On a CPU: every table, in about an hour, half of it to train two small models once.
+"""The DiT sampler's speed. On a CPU `quality` takes about an hour, half of it to train two small models once.
 
     python -m benchmarks.dit_sampling [one-device] [ranks] [counts] [quality]
 
