@@ -91,7 +91,8 @@ def _csv_row(lines: list[str], start: int, delimiter: str) -> tuple[list[str], i
     """The row that begins at `start`, and how many lines it has."""
 
     def names_a_file(line: str) -> bool:
-        return delimiter in line and any(suffix(cell.strip(' "\n')) in MEDIA_SUFFIXES for cell in line.split(delimiter))
+        inside = line.partition('"')[0]  # what follows a closing quote may be this row's own file
+        return delimiter in inside and any(suffix(cell.strip()) in MEDIA_SUFFIXES for cell in inside.split(delimiter))
 
     def own_lines() -> Iterator[str]:  # the reader asks for more only while a quote is open
         yield lines[start]

@@ -51,6 +51,21 @@ def test_a_bad_row_costs_only_itself(texts, bad, place, quote_all):
     assert rows_of(f"{before}{bad}\n{after}") == (expected, [f"t:{before.count(chr(10)) + 1}"])
 
 
+@given(
+    st.lists(captions, min_size=1, max_size=5), st.integers(0, 5), st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+)
+def test_a_caption_of_several_lines_may_stand_before_its_file(texts, place, quoting):
+    def table(rows):
+        csv.writer(text := io.StringIO(), quoting=quoting).writerows(rows)
+        return text.getvalue()
+
+    expected = {f"{n}.png": text for n, text in enumerate(["two\nlines", *texts])}
+    rows = [("text", "file_name"), *((text, name) for name, text in expected.items())]
+    assert rows_of(table(rows)) == (expected, [])
+    found, skipped = rows_of(f'{table(rows[: place + 1])}"open,bad.png\n{table(rows[place + 1 :])}')
+    assert found == expected and len(skipped) == 1
+
+
 def test_an_open_quote_is_not_closed_by_a_later_rows_inches():
     assert rows_of('file,text\na.png,"open\nb.png,dog\nc.png,a 12"') == ({"b.png": "dog", "c.png": 'a 12"'}, ["t:2"])
 
