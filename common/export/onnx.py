@@ -23,6 +23,8 @@ from ..trt.engines import TOLERANCE, OnnxEngine, relative_error
 from ..trt.ranges import POINTS, Span, describe_interface, read_graph
 from ..trt.records import FORMAT_VERSION, record_path
 
+ONE_FILE_BYTES = 3 << 29  # of weights. Protobuf's limit is 2 GB.
+INLINE_BYTES = 1 << 14  # ONNX Runtime can't infer shapes from another file, and a Split's sizes grow with the layers
 NORMS = (F.layer_norm, F.group_norm)  # a strongly typed engine does what the graph says, and a variance overflows fp16
 PRODUCTS = (F.linear, F.conv2d, F.scaled_dot_product_attention)  # most CPUs have no fast ones in half precision
 
@@ -110,7 +112,11 @@ def _write(export: Export, path: Path) -> None:
             dynamic_shapes=(dynamic,), opset_version=20, verbose=False,
         )  # fmt: skip
     assert program is not None
-    program.save(path)  # weights go into model.onnx.data if they would pass protobuf's 2 GB
+    size = sum(
+        value.const_value.nbytes for value in program.model.graph.initializers.values() if value.const_value is not None
+    )
+    beside = f"{path.name}.data" if size > ONE_FILE_BYTES else None
+    require("onnx_ir").save(program.model, path, external_data=beside, size_threshold_bytes=INLINE_BYTES)
 
 
 def _compare(export: Export, path: Path, tolerance: float, device: torch.device) -> dict[str, Any]:

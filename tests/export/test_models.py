@@ -202,3 +202,12 @@ def test_an_export_that_differs_is_not_kept(tmp_path):
     with pytest.raises(UserError, match="differs from PyTorch"):
         export_checked(export, tmp_path / "x/model.onnx", {}, torch.device("cpu"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_large_export_keeps_what_decides_shapes_in_its_graph(tmp_path, monkeypatch):
+    monkeypatch.setattr("common.export.onnx.ONE_FILE_BYTES", 0)
+    sizes = [1, 2] * 70  # as many as full-size SDXL's text keys and values
+    model = torch.nn.Linear(64, sum(sizes))
+    export = Export(model, lambda x: torch.cat(model(x).split(sizes, 1)[::-1], 1), {"x": [2, 64]}, lambda _: 0)
+    export_checked(export, tmp_path / "x/model.onnx", {}, torch.device("cpu"))
+    assert (tmp_path / "x/model.onnx.data").stat().st_size >= model.weight.nbytes
