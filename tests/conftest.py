@@ -24,6 +24,17 @@ torch.set_num_threads(1)
 gc.freeze()  # collections need not walk the libraries' objects
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    """Random weights must not depend on which tests the process has run before."""
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     return tmp_path_factory.mktemp("shared")

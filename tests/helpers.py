@@ -330,6 +330,7 @@ def compare_fused_block(
     """The relative error of each output and gradient, against the plain block in fp32."""
     from common.models import fused_block
 
+    torch.manual_seed(0)  # a shape has one result, whichever examples came before it
     generator, width = seeded(), heads * head
     plain = Block(DiTConfig(width, heads, 2), last)
     for parameter in plain.parameters():
