@@ -64,6 +64,8 @@ def train(trial: Trial) -> list[Scores]:
     flags = f"--data {trial.data} --model {trial.folder}/shape.json --out {trial.folder} --device cpu --batch 32"
     flags += f" --steps {trial.steps} --preview-every 0 --val-samples 256 --val-every {trial.steps} {trial.flags}"
     train_dit.main(flags.split())
+    if not (trial.folder / "model").exists():  # its scores must not be kept as those of a whole run
+        raise RuntimeError(f"{trial.folder} was stopped early: run the benchmark again")
     shutil.rmtree(trial.folder / "checkpoints")
     return [json.loads(line) for line in (trial.folder / "metrics.jsonl").read_text().splitlines()]
 
