@@ -10,7 +10,6 @@ import diffusers
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import prep_latents
 import train_dit
@@ -102,6 +101,5 @@ def dit(kind: str) -> Path:
     flags = f"--src {pictures} --out {shards} --vae {vae} --size 32 --t5 {t5} --t5-len 2 --clip none --device cpu"
     prep_latents.main(flags.split())
     flags = f"--data {shards} --out {run} --model tiny --batch 64 --steps {DIT_STEPS} --lr 0.012 --device cpu"
-    with sdpa_kernel(SDPBackend.MATH):  # on a CPU, the fused kernel's backward pass is slow in bf16
-        train_dit.main(f"{flags} --plain-start --dtype bf16 --preview-every 0".split())
+    train_dit.main(f"{flags} --plain-start --preview-every 0".split())
     return run / "model"
