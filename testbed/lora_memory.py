@@ -19,6 +19,7 @@ from common.runtime import fsdp
 from common.runtime.ranks import World
 from common.sparse import patch_grid
 from common.training.dry_run import estimate_memory
+from common.training.lasting import Lasting
 from common.training.objective import DENOISER
 from common.training.optimizer import Optimizer
 from common.training.plan import make_plan
@@ -39,7 +40,7 @@ def count(family: Family, config: Any, extent: Sequence[int], text: int, ranks: 
     flags = train_dit.parse_flags(
         f"--data unread --init unread --lora-rank {RANK} --batch {2 * ranks} --micro-batch 1".split()
     )
-    plan = make_plan(flags, family, config, samples=100, ranks=ranks, has_teacher=False, on_gpu=False)
+    plan = make_plan(flags, family, config, Lasting(flags), samples=100, ranks=ranks, has_teacher=False, on_gpu=False)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         mesh = fsdp.make_mesh(World(0, ranks, torch.device("cpu")))

@@ -20,6 +20,7 @@ from ..runtime import fsdp
 from ..runtime.ranks import World
 from ..training import plan, run, setup
 from ..training.dry_run import estimate_memory, print_plan
+from ..training.lasting import Lasting
 from ..training.objective import Objective, Recipe
 from ..training.optimizer import Optimizer
 from ..training.settings import choose_settings, recorded_by_init
@@ -33,6 +34,7 @@ class Run(run.Run):
     flags: Any = dataclasses.field(init=False)
     plan: Any = dataclasses.field(init=False)
     family: Any = dataclasses.field(init=False)
+    lasting: Any = dataclasses.field(init=False)
 
     def __init__(
         self,
@@ -46,9 +48,8 @@ class Run(run.Run):
         order: Order,
         recipe: Recipe,
     ) -> None:
-        super().__init__(
-            args, args, DIT, world, Settings.read(settings), config, model, optimizer, objective, order, recipe
-        )
+        parts = (model, optimizer, objective, order, recipe)
+        super().__init__(args, args, DIT, world, Settings.read(settings), config, *parts, Lasting(args))
         self.args = args
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -65,7 +66,7 @@ def make_run(args: Any, world: World) -> Run:
 
 
 def data_settings(args: Any, dataset: Dataset) -> Settings:
-    settings = choose_settings(args, dataset, recorded_by_init(args, DIT))
+    settings = choose_settings(args, dataset, recorded_by_init(args, DIT, Lasting(args)))
     args.repa = plan.repa_weight(args, bool(settings.dino_dim))
     return settings
 
@@ -76,7 +77,9 @@ def choose_config(args: Any, settings: dict[str, Any], init: Weights | None) -> 
 
 
 def settle_defaults(args: Any, config: DiTConfig, samples: int, world_size: int) -> None:
-    settled = plan.make_plan(args, DIT, config, samples=samples, ranks=world_size, has_teacher=False, on_gpu=False)
+    settled = plan.make_plan(
+        args, DIT, config, Lasting(args), samples=samples, ranks=world_size, has_teacher=False, on_gpu=False
+    )
     for name in ("micro_batch", "lr", "warmup_steps", "val_samples", "reshard_after_forward"):
         setattr(args, name, getattr(settled, name))
 

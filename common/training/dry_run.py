@@ -13,6 +13,7 @@ from ..models.settings import Settings
 from ..runtime import fsdp
 from ..sparse import patch_grid
 from .flags import Flags
+from .lasting import Lasting
 from .lora import add_lora
 from .optimizer import block_matrices
 from .plan import make_plan
@@ -73,9 +74,11 @@ def _text_tokens(dataset: Dataset, settings: Settings) -> int:
 
 def print_plan(flags: Flags, family: Family) -> None:
     """For a run on --world-size ranks."""
+    lasting = Lasting(flags)
+    start = recorded_by_init(flags, family, lasting)
     if flags.data:
         dataset = Dataset(data_sets(flags))
-        settings = choose_settings(flags, dataset, recorded_by_init(flags, family))
+        settings = choose_settings(flags, dataset, start)
         order = plan_order(flags, dataset)
         samples = len(dataset)
         buckets = dict(zip(dataset.buckets, order.bucket_draws))
@@ -91,13 +94,14 @@ def print_plan(flags: Flags, family: Family) -> None:
         buckets = {(1, side // 8, side // 8): samples}
         mix = []
         pictures = 1
-        start = recorded_by_init(flags, family)
         text = start.t5_len if start.scheduler else 128 if flags.lora_rank else 32
         log(f"no --data: assuming a million {side} px pictures, the published widths, {text} text tokens")
-    config = configure(flags, family, settings)
+    config = configure(flags, family, settings, lasting.local_start(settings))
     draws = sum(buckets.values())
     ranks = flags.world_size
-    plan = make_plan(flags, family, config, samples=samples, ranks=ranks, has_teacher=False, on_gpu=True, draws=draws)
+    plan = make_plan(
+        flags, family, config, lasting, samples=samples, ranks=ranks, has_teacher=False, on_gpu=True, draws=draws
+    )
     shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim)
     rounds = math.ceil(min(flags.batch, draws) / (ranks * plan.micro_batch))
 

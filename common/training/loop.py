@@ -21,11 +21,9 @@ from ..runtime import fsdp, ranks
 from .checkpoints import Checkpoints
 from .metrics import MetricsFile
 from .objective import DENOISER, Batch
-from .plan import lasting_lr
 from .quality import Judge
 from .reports import Reporter
 from .run import Run
-from .settings import follows_init, starts_locally
 from .signals import stop_signals
 
 T = TypeVar("T")
@@ -123,11 +121,8 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
     log(f"{flags.timesteps} timesteps, shifted by {' to '.join(dict.fromkeys([shifts[0], shifts[-1]]))}")
     feed = _Feed(run.loader(steps))
     metrics_file = MetricsFile(Path(flags.out) / "metrics.jsonl", steps.start - 1)
-    lasting: dict[str, Any] = {"least_shift": run.objective.flow.least_shift, "follows_init": follows_init(flags)}
-    lasting["default_lr"] = lasting_lr(flags, run.config.hidden_size)
-    lasting["local_start"] = starts_locally(flags, run.settings)
-    lasting["teacher_contrast"] = run.recipe.teacher_contrast
-    lasting["model"] = describe_model(run)
+    record: dict[str, Any] = {"least_shift": run.objective.flow.least_shift, "model": describe_model(run)}
+    record |= run.lasting.to_record(run.settings, run.config.hidden_size)
     bad_steps = 0
     good_batches: list[Batch] = []
     with progress(steps, initial=steps.start - 1, total=flags.steps, unit="step") as bar:
@@ -154,7 +149,7 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
                 cure = "lower --lr, or check the shards"
                 raise UserError(f"the loss is not finite at step {step}, which is not saved: {cure}")
             if saving:
-                checkpoints.save(step, run.optimizer.state_dict(), lasting | {"updates": run.optimizer.updates})
+                checkpoints.save(step, run.optimizer.state_dict(), record | {"updates": run.optimizer.updates})
 
             validating = not stopping and run.plan.val_samples and (last or step % flags.val_every == 0)
             previewing = not stopping and flags.preview_every and (last or step % flags.preview_every == 0)

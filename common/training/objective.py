@@ -36,7 +36,6 @@ class Recipe:
     token_drop: float = 0.0
     repa: float = 0.0
     packs: bool = False  # whether the model leaves out the captions' padding
-    teacher_contrast: bool = False  # whether the teacher's features go through `with_contrast`
 
     def kept(self, tokens: int) -> int:
         return max(1, round(tokens * (1 - self.token_drop)))
@@ -73,6 +72,7 @@ class Objective:
         self.predict = predict
         self.texts = texts
         self.prompts: list[Sequence[Tensor]] = []  # for previews, encoded: the negative one, and then the others
+        self.teacher_contrast = False  # whether the teacher's features go through `with_contrast`
         self.empty = encoder.tokenize([""])
         self._table: tuple[Tensor, ...] = ()
         if len(dataset) <= 100_000 and not texts:
@@ -159,8 +159,6 @@ class Objective:
         dropout, sigma = torch.from_numpy(chances).unbind(1)
         sigma = self.flow.shifted(sigma if uniform else sigma.sigmoid(), shape[2:])
         batch |= {"noise": torch.from_numpy(noise), "sigma": sigma, "weights": torch.from_numpy(weights)}
-        if recipe.repa:
-            batch["teacher_contrast"] = recipe.teacher_contrast
         if keep:
             batch["keep"] = torch.from_numpy(np.stack(keep))
         batch |= self._captions(ids, stored, dropout < recipe.caption_dropout)
@@ -193,7 +191,7 @@ class Objective:
         if teacher.shape[1:4] != grid:  # the model has another patch size than prep assumed
             teacher = F.adaptive_avg_pool3d(teacher.movedim(-1, 1), grid).movedim(1, -1)  # type: ignore[arg-type]
         teacher = teacher.flatten(1, 3)
-        if batch.get("teacher_contrast"):
+        if self.teacher_contrast:
             teacher = with_contrast(teacher)
         if "keep" in batch:
             teacher = teacher.take_along_dim(batch["keep"][..., None], dim=1)

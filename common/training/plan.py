@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -11,18 +10,15 @@ import torch
 from ..console import warn
 from ..errors import UserError
 from ..models.family import Config, Family
-from .checkpoints import newest_record
 from .flags import Flags
-from .optimizer import ADAMW_SHARE
+from .lasting import Lasting
+from .rates import default_lr
 
 T = TypeVar("T")
 
 LARGE = 1e9  # parameters in the blocks, above which a LoRA's run saves memory by default
 RESHARD_ABOVE = 2e9
 LEAST_JUDGED = 16  # held-out samples for --quality
-MUON_RATE = 0.012  # at width 128, for 2,000 steps
-SHORT_RUN = 500  # steps. The best rate of a shorter run lies close to those that diverge.
-LORA_RATE = 0.4  # over the width: the customary 1e-4 for published models, and more for small ones
 
 
 @dataclass(frozen=True)
@@ -45,39 +41,10 @@ def repa_weight(flags: Flags, has_teacher: bool) -> float:
     return _given(flags.repa, 0.5 if has_teacher and not flags.lora_rank else 0.0)
 
 
-def _optimizers_lr(flags: Flags) -> float:
-    return MUON_RATE * (1 if flags.optimizer == "muon" else ADAMW_SHARE)
-
-
-def _cautious_lr(flags: Flags, width: int) -> float:
-    """Gives XL with AdamW about the customary 1e-4."""
-    return _optimizers_lr(flags) * min(1, 128 / width) ** 1.5
-
-
-def default_lr(flags: Flags, width: int) -> float:
-    """Of a new run. From scratch, it follows benchmarks/learning_rates.py."""
-    if flags.lora_rank:
-        return LORA_RATE / width
-    if flags.init:
-        return _cautious_lr(flags, width) / 10
-    # Above 512, the widest that was measured, it falls faster: too high a rate costs more than too low a one.
-    for_width = min(1, math.sqrt(128 / width), 256 / width)
-    for_length = (2000 / max(flags.steps, SHORT_RUN)) ** (1 / 3)
-    return _optimizers_lr(flags) * for_width * for_length
-
-
-def lasting_lr(flags: Flags, width: int) -> float:
-    """The default that the run in --out began with, which more --steps and new releases leave as it is."""
-    record = newest_record(Path(flags.out) / "checkpoints")
-    if record is None or flags.init:
-        return default_lr(flags, width)
-    return record.get("default_lr", _cautious_lr(flags, width))
-
-
-def _settled_lr(flags: Flags, width: int) -> float:
+def _settled_lr(flags: Flags, lasting: Lasting, width: int) -> float:
     if flags.lr is not None:
         return flags.lr
-    kept, fresh = lasting_lr(flags, width), default_lr(flags, width)
+    kept, fresh = lasting.default_lr(width), default_lr(flags, width)
     if kept > 2 * fresh:
         cure = "give --lr, or another --out"
         warn(f"the run in {flags.out} keeps its rate of {kept:.3g}, where a new one would get {fresh:.3g}: {cure}")
@@ -92,6 +59,7 @@ def make_plan(
     flags: Flags,
     family: Family,
     config: Config,
+    lasting: Lasting,
     *,
     samples: int,
     ranks: int,
@@ -115,7 +83,7 @@ def make_plan(
     frugal = bool(flags.lora_rank) and in_blocks > LARGE
     return Plan(
         micro_batch=min(flags.micro_batch or (1 if frugal else share), share),
-        lr=_settled_lr(flags, config.hidden_size),
+        lr=_settled_lr(flags, lasting, config.hidden_size),
         warmup_steps=_given(flags.warmup_steps, min(flags.steps // 20, 1000)),
         val_samples=held_out(flags, samples),
         reshard_after_forward=_given(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),

@@ -24,6 +24,7 @@ from ..sample_logger import SampleLogger
 from ..sparse import patch_grid
 from . import previews
 from .flags import Flags
+from .lasting import Lasting
 from .metrics import peak_flops, peak_memory_gib
 from .objective import Batch, Objective, Recipe
 from .optimizer import Optimizer
@@ -43,6 +44,7 @@ class Run:
     objective: Objective
     order: Order
     recipe: Recipe
+    lasting: Lasting
 
     def load(self, ids: np.ndarray, step: int, recipe: Recipe) -> list[Batch]:
         """This rank's micro-batches of the samples `ids`."""

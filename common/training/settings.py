@@ -1,7 +1,5 @@
 """A training run's settings, from its shards, the model that it starts from, and the flags."""
 
-from pathlib import Path
-
 import numpy as np
 
 from ..console import log, warn
@@ -11,40 +9,16 @@ from ..models import hub, joyai
 from ..models.encoders import TextEncoder, check_text_encoder
 from ..models.family import Family
 from ..models.settings import Settings
-from .checkpoints import newest_record
 from .flags import Flags
+from .lasting import Lasting
 
 PIXEL_SHIFT = 5.0  # raw pixels are redundant, so what a picture shows is decided at very high noise
 DEFAULT_VAE_CHANNELS = 4
 CHECKED_CAPTIONS = 1024
 
 
-def follows_init(flags: Flags) -> bool:
-    """Whether the run takes its text encoding and shift from --init. One begun with version 2 checkpoints doesn't."""
-    record = newest_record(Path(flags.out) / "checkpoints")
-    return record is None or record.get("follows_init", False)
-
-
-def starts_locally(flags: Flags, settings: Settings | None) -> bool:
-    """Whether the run has its family's tuned first weights. One that began without them goes on as it began."""
-    record = newest_record(Path(flags.out) / "checkpoints")
-    if record is None:
-        clips = settings is not None and settings.shape[0] > 1  # there it learns the prompted motion later
-        return not (flags.init or flags.plain_start or clips)
-    began_so = not flags.init and record.get("local_start", False)
-    if began_so and flags.plain_start:
-        raise UserError(f"the run in {flags.out} began without --plain-start: leave it out, or use another --out")
-    return began_so
-
-
-def has_teacher_contrast(flags: Flags) -> bool:
-    """A run that began on the teacher's features as they are goes on with those."""
-    record = newest_record(Path(flags.out) / "checkpoints")
-    return record is None or record.get("teacher_contrast", False)
-
-
-def recorded_by_init(flags: Flags, family: Family) -> Settings:
-    return family.read_settings(flags.init) if flags.init and follows_init(flags) else Settings()
+def recorded_by_init(flags: Flags, family: Family, lasting: Lasting) -> Settings:
+    return family.read_settings(flags.init) if flags.init and lasting.follows_init else Settings()
 
 
 def _choose_vae(dataset: Dataset, model: Settings, vae: str | None, vae_config: str | None) -> Settings:

@@ -32,24 +32,17 @@ from ..sampling.stock_flow import make_flow
 from . import fp8, lora
 from .checkpoints import Checkpoints
 from .flags import Flags
+from .lasting import Lasting
 from .objective import DENOISER, REPA_HEAD, Objective, Recipe, repa_head
 from .optimizer import Optimizer, block_matrices
 from .plan import Plan, held_out, make_plan
 from .previews import previewed
 from .run import Run
-from .settings import (
-    check_captions,
-    check_encoder,
-    choose_settings,
-    has_teacher_contrast,
-    recorded_by_init,
-    starts_locally,
-)
+from .settings import check_captions, check_encoder, choose_settings, recorded_by_init
 from .texts import Texts
 
 
-def configure(flags: Flags, family: Family, settings: Settings | None) -> Config:
-    local = starts_locally(flags, settings)
+def configure(flags: Flags, family: Family, settings: Settings | None, local: bool) -> Config:
     request = Request(flags.init, flags.model, flags.pooled_clip, bool(flags.token_drop), local)
     return family.configure(request, settings)
 
@@ -203,15 +196,18 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
         fp8.check(world.device)
     if flags.quality:
         check_teacher(flags.quality)
-    start = recorded_by_init(flags, family)
+    lasting = Lasting(flags)
+    start = recorded_by_init(flags, family, lasting)
     settings = choose_settings(flags, dataset, start)
     check_captions(dataset, settings)
-    config = configure(flags, family, settings)
+    local = lasting.local_start(settings)
+    config = configure(flags, family, settings, local)
     order = plan_order(flags, dataset)
     plan = make_plan(
         flags,
         family,
         config,
+        lasting,
         samples=len(dataset),
         draws=sum(order.bucket_draws),
         ranks=world.size,
@@ -225,13 +221,12 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     check_encoder(start, encoder)
     settings = settings.but(text_digest=encoder.fingerprint())
     objective = _make_objective(flags, family, order, dataset, settings, config, encoder)
+    objective.teacher_contrast = lasting.teacher_contrast
     # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
     packs = family.packs and not (flags.deterministic and plan.compile)
-    contrast = has_teacher_contrast(flags)
-    recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa, packs, contrast)
+    recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa, packs)
 
     model = build_sharded(flags, plan, family, config, settings.dino_dim, mesh, dtype)
-    local = starts_locally(flags, settings)
     slow = _first_weights(flags, family, model[DENOISER], local, world.device)
     if plan.repa:
         fsdp.fill(model[REPA_HEAD], fsdp.seeded_weights(flags.seed, world.device))
@@ -239,7 +234,7 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     optimizer = Optimizer(
         model, mesh, muon, dtype, flags.weight_decay, not flags.lora_rank, slow, rising_momentum=local
     )
-    run = Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe)
+    run = Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe, lasting)
     _log_start(run)
     return run
 
