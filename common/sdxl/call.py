@@ -1,10 +1,12 @@
 """The arguments of an `SDXLPipeline` call. Their names and meanings are diffusers', where it has them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from ..errors import UserError
@@ -149,6 +151,16 @@ class Call:
         if self.image is None:
             return 1.0
         return default_strength(self.mask_image is not None) if self.strength is None else self.strength
+
+    def in_two_passes(self) -> tuple[Self, Self]:
+        """The calls that compose and that refine. The second's `image` is yet to be drawn."""
+        strength = default_strength(masked=False) if self.strength is None else self.strength
+        steps = self.num_inference_steps
+        if self.second_pass_steps and strength:
+            steps = math.ceil((self.second_pass_steps + 1e-6) / strength) if strength < 1 else self.second_pass_steps
+        plain = dataclasses.replace(self, two_pass=False, first_pass_size=None, second_pass_steps=None)
+        first = dataclasses.replace(plain, denoising_end=None)
+        return first, dataclasses.replace(plain, image=torch.empty(0), strength=strength, num_inference_steps=steps)
 
 
 def default_strength(masked: bool) -> float:

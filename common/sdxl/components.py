@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,8 +17,8 @@ from ..runtime.graphs import prepare_compiler
 from .call import Call, Text
 from .conditions import encode_text
 from .controlnet import check_controlnet
-from .denoiser import Options
 from .embeddings import ENCODERS, Embeddings
+from .lifetime import Lifetime
 from .loading import COMPONENTS, listed
 from .loras import LoraMethods
 from .unet import check_unet, convert, tune
@@ -30,15 +30,12 @@ NOT_APPLIED += ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "fu
 PLAIN_PROCESSORS = ("AttnProcessor", "AttnProcessor2_0", "FusedAttnProcessor2_0", "XFormersAttnProcessor")
 
 
-class Components(LoraMethods):
+class Components(Lifetime, LoraMethods):
     """The part of `SDXLPipeline` that holds the models."""
 
     diffusers_vae = False  # whether `vae` is diffusers' model, and not our wrapper of it
-    world: Any
-    options: Options
     control_scales: list[float]
     _controlnets: list[Any]
-    _release_graphs: Callable[[], None]
 
     def _take_stock(self) -> None:
         stock = self.stock

@@ -4,9 +4,7 @@ with SDXLPipeline.from_pretrained("stabilityai/stable-diffusion-xl-base-1.0", sy
     pipe("a lighthouse at dusk", height=2048, width=2048).images[0]
 """
 
-import atexit
 import contextlib
-import copy
 import dataclasses
 import functools
 import math
@@ -23,14 +21,14 @@ from ..errors import UserError
 from ..models.vae import TILE_ABOVE
 from ..pixels import to_pil
 from ..runtime import ranks
-from ..runtime.graphs import default_capture, prepare_compiler
+from ..runtime.graphs import prepare_compiler
 from ..runtime.teams import check_team_size, form_teams
 from ..sampling.prompts import MAX_SIDE, draw_noise, make_generators
 from ..sampling.shortcuts import Shortcuts
 from ..tensors import resize_and_crop
 from ..trt.engines import Engine
 from . import conditions, schedules
-from .call import Call, Size, Text, default_strength
+from .call import Call, Size, Text
 from .components import Components
 from .decoding import Decoder
 from .denoiser import Denoiser, Options
@@ -39,7 +37,7 @@ from .loading import load_model, sort_arguments
 from .start import LATENT_CHANNELS, begin, own_size
 from .steering import control_pictures, steer
 from .steps import Run
-from .text import unread_syntax
+from .unapplied import unapplied
 
 KEPT_SHAPES = 4  # latent shapes whose graphs and stale activations stay in memory
 
@@ -69,16 +67,13 @@ class SDXLPipeline(Components):
         self.world = ranks.World(self.team.rank, self.team.size, world.device)  # this rank's place in its team
         self.engines = engines or {}
         self.hashes: dict[str, str] = {}  # of the model's parts, if `from_pretrained` was asked for them
-        self.capture = default_capture(world.device, self.options.cuda_graph)
-        self._denoisers: dict[tuple[Any, ...], Denoiser] = {}
         self._progress: dict[str, Any] = {}
         self._warned: set[str] = set()
-        self._resources = contextlib.ExitStack()
+        self._begin()
         self._take_stock()
         self.controlnet = []
         if self.options.compile:
             prepare_compiler()
-        atexit.register(self._release_graphs)
 
     @classmethod
     def from_pretrained(
@@ -114,36 +109,9 @@ class SDXLPipeline(Components):
 
     from_single_file = from_pretrained
 
-    def _share(self) -> None:
-        """For a shallow copy, which has graphs and assigned parts of its own, and leaves the ranks to the original."""
-        self.stock = copy.copy(self.stock)
-        self._denoisers = {}
-        self._resources = contextlib.ExitStack()
-        self.capture = default_capture(self.device, self.options.cuda_graph)
-        atexit.register(self._release_graphs)
-
     def set_progress_bar_config(self, **options: Any) -> None:
         """Arguments for tqdm, such as disable=True."""
         self._progress = options
-
-    def _release_graphs(self) -> None:
-        while self._denoisers:
-            self._denoisers.popitem()[1].model.close()
-            if not self._denoisers and self.device.type == "cuda":  # a memory pool ends with its last graph
-                self.capture = default_capture(self.device, self.options.cuda_graph)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *failure: Any) -> None:
-        if failure[0] is None or self.world.size == 1:  # after a failure the GPU may be waiting for a peer
-            self._release_graphs()
-        atexit.unregister(self._release_graphs)
-        self._resources.__exit__(*failure)
-
-    def close(self) -> None:
-        """Frees the graphs, and then the process group if `from_pretrained` made it. The other order hangs."""
-        self.__exit__(None, None, None)
 
     @property
     def native(self) -> int:
@@ -295,30 +263,12 @@ class SDXLPipeline(Components):
         if math.prod(size) <= (math.prod(small) if call.first_pass_size else self.native**2):
             limit = f"{small[1]}x{small[0]}" if call.first_pass_size else f"{self.native}x{self.native}"
             raise UserError(f"--two-pass needs a picture above {limit}")
-        strength = default_strength(masked=False) if call.strength is None else call.strength
-        steps = call.num_inference_steps
-        if call.second_pass_steps and strength:
-            steps = math.ceil((call.second_pass_steps + 1e-6) / strength) if strength < 1 else call.second_pass_steps
-        plain = dataclasses.replace(call, two_pass=False, first_pass_size=None, second_pass_steps=None)
-        second = dataclasses.replace(plain, image=torch.empty(0), strength=strength, num_inference_steps=steps)
-        return [(dataclasses.replace(plain, denoising_end=None), small), (second, size)]
+        first, second = call.in_two_passes()
+        return [(first, small), (second, size)]
 
     def _warn_of_unapplied(self, call: Call) -> None:
         """Once for each kind, since a job makes many calls."""
-        given = (call.prompt, call.prompt_2, call.negative_prompt, call.negative_prompt_2)
-        texts = [text for each in given for text in ([each] if isinstance(each, str) else each or ())]
-        found = unread_syntax(texts, call.prompt_weights)
-        guided = self.is_guided(call.guidance_scale)
-        idle = {  # each with what it needs
-            "the negative prompt": (call.negative_prompt and not guided, "guidance, by a UNet that is not distilled"),
-            "--guidance-rescale": (call.guidance_rescale and not guided, "guidance"),
-            "--strength": (call.strength is not None and call.image is None and not call.two_pass, "--init-image"),
-            "controlnet_conditioning_scale": (
-                call.controlnet_conditioning_scale and not self.controlnet,
-                "a ControlNet",
-            ),
-        }
-        found |= {name: f"{name} is not applied: it needs {need}" for name, (unused, need) in idle.items() if unused}
+        found = unapplied(call, self.is_guided(call.guidance_scale), bool(self._controlnets))
         for kind in found.keys() - self._warned:
             warn(found[kind])
         self._warned |= found.keys()
