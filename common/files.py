@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bs4 import UnicodeDammit
+from safetensors import safe_open
 
 from .console import warn
 from .errors import UserError
@@ -133,6 +134,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object")
     return value
+
+
+def header_json(path: Path, key: str) -> dict[str, Any]:
+    """The JSON that a .safetensors file keeps under `key`. Empty for any other path, and without that key."""
+    if path.suffix != ".safetensors" or not path.is_file():
+        return {}
+    with safe_open(path, "np") as opened:
+        return parse_nested((opened.metadata() or {}).get(key) or "{}")
 
 
 def check_version(record: dict[str, Any], newest: int, path: object) -> None:

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-
 from ..cli import model_name
 from ..errors import UserError, loading
-from ..files import check_version, parse_nested, read_json
+from ..files import check_version, header_json, read_json
 from . import hub, joyai, known
 from .checkpoint_files import checkpoint_record, is_checkpoint
 from .dit import PRESETS, DiTConfig
@@ -82,11 +80,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 def header_fields(file: Path) -> dict[str, Any]:
     """The DiTConfig that a weights file of train_dit.py holds, if it is one."""
-    if file.suffix != ".safetensors":
-        return {}
-    with safe_open(file, "pt") as opened:
-        fields = parse_nested((opened.metadata() or {}).get(CONFIG_KEY, "{}"))
-    return {key: value for key, value in fields.items() if key in FIELDS}
+    return {key: value for key, value in header_json(file, CONFIG_KEY).items() if key in FIELDS}
 
 
 def fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..files import atomic, parse_nested, sweep
+from ..files import atomic, header_json, sweep
 from .adapter_files import Adapter, Update
 from .adapters import bind, changes, layer_names, merge
 from .published import Published
@@ -118,8 +117,4 @@ def save_lora(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, An
 
 def lora_record(path: Path) -> dict[str, Any] | None:
     """For a LoRA of train_dit.py."""
-    if not (path.is_file() and path.suffix == ".safetensors"):
-        return None
-    with safe_open(path, "pt") as opened:
-        text = (opened.metadata() or {}).get(RECORD_KEY)
-    return parse_nested(text) if text else None
+    return header_json(path, RECORD_KEY) or None

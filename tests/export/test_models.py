@@ -15,7 +15,7 @@ import sample_dit
 import sample_sdxl
 from common.errors import UserError
 from common.export.models import dit_export
-from common.export.onnx import Export, export_checked
+from common.export.onnx import PRODUCTS, Export, _InFp32, export_checked
 from common.models import load_dit
 from common.sampling.editing_engine import EditingEngine
 from common.trt.engines import Engine
@@ -211,3 +211,13 @@ def test_a_large_export_keeps_what_decides_shapes_in_its_graph(tmp_path, monkeyp
     export = Export(model, lambda x: torch.cat(model(x).split(sizes, 1)[::-1], 1), {"x": [2, 64]}, lambda _: 0)
     export_checked(export, tmp_path / "x/model.onnx", {}, torch.device("cpu"))
     assert (tmp_path / "x/model.onnx.data").stat().st_size >= model.weight.nbytes
+
+
+def test_the_reference_multiplies_in_fp32_and_leaves_a_mask_as_it_is():
+    x = torch.randn(1, 2, 5, 8).half()
+    mask = torch.ones(5, 5).tril().bool()
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with _InFp32(PRODUCTS):
+        found = attend(query=x, key=x, value=x.float(), attn_mask=mask)  # torch alone refuses mixed types
+    assert torch.equal(found, attend(x.float(), x.float(), x.float(), is_causal=True).half())
+    assert found.dtype == torch.float16
