@@ -70,5 +70,6 @@ def compile_for(capability: int, each: Launch) -> Any:
 if __name__ == "__main__":
     for each in launches("XL", 2):
         for capability in (80, 90):
-            cubin = compile_for(capability, each).asm["cubin"]
-            print(json.dumps([f"{each.kernel.module}.{each.kernel.__name__}", capability, len(cubin)]))
+            compiled = compile_for(capability, each)
+            name = f"{each.kernel.module}.{each.kernel.__name__}"
+            print(json.dumps([name, capability, len(compiled.asm["cubin"]), compiled.src.signature]))

@@ -31,11 +31,11 @@ def _tile(count: int, tokens: int, HEAD: tl.constexpr, BLOCK: tl.constexpr, ROWS
 @triton.jit
 def forward_kernel(
     x_at: tl.tensor, weight_at: tl.tensor, rope_at: tl.tensor, out_at: tl.tensor,
-    count: int, tokens: int, rope_stride: int, out_stride: int,
+    count: int, tokens: int, rope_stride: tl.int64, out_stride: tl.int64,
     WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
     NORMED: tl.constexpr, ROTATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x is a third of the columns of (B, tokens, 3 * WIDTH). The two strides are those of a sample."""
+    """x is a third of the columns of (B, tokens, 3 * WIDTH). The two strides are a sample's, which can pass 2**31."""
     sample, token, columns, inside = _tile(count, tokens, HEAD, BLOCK, ROWS)
     of_head = tl.program_id(1) * HEAD + columns
     x = load(x_at + (sample * tokens + token) * 3 * WIDTH + of_head, inside)
@@ -51,7 +51,8 @@ def forward_kernel(
 def backward_kernel(
     d_out_at: tl.tensor, x_at: tl.tensor, weight_at: tl.tensor, rope_at: tl.tensor, d_x_at: tl.tensor,
     d_bias_at: tl.tensor, d_weight_at: tl.tensor,
-    count: int, tokens: int, rope_stride: int, sample_stride: int, token_stride: int, head_stride: int,
+    count: int, tokens: int,
+    rope_stride: tl.int64, sample_stride: tl.int64, token_stride: tl.int64, head_stride: tl.int64,
     WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
     NORMED: tl.constexpr, ROTATED: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -41,8 +41,10 @@ def test_the_kernels_compile_for_a100_and_h100(tmp_path):
     command = [sys.executable, "-m", "testbed.kernel_launches"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    built = {(name, capability) for name, capability, size in map(json.loads, done.stdout.splitlines()) if size}
-    assert len(built) == 5 * 2
+    built = list(map(json.loads, done.stdout.splitlines()))
+    assert len({(name, capability) for name, capability, size, _ in built if size}) == 5 * 2
+    strides = {kind for *_, signature in built for name, kind in signature.items() if name.endswith("stride")}
+    assert strides == {"i64"}  # a long clip's sample has more than 2**31 values
 
 
 @pytest.mark.parametrize("flags", ["--token-drop 0.5 --activation-checkpointing", "--lora-rank 2"])
