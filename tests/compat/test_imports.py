@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import pickle
 import pkgutil
+import re
 import shlex
 import sys
 
@@ -22,7 +23,8 @@ def test_a_released_name_is_the_object_that_lives_on_elsewhere():
         name = line.split()[0]
         if name.startswith("common."):
             found = pkgutil.resolve_name(name)
-            home = sys.modules[found.__module__]
+            owner = pkgutil.resolve_name(re.sub(r"(:\w+)\..*", r"\1", name))  # a method may be inherited
+            home = sys.modules[owner.__module__]
             assert home.__name__ == home.__spec__.name, name  # no file has run twice, under an old name too
             assert pkgutil.resolve_name(f"{home.__name__}:{name.partition(':')[2]}") == found, name
 
