@@ -2,7 +2,7 @@
 
     python -m benchmarks.dit_quality [latent] [pixel] [cifar]
 
-The constants were chosen on "latent", with other seeds. Decibels are the mean of each picture's PSNR, and in brackets
+The constants were chosen on another training of "latent". Decibels are the mean of each picture's PSNR, and in brackets
 the PSNR of all together, which a few pictures that change their subject decide.
 """
 
