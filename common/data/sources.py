@@ -16,7 +16,8 @@ from . import parquet, tars
 from .captions import CaptionRules, Fields
 from .history import History, Made
 from .hub_files import HubFile, download, list_hub
-from .listing import Listing, list_once, part_is_current, part_path, read_part
+from .lister import Listing
+from .listing import list_once, part_is_current, part_path, read_part
 from .members import Skip, archive_kind
 from .pairing import pair, source_label
 from .patterns import expand_braces

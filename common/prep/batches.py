@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..data.captions import CaptionRules
 from ..data.history import report_path, shard_path
-from ..data.listing import Listing
+from ..data.lister import Listing
 from ..data.members import Skip
 from ..data.sources import SourceShard
 from ..errors import UserError

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data import listing
+from common.data import lister
 from common.data.fields import CAPTION_FIELDS
 from common.data.members import list_folder
 from common.data.pairing import pair
@@ -70,7 +70,7 @@ def test_listing_in_pieces_equals_pairing_the_whole_folder(tmp_path_factory, fil
     folder = write_files(root / "src", contents)
     samples, skips = pair([list_folder(folder, root / "out")[0]], CAPTION_FIELDS, root=str(folder))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(listing, "PAIRED_AT_ONCE", 1)
+        patch.setattr(lister, "PAIRED_AT_ONCE", 1)
         parts = [source.listing for source in find_sources([str(folder)], root / "out", size, CAPTION_FIELDS)]
     assert [part for part, _ in parts] == [samples[i : i + size] for i in range(0, len(samples), size)]
     assert [skip for _, left_out in parts for skip in left_out] == skips
@@ -86,7 +86,7 @@ def test_array_jobs_share_one_listing_until_it_is_wrong_about_their_work(t5, tmp
     src, out, walks = write_pictures(tmp_path / "src/sub", [(32, 32)] * 6).parent, tmp_path / "out", []
     write_files(src, {"metadata.csv": b"file_name,text\nsub/000.png,first"})
     settle(src)
-    monkeypatch.setattr(listing, "walk", lambda *a, walk=listing.walk, **k: walks.append(1) or walk(*a, **k))
+    monkeypatch.setattr(lister, "walk", lambda *a, walk=lister.walk, **k: walks.append(1) or walk(*a, **k))
 
     def job(number):
         walks.clear()
@@ -107,8 +107,8 @@ def test_array_jobs_share_one_listing_until_it_is_wrong_about_their_work(t5, tmp
 
 
 def walks_of_a_rank(*args):
-    walks, walk = [], listing.walk
-    listing.walk = lambda *a, **k: walks.append(1) or walk(*a, **k)
+    walks, walk = [], lister.walk
+    lister.walk = lambda *a, **k: walks.append(1) or walk(*a, **k)
     prep(*args)
     return len(walks)
 
