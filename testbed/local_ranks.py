@@ -26,6 +26,7 @@ def free_port() -> int:
 def _rank(environment: dict[str, str], results: Any, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
     os.environ.update(environment)
     torch.set_num_threads(1)
+    torch.manual_seed(0)  # every run alike, and spawned ranks as alike as forked ones
     try:
         outcome = (
             True,
