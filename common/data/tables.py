@@ -96,6 +96,8 @@ def _csv_row(lines: list[str], start: int, delimiter: str) -> tuple[list[str], i
 
     def own_lines() -> Iterator[str]:  # the reader asks for more only while a quote is open
         yield lines[start]
+        if not names_a_file(lines[start]) and names_a_file(lines[start].rpartition('"')[2]):
+            raise csv.Error("a quote is not closed")  # it has taken in the row's own file
         for place in range(start + 1, len(lines)):
             if names_a_file(lines[place]):
                 break

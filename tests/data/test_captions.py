@@ -68,6 +68,8 @@ def test_a_caption_of_several_lines_may_stand_before_its_file(texts, place, quot
 
 def test_an_open_quote_is_not_closed_by_a_later_rows_inches():
     assert rows_of('file,text\na.png,"open\nb.png,dog\nc.png,a 12"') == ({"b.png": "dog", "c.png": 'a 12"'}, ["t:2"])
+    assert rows_of('text,file\n"open,a.png\na 12",b.png') == ({"b.png": 'a 12"'}, ["t:2"])
+    assert rows_of('file,text\na.png,"like, b.png\nbut red"') == ({"a.png": "like, b.png\nbut red"}, [])
 
 
 def test_a_table_has_one_file_column():
