@@ -125,15 +125,18 @@ def parse_nested(text: str, parse: Callable[[str], Any] = json.loads) -> Any:
     raise too_deep
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+def _json_object(text: str, where: object) -> dict[str, Any]:
     try:
         value = parse_nested(text)
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from error
+        raise UserError(f"{where} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
-        raise UserError(f"{path} must hold a JSON object")
+        raise UserError(f"{where} must hold a JSON object")
     return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _json_object(read_text(path), path)
 
 
 def header_json(path: Path, key: str) -> dict[str, Any]:
@@ -141,9 +144,12 @@ def header_json(path: Path, key: str) -> dict[str, Any]:
     if path.suffix != ".safetensors" or not path.is_file():
         return {}
     with safe_open(path, "np") as opened:
-        return parse_nested((opened.metadata() or {}).get(key) or "{}")
+        return _json_object((opened.metadata() or {}).get(key) or "{}", f"'{key}' in the header of {path}")
 
 
 def check_version(record: dict[str, Any], newest: int, path: object) -> None:
-    if record.get("format_version", 1) > newest:
-        raise NewerFormat(f"{path} has format version {record['format_version']}: upgrade diffusion-stages to read it")
+    version = record.get("format_version", 1)
+    if not isinstance(version, int | float):
+        raise UserError(f"{path} has the format version {version!r}, which must be a whole number")
+    if version > newest:
+        raise NewerFormat(f"{path} has format version {version}: upgrade diffusion-stages to read it")

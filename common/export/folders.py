@@ -12,7 +12,7 @@ import torch
 from ..errors import UserError, loading
 from ..files import write_json
 from ..models import joyai
-from ..models.descriptions import EXPORTED, FORMAT_VERSION
+from ..models.descriptions import EXPORTED, FORMAT_VERSION, config_header
 from ..models.dit_files import Weights
 from ..models.encoders import T5_KINDS, load_frozen, text_config
 from ..models.known import EULER
@@ -73,8 +73,10 @@ def write_transformer(folder: Path, model: Exported) -> None:
     if weights.family:
         fields = model.config.fields
         names = {name: name for name in weights.shapes}
+        header = None
     else:
         fields = dataclasses.asdict(model.config)
+        header = config_header(fields) | {"format": "pt"}  # accelerate refuses a header without it
         del fields["pooled_dim"], fields["prediction"]
         names = {re.sub(r"\.(img|txt)_attn_", r".attn.\1_attn_", name): name for name in weights.shapes}
 
@@ -89,7 +91,7 @@ def write_transformer(folder: Path, model: Exported) -> None:
 
     folder.mkdir()
     sizes = {name: math.prod(weights.shapes[ours]) * dtypes[name].itemsize for name, ours in names.items()}
-    write_tensors(folder, "diffusion_pytorch_model", sizes, read)
+    write_tensors(folder, "diffusion_pytorch_model", sizes, read, header)
     write_json(folder / "config.json", {"_class_name": model.transformer, **fields, EXPORTED: _our_record(model)})
 
 

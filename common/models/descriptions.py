@@ -1,13 +1,15 @@
 """Where a model is, and what it says about itself, without reading its weights."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..cli import model_name
-from ..errors import UserError, loading
+from ..console import warn
+from ..errors import UserError, differences, loading
 from ..files import check_version, header_json, read_json
 from . import hub, joyai, known
 from .checkpoint_files import checkpoint_record, is_checkpoint
@@ -78,9 +80,25 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return record
 
 
+def config_header(fields: Mapping[str, Any]) -> dict[str, str]:
+    """One key: safetensors writes several in any order, so equal weights would get different digests."""
+    return {CONFIG_KEY: json.dumps({"format_version": FORMAT_VERSION, **fields})}
+
+
 def header_fields(file: Path) -> dict[str, Any]:
-    """The DiTConfig that a weights file of train_dit.py holds, if it is one."""
-    return {key: value for key, value in header_json(file, CONFIG_KEY).items() if key in FIELDS}
+    """The DiTConfig that a weights file holds, if it has a `config_header`."""
+    record = header_json(file, CONFIG_KEY)
+    check_version(record, FORMAT_VERSION, file)
+    return {key: value for key, value in record.items() if key in FIELDS}
+
+
+def fields_beside(config: Path, weights: Path) -> dict[str, Any]:
+    """A config.json has the last word, since people edit it. It may also be that of other weights in the folder."""
+    fields = config_fields(str(config))
+    saved = {key: value for key, value in header_fields(weights).items() if key in fields}
+    if changed := differences(saved, {key: fields[key] for key in saved}):
+        warn(f"{config} overrides the config that {weights.name} was saved with: {changed}")
+    return fields
 
 
 def fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:

@@ -23,6 +23,7 @@ from .descriptions import (
     config_fields,
     fetch,
     fetch_description,
+    fields_beside,
     header_fields,
     make_config,
     own_record,
@@ -185,7 +186,7 @@ class Weights:
         if self._checkpoint or "base" in self.record:
             return {key: value for key, value in self.record.items() if key in FIELDS}
         if "hidden_size" in self.record:
-            return config_fields(str(self.config_path))
+            return fields_beside(self.config_path, self.files[0])
         if len(self.shapes.get("img_in.weight", ())) == 2 or "patch_embedding.weight" in self.shapes:
             raise UserError(
                 f"'{self.name}' looks like FLUX.1, Qwen-Image or Wan in one file: give its diffusers folder"

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..console import is_main
 from ..files import atomic, sweep
 from ..runtime import fsdp, ranks
-from .descriptions import CONFIG_KEY, FORMAT_VERSION
+from .descriptions import FORMAT_VERSION, config_header
 from .dit import DiTConfig
 
 FILE_BYTES = 2 << 30
@@ -64,7 +64,6 @@ def save_weights(
         with atomic(folder) as draft:
             draft.mkdir()
             sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
-            header = {CONFIG_KEY: json.dumps(fields)}
-            write_tensors(draft, "model", sizes, lambda name: fsdp.gather(tensors[name]), header)
+            write_tensors(draft, "model", sizes, lambda name: fsdp.gather(tensors[name]), config_header(fields))
             (draft / "config.json").write_text(json.dumps(model_record(fields, pipeline), indent=1) + "\n")
     ranks.barrier()

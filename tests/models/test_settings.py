@@ -13,9 +13,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import build_trt
+import export_model
 import sample_dit
 from common.errors import UserError
-from common.models.descriptions import read_settings
+from common.models.descriptions import CONFIG_KEY, read_settings
 from common.models.dit_files import load_dit
 from common.models.settings import Settings
 from common.training.objective import Objective
@@ -115,6 +116,37 @@ def test_an_encoder_that_cannot_run_stops_prep(src, pixels, clip, tmp_path, caps
 def test_weights_keep_their_config_when_they_are_copied_alone(trained, tmp_path):
     config = load_dit(shutil.copy(trained / "model.safetensors", tmp_path)).config
     assert config == load_dit(trained).config and config.theta == 100
+
+
+def test_an_exports_weights_keep_their_config_too(latents, tmp_path):
+    train(latents, run := tmp_path / "run", "--steps 1")
+    call(export_model, f"--model {run} --out {tmp_path}/e")
+    alone = shutil.copy(tmp_path / "e/transformer/diffusion_pytorch_model.safetensors", tmp_path)
+    assert load_dit(alone).config == load_dit(run).config
+
+
+def test_a_config_that_contradicts_the_weights_header_is_named(trained, tmp_path, capsys):
+    model = shutil.copytree(trained, tmp_path / "model")
+    load_dit(model)
+    assert "warning" not in capsys.readouterr().err
+    (model / "config.json").write_text(json.dumps(json.loads((trained / "config.json").read_text()) | {"theta": 500}))
+    assert load_dit(model / "model.safetensors").config.theta == 500
+    assert "theta was 100, now 500" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        ("{x", "not valid JSON"),
+        ("[1]", "must hold a JSON object"),
+        ('{"format_version": 9}', "upgrade"),
+        ('{"format_version": "3"}', "whole number"),
+    ],
+)
+def test_a_header_that_cannot_be_read_is_refused(header, cause, trained, tmp_path):
+    save_file(load_file(trained / "model.safetensors"), tmp_path / "m.safetensors", {CONFIG_KEY: header})
+    with pytest.raises(UserError, match=f"m.safetensors.*{cause}"):
+        load_dit(tmp_path / "m.safetensors")
 
 
 def test_the_printed_rebuild_command_works_for_bare_weights(trained, vae, t5, clip, tmp_path, capsys):
