@@ -5,7 +5,6 @@ The files are the only record. Each holds its notes, and is done if they are tho
 
 import contextlib
 import json
-import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -85,7 +84,7 @@ class Job:
             keys = [key for key in known if key not in MAY_CHANGE]
             cause = differences({key: found.get(key) for key in keys}, {key: wanted.get(key) for key in keys})
         if cause:
-            cause = textwrap.shorten(cause, 300)
+            cause = cause if len(cause) <= 300 else f"{cause:.300}..."
             raise UserError(f"{path} is from an earlier run ({cause}): choose another --out, or pass --overwrite")
 
     def check_early(self) -> None:
