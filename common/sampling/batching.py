@@ -37,7 +37,8 @@ class Kind(NamedTuple):
 def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[joyai.Sized], text: int) -> int:
     """A very large picture fills a GPU alone, and more of them would only take its memory."""
     if isinstance(pipeline.dit, Engine):
-        return min(BATCH, Span(*pipeline.dit.record["ranges"]["batch"]).max)
+        allowed = Span(*pipeline.dit.record["ranges"]["batch"])
+        return min(max(BATCH, allowed.min), allowed.max)
     if not pipeline.blocks:
         return BATCH
     frames, height, width = shape

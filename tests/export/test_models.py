@@ -112,6 +112,13 @@ def test_dit_engine_and_its_export_in_the_sampler(shallow, latents, tmp_path, ca
     assert pngs(tmp_path / "refused").shape == (3, 48, 80, 3)
 
 
+def test_the_default_batch_is_within_the_engines_range(shallow, tmp_path):
+    build(f"--dit {shallow} --out {tmp_path} --batch 9 --height 32 --width 32 --export-only")
+    job = f"--model {shallow} --prompt cat --per-prompt 9 --steps 1 --device cpu"
+    call(sample_dit, f"{job} --engine {tmp_path} --runtime onnx --out {tmp_path}/drawn")
+    assert len(pngs(tmp_path / "drawn")) == 9
+
+
 @needs_rtx
 def test_an_engine_edits_and_draws(joyai, trained, tmp_path, capsys):
     picture(0, 40, 56).save(tmp_path / "a.png")
@@ -124,7 +131,9 @@ def test_an_engine_edits_and_draws(joyai, trained, tmp_path, capsys):
     run_ranks(2, sample, f"{job}/onnx {engine} --ranks-per-picture 2")
     assert np.abs(pngs(tmp_path / "torch") - pngs(tmp_path / "onnx")).max() <= 1
     wordy = f"--model {joyai} --prompt '{'a cat ' * 50}' --image {tmp_path}/a.png --height 32 --width 48 --device cpu"
-    assert re.search(r"--text-len 1:64:1[3-9]\d", refusal(capsys, sample, f"{wordy} {engine} --out {tmp_path}/long"))
+    problem, command = refusal(capsys, sample, f"{wordy} {engine} --out {tmp_path}/long").split("python build_trt.py")
+    assert re.search(r"text_len 1[3-9]\d is outside the engine's 1:64:127", problem)
+    assert "--references 1" in command and "--text-len" not in command  # the default fits every later prompt too
 
     made = record(tmp_path / "dit.plan")
     with pytest.raises(UserError, match=r"takes 1 references, not 3.* --references 1:1:3"):
