@@ -99,8 +99,8 @@ class Engine:
             if x.ndim != len(entry["min"]) or any(
                 not a <= n <= b for a, n, b in zip(entry["min"], x.shape, entry["max"])
             ):
-                if name == "text":
-                    self._admit_edit_text(x.shape[1])
+                if name == "text" and "ranges" in self.record:  # an edit's length is known only once it is encoded
+                    self.admit(text_len=x.shape[1])
                 problem = f"input '{name}' is {list(x.shape)} and the engine takes {entry['min']} to {entry['max']}"
                 raise mismatch(problem, self.flags, self.record)
         return self.run([x.to(TYPES[e["type"]]) for x, e in zip(inputs, entries.values())] if entries else inputs)[0]
@@ -117,16 +117,8 @@ class Engine:
                 ranges[name] = Span(
                     min(ranges[name].min, sizes[name]), ranges[name].opt, max(ranges[name].max, sizes[name])
                 )
-            raise mismatch(problem, self.flags, self.record | {"ranges": ranges})
-
-    def _admit_edit_text(self, length: int) -> None:
-        """Its length is known only once it is encoded. A later one may be longer, so the default range is advised."""
-        ranges = dict(self.record.get("ranges", {}))
-        if "references" not in ranges:
-            return
-        allowed = Span(*ranges.pop("text_len"))
-        if not allowed.min <= length <= allowed.max:
-            problem = f"text_len {length} is outside the engine's {allowed}"
+            if "text_len" in outside and "references" in ranges:
+                del ranges["text_len"]  # a later edit may be longer still, which the default allows for
             raise mismatch(problem, self.flags, self.record | {"ranges": ranges})
 
     def admit_references(self, count: int) -> None:

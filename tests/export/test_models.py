@@ -119,6 +119,13 @@ def test_the_default_batch_is_within_the_engines_range(shallow, tmp_path):
     assert len(pngs(tmp_path / "drawn")) == 9
 
 
+def test_a_text_that_is_too_long_is_advised_a_wider_range():
+    inputs = {"text": {"min": [1, 1, 4], "max": [1, 8, 4]}}
+    engine = Engine({"inputs": inputs, "ranges": {"text_len": [1, 4, 8]}, "multiples": {}})
+    with pytest.raises(UserError, match="--text-len 1:4:9"):
+        engine(torch.zeros(1, 9, 4))
+
+
 @needs_rtx
 def test_an_engine_edits_and_draws(joyai, trained, tmp_path, capsys):
     picture(0, 40, 56).save(tmp_path / "a.png")
