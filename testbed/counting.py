@@ -1,6 +1,7 @@
 """Running full-size models on the meta device, to count what they would take on a GPU."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,33 +12,46 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 aten = torch.ops.aten
 
 
-def _storages(tree: Any) -> list[Any]:
-    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def storages(tree: Any) -> set[Any]:
+    return {leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
 
 
-class Memory(TorchDispatchMode):
-    """The peak of the bytes that operations have made and that are still alive."""
+class Tally:
+    """The bytes of the storages that it watches and that are still alive, and their peak."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, rounded: Callable[[int], int] = int) -> None:
+        self._rounded = rounded
         self._sizes: dict[int, int] = {}  # by the storage's id
-        self._alive = 0
+        self.alive = 0
         self.peak = 0
 
-    def _record(self, key: int, size: int) -> None:
-        self._alive += size - self._sizes.get(key, 0)
-        self._sizes[key] = size
-        self.peak = max(self.peak, self._alive)
+    def watch(self, storage: Any) -> None:
+        if id(storage) not in self._sizes:
+            self._sizes[id(storage)] = 0
+            weakref.finalize(storage, self._forget, id(storage))
+        self.resize(storage, storage.nbytes())
+
+    def resize(self, storage: Any, size: int) -> None:
+        if id(storage) in self._sizes:
+            self.alive += self._rounded(size) - self._sizes[id(storage)]
+            self._sizes[id(storage)] = self._rounded(size)
+            self.peak = max(self.peak, self.alive)
 
     def _forget(self, key: int) -> None:
-        self._alive -= self._sizes.pop(key)
+        self.alive -= self._sizes.pop(key)
+
+
+class Memory(Tally, TorchDispatchMode):
+    """Tallies what the operations within it make."""
+
+    def __init__(self) -> None:
+        Tally.__init__(self)
+        TorchDispatchMode.__init__(self)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        for storage in set(_storages(result)) - set(_storages(args)):
-            if id(storage) not in self._sizes:
-                weakref.finalize(storage, self._forget, id(storage))
-            self._record(id(storage), storage.nbytes())
+        for storage in storages(result) - storages(args):
+            self.watch(storage)
         return result
 
     def __enter__(self) -> Any:
@@ -45,8 +59,7 @@ class Memory(TorchDispatchMode):
         resize = self._resize = torch.UntypedStorage.resize_
 
         def counted(storage: Any, size: int) -> Any:
-            if id(storage) in self._sizes:
-                self._record(id(storage), size)
+            self.resize(storage, size)
             return resize(storage, size)
 
         torch.UntypedStorage.resize_ = counted  # type: ignore[assignment, method-assign]
@@ -55,9 +68,6 @@ class Memory(TorchDispatchMode):
     def __exit__(self, *error: Any) -> None:
         torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
         super().__exit__(*error)
-
-    def now(self) -> int:
-        return self._alive
 
 
 class FusedAttention(torch.overrides.TorchFunctionMode):

@@ -55,7 +55,7 @@ def count_sharded(config: DiTConfig, call: Any, ranks: int, offload: bool) -> tu
             args, options = tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), call)
             with Memory() as memory:
                 dit(*args, **options)
-        return shards + memory.now(), shards + memory.peak + upload
+        return shards + memory.alive, shards + memory.peak + upload
     finally:
         dist.destroy_process_group()
 

@@ -1,4 +1,7 @@
-"""CUDA-graph semantics on a CPU: operations are recorded once and replayed into the same tensors, without Python."""
+"""CUDA-graph semantics on a CPU: operations are recorded once and replayed into the same tensors, without Python.
+
+`pretend_gpu` makes its graphs of this. `capture` serves tests that stay on the CPU, in their own process.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from testbed.counting import Tally, storages
 
 ILLEGAL = (
     torch.ops.aten._local_scalar_dense.default,
@@ -39,6 +44,18 @@ class Recorder(TorchDispatchMode):
                     old.copy_(new)
         for work in travelling:
             torch.distributed.Work.unbox(work).wait()
+
+    def peak_bytes(self) -> int:
+        """Returns the memory that a graph would reserve, which frees each result after its last use."""
+        last_use = {storage: i for i, (_, *used) in enumerate(self.tape) for storage in storages(used)}
+        tally = Tally()
+        for i, (_, args, kwargs, result) in enumerate(self.tape):
+            for storage in storages(result) - storages((args, kwargs)):
+                tally.watch(storage)
+            for storage in storages((args, kwargs, result)):
+                if last_use[storage] == i:
+                    tally.resize(storage, 0)
+        return tally.peak
 
 
 def capture(function: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
