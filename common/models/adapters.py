@@ -14,6 +14,7 @@ from .adapter_files import Adapter, Update
 
 Layers = Mapping[str, nn.Module]  # under every name that a file may use, with underscores for dots
 Bound = list[tuple[Any, Update]]  # an adapter's updates, each with its layer
+BESIDE_THE_WEIGHT = {"alpha", "up_bias", "diff_bias"}
 
 
 def layer_names(
@@ -75,27 +76,62 @@ def _decomposed(weight: Tensor, parts: dict[str, Tensor]) -> Tensor:
     return weight * lengths / (torch.linalg.vector_norm(weight, dim=others, keepdim=True) + 1e-7)
 
 
-def changes(update: Update, weight: Tensor) -> dict[str, Tensor]:
-    """What the update adds, at a scale of 1, to the fp32 `weight` and to its bias."""
-    parts = {name: part.to(weight) for name, part in update.parts.items()}
-    alpha = float(update.parts["alpha"]) if parts.pop("alpha", None) is not None else 0
+def _factor(update: Update, rank: int | None) -> float:
+    alpha = float(update.parts.get("alpha", 0))
+    return alpha / rank if alpha and rank else update.factor or 1.0  # kohya reads an alpha of 0 as the rank
+
+
+def _weight_change(update: Update, weight: Tensor) -> Tensor:
+    """Returns what the update adds, at a scale of 1, to the whole fp32 `weight`."""
+    parts = {name: part.to(weight) for name, part in update.parts.items() if name not in BESIDE_THE_WEIGHT}
     difference, rank = _difference(parts)
-    factor = alpha / rank if alpha and rank else update.factor or 1.0  # kohya reads an alpha of 0 as the rank
     if len(difference) != len(weight) or difference.numel() != weight.numel():
         raise ValueError(f"it makes {tuple(difference.shape)} for a weight of {tuple(weight.shape)}")
-    found = {"weight": _decomposed(weight + factor * difference.reshape(weight.shape), parts) - weight}
-    if "up_bias" in parts:
-        found["bias"] = factor * parts.pop("up_bias")
-    if "diff_bias" in parts:
-        found["bias"] = parts.pop("diff_bias")
+    change = _decomposed(weight + _factor(update, rank) * difference.reshape(weight.shape), parts) - weight
     if parts:
         raise ValueError(f"{', '.join(parts)} is left over")
-    return found
+    return change
+
+
+def _bias_change(update: Update) -> Tensor | None:
+    if "up_bias" in update.parts and "diff_bias" not in update.parts:
+        return _factor(update, len(update.parts["down"])) * update.parts["up_bias"].float()
+    return update.parts.get("diff_bias")
+
+
+def changes_kind(update: Update, kind: str) -> bool:
+    """Returns whether the update changes its layer's parameter of that name, such as "weight" or "bias"."""
+    return kind == "weight" or (kind == "bias" and _bias_change(update) is not None)
+
+
+def add_update(
+    total: Tensor, kind: str, rows: slice, update: Update, scale: float, read_weight: Callable[[], Tensor]
+) -> None:
+    """Adds an update to `total`, a contiguous fp32 copy of some `rows` of its layer's "weight" or "bias".
+
+    A plain LoRA takes one product for those rows alone. Its relatives are rebuilt whole, from `read_weight()`.
+    """
+    parts = update.parts
+    if kind == "bias":
+        bias = _bias_change(update)
+        assert bias is not None
+        total.add_(bias[rows].to(total), alpha=scale)
+    elif parts.keys() - BESIDE_THE_WEIGHT == {"up", "down"}:
+        up, down = parts["up"][rows].flatten(1).to(total), parts["down"].flatten(1).to(total)
+        total.view(len(total), -1).addmm_(up, down, alpha=scale * _factor(update, len(down)))
+    else:
+        total.add_(_weight_change(update, read_weight().to(total.device).float())[rows], alpha=scale)
+
+
+def fp32_copy(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Converts after the move, so that half as many bytes travel."""
+    return tensor.to(device).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
 def _check(update: Update, layer: Any) -> None:
-    found = changes(update, torch.empty(layer.weight.shape, device="meta"))  # shapes only
-    if "bias" in found and getattr(layer.bias, "shape", None) != found["bias"].shape:
+    _weight_change(update, torch.empty(layer.weight.shape, device="meta"))  # shapes only
+    bias = _bias_change(update)
+    if bias is not None and getattr(layer.bias, "shape", None) != bias.shape:
         raise ValueError("it changes a bias that the layer doesn't have")
     if not all(part.float().isfinite().all() for part in update.parts.values()):
         raise ValueError("it holds NaN or infinity")
@@ -128,20 +164,19 @@ def merge(scaled: Iterable[tuple[Any, Update, float]], originals: dict[Tensor, T
 
     originals: receives a host copy of each parameter that it doesn't have yet.
     """
-    by_layer: dict[Any, list[tuple[Update, float]]] = {}
+    by_parameter: dict[tuple[Any, str], list[tuple[Update, float]]] = {}
     for layer, update, scale in scaled:
-        by_layer.setdefault(layer, []).append((update, scale))
-    for layer, updates in by_layer.items():
-        weight = layer.weight.float()
-        total: dict[str, Tensor] = {}
+        for kind in ("weight", "bias"):
+            if changes_kind(update, kind):
+                by_parameter.setdefault((layer, kind), []).append((update, scale))
+    for (layer, kind), updates in by_parameter.items():
+        parameter = getattr(layer, kind)
+        if originals is not None and parameter not in originals:
+            originals[parameter] = parameter.to("cpu", copy=True)
+        total = fp32_copy(parameter, parameter.device)
         for update, scale in updates:
-            for name, change in changes(update, weight).items():
-                total[name] = total.get(name, 0) + scale * change
-        for name, change in total.items():
-            parameter = getattr(layer, name)
-            if originals is not None and parameter not in originals:
-                originals[parameter] = parameter.to("cpu", copy=True)
-            parameter.copy_(parameter.float() + change)
+            add_update(total, kind, slice(None), update, scale, layer.weight.detach)
+        parameter.copy_(total)
 
 
 class Merged:

@@ -14,7 +14,7 @@ from ..console import log, warn
 from ..errors import UserError, loading
 from ..files import read_json
 from ..runtime import fsdp, ranks
-from ..runtime.hashes import hash_files, hash_tensors
+from ..runtime.hashes import hash_tensors, hash_weights
 from . import hub, known
 from .adapter_files import Adapter, read_adapter, split_scale
 from .checkpoint_files import CheckpointTensors, checkpoint_record, is_checkpoint
@@ -162,8 +162,9 @@ class Weights:
         with safe_open(file, "pt") as opened:
             return {key: tuple(opened.get_slice(key).get_shape()) for key in opened.keys()}  # noqa: SIM118
 
-    def read(self, name: str, rows: slice) -> Tensor:
-        return self.merger.read(self._checkpoint.read if self._checkpoint else self._read_file, name, rows)
+    def read(self, name: str, rows: slice, device: torch.device | str = "cpu") -> Tensor:
+        """Returns some rows of a tensor with the LoRAs merged, which is done on `device`."""
+        return self.merger.read(self._checkpoint.read if self._checkpoint else self._read_file, name, rows, device)
 
     def _read_file(self, name: str, rows: slice) -> Tensor:
         """Maps the file anew as it goes, so that pages already read leave this process's memory."""
@@ -216,7 +217,8 @@ class Weights:
     def digest(self, config: Any) -> str:
         """What identifies this model to an engine."""
         others = [*self.lora_digests, *([self._checkpoint.checksum] if self._checkpoint else [])]
-        return hash_files(self.files, [dataclasses.asdict(config), others] if others else dataclasses.asdict(config))
+        fields = dataclasses.asdict(config)
+        return hash_weights(self.files, [fields, others] if others else fields)
 
     def check_fits(self, model: Any) -> int:
         """Strict, except that the model may have more input channels. Returns how many."""
@@ -238,9 +240,10 @@ class Weights:
     def load_into(self, model: Any) -> None:
         """Extra input channels start at zero."""
         extra = self.check_fits(model)
+        device = fsdp.local(next(model.parameters())).device
 
         def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
-            part = self.read(name, rows)
+            part = self.read(name, rows, device)
             return torch.nn.functional.pad(part, (0, 0) * 3 + (0, extra)) if extra and name == "img_in.weight" else part
 
         fsdp.fill(model, source)

@@ -1,6 +1,7 @@
 """LoRAs for a transformer: merged into its weights as they are read, and written as other tools read them."""
 
 import collections
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ..files import atomic, header_json, sweep
 from .adapter_files import Adapter, Update
-from .adapters import bind, changes, layer_names, merge
+from .adapters import add_update, bind, changes_kind, fp32_copy, layer_names, merge
 from .published import Published
 
 LORA_FILE = "lora.safetensors"
@@ -34,6 +35,9 @@ class _Layer:
     parts: list[str]
     weight: Tensor  # on the meta device
     bias: Tensor | None
+
+    def read_weight(self, read: Read) -> Tensor:
+        return torch.cat([read(f"{part}.weight", slice(None)) for part in self.parts])
 
 
 def _other_names(layers: Sequence[str], family: Published | None) -> Iterator[tuple[str, str]]:
@@ -79,16 +83,19 @@ class Merger:
                 for part in layer.parts:
                     self._updates[part].append((layer, update, scale))
 
-    def read(self, read: Read, name: str, rows: slice) -> Tensor:
+    def read(self, read: Read, name: str, rows: slice, device: torch.device | str) -> Tensor:
+        """Returns some rows of a tensor. If any LoRA changes them, they are merged on `device`, in fp32."""
         part, _, kind = name.rpartition(".")
-        value = read(name, rows)
-        for layer, update, scale in self._updates.get(part, ()):
-            whole = torch.cat([read(f"{each}.weight", slice(None)) for each in layer.parts]).float()
+        updates = [each for each in self._updates.get(part, ()) if changes_kind(each[1], kind)]
+        if not updates:
+            return read(name, rows)
+        total = fp32_copy(read(name, rows), device)
+        start, stop, _ = rows.indices(self._shapes[name][0])
+        for layer, update, scale in updates:
             first = sum(self._shapes[f"{each}.weight"][0] for each in layer.parts[: layer.parts.index(part)])
-            change = changes(update, whole).get(kind)
-            if change is not None:
-                value = value + scale * change[first : first + self._shapes[name][0]][rows]
-        return value
+            own_rows = slice(first + start, first + stop)
+            add_update(total, kind, own_rows, update, scale, functools.partial(layer.read_weight, read))
+        return total
 
     def merge_into_clip(self, clip: torch.nn.Module) -> None:
         def spellings(name: str) -> list[str]:

@@ -104,13 +104,15 @@ def load_sdxl(
     hashes: dict[str, str] | None = None,
     unet: Any = None,
     options: Mapping[str, Any] | None = None,
+    device: torch.device | str = "cpu",
 ) -> Any:
-    """The stock diffusers pipeline on the CPU, with LinFusion applied and LoRAs merged into its weights.
+    """The stock diffusers pipeline, with LinFusion applied and LoRAs merged into its weights.
 
     Its `embeddings` are those that came with the LoRAs.
     vae, unet: a name or a model.
     hashes: if given, receives what identifies its parts; "unet" and "vae" do so to an engine.
     options: for diffusers' loader.
+    device: where the UNet and the text encoders go, before the LoRAs are merged into them.
     """
     name = hub.locate(str(name)) if hub.is_weights_file(str(name)) and not Path(name).exists() else str(name)
     scaled = [(read_adapter(path, PREFIXES), scale) for path, scale in map(split_scale, map(str, lora))]
@@ -132,6 +134,8 @@ def load_sdxl(
     if hashes is not None:
         hashes |= _hashes(pipe, [(hash_tensors(adapter.tensors), adapter.factors, scale) for adapter, scale in scaled])
     pipe.embeddings = Embeddings(pipe)
+    for model in filter(None, (pipe.unet, pipe.text_encoder, pipe.text_encoder_2)):
+        model.to(device)
     layers = sdxl_layers(pipe) if scaled else {}
     merge((layer, update, scale) for adapter, scale in scaled for layer, update in bind(adapter, layers))
     for adapter, _ in scaled:

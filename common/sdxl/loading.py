@@ -125,7 +125,8 @@ def load_model(sources: Sources, device: torch.device) -> Model:
 
     hashes: dict[str, str] = {}
     wanted = hashes if sources.engine or sources.hashed else None
-    stock = load_sdxl(sources.name, precision, hashes=wanted, options=sources.for_diffusers, **parts)
+    home = "cpu" if sources.engine else device  # an engine holds the UNet's weights itself
+    stock = load_sdxl(sources.name, precision, hashes=wanted, options=sources.for_diffusers, device=home, **parts)
     by_name = sources.scheduler is None or isinstance(sources.scheduler, str)
     own, name = (stock.scheduler, sources.scheduler) if by_name else (sources.scheduler, None)
     name = MULTISTEP if sources.solver == "multistep" else sources.solver or name
