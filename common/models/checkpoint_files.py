@@ -1,19 +1,22 @@
-"""Reading the averaged weights of a training checkpoint, on any number of ranks or none."""
+"""A training checkpoint's tensors: writing a rank's rows, and reading the averaged weights on any ranks or none."""
 
 import collections
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import UserError
-from ..files import read_json
+from ..files import read_json, sync
 
 STATE = "state.json"
 AVERAGE = "ema.dit."
+PLACES = "DCP_SHARDING_INFO"  # in a file's header, where torch.distributed.checkpoint looks for each tensor's offsets
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -42,6 +45,14 @@ def checkpoint_record(path: Path) -> dict[str, Any]:
     return state["identity"] | {"pipeline": pipeline}
 
 
+def write_rows(file: Path, pieces: Mapping[str, tuple[int, Tensor]]) -> None:
+    """Writes some rows of each tensor, given with the number of the first. Host tensors are written without a copy."""
+    places = {name: {"saved_offsets": [first, *[0] * (rows.ndim - 1)]} for name, (first, rows) in pieces.items()}
+    tensors = {name: rows.cpu() for name, (_, rows) in pieces.items()}
+    save_file(tensors, file, {"format": "pt", PLACES: json.dumps(places)})
+    sync(file)
+
+
 class CheckpointTensors:
     """Its files stay mapped, so a run that goes on may delete them."""
 
@@ -50,7 +61,7 @@ class CheckpointTensors:
         self._pieces: dict[str, list[tuple[int, Any]]] = collections.defaultdict(list)  # first row, and the rows
         for file in sorted(path.glob("*.safetensors")):
             opened = safe_open(file, "pt")
-            places = json.loads(opened.metadata()["DCP_SHARDING_INFO"])
+            places = json.loads(opened.metadata()[PLACES])
             for key in opened.keys():  # noqa: SIM118
                 if key.startswith(AVERAGE):
                     self._pieces[key.removeprefix(AVERAGE)].append(

@@ -18,14 +18,8 @@ from .dit import DiTConfig
 FILE_BYTES = 2 << 30
 
 
-def write_tensors(
-    folder: Path,
-    stem: str,
-    sizes: Mapping[str, int],
-    read: Callable[[str], Tensor],
-    header: dict[str, str] | None = None,
-) -> None:
-    """As safetensors files of a bounded size, with an index if there are several. They are read in `sizes`' order."""
+def group_into_files(sizes: Mapping[str, int]) -> list[list[str]]:
+    """Returns the names of each file's tensors, in the order of `sizes`."""
     parts: list[list[str]] = [[]]
     filled = 0
     for name, size in sizes.items():
@@ -34,6 +28,18 @@ def write_tensors(
             filled = 0
         parts[-1].append(name)
         filled += size
+    return parts
+
+
+def write_tensors(
+    folder: Path,
+    stem: str,
+    sizes: Mapping[str, int],
+    read: Callable[[str], Tensor],
+    header: dict[str, str] | None = None,
+) -> None:
+    """As safetensors files of a bounded size, with an index if there are several. They are read in `sizes`' order."""
+    parts = group_into_files(sizes)
     files: dict[str, str] = {}
     for i, names in enumerate(parts, start=1):
         file = f"{stem}-{i:05d}-of-{len(parts):05d}.safetensors" if parts[1:] else f"{stem}.safetensors"

@@ -111,14 +111,19 @@ def gather(tensor: Tensor) -> Tensor:
     return on_device.full_tensor()
 
 
+def first_row(tensor: Tensor) -> int:
+    """Returns where this rank's rows begin in the whole tensor."""
+    if not isinstance(tensor, DTensor):
+        return 0
+    mesh = tensor.device_mesh
+    return mesh.get_local_rank("shard") * math.ceil(len(tensor) / mesh.shape[-1])
+
+
 def fill(model: nn.Module, source: Source) -> None:
     """Sets each parameter, sharded or not."""
     for name, parameter in model.named_parameters():
         mine = local(parameter)
-        start = 0
-        if isinstance(parameter, DTensor):
-            mesh = parameter.device_mesh
-            start = mesh.get_local_rank("shard") * math.ceil(len(parameter) / mesh.shape[-1])
+        start = first_row(parameter)
         if len(mine):
             mine.copy_(source(name, parameter.shape, slice(start, start + len(mine))))
 

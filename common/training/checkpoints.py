@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
-import warnings
+import socket
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,18 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..console import is_main, warn
+from ..console import is_main, log, warn
 from ..errors import UserError, differences, one_line
-from ..files import check_version, read_json, sync, write_json
-from ..runtime import ranks
-from ..runtime.fsdp import local
+from ..files import check_version, read_json, write_json
+from ..models.checkpoint_files import write_rows
+from ..models.model_writer import group_into_files
+from ..runtime import host, ranks
+from ..runtime.fsdp import first_row, local
 
 # Version 1 has no least_shift, which is then 1. Version 2 has no follows_init, default_lr, local_start
 # or teacher_contrast.
 FORMAT_VERSION = 3
+COPY_SHARE = 0.75  # of a node's free memory, which a checkpoint's copy may take. Training needs the rest.
 
 
 def _saved(folder: Path) -> list[Path]:
@@ -62,7 +65,9 @@ def _check_readable(path: Path, causes: list[BaseException]) -> None:
 
 
 class Checkpoints:
-    """`folder/step_N/` holds each rank's safetensors file and state.json. DCP's default format is a pickle.
+    """`folder/step_N/` holds each rank's safetensors files and state.json.
+
+    torch.distributed.checkpoint reads them onto any number of ranks. Its own writer would hold three copies.
 
     identity: what a run must share with a checkpoint to resume from it.
     """
@@ -72,17 +77,53 @@ class Checkpoints:
         self._group = dist.new_group(backend="gloo")  # the background's collectives must not mix with training's
         self._pool = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._in_background = True
+        self._replica = mesh.get_local_rank("replicate") if mesh.ndim > 1 else 0
 
     def _checksum(self, state: dict[str, Tensor]) -> tuple[int, bool]:
         """The sum of all bit patterns, which no sharding changes, and whether every value is finite."""
         shards = [local(tensor) for tensor in state.values()]
         sums = torch.stack([torch.stack([s.view(torch.int32).sum(), (~s.isfinite()).sum()]) for s in shards]).sum(0)
-        sums = sums.cpu() * (self.mesh.ndim == 1 or self.mesh.get_local_rank("replicate") == 0)
+        sums = sums.cpu() * (self._replica == 0)
         dist.all_reduce(sums)
         return int(sums[0]), not sums[1]
 
+    def _own_share(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the tensors whose rows this rank writes. Replicas hold the same rows, so they take turns."""
+        replicas = self.mesh.size() // self.mesh.shape[-1]
+        turns = list(state.items())[self._replica :: replicas]
+        return {name: tensor for name, tensor in turns if len(local(tensor))}
+
+    def check_memory(self, state: dict[str, Tensor]) -> None:
+        """Finds out whether each node has room for a copy of its ranks' state. If one has not, saves will block."""
+        own = sum(local(tensor).nbytes for tensor in self._own_share(state).values())
+        everyone = ranks.gather((socket.gethostname(), own, host.free_memory()))
+        for node, free in {node: free for node, _, free in everyone}.items():
+            needed = sum(size for where, size, _ in everyone if where == node)
+            if needed > COPY_SHARE * free:
+                sizes = f"{needed / 2**30:,.1f} GiB of host memory, and {node} has {free / 2**30:,.1f} free"
+                log(f"training will wait while each checkpoint is written, since a copy would take {sizes}")
+                self._in_background = False
+                return
+
+    def _write_files(self, draft: Path, pieces: dict[str, tuple[int, Tensor]]) -> None:
+        """Takes the pieces out as it goes, which frees them. It fails on all ranks or on none."""
+        failure = ""
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            files = group_into_files({name: rows.nbytes for name, (_, rows) in pieces.items()}) if pieces else []
+            for i, names in enumerate(files, start=1):
+                file = f"shard-{dist.get_rank() + 1:05d}-model-{i:05d}-of-{len(files):05d}.safetensors"
+                write_rows(draft / file, {name: pieces.pop(name) for name in names})
+        except Exception as error:
+            failure = one_line(error)
+        failures = [""] * dist.get_world_size()
+        dist.all_gather_object(failures, failure, group=self._group)
+        for cause in filter(None, failures):
+            raise UserError(f"cannot write a checkpoint in {self.folder} ({cause}): fix that and run again")
+
     def save(self, step: int, state: dict[str, Tensor], extra: dict[str, Any]) -> None:
-        """Returns once the state is copied to host memory."""
+        """Returns once the state is copied to host memory or, if there is no room for that, once it is written."""
         self.wait()
         checksum, finite = self._checksum(state)
         if not finite:
@@ -93,34 +134,29 @@ class Checkpoints:
         if is_main():
             shutil.rmtree(draft, ignore_errors=True)
         ranks.barrier()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # DCP's notes on its own deprecated internals
-            writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
-            written: Any = dcp.async_save(state, storage_writer=writer, process_group=self._group)
+        pieces = {
+            name: (first_row(tensor), local(tensor).to("cpu", copy=True) if self._in_background else local(tensor))
+            for name, tensor in self._own_share(state).items()
+        }
         record = {"format_version": FORMAT_VERSION, "step": step, "checksum": checksum, "identity": self.identity}
 
-        def finish() -> None:
-            written.result()  # by now every rank has written
+        def write() -> None:
+            self._write_files(draft, pieces)
             if is_main():
                 write_json(draft / "state.json", record | extra)
-                sync(draft)
                 draft.rename(self.folder / f"step_{step:09d}")
                 for old in _saved(self.folder)[: -self.keep]:
                     shutil.rmtree(old.rename(draft))  # never half-deleted under its own name
 
-        self._writing = self._pool.submit(finish)
+        self._writing = self._pool.submit(write)
+        if not self._in_background:
+            self.wait()
 
     def wait(self, block: bool = True) -> None:
         """Raises what went wrong in the background."""
         if self._writing and (block or self._writing.done()):
             writing, self._writing = self._writing, None
-            try:
-                writing.result()
-            except dcp.CheckpointException as error:
-                cause = one_line(next(iter(error.failures.values()))[0])
-                raise UserError(
-                    f"cannot write a checkpoint in {self.folder} ({cause}): fix that and run again"
-                ) from error
+            writing.result()
 
     def _candidates(self, last: int | None) -> list[Path]:
         """Newest first. A run that ends before its newest checkpoint can only be one that was saved at its end."""
