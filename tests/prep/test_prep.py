@@ -114,7 +114,7 @@ def test_ranks_array_jobs_and_restarts_give_the_same_shards(tars, t5, tmp_path):
     assert "File too large" in said
     assert not list(out.glob("*.npz"))
     (process,), _results = start_ranks(1, prep, tars, out, t5)
-    wait_for((out / "shard_0000.npz").exists)
+    wait_for(lambda: (out / "shard_0000.npz").exists() and not (out / ".shard_0000.lock").exists())
     workers = psutil.Process(process.pid).children()
     process.kill()
     process.join()
