@@ -24,7 +24,7 @@ from torch import Tensor
 from common import cli
 from common.compat.imports import keep_released_helpers
 from common.console import escape, log, warn
-from common.errors import UserError
+from common.errors import UserError, memory_advice
 from common.export.models import dit_export, unet_export, vae_export
 from common.export.onnx import Export, export_checked
 from common.files import atomic, sweep, write_json
@@ -293,10 +293,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = ranks.pick_device(parsed.pop("device"))
     flags = Flags(**parsed, device=device)
     check_flags(flags)
+    dtype = cli.dtype_name(cli.pick_dtype(flags.dtype, device, half=torch.bfloat16 if flags.dit else torch.float16))
+    ranks.announce(device, dtype if flags.dit or flags.sdxl else "each ONNX file's precision")
     builder = None if flags.export_only else Builder(flags.device, flags.target, flags.workspace_gib, flags.opt_level)
     if flags.dit or flags.sdxl:
-        chosen = cli.pick_dtype(flags.dtype, flags.device, half=torch.bfloat16 if flags.dit else torch.float16)
-        (build_dit if flags.dit else build_sdxl)(flags, builder, cli.dtype_name(chosen))
+        with memory_advice({"lower the largest --batch, --height and --width": True}):
+            (build_dit if flags.dit else build_sdxl)(flags, builder, dtype)
     elif builder and flags.manifest:
         build_manifest(flags, builder)
     elif builder:

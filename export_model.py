@@ -23,6 +23,7 @@ from common.models.descriptions import read_settings
 from common.models.dit_files import Weights
 from common.models.family import Request
 from common.models.stock_family import choose_family
+from common.runtime import ranks
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Flags:
     vae_config: str | None
     t5: str | None
     clip: str | None
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == "auto" else self.dtype
 
 
 def make_parser() -> cli.Parser:
@@ -65,8 +70,7 @@ def open_model(flags: Flags) -> Exported:
     vae = settings.load_vae()
     settings = settings.measured(vae)
     settings.check_fits(config)
-    dtype = cli.DTYPES["bf16" if flags.dtype == "auto" else flags.dtype]
-    return Exported(weights, config, settings, vae, dtype)
+    return Exported(weights, config, settings, vae, cli.DTYPES[flags.precision])
 
 
 @cli.command
@@ -77,6 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{out} is not empty: choose another --out")
     if flags.device == "cuda":
         warn("--device is not applied: an export needs no GPU")
+    ranks.announce(torch.device("cpu"), flags.precision)
     model = open_model(flags)
     check_expressible(model)
     sweep(out)
@@ -85,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         write_transformer(draft / "transformer", model)
         write_parts(draft, model)
         write_card(draft, out.name, model)
-    log(f"the model is in {out}, in {cli.dtype_name(model.dtype)}: its README.md shows how to load it")
+    log(f"the model is in {out}, in {flags.precision}: its README.md shows how to load it")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ Run the same command again to finish an interrupted job, or to take in new files
 import argparse
 import codecs
 import contextlib
+import dataclasses
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -29,7 +30,7 @@ from common.data.captions import CaptionRules, Fields, check_template
 from common.data.fields import CAPTION_FIELDS, EDIT_FIELDS
 from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources, local_folders
 from common.data.table_index import index_table
-from common.errors import UserError, require
+from common.errors import UserError, memory_advice, require
 from common.models import hub
 from common.models.descriptions import read_settings
 from common.models.encoders import DEFAULT_CLIP, DEFAULT_DINO, DEFAULT_T5
@@ -37,7 +38,7 @@ from common.models.vae import DEFAULT_VAE, VAE
 from common.prep.batches import read_batches, start_workers
 from common.prep.claims import Claims
 from common.prep.decoding import Decoder, make_buckets
-from common.prep.encoder import Encoder, encode_all
+from common.prep.encoder import Encoder, encode_all, wanted_dtype
 from common.prep.flags import Flags
 from common.prep.ledger import Cache
 from common.runtime import ranks, slurm
@@ -118,7 +119,7 @@ def make_parser() -> cli.Parser:
     add("--t5-len", type=cli.number(int, 2, 8192), default=32, help="tokens kept of a caption")
     add("--clip-len", type=cli.number(int, 2, 77), default=40, help="CLIP tokens kept of a caption")
     add = parser.add_argument_group("speed").add_argument
-    add("--batch", type=cli.positive, default=128, help="frames encoded together; lower it if memory runs out")
+    add("--batch", type=cli.positive, help="frames encoded together; by default as many as take about 5 GiB")
     add("--prefetch", type=cli.number(int, 0, 256), default=2, help="source shards fetched ahead")
     add("--workers", type=cli.number(int, 1, 512), help="decoding processes; by default a rank's cores, up to 16")
     parser.set_defaults(template=None)  # only --model sets it
@@ -246,9 +247,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         contextlib.closing(start_workers(flags)) as workers,
         ranks.launch(flags.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
     ):
+        ranks.announce(world.device, cli.dtype_name(wanted_dtype(flags, world.device)))
         rules = ranks.on_first(lambda: caption_rules(flags))
         sources, wanted = ranks.on_first(lambda: choose_sources(flags, rules))
         encoder = Encoder(flags, world.device)
+        flags = dataclasses.replace(flags, batch=encoder.batch)
         if flags.model:
             check_other_vae(flags, encoder.vae)
         decoder = make_decoder(flags, encoder.vae, rules)
@@ -265,7 +268,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         mine = pending[world.rank :: world.size]
         while mine:
             batches = read_batches(flags, {i: sources[i] for i in mine}, decoder, world.device, workers, claim)
-            encode_all(prefetch(batches, 1), encoder, cache, len(mine), claims.release)
+            with memory_advice({f"try --batch {encoder.batch // 2}": encoder.batch > 1, "lower --size": True}):
+                encode_all(prefetch(batches, 1), encoder, cache, len(mine), claims.release)
             mine = claims.wait_for_others()
         ranks.barrier()
         seconds = time.perf_counter() - began

@@ -13,7 +13,7 @@ Leaves 00000.png, ... (.mp4 for clips), index.jsonl and a labelled sheet.png. Ru
 is missing. docs/sample-dit.md has the details.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,16 +21,17 @@ from typing import Any
 from common import cli
 from common.compat.imports import keep_released_helpers
 from common.console import warn
-from common.errors import UserError, require
+from common.errors import UserError, memory_advice, require
 from common.models import joyai
 from common.models.descriptions import read_settings
 from common.models.dit_files import Weights, sharding
-from common.models.known import EULER, FAMILIES
+from common.models.known import EULER
 from common.models.settings import DEFAULT_FPS, DEFAULT_GUIDANCE, DEFAULT_STEPS, Settings
 from common.models.tokens import companion_folder
 from common.pixels import to_pil, to_uint8
 from common.runtime import ranks, slurm
-from common.runtime.graphs import Graphed, default_capture, prepare_compiler
+from common.runtime.compiling import can_compile, prepare_compiler
+from common.runtime.graphs import Graphed, default_capture
 from common.runtime.hashes import combine
 from common.runtime.teams import check_team_size, form_teams
 from common.sampling import prompts, redraw
@@ -148,14 +149,12 @@ def open_engine(flags: Flags, folder: Path, world: ranks.World) -> Engine:
 def load(flags: Flags, world: ranks.World) -> DiTPipeline:
     engine = open_engine(flags, flags.engine, world) if flags.engine else None
     dit_dtype = cli.pick_dtype(flags.dit_dtype or flags.dtype, world.device)
-    family = FAMILIES.get(str(read_settings(flags.model).template))
-    vae_dtype = "fp32" if family and family.vae_in_fp32 and flags.dtype == "auto" else flags.dtype
-    pipeline = load_pipeline(
+    return load_pipeline(
         flags.model,
         flags.config,
         device=world.device,
         dit_dtype=dit_dtype,
-        vae_dtype=cli.pick_dtype(flags.vae_dtype or vae_dtype, world.device),
+        vae_dtype=read_settings(flags.model).vae_dtype(flags.vae_dtype or flags.dtype, world.device),
         text_dtype=cli.pick_dtype(flags.text_dtype or flags.dtype, world.device),
         shard=sharding(world.device, dit_dtype, flags.hsdp_shard_dim, flags.cpu_offload) if is_sharded(flags) else None,
         dit=engine,
@@ -163,11 +162,30 @@ def load(flags: Flags, world: ranks.World) -> DiTPipeline:
         lora=flags.lora,
         **{name: getattr(flags, name) for name in ("vae", "vae_config", "t5", "t5_len", "clip", "shift", "editing")},
     )
-    if flags.compile:
-        prepare_compiler()
-        for block in pipeline.blocks:
-            block.compile(fullgraph=True, dynamic=False)
-    return pipeline
+
+
+def compile_blocks(pipeline: DiTPipeline, job: Job) -> None:
+    """Compiles for each shape, except that texts which are not padded to a few lengths share one graph."""
+    prepare_compiler()
+    any_length = any(pipeline.runs_unpadded(request.shape) for request in job.requests)
+    for block in pipeline.blocks:
+        block.compile(fullgraph=True, dynamic=None if any_length else False)
+
+
+def cures_for_weights(flags: Flags, world: ranks.World) -> dict[str, bool]:
+    """Returns the ways to keep fewer weights on a GPU, and whether each is still open."""
+    movable = not (flags.cpu_offload or flags.engine)
+    return {"add --shard": movable and world.size > 1 and not is_sharded(flags), "add --cpu-offload": movable}
+
+
+def cures_for_drawing(flags: Flags, world: ranks.World, job: Job) -> dict[str, bool]:
+    """Returns the ways to draw in less memory, those that keep the pictures first, and whether each is still open."""
+    return {
+        "try --batch 1": flags.batch != 1 and len(job.missing) > 1,
+        **cures_for_weights(flags, world),
+        "lower --frames": any(request.shape[0] > 1 for request in job.requests),
+        "lower --height and --width": True,
+    }
 
 
 def check_job(flags: Flags, job: Job) -> None:
@@ -263,7 +281,7 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
         flags.no_cuda_graph or is_sharded(flags) or flags.cpu_offload or (flags.engine and flags.runtime == "onnx")
     )
     dit = pipeline.dit
-    graphed: dict[Sequence[int], Graphed] = {}  # for the present shape alone, since a job may have thousands
+    graphed: dict[Hashable, Graphed] = {}  # for the present shapes alone, since a job may have thousands
 
     def close_graphs() -> None:
         while graphed:
@@ -271,9 +289,11 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
 
     def draw_batch(team_size: int, batch: list[Request], on_step: Callable[[], object]) -> list[Any]:
         first = batch[0]
-        if first.shape not in graphed:
+        (tokens,) = pipeline.text_encoder.tokenizer.lengths([first.prompt])
+        shapes = (first.shape, pipeline.length_class(tokens, first.shape))
+        if shapes not in graphed:
             close_graphs()
-            pipeline.dit = graphed[first.shape] = Graphed(dit, default_capture(world.device, graphs))
+            pipeline.dit = graphed[shapes] = Graphed(dit, default_capture(world.device, graphs))
         pipeline.team = teams[team_size]
         clips = pipeline(
             [request.prompt for request in batch],
@@ -303,12 +323,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parse_flags(argv)
     requests = read_requests(flags)
     with ranks.launch(flags.device) as world, open_job("sample_dit.py", flags, requests, NOTED.split()) as job:
+        dtype = cli.dtype_name(cli.pick_dtype(flags.dit_dtype or flags.dtype, world.device))
+        ranks.announce(world.device, "the engine's precision" if flags.engine else dtype)
         check_job(flags, job)
-        pipeline = load(flags, world)
+        compiles = flags.compile and can_compile(world.device)
+        with memory_advice(cures_for_weights(flags, world)):
+            pipeline = load(flags, world)
         drawn = [request for request in requests if not request.image]  # an edit's prompt is not cut
         check_prompts(pipeline, list({text for r in drawn for text in (r.prompt, r.negative_prompt or "")}))
         settle(flags, pipeline, job, world)
-        draw(flags, pipeline, job, world)
+        if compiles:
+            compile_blocks(pipeline, job)
+        with memory_advice(cures_for_drawing(flags, world, job)):
+            draw(flags, pipeline, job, world)
 
 
 if __name__ == "__main__":

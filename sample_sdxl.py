@@ -16,14 +16,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 
 from common import cli
 from common.compat.imports import keep_released_helpers
 from common.console import warn
-from common.errors import UserError
+from common.errors import UserError, memory_advice
 from common.pixels import to_pil
 from common.runtime import ranks, slurm
+from common.runtime.compiling import can_compile
 from common.runtime.hashes import combine
 from common.sampling import prompts, redraw
 from common.sampling.inputs import check_own_size
@@ -278,6 +280,17 @@ def draw(flags: Flags, pipes: list[SDXLPipeline], job: Job, world: ranks.World) 
     job.draw(rounds, draw_batch)
 
 
+def memory_cures(flags: Flags) -> dict[str, bool]:
+    """Returns the ways to take less memory on a GPU, and whether each is still open."""
+    return {
+        "try --batch 1": flags.batch > 1,
+        "decode in half precision with --vae madebyollin/sdxl-vae-fp16-fix": not flags.vae,
+        "add --no-cuda-graph": not flags.no_cuda_graph,
+        "spread the picture over more GPUs with torchrun": not flags.engine,
+        "lower --height and --width": True,
+    }
+
+
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
@@ -287,10 +300,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         warn("--strength is not applied: it needs --init-image or --two-pass")
     noted = [*MODEL_FLAGS, *SCHEDULE_FLAGS, *MODE_FLAGS, *CALL_FLAGS, *OTHER_FLAGS.split()]
     with ranks.launch(flags.device) as world, open_job("sample_sdxl.py", flags, requests, noted) as job:
+        dtype = cli.dtype_name(cli.pick_dtype(flags.dtype, world.device, half=torch.float16))
+        ranks.announce(world.device, "the engine's precision" if flags.engine else dtype)
+        flags = replace(flags, compile=flags.compile and can_compile(world.device))
         for i, request in enumerate(requests):
             with naming(request):
                 job.requests[i] = settle_request(flags, request, job)
-        with load(flags) as pipes:
+        with memory_advice(memory_cures(flags)), load(flags) as pipes:
             settle_job(flags, pipes, job)
             draw(flags, pipes, job, world)
 

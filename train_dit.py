@@ -24,6 +24,7 @@ if __name__ == "__main__" or sys.argv[0].endswith("train-dit"):
 
 from common import cli
 from common.compat.imports import keep_released_helpers
+from common.errors import memory_advice
 from common.models.dit import PRESETS
 from common.models.encoders import DEFAULT_DINO
 from common.models.stock_family import choose_family
@@ -32,6 +33,7 @@ from common.sample_logger import TRACKERS
 from common.training.dry_run import print_plan
 from common.training.flags import Flags
 from common.training.loop import save_model, told_to_stop, train
+from common.training.run import Run
 from common.training.setup import open_data, resume, set_up
 from common.training.signals import stop_signals
 
@@ -126,13 +128,36 @@ def parse_flags(argv: Sequence[str] | None) -> Flags:
     return Flags(**vars(parser.parse_args(argv)))
 
 
+def cures_for_weights(flags: Flags, world: ranks.World) -> dict[str, bool]:
+    """Returns the ways to keep fewer weights on a GPU, and whether each is still open."""
+    return {
+        "raise --hsdp-shard-dim": (flags.hsdp_shard_dim or world.size) < world.size and not flags.cpu_offload,
+        "add --cpu-offload": not flags.cpu_offload,
+        "shard the model over more GPUs with torchrun": not flags.cpu_offload,
+    }
+
+
+def cures_for_steps(run: Run) -> dict[str, bool]:
+    """Returns the ways to take less memory in a step, the cheapest first, and whether each is still open."""
+    plan = run.plan
+    return {
+        f"try --micro-batch {plan.micro_batch // 2}": plan.micro_batch > 1,
+        "add --activation-checkpointing": not plan.recompute,
+        "add --reshard-after-forward": not plan.reshard_after_forward,
+        "prepare the data at a smaller --size": plan.micro_batch == 1 and plan.recompute,
+    }
+
+
 def fit(flags: Flags, world: ranks.World, signals: list[int]) -> bool:
     """Returns False if a signal stopped the run."""
     if told_to_stop(signals):
         return False
-    run = set_up(flags, choose_family(flags.init), world, open_data(flags))
+    ranks.announce(world.device, cli.dtype_name(cli.pick_dtype(flags.dtype, world.device)))
+    with memory_advice(cures_for_weights(flags, world)):
+        run = set_up(flags, choose_family(flags.init), world, open_data(flags))
     checkpoints, start = resume(run)
-    finished = train(run, checkpoints, start)
+    with memory_advice(cures_for_steps(run) | cures_for_weights(flags, world)):
+        finished = train(run, checkpoints, start)
     if finished:
         save_model(run)
     return finished

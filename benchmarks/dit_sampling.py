@@ -16,7 +16,8 @@ import torch
 from benchmarks.timing import Turn, race, show
 from common.models.dit import PRESETS, DiT, DiTConfig
 from common.runtime import ranks
-from common.runtime.graphs import Graphed, default_capture, prepare_compiler
+from common.runtime.compiling import prepare_compiler
+from common.runtime.graphs import Graphed, default_capture
 from common.sampling.flow import FlowScheduler
 from common.sampling.shortcuts import Shortcuts
 from common.trt.engines import relative_error

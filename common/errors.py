@@ -53,6 +53,16 @@ def loading(what: str, name: object, flag: str | None = None) -> Iterator[None]:
         raise UserError(f"cannot load the {what} '{name}': {cure} [{one_line(error, 200)}]") from error
 
 
+@contextlib.contextmanager
+def memory_advice(cures: Mapping[str, object]) -> Iterator[None]:
+    """Reports running out of GPU memory with the cures that would help this job: those whose value is true."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        helpful = [cure for cure, helps in cures.items() if helps] or ["use a GPU with more"]
+        raise UserError(f"out of GPU memory: {', or '.join(helpful)} [{one_line(error, 120)}]") from error
+
+
 def _explain_nccl(text: str) -> str:
     cause = " ".join(text.rpartition("Last error:")[2].split())[-400:]  # NCCL gives the cause last
     if "/dev/shm" in cause:
@@ -66,7 +76,7 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, UserError):
         return text
     if isinstance(error, torch.OutOfMemoryError):
-        return f"out of GPU memory: lower the batch or the size, or use more GPUs [{one_line(error, 120)}]"
+        return f"out of GPU memory [{one_line(error, 120)}]"
     refused = getattr(error, "errno", None) == errno.ENOMEM or re.search("DefaultCPUAllocator|bad_alloc", text)
     if isinstance(error, MemoryError) or refused:
         return f"out of host memory: lower the batch, the size or --workers, or ask for more [{one_line(error, 200)}]"

@@ -34,7 +34,7 @@ RELEASED = {
     "exports": ["export.onnx", "export.models:dit_export,unet_export,vae_export"],
     "flow": ["sampling.flow"],
     "fsdp": ["runtime.fsdp", "compat.training:random_weights", "models.dit:ZERO_AT_START"],
-    "graphs": ["runtime.graphs"],
+    "graphs": ["runtime.graphs", "runtime.compiling:prepare_compiler"],
     "linfusion": ["sdxl.linfusion"],
     "manifest": ["trt.manifest"],
     "members": ["data.members", "data.tars:list_tar"],

@@ -85,7 +85,7 @@ def settle_defaults(args: Any, config: DiTConfig, samples: int, world_size: int)
 
 
 def build_model(args: Any, config: DiTConfig, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype) -> nn.ModuleDict:
-    settled: Any = SimpleNamespace(**vars(args) | {"recompute": args.activation_checkpointing})
+    settled: Any = SimpleNamespace(**vars(args) | {"recompute": args.activation_checkpointing, "sizes_vary": False})
     return setup.build_sharded(args, settled, DIT, config, teacher_dim, mesh, dtype)
 
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..sparse import SparseTensor, batch_tensor_to_sparse, patch_grid, sparse_to_batched_tensor
 from .dit_block import EPS, Attention, Block, named
-from .packing import make_packing
+from .packing import Packing, make_packing
+from .tokens import spare_keys
 
 # Modulation and output start at zero, so each block begins as the identity and a new input has no effect.
 ZERO_AT_START = ("bias", "modulate_table", "time_proj.weight", "proj_out.weight", "pooled_embedder.linear_2.weight")
@@ -227,9 +228,19 @@ class DiT(nn.Module):
     ) -> tuple[Tensor, Any]:
         """-> `img` after the last block, and after block `tap` or None. The other arguments are those of `forward`."""
         img, txt, vec, rope, mask, patches = embedded
-        bias = whole_bias = key_bias(mask, img)
-        packing = make_packing(mask, vec, text_runs) if text_runs and mask is not None else None
-        txt = txt if packing is None else packing.pack(txt)
+
+        def mask_beside(img: Tensor, txt: Tensor, packed: bool) -> tuple[Tensor, Tensor | None, Packing | None]:
+            """Pads the text so that it and `img` have a length that suits a mask. Returns txt, its bias and packing."""
+            if mask is None or torch.compiler.is_exporting():  # an engine has kernels of its own
+                return txt, key_bias(mask, img), None
+            padded = F.pad(mask, (0, spare_keys(img.shape[1] + mask.shape[1])))
+            packing = make_packing(padded, vec, text_runs) if text_runs else None
+            if not packed:
+                txt = F.pad(txt, (0, 0, 0, padded.shape[1] - txt.shape[1]))
+                txt = txt if packing is None else packing.pack(txt)
+            return txt, key_bias(padded, img), packing
+
+        txt, bias, packing = mask_beside(img, txt, packed=False)
         tapped = None
         for i, block in enumerate(self.double_blocks):
             if keep is not None and i == self.config.route.start:
@@ -237,11 +248,11 @@ class DiT(nn.Module):
                 rows = keep + torch.arange(len(keep), device=img.device)[:, None] * img.shape[1]
                 img = bypass.select(rows).feats.view(*keep.shape, -1)
                 rope = rope[0, keep]
-                bias = key_bias(mask, img)
+                txt, bias, packing = mask_beside(img, txt, packed=packing is not None)
             if keep is not None and i == self.config.route.stop:
                 img = bypass.put(rows, img.flatten(0, 1)).feats.view_as(embedded.img)
                 rope = embedded.rope
-                bias = whole_bias
+                txt, bias, packing = mask_beside(img, txt, packed=packing is not None)
             img, txt = block(img, txt, vec, rope, bias, packing)
             if i == tap:
                 tapped = img
@@ -268,10 +279,11 @@ class DiT(nn.Module):
     ) -> Any:
         """x (B, C, T, H, W), timestep (B,) = 1000 * sigma, text (B, L, text_dim) -> (B, out_channels, T, H, W).
 
-        mask (B, L) is false on padding. If the model has extra input channels and x lacks them, they count as
-        zeros. keep (B, K) names the tokens that go through the middle blocks. With `features`, the tokens after
-        block `config.tap` are returned too. references are latents (1 or B, C, T, h, w) of any sizes, which follow x
-        as later frames and get no output. blocks stands in for `run_blocks`, without `keep` and `features`.
+        mask (B, L) is false on padding, and without it attention is faster. If the model has extra input channels
+        and x lacks them, they count as zeros. keep (B, K) names the tokens that go through the middle blocks. With
+        `features`, the tokens after block `config.tap` are returned too. references are latents (1 or B, C, T, h, w)
+        of any sizes, which follow x as later frames and get no output. blocks stands in for `run_blocks`, without
+        `keep` and `features`.
         text_runs, from `packing.count_runs`, leaves the text's padding out of all but attention.
         """
         if references and keep is not None:

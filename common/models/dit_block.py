@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from .packing import Packing
 
@@ -110,9 +109,8 @@ def _update(stream: Stream, x: Tensor, attended: Tensor, attn_mod: Modulation, m
 class Block(nn.Module):
     """Picture and text tokens have their own weights and meet in one attention."""
 
-    recompute = False  # activation checkpointing
     attention: Attention = staticmethod(joint_attention)
-    fused: Callable[..., tuple[Tensor, Tensor]] | None = None  # `fused_block.run`, in place of `_run`
+    fused: Callable[..., tuple[Tensor, Tensor]] | None = None  # `fused_block.run`, in place of `forward`
 
     def __init__(self, config: "DiTConfig", last: bool) -> None:
         super().__init__()
@@ -130,9 +128,13 @@ class Block(nn.Module):
     def stream(self, prefix: str) -> Stream:
         return Stream(*(getattr(self, f"{prefix}_{name}") for name in Stream._fields))
 
-    def _run(
+    def forward(
         self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None, packing: Packing | None = None
     ) -> tuple[Tensor, Tensor]:
+        """img (B, N, D), txt (B, L, D), vec (B, 6, D), bias (B, 1, 1, N + L) -> img, txt.
+
+        With a `Packing`, txt is packed.
+        """
         if self.fused is not None:
             return self.fused(self, img, txt, vec, rope, bias, packing)
         img_layers = self.stream("img")
@@ -152,12 +154,3 @@ class Block(nn.Module):
             on_txt = on_txt if packing is None else packing.pack(on_txt)
             txt = _update(txt_layers, txt, on_txt, txt_attn_mod, txt_mlp_mod)
         return img, txt
-
-    def forward(self, *inputs: Any) -> tuple[Tensor, Tensor]:
-        """img (B, N, D), txt (B, L, D), vec (B, 6, D), rope, bias (B, 1, 1, N + L) -> img, txt.
-
-        With a `Packing` after them, txt is packed.
-        """
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self._run, *inputs, use_reentrant=False)
-        return self._run(*inputs)

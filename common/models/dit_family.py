@@ -63,11 +63,6 @@ def _blocks(model: DiT) -> Sequence[nn.Module]:
     return list(model.double_blocks)
 
 
-def _recompute(model: Any) -> None:
-    for block in model.double_blocks:
-        block.recompute = True
-
-
 def _fuse(model: Any) -> None:
     require("triton")
     from . import fused_block
@@ -101,7 +96,6 @@ DIT = Family(
     configure=_configure,
     build=DiT,
     blocks=_blocks,
-    recompute=_recompute,
     load=_load,
     read_settings=read_settings,
     fingerprint=fingerprint,

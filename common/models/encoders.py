@@ -20,6 +20,8 @@ DEFAULT_CLIP = "openai/clip-vit-base-patch32"
 DEFAULT_DINO = "facebook/dinov2-small"
 FINGERPRINT_VALUES = 1 << 16  # of each matrix
 T5_KINDS = ("t5", "mt5", "umt5")
+# What follows the timestep in a model's call: the text's states, its mask or None if nothing is padded, and any others.
+Conditioning = Sequence[Any]
 SELF_FEEDING = ("bart", "mbart", "mvp", "plbart")  # encoder-decoders that make their decoder's input themselves
 
 
@@ -137,11 +139,18 @@ class TextEncoder:
             return ()
         return (self.clip(input_ids=tokens["clip_ids"].to(self.device).long()).pooler_output,)
 
+    def _attention_mask(self, mask: Tensor) -> Tensor:
+        """Gives T5 a finished bias. With a plain mask, transformers waits for the GPU to see if it hides anything."""
+        if self.model.config.model_type not in T5_KINDS:
+            return mask
+        dtype = self.model.dtype
+        return torch.where(mask, 0.0, torch.finfo(dtype).min).to(dtype)[:, None, None]
+
     @torch.no_grad()
     def __call__(self, tokens: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """-> text (B, L, D), mask (B, L) and, with CLIP, pooled (B, P)."""
         ids, mask = tokens["t5_ids"].to(self.device).long(), tokens["t5_mask"].to(self.device).bool()
-        text = self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+        text = self.model(input_ids=ids, attention_mask=self._attention_mask(mask)).last_hidden_state
         start = self.tokenizer.dropped
         return text[:, start:], mask[:, start:], *self._pooled(tokens)
 

@@ -42,10 +42,9 @@ class Family:
     configure: Callable[[Request, Settings | None], Any]
     # (config) -> the model, which is made on the meta device
     build: Callable[[Any], nn.Module]
-    # (model) -> the layers that are sharded and compiled one by one, and whose matrices take Muon
+    # (model) -> the layers that are sharded, recomputed and compiled one by one, and whose matrices take Muon.
+    # Each takes the picture's tokens and the text's as its first two arguments.
     blocks: Callable[[Any], Sequence[nn.Module]]
-    # (model) turns activation checkpointing on
-    recompute: Callable[[Any], None]
     # (model, init or None, seed, device) fills this rank's rows of the weights
     load: Callable[[Any, str | None, int, torch.device], None]
     # (init) -> what those weights say about their VAE, text encoding and shift

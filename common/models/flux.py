@@ -27,7 +27,7 @@ def _encode(pipe: Any, texts: Sequence[str], length: int, device: torch.device) 
 
 
 def _predict(
-    model: Any, share: Share, x: Tensor, timestep: Tensor, text: Tensor, mask: Tensor, pooled: Tensor, *scale: Tensor
+    model: Any, share: Share, x: Tensor, timestep: Tensor, text: Tensor, mask: object, pooled: Tensor, *scale: Tensor
 ) -> Tensor:
     tokens = pack(x)
     axes = (torch.arange(n, device=x.device) for n in (1, x.shape[3] // 2, x.shape[4] // 2))
@@ -75,6 +75,7 @@ FLUX = Published(
     defaults=_defaults,
     encode=_encode,
     predict=_predict,
+    reads_padding=True,
     encoders={"t5": "text_encoder_2", "clip": "text_encoder"},
     original_names=[
         *((rf"transformer_blocks\.(\d+)\.{ours}", rf"double_blocks.\1.{theirs}") for ours, theirs in DOUBLE.items()),

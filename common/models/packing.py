@@ -13,9 +13,14 @@ ALIGNED = 4  # runs, so that matrix products have a multiple of 16 rows
 LEAST_SAVING = 0.02  # of all tokens, below which the copying would cost more
 
 
+def _filler(length: int) -> int:
+    """Returns the tokens that fill a caption's last run. It is never 0, which would be compiled apart."""
+    return RUN - length % RUN
+
+
 def _used(mask: Tensor) -> Tensor:
     """(B, L) -> (B, runs of a caption): those that hold any of it."""
-    return F.pad(mask.bool(), (0, -mask.shape[1] % RUN)).unflatten(1, (-1, RUN)).any(2)
+    return F.pad(mask.bool(), (0, _filler(mask.shape[1]))).unflatten(1, (-1, RUN)).any(2)
 
 
 def count_runs(mask: Tensor, picture_tokens: int) -> int | None:
@@ -35,13 +40,13 @@ class Packing(NamedTuple):
 
     def pack(self, x: Tensor) -> Tensor:
         """(B, L, D) -> (runs, RUN, D)."""
-        whole_runs = F.pad(x, (0, 0, 0, -x.shape[1] % RUN))
+        whole_runs = F.pad(x, (0, 0, 0, _filler(x.shape[1])))
         return whole_runs.reshape(-1, RUN, x.shape[2]).index_select(0, self.places)
 
     def spread(self, x: Tensor) -> Tensor:
         """(runs, RUN, ...) -> (B, L, ...), with zeros where nothing is computed."""
         batch, length = self.mask.shape
-        room = x.new_zeros(batch * ((length + RUN - 1) // RUN), *x.shape[1:])
+        room = x.new_zeros(batch * (length // RUN + 1), *x.shape[1:])
         return room.index_copy(0, self.places, x).view(batch, -1, *x.shape[2:])[:, :length]
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 
 class Sizes(NamedTuple):
@@ -45,9 +46,11 @@ class Published:
     defaults: Callable[[Mapping[str, Any]], dict[str, Any]]
     # (a pipeline with only its text parts, texts, length, device) -> states (B, L, D), mask (B, L), and any others
     encode: Callable[..., tuple[Tensor, ...]]
-    # (model, share, latents (B, C, T, H, W), timestep = 1000 * sigma, *what `encode` gives) -> the velocity
+    # (model, share, latents (B, C, T, H, W), timestep = 1000 * sigma, *what `encode` gives) -> the velocity.
+    # The mask is None if nothing is padded.
     predict: Callable[..., Tensor]
     encoders: Mapping[str, str] = field(default_factory=lambda: {"t5": "text_encoder"})  # the pipeline's folders
+    reads_padding: bool = False  # it was trained to attend to the text's padding, so `predict` ignores the mask
     clips: bool = False
     vae_in_fp32: bool = False  # as its model card loads it
     even_sigmas: bool = True  # whether the pipeline gives its scheduler evenly spaced sigmas to shift
@@ -59,13 +62,15 @@ class Published:
     unsupported: tuple[str, ...] = ()  # entries of model_index.json or the config that mark another model
 
     def velocity(
-        self, model: nn.Module, x: Tensor, timestep: Tensor, *text: Tensor, blocks: Share | None = None
+        self, model: nn.Module, x: Tensor, timestep: Tensor, *text: Tensor | None, blocks: Share | None = None
     ) -> Tensor:
         """`predict`, called as the DiT is: for latents of any size and precision."""
         height, width = x.shape[3:]
         even = F.pad(x, (0, width % 2, 0, height % 2))
         dtype = compute_dtype(model)
-        text = tuple(part.to(dtype) if part.ndim > 1 and part.is_floating_point() else part for part in text)
+        text = tree_map_only(
+            Tensor, lambda part: part.to(dtype) if part.ndim > 1 and part.is_floating_point() else part, text
+        )
         return self.predict(model, blocks or Share(), even.to(dtype), timestep, *text)[..., :height, :width]
 
 

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .published import Published, Share, Sizes, all_of, changing, pack, replacing, unpack
+from .tokens import spare_keys
 
 
 def _sizes(config: Mapping[str, Any]) -> Sizes:
@@ -22,8 +24,11 @@ def _encode(pipe: Any, texts: Sequence[str], length: int, device: torch.device) 
     return states, all_of(states) if mask is None else mask.bool()
 
 
-def _predict(model: Any, share: Share, x: Tensor, timestep: Tensor, text: Tensor, mask: Tensor) -> Tensor:
+def _predict(model: Any, share: Share, x: Tensor, timestep: Tensor, text: Tensor, mask: Tensor | None) -> Tensor:
     tokens = pack(x)
+    if mask is not None:
+        spare = spare_keys(tokens.shape[1] + text.shape[1])
+        text, mask = F.pad(text, (0, 0, 0, spare)), F.pad(mask, (0, spare))
     grids = [[(1, x.shape[3] // 2, x.shape[4] // 2)]]
     rope = [share.cut(part, axis=0) for part in model.pos_embed(grids, x.device, text.shape[1])]
     with (
@@ -35,7 +40,7 @@ def _predict(model: Any, share: Share, x: Tensor, timestep: Tensor, text: Tensor
         (output,) = model(
             hidden_states=share.cut(tokens),
             encoder_hidden_states=share.cut(text),
-            encoder_hidden_states_mask=share.cut(mask),
+            encoder_hidden_states_mask=None if mask is None else share.cut(mask),
             timestep=timestep.to(x.dtype) / 1000,
             img_shapes=grids,
             return_dict=False,

@@ -11,7 +11,7 @@ from typing import Any, Self, get_type_hints
 
 import torch
 
-from ..cli import model_name
+from ..cli import model_name, pick_dtype
 from ..console import warn
 from ..errors import UserError
 from . import joyai
@@ -109,6 +109,11 @@ class Settings(dict[str, Any]):
     def usual_guidance(self) -> float:
         return DEFAULT_GUIDANCE if self.guidance is None else self.guidance
 
+    @property
+    def masks_padding(self) -> bool:
+        """Whether the model is blind to the padding of its text, so that any amount of it gives the same result."""
+        return not (self.template in FAMILIES and FAMILIES[self.template].reads_padding)
+
     def check_frames(self, frames: int) -> None:
         family = FAMILIES.get(str(self.template))
         if frames > 1 and family and not family.clips:
@@ -124,6 +129,11 @@ class Settings(dict[str, Any]):
         if given.get("vae", self.vae) != self.vae and "vae_config" not in given:
             given["vae_config"] = config_to_borrow(given["vae"], self.vae_config or self.vae)
         return self.but(**given)
+
+    def vae_dtype(self, flag: str, device: torch.device) -> torch.dtype:
+        """Returns the precision in which to decode, for a --dtype. "auto" follows the family's model card."""
+        family = FAMILIES.get(str(self.template))
+        return torch.float32 if flag == "auto" and family and family.vae_in_fp32 else pick_dtype(flag, device)
 
     def load_vae(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VAE:
         return VAE.load(str(self.vae), device, dtype, self.vae_config)

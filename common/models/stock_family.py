@@ -105,7 +105,6 @@ def as_family(name: str) -> Family:
         configure=functools.partial(_configure, family),
         build=_build,
         blocks=functools.partial(_blocks, family),
-        recompute=lambda model: model.enable_gradient_checkpointing(),
         load=_load,
         read_settings=read_settings,
         fingerprint=fingerprint,

@@ -40,6 +40,16 @@ def round_length(tokens: int) -> int:
     return power * 3 // 4 if 16 < tokens <= power * 3 // 4 else power
 
 
+def spare_keys(keys: int) -> int:
+    """Returns how many more masked keys make a length that every attention kernel of a GPU takes with a mask.
+
+    Compiled, the memory-efficient kernel needs a multiple of 8. cuDNN's can give NaN gradients at 64 over a multiple
+    of 128 (pytorch/pytorch#196678).
+    """
+    spare = -keys % 8
+    return spare + 8 if (keys + spare) % 128 == 64 else spare
+
+
 class Tokens(NamedTuple):
     ids: np.ndarray  # (N, length) int64
     mask: np.ndarray  # (N, length) bool

@@ -87,8 +87,11 @@ class VAE:
         return frames.unflatten(0, (len(x), -1)).transpose(1, 2).float()
 
     @torch.no_grad()
-    def encode(self, pixels: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """The posterior's mean or, with a generator, a sample of it; normalised."""
+    def encode(self, pixels: Tensor, generator: torch.Generator | None = None, at_once: int | None = None) -> Tensor:
+        """The posterior's mean or, with a generator, a sample of it; normalised.
+
+        at_once: the most frames that a picture VAE takes together, since one clip may have more than fit.
+        """
         self.latent_shape(*pixels.shape[2:])
         if self.model is None:
             return pixels.float()
@@ -99,7 +102,7 @@ class VAE:
                 out = out.mode() if generator is None else out.sample(generator)
             return F.pixel_unshuffle(out, self.fold) if self.fold > 1 else out
 
-        return (self._run(mean, pixels) - self._mean) * self._scale
+        return (self._run(mean, pixels, at_once) - self._mean) * self._scale
 
     @torch.no_grad()
     def decode(self, latents: Tensor, decoder: Any = None) -> Tensor:

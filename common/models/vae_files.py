@@ -146,8 +146,8 @@ def load_autoencoder(name: str, dtype: torch.dtype, config: str | None = None) -
     with loading("VAE", name, "--vae"):
         path = _locate(name, weights=True)
         if hub.is_weights_file(path):
-            model = _load_file(path, read_config(config or name))
-            return torch.nn.Module.to(model, safe_dtype(model.config, dtype))
+            own = read_config(config or name)
+            return torch.nn.Module.to(_load_file(path, own), safe_dtype(own, dtype))
         own = read_config(name)
         model = _load_folder(name, path, own["_class_name"], safe_dtype(own, dtype))
     if config:
@@ -159,4 +159,6 @@ def load_autoencoder(name: str, dtype: torch.dtype, config: str | None = None) -
 
 
 def safe_dtype(config: Any, dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype == torch.float16 and config.get("force_upcast") else dtype
+    """Returns fp32 in place of fp16 for a VAE that its config marks so, and for Wan's, whose makers run it in fp32."""
+    marked = config.get("force_upcast") or config.get("_class_name") == "AutoencoderKLWan"
+    return torch.float32 if dtype == torch.float16 and marked else dtype

@@ -23,7 +23,7 @@ def _encode(pipe: Any, texts: Sequence[str], length: int, device: torch.device) 
     return states, all_of(states)  # it attends to the zeros that pad them too
 
 
-def _predict(model: Any, share: Share, x: Tensor, timestep: Tensor, text: Tensor, mask: Tensor) -> Tensor:
+def _predict(model: Any, share: Share, x: Tensor, timestep: Tensor, text: Tensor, mask: object) -> Tensor:
     """Every rank has the whole text, which only cross-attention reads."""
     tokens = x[:, 0, :, ::2, ::2].flatten(1)  # (B, N), for their number
     with (
@@ -46,6 +46,7 @@ WAN = Published(
     defaults=_defaults,
     encode=_encode,
     predict=_predict,
+    reads_padding=True,
     clips=True,
     vae_in_fp32=True,
     even_sigmas=False,

@@ -140,7 +140,7 @@ def read_batches(
                 continue
             shape = _shape(item, decoder)
             if shape not in filling:
-                room = allocate((max(flags.batch // shape[0], 1), *shape), device)
+                room = allocate((max((flags.batch or 1) // shape[0], 1), *shape), device)
                 filling[shape] = Batch(index, report, room, earlier=earlier)
             if filling[shape].add(item):
                 yield filling.pop(shape)

@@ -28,18 +28,34 @@ from .ledger import Cache
 from .report import Report
 
 LATENTS = ("latents", "reference_latents")
+BATCH_BYTES = 2**23  # of one channel of a batch's pixels. SDXL's VAE needs about 640 times as much.
+LARGEST_BATCH = 128
+
+
+def wanted_dtype(flags: Flags, device: torch.device) -> torch.dtype:
+    """Returns fp16 on a GPU by default, which rounds the latents less than bf16 would."""
+    return cli.pick_dtype(flags.dtype, device, half=torch.float16)
+
+
+def default_batch(size: int, dtype: torch.dtype) -> int:
+    """Returns the frames to encode together. The GPU has no say, so that every machine forms the same batches."""
+    return min(max(BATCH_BYTES // (size**2 * dtype.itemsize), 1), LARGEST_BATCH)
 
 
 class Encoder:
     """The models, and a batch's way through them: `start` queues the GPU's work and `finish` collects it."""
 
     def __init__(self, flags: Flags, device: torch.device) -> None:
-        dtype = cli.pick_dtype(flags.dtype, device, half=torch.float16)
+        dtype = wanted_dtype(flags, device)
         self.t5 = Settings(t5=flags.t5, t5_len=flags.t5_len, template=flags.template).load_tokenizer()
         check_text_encoder(flags.t5, flags.t5_len)
         self.device = device
         self.vae = VAE.load(flags.vae, device, dtype, flags.vae_config)
         self.vae.latent_shape(flags.frames, flags.size, flags.size)
+        vae_dtype = self.vae.model.dtype if self.vae.model else dtype
+        if vae_dtype != dtype:
+            log(f"the VAE runs in {cli.dtype_name(vae_dtype)}, since it is not made for {cli.dtype_name(dtype)}")
+        self.batch = flags.batch or default_batch(flags.size, vae_dtype)
         self.clip = None if flags.clip == "none" else Tokenizer(flags.clip, flags.clip_len)
         self.teacher = Teacher(flags.dino, device, dtype) if flags.dino else None
         self.grouped = flags.buckets or flags.frames > 1
@@ -57,7 +73,7 @@ class Encoder:
         if self.pairs:
             pixels, references = pixels.split(1, dim=2)
             arrays["reference_latents"] = self.vae.encode(references)
-        arrays["latents"] = self.vae.encode(pixels)
+        arrays["latents"] = self.vae.encode(pixels, at_once=self.batch)
         if self.teacher:
             grid = patch_grid(arrays["latents"].shape[3:], self.vae.patch)[1:]
             arrays["dino"] = self.teacher(pixels[:, :, :: self.vae.temporal], grid)

@@ -47,7 +47,7 @@ class Flags:
     clip_len: int
     dino: str | None
 
-    batch: int
+    batch: int | None  # None until the VAE is known
     prefetch: int
     workers: int | None
 

@@ -1,9 +1,6 @@
 """CUDA-graph replay of a denoiser, for both samplers."""
 
-import os
-import socket
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +8,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UserError, one_line
-from .ranks import on_several_nodes
 
 Replay = Callable[[], object]
 Capture = Callable[[Callable[[], Tensor]], tuple[Replay, Tensor]]
@@ -77,15 +73,3 @@ class Graphed:
         if self.graphs and torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.graphs.clear()
-
-
-def prepare_compiler() -> None:
-    """Keeps compiled kernels where they outlive a reboot, and lets one function meet many shapes."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "diffusion-stages" / "inductor"
-    if "SLURM_JOB_ID" in os.environ or on_several_nodes():
-        cache /= socket.gethostname()  # in a shared home, nodes would replace files that others have open
-    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
-    if not chosen or Path(chosen).name.startswith("torchinductor_"):  # importing torch sets that default, in /tmp
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-    torch._dynamo.config.recompile_limit = 256
-    torch._dynamo.config.accumulated_recompile_limit = 2048

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,9 +14,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ..console import warn_from_any_rank
+from ..console import log, warn_from_any_rank
 from ..errors import UserError, explain, one_line
-from . import slurm
+from . import host, slurm
 
 T = TypeVar("T")
 
@@ -27,20 +28,43 @@ class World:
     device: torch.device
 
 
+@contextlib.contextmanager
+def _starting_cuda() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        cure = "install PyTorch's CUDA build"
+        if torch.version.cuda:
+            cure = f"this PyTorch needs a free GPU and a driver for CUDA {torch.version.cuda}, so check nvidia-smi"
+        raise UserError(f"CUDA does not start: {cure}, or use --device cpu [{one_line(error)}]") from error
+
+
 def pick_device(name: str = "auto") -> torch.device:
-    """This rank's device, made current."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise UserError("--device cuda, but PyTorch sees no GPU: check the driver, or use --device cpu")
+    """Returns this rank's device, and makes it current. "auto" takes the CPU only where there is no GPU to use."""
+    with warnings.catch_warnings(action="ignore"):  # the refusal below gives the cause
+        if name == "cpu" or (name == "auto" and not (torch.cuda.is_available() or host.has_nvidia_device())):
+            return torch.device("cpu")
+    with _starting_cuda():
+        torch.cuda.init()
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", device.index + 1))
     gpus = torch.cuda.device_count()
     if ranks > gpus:
         cure = "lower --nproc-per-node or Slurm's tasks, or use --device cpu"
         raise UserError(f"{ranks} ranks on a node with {gpus} GPUs: {cure}")
-    torch.cuda.set_device(device)
+    with _starting_cuda():
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device)  # a build may have no kernels for an old GPU
     return device
+
+
+def announce(device: torch.device, precision: str) -> None:
+    """Prints a script's first line, so that nobody waits for a run that is on the wrong device."""
+    name = "the CPU"
+    if device.type == "cuda":
+        name = f"{torch.cuda.get_device_name(device)} ({torch.cuda.mem_get_info(device)[1] / 2**30:.0f} GiB)"
+    _, size = position()
+    log(f"running on {name} in {precision}" + (f", with {size} ranks" if size > 1 else ""))
 
 
 def own_cores() -> int:
@@ -59,15 +83,15 @@ def _warn_of_loopback() -> None:
     """gloo tells its peers the address of this host's name, which Debian's /etc/hosts makes 127.0.1.1."""
     if "GLOO_SOCKET_IFNAME" in os.environ or not on_several_nodes() or os.environ.get("LOCAL_RANK", "0") != "0":
         return
-    host = socket.gethostname()
+    node = socket.gethostname()
     try:
-        address = socket.gethostbyname(host)
+        address = socket.gethostbyname(node)
     except OSError:
         address = "127.0.0.1"  # which gloo then takes
     if address.startswith("127."):
         interfaces = ", ".join(name for name in psutil.net_if_addrs() if name != "lo")
         cure = f"set GLOO_SOCKET_IFNAME to the interface that joins the nodes ({interfaces})"
-        warn_from_any_rank(f"{host} will listen on {address}, which no other node can reach: {cure}")
+        warn_from_any_rank(f"{node} will listen on {address}, which no other node can reach: {cure}")
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from ..runtime import ranks
 from ..trt.engines import Engine
 from ..trt.ranges import Span
 from .jobs import Job
-from .pipeline import DiTPipeline, length_class
+from .pipeline import DiTPipeline
 from .prompts import SamplerFlags
 from .requests import Request
 from .rounds import Round, group_by, plan_rounds
@@ -57,7 +57,7 @@ def plan(flags: SamplerFlags, pipeline: DiTPipeline, job: Job, world: ranks.Worl
 
     def kind_of(number: int) -> Kind:
         request = job.request(number)
-        return Kind(request._replace(prompt="", seed=0), length_class(tokens[request.prompt]))
+        return Kind(request._replace(prompt="", seed=0), pipeline.length_class(tokens[request.prompt], request.shape))
 
     # With --shard, the teams of a round must call the model equally often.
     alike = collections.defaultdict(list)
@@ -66,7 +66,7 @@ def plan(flags: SamplerFlags, pipeline: DiTPipeline, job: Job, world: ranks.Worl
         longest = max(negative, *(tokens[job.request(number).prompt] for number in numbers))
         references = [job.inputs.seen[path] for path in request.image]
         limit = flags.batch or default_batch(pipeline, request.shape, references, longest)
-        calls = (prompt_class == length_class(negative), request.strength)
+        calls = (prompt_class == pipeline.length_class(negative, request.shape), request.strength)
         alike[calls if sharded else ()].append((numbers, limit))
     rounds = [each for groups in alike.values() for each in plan_rounds(groups, world.size, team_sizes)]
 

@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..models.encoders import Conditioning
 from ..runtime.teams import Team
 from .guidance import Branches
 from .sequence import SharedBlocks
 
-Prompts = Sequence[Sequence[Tensor]]  # for each branch, what follows the timestep in a call
+Prompts = Sequence[Conditioning]  # one for each branch
 
 
 def prompted(model: Callable[..., Tensor], prompts: Prompts, apart: bool = False) -> Branches:
     """`model` under each of `prompts`. They share one call, unless `apart`; their lengths may then differ."""
-    calls = prompts if apart else [[torch.cat(parts) for parts in zip(*prompts)]]
+    calls: Prompts = prompts if apart else [[None if parts[0] is None else torch.cat(parts) for parts in zip(*prompts)]]
 
     def branches(x: Tensor, sigma: float, step: int) -> list[Tensor]:
         predictions: list[Tensor] = []

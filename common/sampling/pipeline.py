@@ -1,6 +1,7 @@
 """A DiT with its VAE, text encoder and scheduler: prompts and reference pictures in, pixels out."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..errors import UserError
 from ..media.pictures import read_picture
 from ..models import joyai
 from ..models.dit_files import Weights
-from ..models.encoders import TextEncoder
+from ..models.encoders import Conditioning, TextEncoder
 from ..models.settings import Settings
 from ..models.tokens import round_length
 from ..models.vae import TILE_ABOVE, VAE
@@ -31,11 +32,7 @@ from .prompts import MAX_SIDE, draw_noise, make_generators
 from .shortcuts import Shortcuts
 
 Picture = Image.Image | str | Path
-
-
-def length_class(tokens: int) -> int:
-    """Texts of one class are padded to one length and run together. Beside a picture's tokens, that costs little."""
-    return round_length(tokens) // 128
+FILLS_A_GPU = 2**23  # tokens times width of a picture that gains little from a batch: Qwen-Image from 840 px
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -177,7 +174,7 @@ class DiTPipeline:
         unit = self.vae.spatial
         latent_shape = self.vae.latent_shape(frames, _round_up(height, unit), _round_up(width, unit))
         noise = draw_noise(latent_shape, make_generators(seeds)).to(self.text_encoder.device)
-        text, negative, apart = self._condition(prompts, negative_prompt, pictures)
+        text, negative, apart = self._condition(prompts, negative_prompt, pictures, shape)
         model = self.dit
         if pictures:
             model = functools.partial(model, references=[self._encode_reference(picture) for picture in pictures])
@@ -217,24 +214,43 @@ class DiTPipeline:
         length = max(_round_up(tokens, 64), self.padded_length(1))
         return max(min(length, self.text_lengths[1]), tokens) if self.text_lengths else length
 
+    def runs_unpadded(self, shape: Sequence[int]) -> bool:
+        """Returns whether texts keep their own lengths at this size.
+
+        Padding needs a mask, which rules out flash attention. It pays only for small pictures, by letting more of
+        them share a batch and a graph.
+        """
+        if not (self.blocks and self.settings.masks_padding):
+            return False
+        frames, height, width = shape
+        cells = (1 + (frames - 1) // self.vae.temporal) * height * width // self.vae.spatial**2
+        return cells // math.prod(self.config.patch_size) * self.config.hidden_size >= FILLS_A_GPU
+
+    def length_class(self, tokens: int, shape: Sequence[int]) -> int:
+        """Returns a number that texts share if they may run together, padded to one length."""
+        return tokens if self.runs_unpadded(shape) else round_length(tokens) // 128
+
     def _condition(
-        self, prompts: Sequence[str], negative: str, pictures: Sequence[Image.Image]
-    ) -> tuple[list[Tensor], list[Tensor], bool]:
-        """What follows the timestep in a model call, for each branch of guidance, and whether the two run apart."""
+        self, prompts: Sequence[str], negative: str, pictures: Sequence[Image.Image], shape: Sequence[int]
+    ) -> tuple[Conditioning, Conditioning, bool]:
+        """Returns the conditioning of each branch of guidance, and whether the two run apart."""
         distinct = list(dict.fromkeys([negative, *prompts]))
         states, mask, *pooled = self.text_encoder.encode(distinct, pictures)
         counts = mask.sum(1).tolist()
 
-        def select(rows: list[int], alongside: list[int]) -> list[Tensor]:
-            longest = max(counts[row] for row in rows + alongside)
-            length = self._edit_length(longest) if pictures else self.padded_length(longest)
+        def select(rows: list[int], alongside: list[int]) -> Conditioning:
+            sizes = [counts[row] for row in rows + alongside]
+            length = max(sizes)
+            if not self.runs_unpadded(shape):
+                length = self._edit_length(length) if pictures else self.padded_length(length)
             spare = length - mask.shape[1]  # a negative amount crops
-            return [F.pad(states[rows], (0, 0, 0, spare)), F.pad(mask[rows], (0, spare)), *(p[rows] for p in pooled)]
+            masked = min(sizes) < length or self.text_lengths  # an engine always takes a mask
+            own_mask = F.pad(mask[rows], (0, spare)) if masked else None
+            return [F.pad(states[rows], (0, 0, 0, spare)), own_mask, *(part[rows] for part in pooled)]
 
         rows = [distinct.index(prompt) for prompt in prompts]
         negative_rows = [0] * len(prompts)
-        lengths = self.text_encoder.tokenizer.lengths(distinct)
-        apart = length_class(lengths[0]) != length_class(max(lengths[row] for row in rows))
-        if apart:
+        classes = [self.length_class(tokens, shape) for tokens in self.text_encoder.tokenizer.lengths(distinct)]
+        if classes[0] != max(classes[row] for row in rows):
             return select(rows, []), select(negative_rows, []), True
         return select(rows, negative_rows), select(negative_rows, rows), False

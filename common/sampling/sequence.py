@@ -16,6 +16,7 @@ from torch import Tensor
 from ..models.dit import DiT, Embedded
 from ..models.dit_block import QKV, joint_attention
 from ..models.published import Share, replacing
+from ..models.tokens import spare_keys
 from ..runtime.teams import Team
 
 
@@ -33,7 +34,15 @@ def _key_bias(streams: Sequence[tuple[Tensor, Tensor | None]], count: int) -> Te
     for tokens, mask in streams:
         bias = tokens.new_zeros(tokens.shape[:2])
         shares.append(_shares(bias if mask is None else bias.masked_fill(~mask.bool(), -math.inf), count, -math.inf))
-    return torch.cat(shares, dim=2).flatten(1)[:, None, None]
+    bias = torch.cat(shares, dim=2).flatten(1)
+    return F.pad(bias, (0, spare_keys(bias.shape[1])), value=-math.inf)[:, None, None]
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """Attends over (B, heads, tokens, d), with as many spare keys as `_key_bias` has added."""
+    if bias is not None and bias.shape[3] > k.shape[2]:
+        k, v = (F.pad(x, (0, 0, 0, bias.shape[3] - x.shape[2])) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, bias)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -50,14 +59,14 @@ def _gather_keys(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Ten
     q = _joined([stream.q for stream in streams]).transpose(1, 2)  # (B, heads, n, d)
     everyone = team.gather(_tokens_first([stream[1:] for stream in streams])).flatten(0, 1)
     k, v = everyone.permute(2, 1, 3, 0, 4)  # each (B, heads, ranks * n, d)
-    return F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+    return _attention(q, k, v, bias).transpose(1, 2).flatten(2)
 
 
 def _trade_heads(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Tensor:
     """A rank takes all tokens of some heads, and hands the results back (Ulysses, arXiv 2309.14509)."""
     by_heads = _tokens_first(streams).unflatten(3, (team.size, -1)).movedim(3, 0)  # (ranks, n, B, 3, h, d)
     q, k, v = team.trade(by_heads).flatten(0, 1).permute(2, 1, 3, 0, 4)  # each (B, h, ranks * n, d)
-    attended = F.scaled_dot_product_attention(q, k, v, bias)
+    attended = _attention(q, k, v, bias)
     by_tokens = attended.permute(2, 0, 1, 3).unflatten(0, (team.size, -1))  # (ranks, n, B, h, d)
     return team.trade(by_tokens).permute(2, 1, 0, 3, 4).flatten(2)
 

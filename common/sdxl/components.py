@@ -13,7 +13,7 @@ from ..console import warn
 from ..errors import UserError
 from ..models.vae import VAE
 from ..models.vae_files import safe_dtype
-from ..runtime.graphs import prepare_compiler
+from ..runtime.compiling import can_compile, prepare_compiler
 from .call import Call, Text
 from .conditions import encode_text
 from .controlnet import check_controlnet
@@ -102,7 +102,7 @@ class Components(Lifetime, LoraMethods):
 
     def _uncompiled(self, model: Any) -> Any:
         """A script's `torch.compile(...)` asks for what `compile=True` does."""
-        if hasattr(model, "_orig_mod"):
+        if hasattr(model, "_orig_mod") and can_compile(self.device):
             prepare_compiler()
             self.options = dataclasses.replace(self.options, compile=True)
         self._release_graphs()

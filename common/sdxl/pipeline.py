@@ -21,7 +21,7 @@ from ..errors import UserError
 from ..models.vae import TILE_ABOVE
 from ..pixels import to_pil
 from ..runtime import ranks
-from ..runtime.graphs import prepare_compiler
+from ..runtime.compiling import can_compile, prepare_compiler
 from ..runtime.teams import check_team_size, form_teams
 from ..sampling.prompts import MAX_SIDE, draw_noise, make_generators
 from ..sampling.shortcuts import Shortcuts
@@ -62,7 +62,8 @@ class SDXLPipeline(Components):
     ) -> None:
         """`stock` is a diffusers StableDiffusionXLPipeline, whose modules are moved and tuned in place."""
         self.stock = stock
-        self.options = options or Options()
+        options = options or Options()
+        self.options = dataclasses.replace(options, compile=options.compile and can_compile(world.device))
         self.team = form_teams(self.options.ranks_per_picture or world.size)
         self.world = ranks.World(self.team.rank, self.team.size, world.device)  # this rank's place in its team
         self.engines = engines or {}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..cli import model_name, pick_dtype
+from ..cli import model_name
 from ..console import is_main, log, progress, warn, warn_from_any_rank
 from ..errors import UserError, explain, one_line
 from ..models.dit_files import Weights
@@ -35,7 +35,7 @@ PROGRESS = "loss {loss:.4f}, {samples_per_second:,.1f} samples/s, {memory_gib:.1
 def preview_vae(run: Run) -> VAE | None:
     if run.flags.preview_every and is_main():
         try:
-            return run.settings.load_vae(run.world.device, pick_dtype(run.flags.dtype, run.world.device))
+            return run.settings.load_vae(run.world.device, run.settings.vae_dtype(run.flags.dtype, run.world.device))
         except Exception as error:
             warn(f"training without previews: {explain(error) or one_line(error)}")
     return None

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..data.dataset import Dataset
-from ..models.encoders import TextEncoder
+from ..models.encoders import Conditioning, TextEncoder
 from ..models.family import Config
 from ..models.packing import count_runs
 from ..sampling.flow import FlowScheduler
@@ -71,7 +71,7 @@ class Objective:
         self.flow = flow
         self.predict = predict
         self.texts = texts
-        self.prompts: list[Sequence[Tensor]] = []  # for previews, encoded: the negative one, and then the others
+        self.prompts: list[Conditioning] = []  # for previews, encoded: the negative one, and then the others
         self.teacher_contrast = False  # whether the teacher's features go through `with_contrast`
         self.empty = encoder.tokenize([""])
         self._table: tuple[Tensor, ...] = ()
@@ -107,7 +107,6 @@ class Objective:
         parts = [self.encoder(dict(zip(tokens, chunk))) for chunk in chunks]
         text, mask, *pooled = (torch.cat(part) for part in zip(*parts))
         used = int(mask.any(0).nonzero().max()) + 1
-        used += -used % 8 * text.is_cuda  # attention kernels want aligned lengths
         self._table = (text[:, :used], mask[:, :used], *pooled)
         self._table_masks = self._table[1].cpu()
 
@@ -162,13 +161,14 @@ class Objective:
         if keep:
             batch["keep"] = torch.from_numpy(np.stack(keep))
         batch |= self._captions(ids, stored, dropout < recipe.caption_dropout)
-        mask = self._mask(batch) if recipe.packs else None
-        if mask is not None:
+        mask = self._mask(batch)
+        batch["unpadded"] = mask is not None and bool(mask.all())
+        if mask is not None and recipe.packs:
             batch["text_runs"] = count_runs(mask, tokens)
         return batch
 
     def _mask(self, batch: Batch) -> Tensor | None:
-        """The text's, on the host. None if the captions are yet to be encoded."""
+        """The text's, on the host. None if the captions are yet to be encoded, or `Texts` has found no padding."""
         if self.texts:
             return batch["text"][1] if "text" in batch else None
         if self._table:
@@ -179,10 +179,11 @@ class Objective:
         """The model's argument for an edit."""
         return {"references": [batch["reference_latents"].float()]} if "reference_latents" in batch else {}
 
-    def text(self, batch: Batch) -> Sequence[Tensor]:
+    def text(self, batch: Batch) -> Conditioning:
         if self.texts:
             return self.texts.states(batch)
-        return [part[batch["rows"]] for part in self._table] if self._table else self.encoder(batch)
+        states, mask, *pooled = [part[batch["rows"]] for part in self._table] if self._table else self.encoder(batch)
+        return [states, None if batch.get("unpadded") else mask, *pooled]
 
     def _misalignment(self, projected: Tensor, batch: Batch) -> Tensor:
         """(B,): one minus the mean cosine between the model's projected tokens (B, K, D) and the teacher's."""

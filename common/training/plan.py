@@ -31,10 +31,15 @@ class Plan:
     repa: float
     compile: bool
     recompute: bool
+    sizes_vary: bool = False  # whether the buckets differ in their number of tokens
 
 
 def _given(value: T | None, default: T) -> T:
     return default if value is None else value
+
+
+def wants_compiling(flags: Flags, on_gpu: bool) -> bool:
+    return _given(flags.compile, on_gpu)
 
 
 def repa_weight(flags: Flags, has_teacher: bool) -> float:
@@ -88,7 +93,7 @@ def make_plan(
         val_samples=held_out(flags, samples),
         reshard_after_forward=_given(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),
         repa=repa_weight(flags, has_teacher and family.aligns),
-        compile=_given(flags.compile, on_gpu),
+        compile=wants_compiling(flags, on_gpu),
         recompute=flags.activation_checkpointing or frugal,
     )
 

@@ -30,9 +30,9 @@ class Judge:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._dtype = pick_dtype(run.flags.dtype, run.world.device)
-        self._teacher = Teacher(str(run.flags.quality), run.world.device, self._dtype)
-        self._vae = run.settings.load_vae(run.world.device, self._dtype)
+        device = run.world.device
+        self._teacher = Teacher(str(run.flags.quality), device, pick_dtype(run.flags.dtype, device))
+        self._vae = run.settings.load_vae(device, run.settings.vae_dtype(run.flags.dtype, device))
 
     def _features(self, latents: Tensor) -> Tensor:
         pixels = (self._vae.decode(latent[None]).clamp(-1, 1) for latent in latents)

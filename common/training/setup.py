@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,14 +20,14 @@ from ..data.index import open_shards
 from ..data.mix import DataSet, read_sets
 from ..data.order import Order
 from ..data.shards import Shard
-from ..errors import UserError
+from ..errors import UserError, memory_advice
 from ..models.dit_files import Weights
 from ..models.encoders import TextEncoder, check_teacher
 from ..models.family import Config, Family, Request
 from ..models.lora_weights import LORA_FILE
 from ..models.settings import Settings
-from ..runtime import fsdp, ranks
-from ..runtime.graphs import prepare_compiler
+from ..runtime import fsdp, host, ranks
+from ..runtime.compiling import can_compile, wrap_blocks
 from ..runtime.ranks import World, own_cores
 from ..sampling.stock_flow import make_flow
 from . import fp8, lora
@@ -35,11 +36,11 @@ from .flags import Flags
 from .lasting import Lasting
 from .objective import DENOISER, REPA_HEAD, Objective, Recipe, repa_head
 from .optimizer import Optimizer, block_matrices
-from .plan import Plan, held_out, make_plan
+from .plan import Plan, held_out, make_plan, wants_compiling
 from .previews import previewed
 from .run import Run
 from .settings import check_captions, check_encoder, choose_settings, recorded_by_init
-from .texts import Texts
+from .texts import Texts, encode_alone
 
 
 def configure(flags: Flags, family: Family, settings: Settings | None, local: bool) -> Config:
@@ -62,12 +63,7 @@ def build_on_meta(
         fp8.convert(blocks, emulate=mesh.device_type == "cpu")
     if flags.fused_kernels and family.fuse:
         family.fuse(model[DENOISER])
-    if plan.recompute:
-        family.recompute(model[DENOISER])
-    if plan.compile:
-        prepare_compiler()
-        for block in blocks:
-            block.compile(fullgraph=True)
+    wrap_blocks(blocks, plan.recompute, plan.compile, plan.sizes_vary)
     for name, part in model.items():
         inner = blocks if name == DENOISER else []
         fsdp.shard(part, inner, mesh, dtype, plan.reshard_after_forward, flags.cpu_offload, flags.pin_memory)
@@ -137,7 +133,7 @@ def _make_objective(
     if flags.preview_prompt:
         pictures = texts.pictures(int(previewed(order)[0])) if texts else []
         prompts = (settings.negative_prompt or "", *flags.preview_prompt)
-        objective.prompts = [encoder.encode([text], pictures) for text in prompts]
+        objective.prompts = [encode_alone(encoder, text, pictures) for text in prompts]
     if not (texts or settings.template):
         return objective
     if objective.needs_encoder:
@@ -189,6 +185,9 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     if flags.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+    compiles = wants_compiling(flags, world.device.type == "cuda") and all(ranks.gather(can_compile(world.device)))
+    if flags.fused_kernels and world.device.type == "cuda" and (problem := host.why_not_compile(world.device)):
+        raise UserError(f"--fused-kernels can't be built, because {problem}")
     dataset = dataset or Dataset(data_sets(flags))
     if flags.lora_rank:
         lora.check_base(str(flags.init))
@@ -214,13 +213,15 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
         has_teacher=bool(settings.dino_dim) and not dataset.edits,
         on_gpu=world.device.type == "cuda",
     )
+    plan = dataclasses.replace(plan, compile=compiles, sizes_vary=len(set(map(math.prod, dataset.buckets))) > 1)
     dtype = pick_dtype(flags.dtype, world.device)
     mesh = fsdp.make_mesh(world, flags.hsdp_shard_dim)
 
-    encoder = family.load_text_encoder(settings, config, world.device, dtype)
-    check_encoder(start, encoder)
-    settings = settings.but(text_digest=encoder.fingerprint())
-    objective = _make_objective(flags, family, order, dataset, settings, config, encoder)
+    with memory_advice({"use a GPU that can hold the whole text encoder": True}):
+        encoder = family.load_text_encoder(settings, config, world.device, dtype)
+        check_encoder(start, encoder)
+        settings = settings.but(text_digest=encoder.fingerprint())
+        objective = _make_objective(flags, family, order, dataset, settings, config, encoder)
     objective.teacher_contrast = lasting.teacher_contrast
     # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
     packs = family.packs and not (flags.deterministic and plan.compile)
@@ -264,6 +265,7 @@ def resume(run: Run) -> tuple[Checkpoints, int]:
     """The run's checkpoints, and the step of the one that was restored."""
     out = Path(run.flags.out)
     checkpoints = Checkpoints(out / "checkpoints", run.optimizer.mesh, _identity(run), run.flags.keep)
+    checkpoints.check_memory(run.optimizer.state_dict())
     record = checkpoints.restore(run.optimizer.state_dict(), run.flags.steps, run.flags.new_data)
     if record is None:
         for result in filter(Path.exists, (out / "model", out / LORA_FILE)):

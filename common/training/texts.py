@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.dataset import Dataset
-from ..models.encoders import TextEncoder
+from ..models.encoders import Conditioning, TextEncoder
 from ..models.tokens import round_length
 
 KEPT_BYTES = 4 << 30  # on each rank's host
@@ -20,15 +20,27 @@ Encoded = tuple[Tensor, ...]  # one text's states (L, D), mask (L,), and any poo
 Key = tuple[str, int | None]  # a caption, and the sample whose reference goes with it
 
 
-def _stack(texts: Sequence[Encoded], limit: int) -> list[Tensor]:
-    """Padded to one of few lengths, since a compiled model meets each anew."""
+def _stack(texts: Sequence[Encoded], limit: int) -> Conditioning:
+    """Makes a batch. Texts of one length need no mask, and others are padded to one of a few lengths."""
     states, masks, *pooled = zip(*texts)
     longest = max(map(len, masks))
+    if min(map(len, masks)) == longest:
+        return [torch.stack(states), None, *map(torch.stack, pooled)]
     length = max(min(round_length(longest), limit), longest + -longest % 64 * (longest > limit))
     padded = [
         pad_sequence([*rows, rows[0].new_zeros(length, *rows[0].shape[1:])], True)[:-1] for rows in (states, masks)
     ]
     return [*padded, *map(torch.stack, pooled)]
+
+
+def _without_padding(encoded: Sequence[Tensor]) -> list[Encoded]:
+    """Splits what an encoder gives into its texts, with one wait for the device. The padding is on the right."""
+    lengths = encoded[1].sum(1).tolist()
+    return [(states[:n], mask[:n], *pooled) for n, states, mask, *pooled in zip(lengths, *encoded)]
+
+
+def encode_alone(encoder: TextEncoder, text: str, pictures: Sequence[Image.Image]) -> Conditioning:
+    return _stack(_without_padding(encoder.encode([text], pictures)), encoder.tokenizer.length)
 
 
 class Texts:
@@ -58,9 +70,7 @@ class Texts:
 
     def _encode(self, key: Key) -> Encoded:
         caption, sample = key
-        pictures = self.pictures(sample)
-        states, mask, *pooled = (part[0] for part in self._encoder.encode([caption], pictures))
-        return states[mask], mask[mask], *pooled
+        return _without_padding(self._encoder.encode([caption], self.pictures(sample)))[0]
 
     def _encode_ahead(self, uncaptioned: np.ndarray) -> None:
         everyone = np.arange(len(self._dataset))
@@ -68,7 +78,7 @@ class Texts:
         keys |= dict.fromkeys(self._keys(uncaptioned, [""] * len(uncaptioned)))
         size = 0
         for count, key in enumerate(keys, start=1):
-            self._kept[key] = tuple(part.cpu() for part in self._encode(key))
+            self._kept[key] = tuple(part.to("cpu", copy=True) for part in self._encode(key))
             size += self._kept[key][0].nbytes
             if count >= min(16, len(keys)) and size / count * len(keys) > KEPT_BYTES:
                 self._kept = {}
@@ -81,12 +91,11 @@ class Texts:
             return {"text": _stack([self._kept[key] for key in keys], self._encoder.tokenizer.length)}
         return {"texts": keys}
 
-    def states(self, batch: dict[str, Any]) -> Sequence[Tensor]:
+    def states(self, batch: dict[str, Any]) -> Conditioning:
         if "text" in batch:
             return batch["text"]
         keys = batch["texts"]
         if self._dataset.edits:
             return _stack([self._encode(key) for key in keys], self._encoder.tokenizer.length)
-        states, mask, *pooled = self._encoder.encode([caption for caption, _ in keys])
-        texts = [(row[kept], kept[kept], *others) for row, kept, *others in zip(states, mask, *pooled)]
+        texts = _without_padding(self._encoder.encode([caption for caption, _ in keys]))
         return _stack(texts, self._encoder.tokenizer.length)

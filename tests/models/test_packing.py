@@ -46,7 +46,7 @@ def test_one_long_caption_costs_the_others_nothing_in_the_blocks_layers(dit):
     def layer_flops(lengths):
         mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         with FlopCounterMode(display=False) as counter:
-            dit(*dit_inputs(len(lengths), length=max(lengths)), mask, text_runs=count_runs(mask, 6))
+            dit(*dit_inputs(len(lengths), (1, 4, 8), max(lengths)), mask, text_runs=count_runs(mask, 8))
         counts = counter.get_flop_counts()["DiT.double_blocks.0"]
         return sum(count for operation, count in counts.items() if "attention" not in str(operation))
 

@@ -63,7 +63,6 @@ POINTWISE = Family(
     configure=lambda request, settings: Shape(settings.channels),
     build=Pointwise,
     blocks=lambda model: list(model.stack),
-    recompute=lambda model: None,
     load=lambda model, init, seed, device: fsdp.fill(model, fsdp.seeded_weights(seed, device)),
     read_settings=lambda init: Settings(),
     fingerprint=str,
