@@ -125,6 +125,12 @@ def is_sharded(flags: Flags) -> bool:
     return bool(flags.shard or flags.hsdp_shard_dim)
 
 
+def uses_graphs(flags: Flags) -> bool:
+    """FSDP's gathers and ONNX Runtime's host calls can't be captured."""
+    on_host = flags.engine and flags.runtime == "onnx"
+    return not (flags.no_cuda_graph or is_sharded(flags) or flags.cpu_offload or on_host)
+
+
 def open_engine(flags: Flags, folder: Path, world: ranks.World) -> Engine:
     for flag in ("shard", "hsdp_shard_dim", "cpu_offload", "compile"):
         if getattr(flags, flag):
@@ -183,6 +189,7 @@ def cures_for_drawing(flags: Flags, world: ranks.World, job: Job) -> dict[str, b
     return {
         "try --batch 1": flags.batch != 1 and len(job.missing) > 1,
         **cures_for_weights(flags, world),
+        "add --no-cuda-graph": uses_graphs(flags),
         "lower --frames": any(request.shape[0] > 1 for request in job.requests),
         "lower --height and --width": True,
     }
@@ -276,10 +283,6 @@ def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) ->
 def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
     rounds = plan(flags, pipeline, job, world, is_sharded(flags))
     teams = {size: form_teams(size) for size in sorted({each.team_size for each in rounds})}
-    # FSDP's gathers and ONNX Runtime's host calls can't be captured.
-    graphs = not (
-        flags.no_cuda_graph or is_sharded(flags) or flags.cpu_offload or (flags.engine and flags.runtime == "onnx")
-    )
     dit = pipeline.dit
     graphed: dict[Hashable, Graphed] = {}  # for the present shapes alone, since a job may have thousands
 
@@ -293,7 +296,7 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
         shapes = (first.shape, pipeline.length_class(tokens, first.shape))
         if shapes not in graphed:
             close_graphs()
-            pipeline.dit = graphed[shapes] = Graphed(dit, default_capture(world.device, graphs))
+            pipeline.dit = graphed[shapes] = Graphed(dit, default_capture(world.device, uses_graphs(flags)))
         pipeline.team = teams[team_size]
         clips = pipeline(
             [request.prompt for request in batch],

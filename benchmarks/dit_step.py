@@ -7,7 +7,6 @@ Ours includes loading, the text encoder (flan-t5-base's shape), clipping and the
 
 import contextlib
 import dataclasses
-import gc
 import statistics
 import sys
 import tempfile
@@ -21,7 +20,7 @@ import torch
 from diffusers import JoyImageEditTransformer3DModel
 
 import train_dit
-from benchmarks.timing import Turn, race, show
+from benchmarks.timing import Turn, race, release, show
 from common.models.dit import DiTConfig
 from common.models.dit_family import DIT
 from common.runtime import ranks
@@ -86,13 +85,6 @@ def peer(config: DiTConfig, batch: int, micro: int, device: torch.device) -> flo
         optimizer.zero_grad()
 
     return race({"peer": step}, 5)["peer"]
-
-
-def release() -> None:
-    gc.collect()
-    if GPU:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
 
 
 def measure(turn: Turn = contextlib.nullcontext, extra: Sequence[str] = ()) -> dict[str, Any]:

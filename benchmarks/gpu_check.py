@@ -1,4 +1,4 @@
-"""The GPU tests and benchmarks: offline, on random weights, planned for 10 minutes on an 80 GB GPU, 16 cores.
+"""The GPU tests and benchmarks: offline, on random weights, for an 80 GB GPU, 16 cores and 30 GB of free disk.
 
     python -m benchmarks.gpu_check [--report FILE] [--only PART ...]
 
@@ -24,7 +24,9 @@ PARTS = {
     "prep": "benchmarks.prep_speed:measure_gpu",
     "train": "benchmarks.dit_step:measure",
     "dit": "benchmarks.dit_sampling:measure",
-    "joyai": "benchmarks.joyai_one_device:measure",  # last: it needs the memory that the others hold while they wait
+    # These come last, since they need the memory that the others hold while they wait.
+    "flux": "benchmarks.flux_one_device:measure",
+    "joyai": "benchmarks.joyai_one_device:measure",
 }
 
 

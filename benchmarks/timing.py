@@ -1,6 +1,7 @@
 """Timing rivals in turns, so that a drifting machine treats them alike."""
 
 import contextlib
+import gc
 import json
 import statistics
 import time
@@ -26,6 +27,14 @@ def race(
                 torch.cuda.synchronize()
             seconds[name].append(clock() - began)
     return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def release() -> None:
+    """Frees what the last rival held on the GPU, and forgets its peak."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def show(results: Any) -> None:

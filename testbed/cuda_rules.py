@@ -5,6 +5,7 @@ Each storage carries a mark that says where it would be. `pretend_gpu` makes Pyt
 
 import collections
 import contextlib
+import gc
 import math
 import os
 import sys
@@ -30,6 +31,7 @@ aten = torch.ops.aten
 READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2, aten.unique_dim}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 COPIES = {aten.copy_, aten._foreach_copy_}
+PROJECT = os.path.dirname(os.path.dirname(__file__))
 NOT_CALLERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(__file__), "<")
 
 
@@ -38,6 +40,16 @@ class AttentionCall(NamedTuple):
     keys: int
     masked: bool
     caller: str
+
+
+class Record(NamedTuple):
+    """What happened on the GPU over some time."""
+
+    waits: collections.Counter[str]  # by their kind and line
+    attention: collections.Counter[AttentionCall]
+    replays: int
+    gpu_bytes: int  # at the peak
+    pinned_bytes: int
 
 
 class _ThreadState(threading.local):
@@ -61,7 +73,7 @@ def _caller() -> str:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(NOT_CALLERS):
         frame = frame.f_back
-    return f"{os.path.relpath(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{os.path.relpath(frame.f_code.co_filename, PROJECT)}:{frame.f_lineno}"
 
 
 def _is_dense(x: Tensor) -> bool:
@@ -85,6 +97,15 @@ class Gpu:
         self.replays = 0
         self.generators: dict[int, torch.Generator] = {}  # those on the GPU, by their address in C++
         self.thread = _ThreadState()
+
+    def take_record(self) -> Record:
+        """Returns what has happened since the last call, and starts counting anew."""
+        record = Record(self.waits, self.attention, self.replays, self.memory.peak, self.pinned.peak)
+        self.waits, self.attention, self.replays = collections.Counter(), collections.Counter(), 0
+        gc.collect()
+        for tally in (self.memory, self.pinned):
+            tally.peak = tally.alive
+        return record
 
     def refuse(self, what: str) -> NoReturn:
         self.faults.append(f"{what} at {_caller()}")

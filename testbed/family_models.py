@@ -49,6 +49,27 @@ def flux(dev: bool = True, **shape: Any) -> Any:
     return _finish(pipe)
 
 
+def full_size_flux(t5_layers: int = 24) -> Any:
+    """FLUX.1 dev's shapes, in bf16 on the default device. The weights are as initialised, which keeps it stable."""
+    torch.manual_seed(0)
+    t5 = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
+    clip = models.clip_config(768, 768)
+    clip.update({"intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12})
+    latents = {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False}
+    with models.default_dtype(torch.bfloat16):
+        pipe = diffusers.FluxPipeline(
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+            vae=models.sdxl_vae("full", scaling_factor=0.3611, shift_factor=0.1159, **latents),
+            text_encoder=transformers.CLIPTextModel(clip).eval(),
+            tokenizer=models.clip_tokenizer(),
+            text_encoder_2=transformers.T5EncoderModel(transformers.T5Config(num_layers=t5_layers, **t5)).eval(),
+            tokenizer_2=models.word_tokenizer(),
+            transformer=diffusers.FluxTransformer2DModel(guidance_embeds=True).eval(),
+        )
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
 def qwen_image() -> Any:
     torch.manual_seed(0)
     template = diffusers.QwenImagePipeline(*[None] * 5).prompt_template_encode

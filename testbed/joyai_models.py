@@ -19,7 +19,7 @@ from common.models.settings import Settings
 from common.models.vae import VAE
 from common.sampling.flow import FlowScheduler
 from common.sampling.pipeline import DiTPipeline
-from testbed.models import WORDS
+from testbed.models import WORDS, default_dtype
 
 # The published configs, and the same shrunk. A tiny VAE keeps the published depth, which Wan's own key names assume.
 SIZES: dict[str, dict[str, dict[str, Any]]] = {
@@ -111,12 +111,8 @@ def joyai(size: str, plus: bool = False, tokenizer: Any = None) -> Any:
 
 def in_bf16(size: str, device: torch.device, plus: bool = False) -> Any:
     """`joyai`, made on `device` in bf16: in fp32 the full size would not fit on one GPU."""
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        with device:
-            return joyai(size, plus)
-    finally:
-        torch.set_default_dtype(torch.float32)
+    with default_dtype(torch.bfloat16), device:
+        return joyai(size, plus)
 
 
 def share_weights(pipe: Any, folder: Path) -> DiTPipeline:
@@ -134,7 +130,8 @@ def share_weights(pipe: Any, folder: Path) -> DiTPipeline:
         dit = DiT(DiTConfig(**{name: pipe.transformer.config[name] for name in names}))
     dit.load_state_dict(_original_dit(pipe), assign=True)
     encoder = SharedEncoder(str(folder), settings.t5_len, None, 0, pipe.device, pipe.dtype)
-    return DiTPipeline(VAE(pipe.vae), encoder, FlowScheduler.for_model(dit.config, settings), dit, settings)
+    flow = FlowScheduler.for_model(dit.config, settings)
+    return DiTPipeline(VAE(pipe.vae), encoder, flow, dit, settings, config=dit.config, blocks=list(dit.double_blocks))
 
 
 def _original_dit(pipe: Any) -> dict[str, Tensor]:

@@ -1,6 +1,8 @@
 """Random-weight models of the real classes, made offline, for the tests, the benchmarks and the demo."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,15 @@ SDXL_SIZES: dict[str, tuple[Any, ...]] = {
     "small": ((32, 64, 128), 2, (1, 2, 4), (1, 2, 4), 128, (16, 32, 32, 32)),
     "full": ((320, 640, 1280), 2, (1, 2, 10), (5, 10, 20), 2048, (128, 256, 512, 512)),
 }
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def word_tokenizer(words: str = WORDS) -> Any:

@@ -30,7 +30,7 @@ import transformers.modeling_utils  # noqa: F401
 from torch import Tensor
 from torch.utils._device import _device_constructors
 
-from testbed.cuda_rules import Gpu, Place, Strict, place_of
+from testbed.cuda_rules import Gpu, Place, Record, Strict, place_of
 from testbed.recorder import Recorder
 
 RAW: Any = torch._C.TensorBase  # has the methods of Tensor as they were before the patches
@@ -230,11 +230,17 @@ def _patch_cuda(gpu: Gpu, own_device: torch.device) -> None:
 
 def _patch_libraries(gpu: Gpu) -> None:
     """Keeps the parts of torch that would go to a real GPU behind Python's back on the CPU."""
-    join, fused, start_thread = dist.init_process_group, torch._fused_adamw_, threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+    join, finish, fused = dist.init_process_group, dist.Work.wait, torch._fused_adamw_
+    start_thread = vars(threading.Thread)["_bootstrap_inner"]
 
     def fused_adamw(*args: Any, grad_scale: Tensor | None = None, **options: Any) -> None:
         """Its caller has moved the scale to the device that C++ reports, which is the CPU."""
         fused(*args, grad_scale=grad_scale if grad_scale is None else gpu.mark(grad_scale, None), **options)
+
+    def finish_collective(work: Any, *timeout: Any) -> bool:
+        """gloo copies out of buffers of its own here, which NCCL does not."""
+        with gpu.placing(None):
+            return finish(work, *timeout)
 
     def strict_thread(thread: threading.Thread) -> None:
         with Strict(gpu):
@@ -244,6 +250,7 @@ def _patch_libraries(gpu: Gpu) -> None:
     vars(dist)["init_process_group"] = lambda backend, **options: join("gloo", **options)
     vars(torch.onnx)["export"] = mock.patch("torch.cuda.is_available", lambda: False)(torch.onnx.export)
     vars(torch)["_fused_adamw_"] = fused_adamw
+    dist.Work.wait = finish_collective  # type: ignore[assignment, method-assign]
     threading.Thread._bootstrap_inner = strict_thread  # type: ignore[attr-defined]
 
 
@@ -263,13 +270,13 @@ def pretend_gpu(gib: float = DEFAULT_GIB) -> Iterator[Gpu]:
         raise RuntimeError(f"CUDA would have refused: {'; '.join(gpu.faults)}")
 
 
-def describe(gpu: Gpu) -> list[str]:
-    lines = [f"{count:,} waits: {where}" for where, count in gpu.waits.most_common()]
-    for call, count in gpu.attention.most_common():
+def describe(record: Record) -> list[str]:
+    lines = [f"{count:,} waits: {where}" for where, count in record.waits.most_common()]
+    for call, count in record.attention.most_common():
         mask = "masked" if call.masked else "unmasked"
         lines.append(f"{count:,} attentions: {call.keys} {mask} keys in {call.dtype} at {call.caller}")
-    peaks = f"{gpu.memory.peak:,} bytes on the GPU and {gpu.pinned.peak:,} pinned"
-    return [*lines, f"{gpu.replays:,} graph replays; at most {peaks}"]
+    peaks = f"{record.gpu_bytes:,} bytes on the GPU and {record.pinned_bytes:,} pinned"
+    return [*lines, f"{record.replays:,} graph replays; at most {peaks}"]
 
 
 def main() -> None:
@@ -284,7 +291,7 @@ def main() -> None:
         try:
             runpy.run_path(sys.argv[0], run_name="__main__")
         finally:
-            for line in describe(gpu) if os.environ.get("RANK", "0") == "0" else ():
+            for line in describe(gpu.take_record()) if os.environ.get("RANK", "0") == "0" else ():
                 print(f"pretend-gpu: {line}", file=sys.stderr)
 
 

@@ -33,6 +33,7 @@ import train_dit
 from common.errors import UserError
 from common.models.dit import DiTConfig, key_bias
 from common.models.dit_block import Block
+from common.runtime import ranks
 from common.trt.engines import relative_error
 from testbed.local_ranks import start_ranks
 from testbed.models import WORDS
@@ -354,3 +355,21 @@ def compare_fused_block(
         other.compile(fullgraph=True)
     found = results(other, dtype, device)
     return {name: error(found[name], value) for name, value in results(plain, torch.float32, "cpu").items()}
+
+
+def on_pretend_gpu(folder, commands):
+    """For `run_ranks`: what each command did on the pretended GPU. A refusal of CUDA's fails it."""
+    from testbed.pretend_gpu import pretend_gpu
+
+    os.chdir(folder)
+    records = []
+    with pretend_gpu() as gpu, ranks.launch():
+        for script, flags in commands:
+            importlib.import_module(script).main(shlex.split(flags))
+            records.append(gpu.take_record())
+    return records
+
+
+def extra_waits(short, long):
+    """The waits of a longer run that a shorter one has not, by their kind and file."""
+    return {re.sub(r":\d+", "", where): count for where, count in (long.waits - short.waits).items()}

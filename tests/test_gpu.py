@@ -6,8 +6,10 @@ import torch
 from diffusers import StableDiffusionXLPipeline
 
 import build_trt
+import prep_latents
 import sample_dit
 import sample_sdxl
+import train_dit
 from common.runtime import ranks
 from common.runtime.graphs import Graphed, default_capture
 from common.sdxl.pipeline import SDXLPipeline
@@ -147,6 +149,23 @@ def test_joyai_under_graphs_and_offloaded_equals_the_cpu(edit, joyai, tmp_path):
     for name, flags in {"graph": "", "offload": "--cpu-offload"}.items():
         run_ranks(1, sample, f"{job} {flags} --out {tmp_path / name}")
         assert np.abs(pngs(tmp_path / name) - pngs(tmp_path / "cpu")).max() <= 1
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen-image", "wan"])
+def test_a_familys_compiled_lora_and_its_picture_follow_the_cpu(name, families, tmp_path):
+    model, pictures = families(name), write_pictures(tmp_path / "src", [(64, 64), (48, 96)] * 2)
+    call(prep_latents, f"--model {model} --src {pictures} --size 64 --buckets --out {tmp_path}/data")
+    flags = f"--init {model} --data {tmp_path}/data --lora-rank 2 --steps 4 --activation-checkpointing --dtype fp32"
+    job = f"--model {tmp_path}/cuda --prompt cat --height 32 --width 48 --frames 1 --steps 4 --dtype fp32"
+    for device in ("cuda", "cpu"):
+        run_ranks(1, train_with, f"{flags} --device {device} --out {tmp_path / device}")
+        run_ranks(1, sample, f"{job} --device {device} --out {tmp_path / device}/drawn")
+    assert metric(tmp_path / "cuda") == pytest.approx(metric(tmp_path / "cpu"), rel=1e-2)
+    assert np.abs(pngs(tmp_path / "cuda/drawn") - pngs(tmp_path / "cpu/drawn")).max() <= 1
+
+
+def train_with(flags):
+    call(train_dit, flags)
 
 
 def test_prep_on_a_gpu_equals_the_cpu(t5, vae, dino, tmp_path):

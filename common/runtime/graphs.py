@@ -63,6 +63,8 @@ class Graphed:
             tensors, options = tree_map_only(Tensor, Tensor.clone, (tensors, options))
             try:
                 replay, output = self.capture(lambda: self.function(*tensors, **options))
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError as error:
                 raise UserError(f"CUDA graph capture failed: run with --no-cuda-graph [{one_line(error)}]") from error
             self.graphs[key] = tree_leaves((tensors, options)), replay, output

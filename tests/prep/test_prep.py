@@ -13,19 +13,23 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.data.dataset import Dataset
 from common.data.fields import CAPTION_FIELDS
 from common.data.members import list_folder
 from common.data.pairing import pair
 from common.errors import UserError
 from common.models.vae import VAE
 from common.prep.decoding import Decoder, decode_all, make_buckets
+from common.prep.encoder import default_batch
 from common.runtime.workers import Workers
 from testbed import models
+from testbed.counting import FusedAttention, Memory
 from testbed.local_ranks import run_ranks, start_ranks
 from tests.helpers import (
     PNG,
     encoded,
     error,
+    on_pretend_gpu,
     picture,
     prep,
     refusal,
@@ -36,6 +40,7 @@ from tests.helpers import (
     write_files,
     write_pictures,
     write_tar,
+    write_video,
 )
 
 
@@ -179,3 +184,31 @@ def test_refusals(t5, sdxl, tmp_path, capsys):
     assert prep(table, tmp_path / "out", t5, "--caption-field words").captions == {"a": "cat"}
     with pytest.raises(UserError, match="4k"):
         VAE(wan()).encode(torch.zeros(1, 3, 4, 8, 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("size", [256, 512, 1024])
+def test_the_default_batch_takes_about_5_gib_in_sdxls_vae(size, dtype):
+    with torch.device("meta"):
+        vae = VAE(torch.nn.Module.to(models.sdxl_vae("full"), dtype))
+        pixels = torch.empty(default_batch(size, dtype), 3, 1, size, size)
+    with FusedAttention(), Memory() as memory:
+        vae.encode(pixels)
+    assert 4 < memory.peak / 2**30 < 5.5
+
+
+def test_on_a_gpu_wans_vae_stays_in_fp32_and_a_long_clip_is_encoded_in_parts(families, t5, vae, tmp_path):
+    write_video(tmp_path / "src/a.mp4", [np.asarray(picture(i, 64, 64)) for i in range(17)])
+    plain = f"--src src --size 64 --frames 17 --t5 {t5} --clip none --vae {vae}"
+    commands = {
+        "gpu": f"--src src --size 32 --frames 5 --model {families('wan')}",
+        "cpu": f"--src src --size 32 --frames 5 --model {families('wan')} --device cpu",
+        "whole": f"{plain} --batch 17",
+        "parts": f"{plain} --batch 2",
+    }
+    jobs = [("prep_latents", f"{flags} --out {name}") for name, flags in commands.items()]
+    ((on_gpu, _, whole, parts),) = run_ranks(1, on_pretend_gpu, tmp_path, jobs)
+    latents = {name: Dataset(tmp_path / name).read(np.arange(1), ["latents"])["latents"] for name in commands}
+    assert {call.dtype for call in on_gpu.attention} == {torch.float32}
+    assert np.array_equal(latents["gpu"], latents["cpu"]) and error(latents["parts"], latents["whole"]) < 1e-3
+    assert parts.gpu_bytes < 0.7 * whole.gpu_bytes

@@ -1,9 +1,13 @@
 """Training: any split equals one process, and a resumed run equals an uninterrupted one."""
 
+import contextlib
+import io
 import json
 import os
+import re
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +15,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import train_dit
+from common.models import model_writer
 from common.models.dit_family import DIT
-from common.runtime import ranks
+from common.runtime import fsdp, host, ranks
 from common.sampling import load_pipeline
+from common.training.checkpoints import Checkpoints
 from common.training.objective import Objective
 from common.training.setup import set_up
 from testbed.local_ranks import run_ranks, start_ranks
@@ -224,3 +230,52 @@ def test_dry_run_plans_the_16b_model(capsys):
     said = capsys.readouterr().out
     assert "16,263,675,968 parameters" in said and "8 replicas of 8 shards" in said and "4 micro-batches of 4" in said
     assert f"{16_263_675_968 * 20 / 8 / 2**30:.1f} GiB weights" in said
+
+
+def resident_bytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def host_memory_of_a_save(out, free):
+    """Returns how many copies of a 128 MiB state a save holds at its peak, and whether it is whole on return."""
+    host.free_memory = lambda: free
+    with ranks.launch("cpu") as world:
+        state = {f"ema.dit.{i}": torch.full((2**10, 2**8), float(i)) for i in range(128)}
+        checkpoints = Checkpoints(out, fsdp.make_mesh(world), {}, keep=1)
+        checkpoints.check_memory(state)
+        Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+        before = resident_bytes("VmRSS")
+        checkpoints.save(1, state, {})
+        blocked = (out / "step_000000001").exists()
+        state["ema.dit.127"].zero_()  # as the next step would
+        checkpoints.wait()
+        copies = (resident_bytes("VmHWM") - before) / 2**27
+        assert checkpoints.restore(state)["step"] == 1
+        assert all(bool((tensor == i).all()) for i, tensor in enumerate(state.values()))
+    return copies, blocked
+
+
+def test_a_checkpoint_takes_its_size_once_or_nothing_if_that_does_not_fit(tmp_path):
+    ((copies, _),) = run_ranks(1, host_memory_of_a_save, tmp_path / "roomy", 2**28)
+    assert copies < 1.2
+    ((copies, blocked),) = run_ranks(1, host_memory_of_a_save, tmp_path / "tight", 2**27)
+    assert copies < 0.2 and blocked
+
+
+def train_with_little_memory(latents, out, flags):
+    host.free_memory = lambda: 1000 if ranks.position()[0] == 3 else 2**40
+    model_writer.FILE_BYTES = 100_000
+    with contextlib.redirect_stdout(io.StringIO()) as said:
+        train(latents, out, flags)
+    return said.getvalue()
+
+
+def test_replicas_share_the_writing_of_a_checkpoint_in_several_files(latents, whole, tmp_path):
+    said, *_ = run_ranks(4, train_with_little_memory, latents, tmp_path / "four", f"{EVERYTHING} --hsdp-shard-dim 2")
+    assert said.count("training will wait while each checkpoint is written") == 1
+    files, alone = (list(out.glob("checkpoints/step_*6/*.safetensors")) for out in (tmp_path / "four", whole))
+    assert len({file.name[:11] for file in files}) == 4 < len(files)
+    values = [sum(tensor.numel() for file in each for tensor in load_file(file).values()) for each in (files, alone)]
+    assert values[0] == values[1]
+    train(latents, resumed := interrupted(tmp_path / "four", tmp_path / "one"), EVERYTHING)
+    assert metric(resumed) == pytest.approx(metric(whole), rel=1e-4)

@@ -1,0 +1,72 @@
+"""What the sampler's start spends on a LoRA and on the weights' digest, for one FLUX.1 block of each kind in bf16.
+
+    python -m benchmarks.model_start
+
+The floor of a merge is a copy of each weight into fp32 and back, with one addmm_ of rank 16 between. Times are
+CPU-seconds on one thread, and are scaled to the whole model by its parameters.
+"""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.timing import race, show
+from common.models.dit_files import Weights
+from common.models.flux import FLUX
+from common.models.stock_family import stock_config
+from common.runtime.hashes import CLOCK_TICK
+from testbed.models import default_dtype
+
+RANK = 16
+FLUX_PARAMETERS = 11.9e9
+
+
+@torch.no_grad()
+def measure(folder: Path) -> dict[str, Any]:
+    with default_dtype(torch.bfloat16):
+        model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1)
+    model.save_pretrained(folder / "model")
+    factors = {
+        name: (torch.randn(layer.out_features, RANK) / 100, torch.randn(RANK, layer.in_features) / 100)
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear) and "blocks" in name and "norm" not in name
+    }
+    tensors = {f"transformer.{name}.lora_{half}.weight": x for name in factors for half, x in zip("BA", factors[name])}
+    save_file(tensors, folder / "lora.safetensors")
+    weights = Weights(folder / "model", [folder / "lora.safetensors"])
+    targets = {name: parameter for name, parameter in model.named_parameters() if "blocks" in name}
+
+    def ours() -> None:
+        for name, target in targets.items():
+            target.copy_(weights.read(name, slice(None)))
+
+    def floor() -> None:
+        stored = load_file(weights.files[0])
+        for name, target in targets.items():
+            pair = factors.get(name.removesuffix(".weight"))
+            target.copy_(stored[name].float().addmm_(*pair) if pair else stored[name])
+
+    def digest() -> None:
+        weights.digest(stock_config(FLUX, model.config))
+
+    time.sleep(CLOCK_TICK)
+    seconds = race({"merge": ours, "floor": floor}, 5, time.process_time)
+    merging = {
+        name: value * FLUX_PARAMETERS / sum(map(torch.numel, targets.values())) for name, value in seconds.items()
+    }
+    digests = race({"first digest": digest, "later digest": digest}, 1, time.process_time)
+    digests["first digest"] *= FLUX_PARAMETERS / model.num_parameters()
+    return merging | {"merge over floor": seconds["merge"] / seconds["floor"]} | digests
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        show(measure(Path(scratch)))
