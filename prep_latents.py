@@ -1,7 +1,7 @@
 """Encodes captioned pictures or videos into latent shards for train_dit.py.
 
     python prep_latents.py --src photos/ --out latents
-    python prep_latents.py --src photos/ --model jdopensource/JoyAI-Image-Edit-Diffusers --size 1024 --batch 4
+    python prep_latents.py --src photos/ --model jdopensource/JoyAI-Image-Edit-Diffusers --size 1024
     python prep_latents.py --src animals/ --caption 'a photo of a {folder}' --out latents
     python prep_latents.py --src after/ --references before/ --model jdopensource/JoyAI-Image-Edit-Diffusers
     python prep_latents.py --src 'data/part-{000..099}.tar' --size 512 --buckets --out latents

@@ -17,9 +17,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from testbed.counting import Tally
@@ -59,7 +57,8 @@ class _ThreadState(threading.local):
 
 def find_storage(x: Tensor) -> Any:
     """Returns the storage that carries the mark, or None for a tensor without data."""
-    x = x._local_tensor if isinstance(x, DTensor) else x.elem if isinstance(x, AsyncCollectiveTensor) else x
+    while is_traceable_wrapper_subclass(x):  # such as a DTensor, or torchao's FP8 tensor
+        x = getattr(x, x.__tensor_flatten__()[0][0])
     return None if isinstance(x, FakeTensor) or x.is_meta else x.untyped_storage()
 
 
@@ -198,14 +197,15 @@ class Strict(TorchDispatchMode):
         self.gpu = gpu
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, DTensor | AsyncCollectiveTensor) for kind in types):
-            return NotImplemented  # they unwrap themselves, and come back
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a wrapper unwraps itself, and comes back
         kwargs = kwargs or {}
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         (place,) = self.gpu.thread.forced or (self.gpu.check(func, args, kwargs, tensors),)
         result = func(*args, **kwargs)
         given = {find_storage(x) for x in tensors}
         for x in tree_leaves(result):
-            if isinstance(x, Tensor) and find_storage(x) not in given:
+            # What had no place, such as pad_sequence's buffer, takes that of the values that are written into it.
+            if isinstance(x, Tensor) and (find_storage(x) not in given or (place == "gpu" and not place_of(x))):
                 self.gpu.mark(x, place)
         return result

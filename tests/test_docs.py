@@ -7,11 +7,13 @@ import pytest
 
 from tests.helpers import ROOT, SCRIPTS, picture
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FILES = [*PAGES, *ROOT.glob("examples/*.s*"), *(ROOT / f"{script}.py" for script in SCRIPTS)]
 OTHER_PROGRAMS = {
     "--nproc-per-node",
     "--standalone",
+    "--gib",
+    "--small",
     "--shm-size",
     "--master-addr",
     "--master-port",

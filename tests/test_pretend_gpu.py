@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from common.runtime.graphs import Graphed, default_capture
 from common.training import objective
@@ -37,6 +38,7 @@ FAULTS = {
     "mixes cuda and cpu": lambda: ones(2) + torch.ones(2),
     "mixes cuda and cpu tensors [(3,)]": lambda: torch.ones(3)[ones(1).long()],
     "mixes cuda and cpu tensors [(4,)]": lambda: in_a_thread(lambda: ones(4) * torch.ones(4)),
+    "mixes cuda and cpu tensors [(5,)]": lambda: pad_sequence([ones(5)], batch_first=True) * torch.ones(5),
     "numpy() of a cuda tensor": lambda: ones(2).numpy(),
     "pinning a cuda tensor": lambda: ones(2).pin_memory(),
     "randn has a generator of another device": lambda: torch.randn(2, device="cuda", generator=torch.Generator()),

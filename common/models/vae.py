@@ -137,7 +137,7 @@ class VAE:
         if self.model is None:
             return self.encode(pixels)
         with moved(self.model, torch.float32):
-            return self.encode(pixels)
+            return self.encode(pixels, at_once=1)
 
     def agrees_with(self, other: "VAE") -> bool:
         """Whether a model trained on one's latents can take the other's. Names and weights may differ."""

@@ -158,7 +158,8 @@ class Encoder:
         frames = batch.pixels.shape[1] - self.pairs
         originals = self.upload(batch.pixels[: 8 if frames == 1 else 1, :frames])
         try:
-            decoded = torch.cat([self.vae.decode(self.vae.encode(x[None]).half()) for x in originals]).clamp(-1, 1)
+            latents = [self.vae.encode(x[None], at_once=self.batch).half() for x in originals]
+            decoded = torch.cat([self.vae.decode(latent) for latent in latents]).clamp(-1, 1)
         except UserError as error:
             return warn(f"no preview: {error}")
         captions = [batch.captions[place] for place in batch.fresh]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..console import warn
@@ -17,6 +17,7 @@ from . import host
 from .ranks import on_several_nodes
 
 STREAMS = 2  # a block's first tensors, which hold the picture's tokens and the text's
+FEWEST_TOKENS = 8  # a shorter axis is taken for a fixed one, such as the six modulations
 
 
 def prepare_compiler() -> None:
@@ -49,14 +50,25 @@ def _dense_copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _compiled(forward: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+def _mark_token_axes(x: Tensor, batch: int) -> None:
+    """Lets the axes that count tokens have any length in the graph.
+
+    `dynamic=True` would free the widths and the number of heads too, which compiles more slowly, to slower kernels.
+    """
+    is_mask = x.dtype == torch.bool or x.ndim == 1 or x.shape[1:3] == (1, 1)
+    for axis, size in enumerate(x.shape if is_mask else x.shape[:-1]):
+        if size >= FEWEST_TOKENS if axis else size not in (1, batch):
+            torch._dynamo.maybe_mark_dynamic(x, axis)
+
+
+def _compiled(forward: Callable[..., Any], sizes_vary: bool) -> Callable[..., Any]:
     """Compiles a block's forward pass so that the first block of a kind runs the same graph as those after it.
 
     A graph holds for one layout of its inputs, and for one choice of those that need a gradient. The first block's
     are views, and under a LoRA they need none.
     """
 
-    @torch.compile(fullgraph=True, dynamic=dynamic)
+    @torch.compile(fullgraph=True)
     def graph(*args: Any, **kwargs: Any) -> Any:
         return tree_map_only(Tensor, _dense_copy, forward(*args, **kwargs))  # Inductor writes there at once
 
@@ -70,6 +82,10 @@ def _compiled(forward: Callable[..., Any], dynamic: bool | None) -> Callable[...
 
         args = (*map(as_output, args[:STREAMS]), *args[STREAMS:])
         kwargs |= {name: as_output(kwargs[name]) for name in list(kwargs)[: max(STREAMS - len(args), 0)]}
+        if sizes_vary:
+            tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+            for tensor in tensors:
+                _mark_token_axes(tensor, batch=len(tensors[0]))
         return graph(block, *args, **kwargs)
 
     return run
@@ -89,5 +105,5 @@ def wrap_blocks(blocks: Sequence[nn.Module], recompute: bool, compile: bool, siz
         if recompute:
             forward = functools.partial(_recomputed, forward)
         if compile:
-            forward = _compiled(forward, dynamic=sizes_vary or None)
+            forward = _compiled(forward, sizes_vary)
         block.forward = functools.partial(forward, block)
