@@ -1,19 +1,22 @@
 """Released files still open and mean the same, and released calls still fit. `stored/` is never regenerated."""
 
 import json
+import os
 import pkgutil
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import prep_latents
 import sample_dit
 import train_dit
 from common.dataset import Dataset
 from common.dit_files import Weights, read_settings
 from common.engines import Engine
 from tests import interface
-from tests.helpers import ROOT, SCRIPTS, call, metric, pngs, refusal, train
+from tests.helpers import ROOT, SCRIPTS, call, metric, picture, pngs, refusal, train
 
 V1 = ROOT / "tests/stored/v1"
 V2, V3 = V1.with_name("v2"), V1.with_name("v3")
@@ -89,3 +92,55 @@ def test_released_flags_and_calls_still_fit():
         by_position = [(a, b) for a, b in zip(old, new) if a[0] != "*"]
         assert all(a.rstrip("=") == b.rstrip("=") for a, b in by_position), name
         assert all(p in new or f"{p}=" in new for p in old) and all(p in old or p[-1] == "=" for p in new), name
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    """A user's folder, as release aec20c6 left it. Its recorded paths begin with /proc/self/cwd, so they lead here."""
+    monkeypatch.chdir(shutil.copytree(V3 / "work", tmp_path / "work"))
+    for path in [*Path("photos").iterdir(), *Path("misread").iterdir()]:
+        os.utime(path, (10**9, 10**9))  # git keeps no times
+
+
+FLUX = "/proc/self/cwd/flux"
+PREP = f"--model {FLUX} --size 32 --t5-len 8"
+TRAIN = f"--init {FLUX} --data prepared --t5-len 8 --batch 2 --steps 4 --save-every 2 --lr 0.02 --preview-every 0"
+DRAW = "--prompt cat --height 32 --width 32 --t5-len 8 --steps 3 --per-prompt 3"
+
+
+def test_a_stored_prep_folder_is_done_and_can_grow(work, capsys):
+    stored = {path: path.read_bytes() for path in Path("prepared").glob("*.npz")}
+    picture(9).save("photos/9.png")
+    Path("photos/9.txt").write_text("a bird")
+    call(prep_latents, f"{PREP} --src photos --shard-size 3 --out prepared")
+    said = capsys.readouterr().out
+    assert "encoded 1 samples" in said and all(skip in said for skip in ("1 no caption", "1 corrupt", "1 unknown"))
+    assert all(path.read_bytes() == data for path, data in stored.items())
+    captions = Dataset(Path("prepared")).captions(np.arange(5))
+    assert captions == ["a red cat", "a dog", "the blue bird", "a café", "a bird"]
+
+
+@pytest.mark.parametrize(("run", "flags"), [("lora", "--lora-rank 2"), ("tuned", "")])
+def test_stored_runs_of_a_published_family_resume(run, flags, work, capsys):
+    Path("lora/lora.safetensors").unlink()
+    call(train_dit, f"{TRAIN} {flags} --out {run}")
+    assert "resuming after step 2" in capsys.readouterr().out
+    assert metric(Path(run)) == pytest.approx(metric(V3 / "work" / run), rel=1e-4)
+
+
+def test_a_stored_lora_export_and_checkpoint_draw_the_same_pictures(work):
+    wanted = np.concatenate([pngs(Path("job")), pngs(Path("job-rest"))])
+    for model in ("lora", "exported"):
+        call(sample_dit, f"--model {model} {DRAW} --out {model}-drawn")
+        assert np.abs(pngs(Path(f"{model}-drawn")) - wanted).max() <= 1
+    call(sample_dit, "--model tuned/checkpoints/step_000000002 --prompt cat --steps 3 --out drawn")
+    assert np.abs(pngs(Path("drawn")) - pngs(Path("tuned-samples"))).max() <= 1
+
+
+@pytest.mark.parametrize("ended_before", [False, True])
+def test_a_stored_sampling_job_goes_on(ended_before, work, capsys):
+    for name in ("index.jsonl", "sheet.png") if ended_before else ():
+        shutil.copy(f"job-rest/{name}", "job")
+    call(sample_dit, f"--model {FLUX} --lora /proc/self/cwd/lora/lora.safetensors --vae {FLUX}/vae {DRAW} --out job")
+    assert "1 of 3 are in job already" in capsys.readouterr().out
+    assert np.abs(pngs(Path("job"))[1:] - pngs(Path("job-rest"))).max() <= 1
