@@ -42,7 +42,7 @@ from common.trt.builder import Builder
 from common.trt.engines import TYPES, OnnxEngine
 from common.trt.manifest import SUMMARY_FILE, Component, read_manifest, summarise
 from common.trt.ranges import Span, describe_interface, read_graph, resolve, span
-from common.trt.records import FORMAT_VERSION, onnx_path, read_record, record_path, stale
+from common.trt.records import FORMAT_VERSION, check_own_files, onnx_path, read_record, record_path, stale
 from common.trt.verify import Reference, verify
 
 RANGES = ("batch", "frames", "height", "width", "text_len", "references")
@@ -165,12 +165,13 @@ def build_engine(
             record |= {"seconds": round(time.perf_counter() - began, 2), "bytes": draft.stat().st_size}
             record |= builder.platform | {"engine_hash": hash_files([draft])}
             record["engine_check"] = verify(draft, record, reference, flags.device)
+            write_json(record_path(plan), record)  # first: an engine without a record would pass for another tool's
         log(f"{plan}: {record['bytes'] / 1e6:.1f} MB for {', '.join(record['targets'])}, in {record['seconds']} s")
     else:
         record = read_record(plan) or {}
         if "skipped" in record["engine_check"]:  # built elsewhere, perhaps for this GPU
             record["engine_check"] = verify(plan, record, reference, flags.device)
-    write_json(record_path(plan), record)
+            write_json(record_path(plan), record)
     if "skipped" in record["engine_check"]:
         log(f"the engine has not been run: {record['engine_check']['skipped']}")
     return needed
@@ -228,6 +229,8 @@ def build_model(flags: Flags, builder: Builder | None, name: str, export: Export
         return export.example(export.units("opt")), lambda inputs: [export.run(*inputs)], "PyTorch"
 
     with locks.hold(plan.with_name(f".{name}.lock"), plan):
+        if builder:
+            check_own_files(plan)
         if stale(onnx, record, flags.force):
             export_checked(export, onnx, record, flags.device)
         if builder:

@@ -7,7 +7,8 @@
 The folder's README.md is its model card, with the code that draws a picture. docs/export.md has the details.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,12 +19,14 @@ from common.console import log, warn
 from common.errors import UserError
 from common.export.cards import write_card
 from common.export.folders import Exported, check_expressible, write_parts, write_transformer
-from common.files import atomic, sweep
+from common.files import atomic_folder, sweep
 from common.models.descriptions import read_settings
 from common.models.dit_files import Weights
 from common.models.family import Request
 from common.models.stock_family import choose_family
-from common.runtime import ranks
+from common.runtime import locks, ranks
+
+TRANSFORMER = "transformer"
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Flags:
     vae_config: str | None
     t5: str | None
     clip: str | None
+    other_encoders: bool
 
     @property
     def precision(self) -> str:
@@ -52,14 +56,15 @@ def make_parser() -> cli.Parser:
     for name in ("vae", "t5", "clip"):
         add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
     add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for, if not this one")
+    add("--other-encoders", action="store_true", help="take a --vae, --t5 or --clip that is not the model's own")
     return parser
 
 
 def open_model(flags: Flags) -> Exported:
-    settings = read_settings(flags.model)
-    settings = settings.with_flags(vae=flags.vae, vae_config=flags.vae_config, t5=flags.t5, clip=flags.clip)
     family = choose_family(flags.model)
-    weights = Weights(flags.model, flags.lora)
+    weights = Weights(flags.model, flags.lora)  # first: it notices if training replaces the model from here on
+    recorded = read_settings(flags.model)
+    settings = recorded.with_flags(vae=flags.vae, vae_config=flags.vae_config, t5=flags.t5, clip=flags.clip)
     config = family.configure(Request(flags.model, None), None)
     if weights.family and not settings.scheduler:
         raise UserError(f"'{flags.model}' lacks its pipeline's files: give the whole folder, with model_index.json")
@@ -70,24 +75,43 @@ def open_model(flags: Flags) -> Exported:
     vae = settings.load_vae()
     settings = settings.measured(vae)
     settings.check_fits(config)
+    if not flags.other_encoders:
+        encoder = settings.load_text_encoder(bool(config.pooled_dim), torch.device("cpu"), torch.bfloat16)
+        recorded.check_encoders(flags.model, settings, encoder)
     return Exported(weights, config, settings, vae, cli.DTYPES[flags.precision])
+
+
+@contextlib.contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Yields a draft of `out`, which must be new or empty, and keeps other exports out meanwhile."""
+    is_new = not out.exists()
+    if out.is_file():
+        raise UserError(f"{out} is not empty: choose another --out")
+    lock = out.resolve() / ".export.lock"
+    try:
+        with locks.hold(lock, out):
+            sweep(out / TRANSFORMER)
+            if any(path.name != lock.name for path in out.iterdir()):
+                raise UserError(f"{out} is not empty: choose another --out")
+            with atomic_folder(out, last=TRANSFORMER) as draft:
+                yield draft
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):  # it is empty only after a failure
+                lock.parent.rmdir()
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     flags = Flags(**vars(make_parser().parse_args(argv)))
     out = Path(flags.out).absolute()
-    if out.is_file() or (out.exists() and any(out.iterdir())):
-        raise UserError(f"{out} is not empty: choose another --out")
     if flags.device == "cuda":
         warn("--device is not applied: an export needs no GPU")
-    ranks.announce(torch.device("cpu"), flags.precision)
-    model = open_model(flags)
-    check_expressible(model)
-    sweep(out)
-    with atomic(out) as draft:
-        draft.mkdir()
-        write_transformer(draft / "transformer", model)
+    with new_folder(out) as draft:
+        ranks.announce(torch.device("cpu"), flags.precision)
+        model = open_model(flags)
+        check_expressible(model)
+        write_transformer(draft / TRANSFORMER, model)
         write_parts(draft, model)
         write_card(draft, out.name, model)
     log(f"the model is in {out}, in {flags.precision}: its README.md shows how to load it")

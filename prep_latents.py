@@ -12,7 +12,6 @@ Run the same command again to finish an interrupted job, or to take in new files
 """
 
 import argparse
-import codecs
 import contextlib
 import dataclasses
 import time
@@ -57,14 +56,6 @@ def template(text: str) -> str:
     return text
 
 
-def encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError as error:
-        raise argparse.ArgumentTypeError(f"{name} is none of Python's, such as gbk, shift_jis or cp1251") from error
-    return codecs.lookup(name).name
-
-
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="latents")
     add = parser.add_argument_group("sources").add_argument
@@ -80,14 +71,14 @@ def make_parser() -> cli.Parser:
     )
     add("--image-column", metavar="NAME", help="of a parquet file that has several with pictures")
     add("--tmp", type=Path, metavar="DIR", help="for downloads and unpacked archives; inside --out by default")
-    add("--verify", action="store_true", help="read the finished shards, and make damaged ones again")
+    add("--verify", action="store_true", help="compare the shards with their sources' bytes, and mend them")
     add = parser.add_argument_group("captions").add_argument
     add(
         "--caption", type=template, metavar="TEMPLATE", help="for pictures without one: 'a photo of a {folder}', {name}"
     )
     add("--captions", type=Path, metavar="TABLE", help="a CSV, JSONL, JSON or parquet file of file names and captions")
     add("--caption-field", metavar="NAME", help=f"the field or column to use, in place of {', '.join(CAPTION_FIELDS)}")
-    add("--encoding", type=encoding, metavar="NAME", help="of files that are not UTF-8 or marked, such as gbk")
+    add("--encoding", type=cli.encoding, metavar="NAME", help="of files that are not Unicode, such as cp1252 or gbk")
     add(
         "--repeats",
         action=argparse.BooleanOptionalAction,
@@ -119,7 +110,7 @@ def make_parser() -> cli.Parser:
     add("--t5-len", type=cli.number(int, 2, 8192), default=32, help="tokens kept of a caption")
     add("--clip-len", type=cli.number(int, 2, 77), default=40, help="CLIP tokens kept of a caption")
     add = parser.add_argument_group("speed").add_argument
-    add("--batch", type=cli.positive, help="frames encoded together; by default as many as take about 5 GiB")
+    add("--batch", type=cli.positive, help="frames encoded together; by default as many as take 5 to 8 GiB")
     add("--prefetch", type=cli.number(int, 0, 256), default=2, help="source shards fetched ahead")
     add("--workers", type=cli.number(int, 1, 512), help="decoding processes; by default a rank's cores, up to 16")
     parser.set_defaults(template=None)  # only --model sets it
@@ -146,7 +137,9 @@ def parse_flags(argv: Sequence[str] | None) -> Flags:
 def check_other_vae(flags: Flags, vae: VAE) -> None:
     """--vae beside --model. Training would find this out only after the whole pass."""
     model = read_settings(str(flags.model))
-    if flags.vae == model.vae or hub.is_gone(str(model.vae)):
+    if flags.vae == model.vae and model.vae_digest not in (None, vae.digest):
+        model.load_vae()  # which says that it has been replaced
+    if flags.vae == model.vae or hub.is_gone(str(model.vae)) or model.vae_digest == vae.digest:
         return
     own = model.load_vae()
     if own.channels != vae.channels:
@@ -172,6 +165,7 @@ def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
     settings = {name: getattr(flags, name) for name in (*names, "caption_field", "t5_len", "clip_len", "template")}
     settings |= {name: cli.model_name(getattr(flags, name)) for name in ("vae", "vae_config", "t5", "clip", "dino")}
     settings |= {"pairs": True} if flags.pairs else {}
+    settings |= {"vae_digest": vae.digest} if vae.digest else {}
     return settings | {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
 
 
@@ -268,7 +262,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         mine = pending[world.rank :: world.size]
         while mine:
             batches = read_batches(flags, {i: sources[i] for i in mine}, decoder, world.device, workers, claim)
-            with memory_advice({f"try --batch {encoder.batch // 2}": encoder.batch > 1, "lower --size": True}):
+            with memory_advice(
+                {f"lower --batch, which is {encoder.batch}, as far as 1": encoder.batch > 1, "lower --size": True}
+            ):
                 encode_all(prefetch(batches, 1), encoder, cache, len(mine), claims.release)
             mine = claims.wait_for_others()
         ranks.barrier()

@@ -45,7 +45,7 @@ from common.trt.engines import Engine, engine_dtype, load_engine
 
 # The flags that shape every picture, which its notes keep.
 NOTED = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
-NOTED += " steps guidance solver forecast guidance_interval"
+NOTED += " other_encoders solver forecast guidance_interval"
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Flags(prompts.SamplerFlags):
     t5: str | None
     t5_len: int | None
     clip: str | None
+    other_encoders: bool | None
     shift: float | None
     image: Sequence[Path]
     editing: str | None
@@ -83,6 +84,7 @@ def make_parser() -> cli.Parser:
     for name in ("vae", "t5", "clip"):
         add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
     add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for, if not this one")
+    add("--other-encoders", action="store_const", const=True, help="take a --vae, --t5 or --clip that is not its own")
     add("--t5-len", type=cli.number(int, 2, 8192), help="tokens kept of a prompt; as in training by default")
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; as in training by default")
     add = parser.add_argument_group("editing").add_argument
@@ -166,6 +168,7 @@ def load(flags: Flags, world: ranks.World) -> DiTPipeline:
         dit=engine,
         cpu_offload=flags.cpu_offload,
         lora=flags.lora,
+        other_encoders=bool(flags.other_encoders),
         **{name: getattr(flags, name) for name in ("vae", "vae_config", "t5", "t5_len", "clip", "shift", "editing")},
     )
 
@@ -213,8 +216,8 @@ def check_job(flags: Flags, job: Job) -> None:
                 redraw.check_mask(job.inputs.seen[request.mask], job.inputs.seen.get(request.init_image))
         if request.init_image:
             with naming(request):
-                steps = redraw.steps_run(flags.steps, redraw.choose_strength(request.strength, bool(request.mask)))
-                Shortcuts(guidance_interval=flags.guidance_interval).phases(steps, flags.guidance)
+                steps = redraw.steps_run(request.steps, redraw.choose_strength(request.strength, bool(request.mask)))
+                Shortcuts(guidance_interval=flags.guidance_interval).phases(steps, request.guidance)
     starts = [request for request in job.requests if request.strength is not None]
     if starts and not any(request.init_image for request in starts):
         warn("--strength is not applied: it needs --init-image")
@@ -271,6 +274,7 @@ def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) ->
         warn("--fps is not applied: it needs --frames above 1")
     job.settle(
         model_hash=ranks.on_first(identify),
+        encoder_hash=combine([str(settings.vae_digest), pipeline.text_encoder.fingerprint()])[:16],
         model_step=settings.step,
         shift=settings.shift,
         fps=flags.fps or settings.fps or DEFAULT_FPS if clips else None,
@@ -302,8 +306,8 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
             [request.prompt for request in batch],
             [request.seed for request in batch],
             first.shape,
-            flags.steps,
-            flags.guidance,
+            first.steps,
+            first.guidance,
             first.negative_prompt,
             on_step,
             [job.inputs.read(path) for path in first.image],

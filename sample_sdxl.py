@@ -44,7 +44,7 @@ MODEL_FLAGS = ("config", "unet", "vae", "lora", "linfusion", "embedding", "contr
 SCHEDULE_FLAGS = ("scheduler", "solver", "karras", "spacing")
 MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "no_split_batch", "cache_interval", "compress_kv")
 CALL_FLAGS = ("guidance_rescale", "forecast", "guidance_interval", "clip_skip", "prompt_weights", "two_pass")
-OTHER_FLAGS = "model compile engine steps timesteps guidance first_pass_size second_pass_steps refiner refine_at"
+OTHER_FLAGS = "model compile engine timesteps first_pass_size second_pass_steps refiner refine_at"
 STEPS, REFINE_AT = 50, 0.8
 REFINER_SEEDS = 1_000_003  # added to a picture's seed, so that no noise is used twice
 
@@ -156,6 +156,8 @@ def settle_request(flags: Flags, request: Request, job: Job) -> Request:
     seen = job.inputs.seen
     if (request.height or 0) % 8 or (request.width or 0) % 8:
         raise UserError("--height and --width must be multiples of 8")
+    if flags.timesteps and request.steps != flags.steps:
+        raise UserError("--timesteps gives the steps: remove the column `steps`, or leave out --timesteps")
     if len(request.control_image) != len(flags.controlnet):
         counts = f"{len(request.control_image)} for {len(flags.controlnet)}"
         raise UserError(f"give a --control-image for each --controlnet, not {counts}")
@@ -196,7 +198,8 @@ def settle_job(flags: Flags, pipes: list[SDXLPipeline], job: Job) -> None:
     used = {word for text in texts for word in pipe.embeddings.split(text)[1::2]}
     if unused := sorted(set(pipe.embeddings.words) - used):
         warn(f"no prompt has the word of the embedding {', '.join(unused)}, so it is not applied")
-    bands = pipe.bands(pipe.is_guided(flags.guidance) and not flags.guidance_interval)
+    least_guidance = min(request.guidance for request in job.requests)
+    bands = pipe.bands(pipe.is_guided(least_guidance) and not flags.guidance_interval)
     if flags.compress_kv and bands == 1:
         warn("--compress-kv is not applied: these ranks make no bands")
     job.settle(
@@ -221,9 +224,9 @@ def arguments(flags: Flags, batch: Sequence[Request], read: Callable[[Path], Any
         "negative_prompt": first.negative_prompt,
         "height": first.height,
         "width": first.width,
-        "num_inference_steps": flags.steps,
+        "num_inference_steps": first.steps,
         "timesteps": whole_numbers(flags, "timesteps", ","),
-        "guidance_scale": flags.guidance,
+        "guidance_scale": first.guidance,
         "image": first.init_image and read(first.init_image),
         "strength": first.strength if first.init_image or flags.two_pass else None,
         "mask_image": first.mask and read(first.mask),
@@ -249,14 +252,14 @@ def for_refiner(call: dict[str, Any], latents: Any) -> dict[str, Any]:
 
 def draw(flags: Flags, pipes: list[SDXLPipeline], job: Job, world: ranks.World) -> None:
     pipe = pipes[0]
-    guided = pipe.is_guided(flags.guidance)
     reading = Reading(flags.prompt_weights, pipe.embeddings)
     windows = functools.cache(functools.partial(count_windows, pipe.stock, reading=reading))
 
     def kind_of(number: int) -> tuple[Request, int]:
         """A batch's prompts need as many text windows: padding a short one would change its picture."""
         request = job.request(number)
-        return request._replace(prompt="", seed=0), windows(request.prompt, request.negative_prompt if guided else None)
+        negative = request.negative_prompt if pipe.is_guided(request.guidance) else None
+        return request._replace(prompt="", seed=0), windows(request.prompt, negative)
 
     def draw_batch(_: int, batch: list[Request], on_step: Callable[[], object]) -> list[Image.Image]:
         call = arguments(flags, batch, job.inputs.read)
@@ -275,7 +278,7 @@ def draw(flags: Flags, pipes: list[SDXLPipeline], job: Job, world: ranks.World) 
         batch = [job.request(number) for number in numbers]
         with naming(batch[0]):
             for call, size in pipe.passes(Call.read(arguments(flags, batch, lambda _: Image.new("RGB", (8, 8))))):
-                pipe.check(len(batch), *size, guided, count)
+                pipe.check(len(batch), *size, pipe.is_guided(call.guidance_scale), count)
                 pipe.plan_steps(call)
     job.draw(rounds, draw_batch)
 

@@ -32,9 +32,10 @@ from common.runtime import locks, ranks, slurm
 from common.sample_logger import TRACKERS
 from common.training.dry_run import print_plan
 from common.training.flags import Flags
-from common.training.loop import save_model, told_to_stop, train
+from common.training.loop import told_to_stop, train
+from common.training.results import check_out, is_saved, save_model
 from common.training.run import Run
-from common.training.setup import open_data, resume, set_up
+from common.training.setup import log_start, open_data, resume, set_up
 from common.training.signals import stop_signals
 
 # For a few dozen pictures. Without a caption they would teach the model to draw their subject unasked.
@@ -67,6 +68,7 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("data and model").add_argument
     add("--data", nargs="+", action=DataFlag, type=Path, metavar="DIR[:WEIGHT]", help="latent shards, or sets to mix")
     parser.set_defaults(more_data=[])
+    add("--data-as-is", action="store_true", help="train although shards are missing, or prep may have misread them")
     add("--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init")
     add("--init", metavar="PATH", help="start from this model: a run, a checkpoint, a pipeline, weights or a hub name")
     add("--lora-rank", type=cli.number(int, 1, 1024), metavar="N", help=f"train only a LoRA, by default with {lora}")
@@ -153,12 +155,15 @@ def fit(flags: Flags, world: ranks.World, signals: list[int]) -> bool:
     if told_to_stop(signals):
         return False
     ranks.announce(world.device, cli.dtype_name(cli.pick_dtype(flags.dtype, world.device)))
+    ranks.on_first(lambda: check_out(flags))
     with memory_advice(cures_for_weights(flags, world)):
         run = set_up(flags, choose_family(flags.init), world, open_data(flags))
     checkpoints, start = resume(run)
+    if start < flags.steps:
+        log_start(run)
     with memory_advice(cures_for_steps(run) | cures_for_weights(flags, world)):
         finished = train(run, checkpoints, start)
-    if finished:
+    if finished and (start < flags.steps or not ranks.on_first(lambda: is_saved(run))):
         save_model(run)
     return finished
 

@@ -29,9 +29,9 @@ from common.runtime import ranks
 from common.runtime.graphs import Graphed, default_capture
 from common.sampling import load_pipeline
 from common.sampling.prompts import draw_noise, make_generators
-from common.training.loop import save_model
 from common.training.lora import DEFAULT_TARGETS
 from common.training.metrics import peak_memory_gib
+from common.training.results import save_model
 from common.training.setup import set_up
 from common.trt.engines import relative_error
 from testbed import family_models

@@ -1,6 +1,7 @@
 """What every command shares: its parser, flag types and precisions, and how it ends on an error."""
 
 import argparse
+import codecs
 import functools
 import math
 import os
@@ -60,6 +61,15 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
 
 
 positive, count, fraction, seed = number(int, 1), number(int, 0), number(float, 0, 1), number(int, 0, 2**62)
+
+
+def encoding(name: str) -> str:
+    """An argparse type for a text encoding."""
+    try:
+        "a".encode(name)
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(f"{name} is none of Python's, such as cp1252, cp1251 or gbk") from error
+    return codecs.lookup(name).name
 
 
 def pick_dtype(name: str, device: torch.device, half: torch.dtype = torch.bfloat16) -> torch.dtype:

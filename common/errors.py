@@ -59,7 +59,7 @@ def memory_advice(cures: Mapping[str, object]) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        helpful = [cure for cure, helps in cures.items() if helps] or ["use a GPU with more"]
+        helpful = [cure for cure, helps in cures.items() if helps] or ["use a GPU with more memory"]
         raise UserError(f"out of GPU memory: {', or '.join(helpful)} [{one_line(error, 120)}]") from error
 
 

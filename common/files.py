@@ -1,28 +1,30 @@
-"""Files written whole or not at all, and text read as people save it."""
+"""Files written whole or not at all and never over another program's, and text read as people save it."""
 
-import codecs
 import contextlib
+import errno
 import json
-import logging
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from bs4 import UnicodeDammit
 from safetensors import safe_open
 
-from .console import warn
 from .errors import UserError
 
 MAX_TEXT_BYTES = 1 << 30
 MAX_NESTING = 100
-EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
+SAVE_AS_UTF8 = "save it as UTF-8"
+NAME_THE_ENCODING = f"{SAVE_AS_UTF8}, or give its --encoding, such as cp1252, cp1251 or gbk"
+ELIDED = ".../"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # its warning names no file
+
+class NotText(ValueError):
+    """Bytes that are not valid in the encoding that they were read in."""
 
 
 class NewerFormat(UserError):
@@ -37,25 +39,93 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file or a folder, which becomes `path` if the block succeeds."""
+def _scratch_for(path: Path, shown: Path) -> Iterator[Path]:
+    """Yields a hidden folder beside `path`. A full disk is reported with `shown`, whichever library met it."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    scratch.mkdir(parents=True)
     try:
-        draft = scratch / path.name
-        yield draft
-        sync(draft)
-        if draft.is_dir() and path.is_dir():
-            path.rename(scratch / "replaced")
-        draft.replace(path)
+        scratch.mkdir(parents=True)
+        yield scratch
+    except Exception as error:
+        from_rust = re.search(r"\(os error (\d+)\)", str(error))  # safetensors and tokenizers have errors of their own
+        number = int(from_rust[1]) if from_rust else getattr(error, "errno", None)
+        if number not in NO_ROOM:
+            raise
+        raise OSError(number, os.strerror(number), str(shown)) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _behind_link(path: Path) -> Path:
+    return path.resolve() if path.is_symlink() else path
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a place to write a file, which becomes `path` if the block succeeds. A link there is followed."""
+    target = _behind_link(path)
+    with _scratch_for(target, path) as scratch:
+        draft = scratch / path.name
+        yield draft
+        sync(draft)
+        draft.replace(target)
+
+
+@contextlib.contextmanager
+def atomic_folder(folder: Path, last: str, replaced: str = "") -> Iterator[Path]:
+    """Yields an empty folder, whose entries are moved into `folder` if the block succeeds. Only one job may call it.
+
+    A folder that exists may be a mount point, or hold the user's files. Of its entries, only those that match the
+    regular expression `replaced` are removed. `last`, without which it does not load, goes first and arrives last.
+    """
+    sweep(folder)
+    if not folder.exists():
+        with atomic(folder) as draft:
+            draft.mkdir()
+            yield draft
+        return
+    sweep(folder / last)
+    with _scratch_for(folder / last, folder) as scratch:
+        (draft := scratch / "draft").mkdir()
+        yield draft
+        sync(draft)
+        for old in sorted(folder.iterdir(), key=lambda path: path.name != last):
+            if re.fullmatch(replaced, old.name):
+                old.unlink()
+        for new in sorted(draft.iterdir(), key=lambda path: path.name == last):
+            new.rename(folder / new.name)
+
+
 def sweep(path: Path) -> None:
     """Removes the drafts of `path` that a killed process left. Only the owner of `path` may call it."""
-    for scratch in path.parent.glob(f".{path.name}.*.tmp"):
+    path = _behind_link(path)
+    for scratch in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}.tmp"):
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def elided(name: str) -> str:
+    """Returns only the end of an absolute path, for a file that is made to be shared. The rest often names the user."""
+    return ELIDED + os.path.basename(os.path.normpath(name)) if os.path.isabs(name) else name
+
+
+def not_ours(path: Path) -> UserError:
+    return UserError(f"{path} was not written by this script, which would replace it: move it, or use another --out")
+
+
+def own_line(line: bytes, keys: Collection[str]) -> dict[str, Any]:
+    """Returns the JSON object in a line if it has all the `keys`, by which we know our own, and else an empty one."""
+    with contextlib.suppress(ValueError, RecursionError):
+        record = json.loads(line)
+        if isinstance(record, dict) and record.keys() >= set(keys):
+            return record
+    return {}
+
+
+def check_own_lines(path: Path, keys: Collection[str]) -> None:
+    """Refuses a file at `path` unless it is empty, or each of its lines is an `own_line`."""
+    if path.exists():
+        with open(path, "rb") as file:
+            if not all(own_line(line, keys) for line in file):
+                raise not_ours(path)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -63,50 +133,34 @@ def write_json(path: Path, value: Any) -> None:
         draft.write_text(json.dumps(value, indent=1) + "\n")
 
 
-class Text(NamedTuple):
-    text: str
-    guessed: bool  # it has no mark, and was not read in the encoding that the caller expects
-
-
-def decode(data: bytes, encoding: str | None = None) -> Text:
-    """By the byte-order mark; otherwise UTF-8, then `encoding` or cp1252. Lines end in \\n."""
-    if data in EMPTY_FILES:  # the library takes an empty text for a failure
-        return Text("", False)
-    tried = ["utf-8", encoding or "cp1252"]
-    if "\n".encode(tried[1]) != b"\n":  # English in UTF-16 is valid UTF-8
-        tried.reverse()
-    found = UnicodeDammit(data, user_encodings=tried)
-    marked = found.detector.sniffed_encoding
-    if found.original_encoding not in ([marked] if marked else tried) or found.contains_replacement_characters:
-        raise ValueError(f"it is not valid {marked or ' or '.join(tried)}")
-    text = re.sub("\r+\n|\r", "\n", str(found.unicode_markup)).replace("\ufeff", "")
-    return Text(text, not marked and not data.isascii() and found.original_encoding != (encoding or "utf-8"))
+def decode_text(data: bytes, encoding: str | None = None) -> str:
+    """Reads Unicode in any of its forms, with lines that end in \\n. `encoding` is for data that is none of them."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        try:
+            text = data.decode(encoding or "utf-8")
+        except UnicodeError:
+            raise NotText(f"it is not valid {encoding or 'UTF-8'}") from None
+    return re.sub("\r+\n|\r", "\n", text).replace("\ufeff", "")
 
 
 def refuse_nul(text: str) -> str:
     if "\0" in text:
-        raise ValueError("it holds NUL bytes, so it is binary or UTF-16 without a byte-order mark")
+        raise NotText("it holds NUL bytes")
     return text
 
 
-def decode_text(data: bytes) -> str:
-    return refuse_nul(decode(data).text)
-
-
-def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES, encoding: str | None = None, cure: str = SAVE_AS_UTF8) -> str:
     with open(path, "rb") as file:
         # The size refuses a large file unread; the bounded read covers pipes, which have no size.
         data = None if os.fstat(file.fileno()).st_size > limit else file.read(limit + 1)
     if data is None or len(data) > limit:
         raise UserError(f"{path} is over the limit of {limit >> 20} MiB: split it")
     try:
-        text, guessed = decode(data)
-        refuse_nul(text)
-    except ValueError as error:
-        raise UserError(f"cannot read {path} as text ({error}): save it as UTF-8") from error
-    if guessed:
-        warn(f"{path} is not UTF-8, and is read as cp1252: if it is in another encoding, save it as UTF-8")
-    return text
+        return refuse_nul(decode_text(data, encoding))
+    except NotText as error:
+        raise UserError(f"cannot read {path}, because {error}: {cure}") from error
 
 
 def parse_nested(text: str, parse: Callable[[str], Any] = json.loads) -> Any:

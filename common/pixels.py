@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -18,6 +19,8 @@ from .files import atomic
 
 __all__ = ["contact_sheet", "psnr", "save_mp4", "save_png", "to_float", "to_pil", "to_uint8"]
 
+SHEET_MARK = {"Software": "diffusion-stages, contact sheet"}  # a text chunk, by which we know our sheets
+SHEET_NAMES = re.compile(r"sheet\.png|(preview|prompts)_\d{7}\.(png|mp4)")
 BT709 = 1  # in ITU-T H.273
 
 

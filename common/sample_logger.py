@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .console import is_main
 from .errors import require
-from .pixels import contact_sheet, save_mp4, save_png, to_pil, to_uint8
+from .pixels import SHEET_MARK, contact_sheet, save_mp4, save_png, to_pil, to_uint8
 from .tensors import crop_tensors_to_match
 
 __all__ = ["TRACKERS", "SampleLogger"]
@@ -134,7 +134,7 @@ class SampleLogger:
         name = re.sub(r"[^\w-]", "_", tag)
         path = self.out / f"{name}_{step:07d}.{'png' if still else 'mp4'}"
         if still:
-            save_png(path, sheets[0])
+            save_png(path, sheets[0], SHEET_MARK)
         else:
             save_mp4(path, torch.from_numpy(np.array(sheets)).permute(3, 0, 1, 2), self.fps)
         if self._board:

@@ -27,6 +27,7 @@ Place = Literal["gpu", "host", "pinned"] | None
 
 aten = torch.ops.aten
 READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2, aten.unique_dim}
+READS |= {aten.unique_consecutive, aten.bincount, aten.repeat_interleave, aten.allclose, aten._linalg_check_errors}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 COPIES = {aten.copy_, aten._foreach_copy_}
 PROJECT = os.path.dirname(os.path.dirname(__file__))
@@ -179,7 +180,7 @@ class Gpu:
                 self.transfer(place_of(source), place_of(target), any(args[2:]) or kwargs.get("non_blocking", False))
             return "gpu"
         self._check_devices(func, args, tensors)
-        if operation in READS:
+        if operation in READS and kwargs.get("output_size") is None:
             self.wait("read")
         if func.namespace == "c10d" and operation.__name__ != "allgather_" and not all(map(_is_dense, tensors)):
             self.refuse(f"NCCL's {func} needs dense tensors")

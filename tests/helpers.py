@@ -1,5 +1,6 @@
 """What several test files use. Fixtures are in conftest.py."""
 
+import collections
 import contextlib
 import copy
 import importlib.util
@@ -372,4 +373,4 @@ def on_pretend_gpu(folder, commands):
 
 def extra_waits(short, long):
     """The waits of a longer run that a shorter one has not, by their kind and file."""
-    return {re.sub(r":\d+", "", where): count for where, count in (long.waits - short.waits).items()}
+    return dict(collections.Counter(re.sub(r":\d+", "", where) for where in (long.waits - short.waits).elements()))

@@ -2,10 +2,11 @@
 
 import pytest
 
-from common.files import atomic, decode, read_text
+from common.errors import UserError
+from common.files import atomic, decode_text, read_text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_every_encoding_and_line_ending_gives_the_same_text(encoding, ending, tmp_path):
     (tmp_path / "a").write_bytes(f"café “x”{ending}two{ending}".encode(encoding))
@@ -21,21 +22,15 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_an_empty_file_is_empty_text(encoding, caplog):
-    assert decode("".encode(encoding)) == ("", False) and not caplog.records
+def test_an_empty_file_is_empty_text(encoding):
+    assert decode_text("".encode(encoding)) == ""
 
 
-def test_a_guess_is_told_and_an_encoding_settles_only_unmarked_files(tmp_path, capsys):
-    (tmp_path / "a").write_bytes("红色的猫".encode("gbk"))
-    read_text(tmp_path / "a")
-    assert f"{tmp_path}/a is not UTF-8" in capsys.readouterr().err
-    for saved in ("gbk", "utf-8", "utf-16"):
-        assert decode("红色的猫".encode(saved), "gbk") == ("红色的猫", saved == "utf-8")
-    assert decode("cat".encode("utf-16-le"), "utf-16-le") == ("cat", False)
-    for data, encoding in [
-        ("あい".encode("shift_jis") + b"\x81\x42", None),
-        (b"caf\xe9", "gbk"),
-        (b"\xef\xbb\xbf\xe9", None),
-    ]:
-        with pytest.raises(ValueError, match="not valid"):
-            decode(data, encoding)
+def test_no_encoding_is_guessed_and_a_named_one_leaves_unicode_alone(tmp_path):
+    for text, saved in (("红色的猫", "gbk"), ("рыжая кошка", "cp1251"), ("café", "mac_roman"), ("café", "cp1252")):
+        (tmp_path / "a").write_bytes(text.encode(saved))
+        with pytest.raises(UserError, match="not valid UTF-8: save it as UTF-8"):
+            read_text(tmp_path / "a")
+        assert {decode_text(text.encode(each), saved) for each in (saved, "utf-8", "utf-16")} == {text}
+    with pytest.raises(ValueError, match="not valid gbk"):
+        decode_text(b"caf\xe9", "gbk")

@@ -144,3 +144,31 @@ def test_a_stored_sampling_job_goes_on(ended_before, work, capsys):
     call(sample_dit, f"--model {FLUX} --lora /proc/self/cwd/lora/lora.safetensors --vae {FLUX}/vae {DRAW} --out job")
     assert "1 of 3 are in job already" in capsys.readouterr().out
     assert np.abs(pngs(Path("job"))[1:] - pngs(Path("job-rest"))).max() <= 1
+
+
+def test_captions_that_a_release_garbled_stop_training_until_prep_mends_them(work, capsys):
+    job = TRAIN.replace("prepared", "garbled")
+    assert "were guessed to be cp1252" in refusal(capsys, call, train_dit, f"{job} --out refused")
+    call(train_dit, f"{job} --data-as-is --out anyway")
+    call(prep_latents, f"{PREP} --src misread --encoding cp1251 --out garbled")
+    assert "encoded 0 samples" in capsys.readouterr().out
+    assert Dataset(Path("garbled")).captions(np.arange(2)) == ["рыжая кошка", "a dog"]
+    call(train_dit, f"{job} --out refused")
+
+
+@pytest.mark.parametrize("has_reports", [True, False])
+def test_prep_alone_drops_a_caption_that_a_release_garbled(has_reports, work, capsys):
+    if not has_reports:
+        shutil.rmtree("garbled/reports")
+        assert "look garbled" in refusal(capsys, call, train_dit, f"{TRAIN.replace('prepared', 'garbled')} --out run")
+    call(prep_latents, f"{PREP} --src misread --out garbled")
+    assert Dataset(Path("garbled")).captions(np.arange(1)) == ["a dog"] and "--encoding" in capsys.readouterr().err
+
+
+def test_a_stored_lora_is_not_stacked_on_itself(work):
+    earlier = "--lora lora/checkpoints/step_000000002"
+    shutil.copy("lora/lora.safetensors", "copy.safetensors")
+    for name, flags in {"a": f"lora {earlier}", "b": f"flux {earlier}", "c": "lora --lora copy.safetensors"}.items():
+        call(sample_dit, f"--model {flags} {DRAW} --out {name}")
+    assert np.array_equal(pngs(Path("a")), pngs(Path("b")))
+    assert np.abs(pngs(Path("c"))[0] - pngs(Path("job"))).max() <= 1

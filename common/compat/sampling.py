@@ -43,7 +43,17 @@ def drawing_pictures(draw: Callable[..., None]) -> Callable[..., None]:
     def draw_pictures(args: Any, pipeline: Any, texts: Sequence[str], shape: Sequence[int], world: Any) -> None:
         frames, height, width = shape
         requests = [
-            Request(text, args.seed + i, args.negative_prompt, height, width, frames) for i, text in enumerate(texts)
+            Request(
+                text,
+                args.seed + i,
+                args.negative_prompt,
+                height,
+                width,
+                frames,
+                steps=args.steps,
+                guidance=args.guidance,
+            )
+            for i, text in enumerate(texts)
         ]
         notes = {name: getattr(args, name) for name in ("model", "steps", "guidance")}
         notes |= {"shift": pipeline.settings.shift, "fps": args.fps or pipeline.settings.fps or 16}

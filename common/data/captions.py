@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..files import decode, parse_nested, refuse_nul
+from ..files import NotText, decode_text, parse_nested, refuse_nul
 from ..media.pictures import Unusable
 from .fields import CAPTION_FIELDS, EDIT_FIELDS, caption_of
-from .members import FROM_FOLDER, FROM_TEMPLATE, LACKS_FIELD, Member, Skip, guess_note, suffix
+from .members import FROM_FOLDER, FROM_TEMPLATE, LACKS_FIELD, OTHER_ENCODING, Member, Skip, suffix
 from .table_index import TableIndex
 
 MAX_CAPTION_CHARS = 16_384
@@ -72,6 +72,10 @@ class CaptionRules:
         """Whether samples depend on their source's name, which may otherwise change freely."""
         return self.uses("folder") or bool(self.read_folder(label)[0])
 
+    def reads_name(self, name: str) -> bool:
+        """Returns whether a file's name or its folder's may become part of its caption."""
+        return self.uses("name") or self.label_counts(posixpath.basename(posixpath.dirname(name)))
+
     def names_field(self, sidecar: str) -> bool:
         """As WebDataset's 0.recap and 0.recap.txt do."""
         name = sidecar.lower().removesuffix(".gz")
@@ -101,19 +105,24 @@ def _sidecar_bytes(sidecar: Member) -> bytes:
     return data
 
 
-def _read_sidecar(sidecar: Member, rules: CaptionRules) -> Caption:
+def _read_sidecar(sidecar: Member, rules: CaptionRules) -> str:
     data = _sidecar_bytes(sidecar)
     try:
-        text, guessed = decode(data, rules.encoding)
-        refuse_nul(text)
-    except ValueError as error:
-        raise Unusable("unreadable caption", f"{sidecar.name}: {error}; see --encoding") from error
-    try:
+        text = refuse_nul(decode_text(data, rules.encoding))
         if text_suffix(sidecar.name) == "json" and text.strip():
             text = caption_of(parse_nested(text), rules.fields) or ""
+    except NotText as error:
+        raise Unusable(OTHER_ENCODING, f"{sidecar.name}: {error}") from error
     except ValueError as error:
         raise Unusable("unreadable caption", f"{sidecar.name}: {error}") from error
-    return Caption(_tidy(text), [guess_note(sidecar.name, rules.encoding)] if guessed else [])
+    return _tidy(text)
+
+
+def _from_name(text: str) -> str:
+    """Tidies a caption that was made of a file's or a folder's name, which on Linux need not be text."""
+    if re.search("[\ud800-\udfff]", text):
+        raise Unusable("unreadable caption", "its name is not valid UTF-8: rename it")
+    return _tidy(text)
 
 
 @dataclass(slots=True)
@@ -138,9 +147,8 @@ class Sample:
             return rules.chosen and text_suffix(sidecar.name) != "json" and not rules.names_field(sidecar.name)
 
         for sidecar in sorted(self.sidecars, key=lacks_field):
-            text, notes = _read_sidecar(sidecar, rules)
-            if text:
-                return Caption(text, [*notes, Skip(sidecar.name, LACKS_FIELD)] if lacks_field(sidecar) else notes)
+            if text := _read_sidecar(sidecar, rules):
+                return Caption(text, [Skip(sidecar.name, LACKS_FIELD)] if lacks_field(sidecar) else [])
         return Caption("", [])
 
     def read_caption(self, rules: CaptionRules) -> Caption:
@@ -148,11 +156,13 @@ class Sample:
         repeats, folder = rules.read_folder(self.folder)
         if rules.template and (not text or rules.uses("caption")):
             name = posixpath.splitext(posixpath.basename(self.media.name))[0]
-            filled = _tidy(rules.template.format(folder=folder, name=name, caption=text or (folder if repeats else "")))
+            filled = _from_name(
+                rules.template.format(folder=folder, name=name, caption=text or (folder if repeats else ""))
+            )
             text = filled if text or not rules.uses("caption") else filled.strip(" ,")
             notes.append(Skip(self.media.name, FROM_TEMPLATE))
         elif repeats and not text:
-            text = _tidy(folder)
+            text = _from_name(folder)
             notes.append(Skip(self.media.name, FROM_FOLDER))
         if not text:
             raise Unusable("no caption")

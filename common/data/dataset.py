@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ..console import log, warn
-from ..errors import UserError, differences
+from ..errors import UserError
 from ..models.encoders import DEFAULT_T5
-from ..models.settings import Settings, upgrade
+from ..models.settings import Settings, made_differently, upgrade
 from ..models.vae import DEFAULT_VAE
 from .index import list_shards
 from .mix import DataSet, read_sets
@@ -27,7 +27,7 @@ Piece = tuple[list[int], dict[str, np.ndarray]]  # places in a batch, and their 
 
 # What a shard with only the four arrays is taken for.
 BARE = Settings(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
-LATENTS = ("vae", "vae_config", "channels", "spatial", "temporal", "patch")
+LATENTS = ("vae", "vae_config", "vae_digest", "channels", "spatial", "temporal", "patch")
 TEXT = ("t5", "t5_len", "template", "clip", "clip_len")
 
 
@@ -49,8 +49,9 @@ def _folder_settings(shards: Sequence[Shard]) -> Settings:
         for arrays in shard.groups.values():
             settings = _settings(shard.meta.get("settings", continued), arrays)
             first = first or settings
-            if changed := differences(first, settings):
+            if changed := made_differently(first, settings):
                 raise UserError(f"{shard.path} was not made like {shards[0].path.name} ({changed}): keep them apart")
+            first = first if first.vae_digest else settings
     assert first
     return first
 
@@ -61,8 +62,9 @@ def _joint_settings(folders: dict[Path, Settings], captioned: bool) -> Settings:
     needed = LATENTS if captioned else LATENTS + TEXT
     for folder, settings in others:
         ours, theirs = ({key: each[key] for key in needed} for each in (first, settings))
-        if changed := differences(ours, theirs):
+        if changed := made_differently(ours, theirs):
             raise UserError(f"{folder} was not made like {first_folder} ({changed}): make it again with those flags")
+        first = first.but(vae_digest=first.vae_digest or settings.vae_digest)
     if any((settings.dino, settings.dino_dim) != (first.dino, first.dino_dim) for _, settings in others):
         warn("the sets don't all have the same --dino features, so none are used")
         first = first.but(dino=None, dino_dim=0)
@@ -127,6 +129,9 @@ class Dataset:
         self.buckets = self._find_buckets()
         self._repeats = self._read_repeats()
         self.fingerprint = self._fingerprint()
+        # The token ids in that one end at prep's --t5-len, and training may read on.
+        texts = [each[name].crc for each in arrays for name in ("captions", "caption_spans") if name in each]
+        self.captions_fingerprint = hashlib.sha256(repr(texts).encode()).hexdigest()[:12]
 
     def _find_buckets(self) -> dict[tuple[int, ...], np.ndarray]:
         ranges = collections.defaultdict(list)

@@ -9,16 +9,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..console import log, warn
+from ..console import log
 from ..errors import UserError
 from ..files import atomic, read_json
 from ..runtime import ranks
 from ..runtime.hashes import hash_tensors
+from .misread import why_misread
 from .mix import SHARDS
 from .open_files import allow_open_files, readers, stamp
 from .shards import REMAKE, Shard, check_shapes, is_sound, read_contents
 
-HEADERS = "headers-1.json.gz"  # only a cache: another layout takes another name
+HEADERS = "headers-2.json.gz"  # only a cache: another layout takes another name
 Contents = dict[str, Any]
 
 
@@ -58,6 +59,7 @@ def _read_headers(paths: Sequence[Path], index: Path) -> dict[str, Contents]:
         contents = found[path.name]
         shard = Shard(path, contents)
         check_shapes(shard)
+        contents["misread"] = why_misread(path, contents["meta"])
         contents["scanned"] = not shard.has_checksums
         if contents["scanned"] and not _checksums_path(index, contents).exists():
             unscanned.append(shard)
@@ -88,7 +90,12 @@ def _as_ranges(numbers: Sequence[int]) -> str:
     return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends))
 
 
-def _warn_of_missing(folder: Path, known: dict[str, Any]) -> None:
+def _check_whole(folder: Path, known: dict[str, Any]) -> None:
+    """Refuses a folder with shards that are missing or misread."""
+    cure = "run its prep_latents.py command again, or pass --data-as-is if that is meant"
+    for name, contents in known.items():
+        if contents["misread"]:
+            raise UserError(f"{folder / name} is from an earlier release, and {contents['misread']}: {cure}")
     numbers = {int(match[1]) for name in known if (match := re.fullmatch(r"shard_(\d{4,6})\.npz", name))}
     if not numbers:
         return
@@ -101,11 +108,11 @@ def _warn_of_missing(folder: Path, known: dict[str, Any]) -> None:
             if number in missing and read_json(report).get("samples") == 0:  # it had nothing usable
                 missing.remove(number)
     if missing:
-        cure = "unless that is meant, run prep_latents.py again"
-        warn(f"{len(missing)} of {total} shards are missing from {folder} ({_as_ranges(sorted(missing))}): {cure}")
+        numbered = _as_ranges(sorted(missing))
+        raise UserError(f"{len(missing)} of {total} shards are missing from {folder} ({numbered}): {cure}")
 
 
-def open_shards(folder: Path, index: Path, beside: int = 0) -> list[Shard]:
+def open_shards(folder: Path, index: Path, beside: int = 0, as_is: bool = False) -> list[Shard]:
     """All shards of `folder`, each with checksums. All ranks call it. beside: the shards that are open already."""
     rank, size = ranks.position()
     known: dict[str, Any] = ranks.on_first(lambda: _survey(folder, index))
@@ -114,8 +121,8 @@ def open_shards(folder: Path, index: Path, beside: int = 0) -> list[Shard]:
         for part in ranks.gather(ranks.together(lambda: _read_headers(unread[rank::size], index))):
             known |= part
         ranks.on_first(lambda: _write(index, known))
-    if rank == 0:
-        _warn_of_missing(folder, known)
+    if not as_is:
+        ranks.on_first(lambda: _check_whole(folder, known))
     allow_open_files(2 * (len(known) + beside) + 256)  # a shard, and perhaps its checksums
     shards = []
     for name, contents in known.items():

@@ -100,7 +100,7 @@ class Lister:
         if self.kind is Member:
             return walk(self.root, ignore, on_folder=self._watch)
         self._watch(str(self.root))
-        return walk_zip(self.root, self.rules.encoding)
+        return walk_zip(self.root, self.rules)
 
     def _exists(self, name: str) -> bool:
         inside = not os.path.isabs(name) and not name.startswith("../")

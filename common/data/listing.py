@@ -22,7 +22,7 @@ from .members import Member, Skip
 from .open_files import readers, stamp
 from .zips import ZipMember
 
-LAYOUT = 2  # listings are only a cache: those of another layout get another folder
+LAYOUT = 3  # listings are only a cache: those of another layout get another folder
 
 
 def _fingerprint(samples: list[Sample], skips: list[Skip], rules: CaptionRules) -> str:

@@ -19,27 +19,24 @@ ARCHIVE_KINDS = ("tar", "parquet", "zip")
 MEDIA_SUFFIXES = pictures.SUFFIXES | video.SUFFIXES
 FIELD = re.compile(r"[^\W\d][\w-]*|3gp")  # a word after a dot; a number there is part of the name
 
+CAPTION_RULES = 2  # in a shard's meta. Earlier ones guessed encodings, and misread some tables.
+OTHER_ENCODING = "caption in another encoding"
+CONTACT_SHEET = "contact sheet"
+
 # A Skip with one of these reasons is only a note: nothing was left out.
-NOT_UTF8 = "not UTF-8"
-UTF8_ANYWAY = "UTF-8 despite --encoding"
 LACKS_FIELD = "lacks the field"
 FROM_TEMPLATE = "from the template"
 FROM_FOLDER = "from the folder"
 OTHER_PICTURES = "other pictures"
 ROW_USED_TWICE = "row used twice"
 OTHER_ASPECT = "reference of another aspect"
-NOTES = (ROW_USED_TWICE, NOT_UTF8, UTF8_ANYWAY, LACKS_FIELD, FROM_TEMPLATE, FROM_FOLDER, OTHER_PICTURES, OTHER_ASPECT)
+NOTES = (ROW_USED_TWICE, LACKS_FIELD, FROM_TEMPLATE, FROM_FOLDER, OTHER_PICTURES, OTHER_ASPECT)
 
 
 class Skip(NamedTuple):
     name: str
     reason: str
     detail: str = ""
-
-
-def guess_note(name: str, encoding: str | None) -> Skip:
-    """For a text whose encoding was guessed."""
-    return Skip(name, UTF8_ANYWAY if encoding else NOT_UTF8)
 
 
 class Member(NamedTuple):

@@ -29,7 +29,9 @@ def table_rows(table: Member, rules: CaptionRules, skips: list[Skip], exists: Ca
     try:
         rows = read_table(table, rules.fields, rules.encoding, skips, rules.reference_field)
         return anchor(rows, [rows[0].folder], exists)
-    except (ValueError, UserError) as error:
+    except UserError:
+        raise
+    except ValueError as error:
         warn(f"cannot use {table.name}: {error}")
         skips.append(Skip(table.name, "unusable metadata", str(error)))
         return []

@@ -1,6 +1,5 @@
 """The samples of a parquet file that holds the pictures themselves, as Hugging Face datasets store them."""
 
-import contextlib
 import hashlib
 import json
 import posixpath
@@ -10,10 +9,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import UserError, one_line, require
-from ..files import decode
+from ..files import NotText, decode_text
 from .captions import CaptionRules, Sample
 from .fields import NAME_FIELDS, caption_of, column, name_fields, name_of
-from .members import MEDIA_SUFFIXES, OTHER_PICTURES, Member, Skip, plain_name, suffix
+from .members import MEDIA_SUFFIXES, OTHER_ENCODING, OTHER_PICTURES, Member, Skip, plain_name, suffix
 from .pairing import apply_table, make_keys_unique, source_label
 from .tables import parquet_rows
 
@@ -111,8 +110,7 @@ def _label(value: Any, classes: list[str]) -> str:
 def _caption(record: dict[str, Any], rules: CaptionRules) -> str | None:
     for key, value in record.items():
         if isinstance(value, bytes):
-            with contextlib.suppress(ValueError):
-                record[key] = decode(value, rules.encoding).text
+            record[key] = decode_text(value, rules.encoding)
     found = (caption_of(each, rules.fields) for each in (record, *record.values()))
     return next(filter(None, found), None)
 
@@ -173,9 +171,12 @@ def read_parquet(
                     continue
                 reference = _store(record.pop(columns.reference, None), media_name, spool, beside)
                 label = _label(record.get(columns.label or ""), columns.classes) or ("" if "/" in media_name else stem)
-                samples.append(
-                    Sample(posixpath.splitext(media_name)[0], media, (), _caption(record, rules), label, 0, reference)
-                )
+                try:
+                    caption = _caption(record, rules)
+                except NotText as error:
+                    skips.append(Skip(media_name, OTHER_ENCODING, f"row {number}: {error}"))
+                    continue
+                samples.append(Sample(posixpath.splitext(media_name)[0], media, (), caption, label, 0, reference))
     except Exception as error:  # pyarrow raises all kinds of things on damaged files
         if not _is_damage(error):
             raise

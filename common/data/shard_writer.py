@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..files import atomic
-from .shards import FORMAT_VERSION, SINCE_VERSION_2, Shard, read_contents
+from .shards import FORMAT_VERSION, SINCE_VERSION_2, Shard, is_sound, read_contents, read_texts
 
 # A shard without these settings, the newer arrays or packed texts is written as version 1.
 NEWER_SETTINGS = ("template", "vae_config")
@@ -102,6 +102,19 @@ class ShardWriter:
                     _write_caption_spans(archive, name.removesuffix("captions"), rows)
             else:
                 _write_array(archive, name, np.array(rows, dtype=str))
+
+    def is_written(self, meta: Mapping[str, Any]) -> bool:
+        """Returns whether the path has a sound shard of these very files and captions already."""
+        if not (self.path.exists() and is_sound(self.path)):
+            return False
+        stored = {
+            f"{group}/{name}".lstrip("/"): texts
+            for name in ("keys", "captions", "digests")
+            for group, texts in read_texts(self.path, name).items()
+        }
+        texts = {name: rows for name, rows in self._lists.items() if isinstance(rows[0], str)}
+        found = read_contents(self.path, arrays=False)["meta"]
+        return stored == texts and all(found.get(key) == value for key, value in json.loads(json.dumps(meta)).items())
 
     def close(self, meta: Mapping[str, Any]) -> None:
         with atomic(self.path) as draft:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from ..console import warn
+from ..console import log
 from ..errors import UserError, one_line
 from ..media.pictures import Unusable
 from . import parquet, tars
@@ -35,6 +35,7 @@ class SourceShard(abc.ABC):
     size: int
 
     slow_to_open: ClassVar[bool] = True  # worth a process of its own
+    known_by_hash: ClassVar[bool] = False  # so that --verify need not read it
 
     @abc.abstractmethod
     def open(self, scratch: Path, fields: Fields) -> Listing:
@@ -101,6 +102,8 @@ class OnTheHub(SourceShard):
 
     hub: HubFile
 
+    known_by_hash = True
+
     def can_read_any(self, names: Collection[str]) -> bool:
         return False  # its bytes would be the same
 
@@ -112,7 +115,7 @@ class OnTheHub(SourceShard):
             path.unlink()
             return listing
         if archive_kind(self.name) == "zip":
-            members = sorted(walk_zip(path, rules.encoding), key=lambda member: member.name.split("/"))
+            members = sorted(walk_zip(path, rules), key=lambda member: member.name.split("/"))
             return pair([members], rules, root=self.name)
         return _read_tar(path, self.name, scratch, rules)
 
@@ -160,10 +163,19 @@ def local_folders(patterns: Sequence[str]) -> list[Path]:
     ]
 
 
-def _warn_of_nesting(paths: Sequence[Path]) -> None:
-    folders = {path.resolve() for path in paths if path.is_dir()}
-    if inner := sorted(folder for folder in folders if folders.intersection(folder.parents)):
-        warn(f"{inner[0]} lies within another folder of --src, so its pictures are taken twice")
+def _without_nested(places: Sequence[Path | str]) -> list[Path | str]:
+    """Leaves out a folder that the walk of another one reaches, whose pictures would be taken twice."""
+    folders = {place: place.resolve() for place in places if isinstance(place, Path) and place.is_dir()}
+    roots = set(folders.values())
+
+    def is_reached(folder: Path) -> bool:
+        outer = roots.intersection(folder.parents)
+        return any(not any(name.startswith(".") for name in folder.relative_to(root).parts) for root in outer)
+
+    inner = {place for place, folder in folders.items() if is_reached(folder)}
+    if inner:
+        log(f"{min(inner)} lies within another folder of --src, and is read as part of that")
+    return [place for place in places if place not in inner]
 
 
 class _Finder:
@@ -210,11 +222,11 @@ class _Finder:
         places = [
             each for pattern in patterns for each in ([pattern] if pattern.startswith("hf://") else _paths(pattern))
         ]
+        places = _without_nested(places)
         paths = [place for place in places if isinstance(place, Path)]
         self.history.follow_moves(
             [str(path.resolve()) for path in paths if path.is_dir() or archive_kind(path.name) == "zip"]
         )
-        _warn_of_nesting(paths)
         found = {}
         for place in places:
             for source in self._local(place) if isinstance(place, Path) else self._on_the_hub(place):

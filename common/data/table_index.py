@@ -13,7 +13,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..files import atomic
 from ..runtime import locks
-from .members import ROW_USED_TWICE, Member, Skip, as_blob, family, plain_name
+from .members import CAPTION_RULES, ROW_USED_TWICE, Member, Skip, as_blob, family, plain_name
 from .table_paths import anchor
 from .tables import Row, read_table
 
@@ -95,7 +95,7 @@ def index_table(
         raise UserError(f"--captions {path} is not a file")
     with open(path, "rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    identity = ascii((str(path), digest, fields, encoding, roots, reference_field))
+    identity = ascii((CAPTION_RULES, str(path), digest, fields, encoding, roots, reference_field))
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
     database = out.absolute() / "listings" / "captions" / f"{name}.sqlite"
     with locks.hold(database.with_name(".lock"), path, patience=math.inf):
@@ -105,6 +105,8 @@ def index_table(
                 rows = read_table(
                     Member(str(path), str(path), 0, path.stat().st_size), fields, encoding, skips, reference_field
                 )
+            except UserError:
+                raise
             except ValueError as error:
                 raise UserError(f"cannot use --captions {path}: {error}") from error
             _write(database, _anchor(rows, roots), skips)

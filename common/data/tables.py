@@ -7,14 +7,14 @@ import itertools
 import posixpath
 import re
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..console import log
-from ..errors import require
-from ..files import MAX_TEXT_BYTES, decode, parse_nested
+from ..errors import UserError, require
+from ..files import MAX_TEXT_BYTES, NAME_THE_ENCODING, NotText, decode_text, parse_nested
 from .fields import KEY_FIELDS, NAME_FIELDS, caption_of, column, name_fields, name_of
-from .members import MEDIA_SUFFIXES, Member, Skip, guess_note, plain_name, suffix
+from .members import Member, Skip, plain_name, suffix
 
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # those that are found without --captions
 HEADER_WITHIN = 50  # lines; spreadsheets put titles or "sep=;" above it
@@ -82,52 +82,52 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
                 if len(header) > 1 and any(column(name) in NAME_FIELDS for name in header):
                     return place, delimiter, header
     if any("\0" in line for line in lines[:HEADER_WITHIN]):
-        raise ValueError("it holds NUL bytes: if it is UTF-16 without a byte-order mark, give --encoding utf-16-le")
+        raise ValueError("it holds NUL bytes: save it as UTF-8")
     first = next((line.strip()[:100] for line in lines if line.strip()), "")
     raise ValueError(f"it begins {first!r}, and needs a header with a file_name column and a caption column")
 
 
-def _csv_row(lines: list[str], start: int, delimiter: str) -> tuple[list[str], int]:
-    """The row that begins at `start`, and how many lines it has."""
-
-    def names_a_file(line: str) -> bool:
-        inside = line.partition('"')[0]  # what follows a closing quote may be this row's own file
-        return delimiter in inside and any(suffix(cell.strip()) in MEDIA_SUFFIXES for cell in inside.split(delimiter))
-
-    def own_lines() -> Iterator[str]:  # the reader asks for more only while a quote is open
-        yield lines[start]
-        if not names_a_file(lines[start]) and names_a_file(lines[start].rpartition('"')[2]):
-            raise csv.Error("a quote is not closed")  # it has taken in the row's own file
-        for place in range(start + 1, len(lines)):
-            if names_a_file(lines[place]):
-                break
-            yield lines[place]
+def _broken_row(line: str, delimiter: str) -> list[str]:
+    """Splits a line that is not valid CSV. Quotes that don't enclose a whole cell are text, as in `"OPEN" in neon`."""
+    between = re.escape(delimiter)
+    cell = rf'{between} *(?:"((?:[^"]|"")*+)" *(?={between}|$)|([^{between}]*))'
+    found = re.findall(cell, delimiter + line.rstrip("\n"))
+    if delimiter != "\t" and any(plain.startswith('"') and plain.count('"') % 2 for _, plain in found):
         raise csv.Error("a quote is not closed")
+    return [quoted.replace('""', '"') or plain for quoted, plain in found]
 
-    reader = csv.reader(own_lines(), delimiter=delimiter, skipinitialspace=True)
-    cells = next(reader)
-    if reader.line_num > 1:  # the quote that closed it may have been another row's opening one
-        next(csv.reader(own_lines(), delimiter=delimiter, skipinitialspace=True, strict=True))
-    return cells, reader.line_num
+
+def csv_rows(lines: Sequence[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Yields each row from `lines[start]` on, or its error, with the number of its first line.
+
+    A row that is valid CSV is read as the standard says, over as many lines as it has. Any other has one line.
+    """
+    while start < len(lines):
+        following = map(lines.__getitem__, range(start, len(lines)))
+        reader = csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            yield start + 1, next(reader)
+            start += reader.line_num
+        except csv.Error:
+            try:
+                yield start + 1, _broken_row(lines[start], delimiter)
+            except csv.Error as error:
+                yield start + 1, error
+            start += 1
 
 
 def _csv(text: str) -> Records:
     lines = io.StringIO(text).readlines()
     place, delimiter, header = _header(lines)
-    place += 1
-    while place < len(lines):
-        length = 1
-        try:
-            cells, length = _csv_row(lines, place, delimiter)
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"more cells than the header has: put a text with {delimiter!r} in quotes")
-            if any("\0" in cell for cell in cells):
-                raise csv.Error("it holds NUL bytes")
-            if any(cell.strip() for cell in cells):
-                yield place + 1, {name: None if cell.strip() in MISSING else cell for name, cell in zip(header, cells)}
-        except csv.Error as error:
-            yield place + 1, error
-        place += length
+    for number, cells in csv_rows(lines, place + 1, delimiter):
+        if isinstance(cells, csv.Error):
+            yield number, cells
+        elif any(cell.strip() for cell in cells[len(header) :]):
+            yield number, csv.Error(f"more cells than the header has: put a text with {delimiter!r} in quotes")
+        elif any("\0" in cell for cell in cells):
+            yield number, csv.Error("it holds NUL bytes")
+        elif any(cell.strip() for cell in cells):
+            yield number, {name: None if cell.strip() in MISSING else cell for name, cell in zip(header, cells)}
 
 
 def parquet_rows(batch: Any) -> Iterator[Any]:
@@ -144,15 +144,16 @@ def _parquet(data: bytes) -> Records:
     return enumerate(itertools.chain.from_iterable(map(parquet_rows, batches)), start=1)
 
 
-def _records(table: Member, fields: tuple[str, ...], encoding: str | None, skips: list[Skip]) -> Records:
+def _records(table: Member, fields: tuple[str, ...], encoding: str | None) -> Records:
     if table.size > MAX_TEXT_BYTES:
         raise ValueError(f"it is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
     data = table.read()
     if data.startswith(b"PAR1"):
         return _parquet(data)
-    text, guessed = decode(data, encoding)
-    if guessed:
-        skips.append(guess_note(table.name, encoding))
+    try:
+        text = decode_text(data, encoding)
+    except NotText as error:  # its pictures must not get other captions in place of these
+        raise UserError(f"cannot read {table.name}, because {error}: {NAME_THE_ENCODING}") from error
     is_json = suffix(table.name) == "jsonl" or re.match(r"\s*(\{|\[\s*\{)", text)
     return _json(text, fields) if is_json else _csv(text)
 
@@ -170,10 +171,10 @@ def _shared_folders(paths: list[str]) -> int:
 def read_table(
     table: Member, fields: tuple[str, ...], encoding: str | None, skips: list[Skip], reference_field: str | None = None
 ) -> list[Row]:
-    """Adds the bad rows to `skips`. A ValueError says why none can be used."""
+    """Adds the bad rows to `skips`. A ValueError says why none can be used, and a UserError ends the job."""
     captions: dict[str, str] = {}
     references: dict[str, str] = {}
-    records = _records(table, fields, encoding, skips)
+    records = _records(table, fields, encoding)
     first = list(itertools.islice(records, COLUMNS_WITHIN))
     columns = list(dict.fromkeys(name for _, record in first if isinstance(record, dict) for name in record))
     if not columns:

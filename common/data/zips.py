@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import UserError, one_line
-from ..files import decode
+from ..files import NotText, decode_text
 from ..media.pictures import Unusable
+from .captions import CaptionRules
 from .members import Member
 from .tars import FREE_UNPACKED_BYTES, MAX_EXPANSION
 
@@ -66,16 +67,20 @@ class ZipMember(Member):
             yield copy
 
 
-def _name(info: zipfile.ZipInfo, encoding: str | None) -> str:
-    """macOS writes UTF-8 without saying so, and Windows its own code page."""
+def _name(path: Path, info: zipfile.ZipInfo, rules: CaptionRules) -> str:
+    """macOS writes UTF-8 without saying so, and Windows its own code page, which the zip does not name."""
     if info.flag_bits & UTF8_NAME:
         return info.filename
-    with contextlib.suppress(ValueError):
-        return decode(info.filename.encode("cp437"), encoding or "cp437").text
-    return info.filename
+    try:
+        return decode_text(info.filename.encode("cp437"), rules.encoding)
+    except NotText as error:
+        if rules.reads_name(info.filename):
+            cure = "give the --encoding of the machine that made the zip, such as cp850, cp866 or gbk"
+            raise UserError(f"a name in {path} would be part of a caption, and {error}: {cure}") from error
+        return info.filename
 
 
-def walk_zip(path: Path, encoding: str | None) -> Iterator[Member]:
+def walk_zip(path: Path, rules: CaptionRules) -> Iterator[Member]:
     """As `walk` gives a folder's files."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -89,7 +94,7 @@ def walk_zip(path: Path, encoding: str | None) -> Iterator[Member]:
             f"{path} unpacks to over the limit of {MAX_EXPANSION} times its size: if it is sound, unpack it"
         )
     for info in infos:
-        name = _name(info, encoding).replace("\\", "/")
+        name = _name(path, info, rules).replace("\\", "/")
         *folders, base = name.split("/")
         if not base or any(folder.startswith(".") and folder.strip(".") for folder in folders):
             continue

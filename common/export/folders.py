@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import UserError, loading
-from ..files import write_json
+from ..files import read_json, write_json
 from ..models import joyai
 from ..models.descriptions import EXPORTED, FORMAT_VERSION, config_header
 from ..models.dit_files import Weights
@@ -20,6 +20,13 @@ from ..models.model_writer import write_tensors
 from ..models.settings import Settings
 from ..models.tokens import companion_folder
 from ..models.vae import VAE
+
+# All that Qwen3-VL's processor reads. Its folder may also hold weights, a .git and the user's own files.
+PROCESSOR_FILES = (
+    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
+)
 
 
 class Exported(NamedTuple):
@@ -121,6 +128,19 @@ def _scheduler(settings: Settings) -> Any:
     return getattr(diffusers, config["_class_name"]).from_config(config)
 
 
+def _without_paths(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    paths = {key for key, value in config.items() if key.endswith(("_path", "_file")) and str(value).startswith("/")}
+    return {key: _without_paths(value) for key, value in config.items() if key not in paths}
+
+
+def _remove_paths(part: Path) -> None:
+    """The libraries note in a part's configs where it was loaded from, and an export is made to be published."""
+    for file in part.glob("*config.json"):
+        write_json(file, _without_paths(read_json(file)))
+
+
 def write_parts(folder: Path, model: Exported) -> None:
     """All but the transformer, one at a time. The VAE stays in fp32, since it is small and may overflow."""
     from transformers import AutoTokenizer
@@ -130,6 +150,7 @@ def write_parts(folder: Path, model: Exported) -> None:
 
     def save(name: str, part: Any) -> None:
         part.save_pretrained(folder / name)
+        _remove_paths(folder / name)
         index[name] = [type(part).__module__.partition(".")[0], type(part).__name__]
 
     if model.vae.model is not None:
@@ -144,6 +165,9 @@ def write_parts(folder: Path, model: Exported) -> None:
     save("scheduler", _scheduler(settings))
     if settings.template == joyai.TEMPLATE:
         processor = companion_folder(str(settings.t5), "processor")  # copied, since loading it needs torchvision
-        shutil.copytree(processor, folder / "processor", ignore=shutil.ignore_patterns("*.safetensors*", "*.bin"))
+        (folder / "processor").mkdir()
+        for file in filter(Path.is_file, (Path(processor, name) for name in PROCESSOR_FILES)):
+            shutil.copyfile(file, folder / "processor" / file.name)
+        _remove_paths(folder / "processor")
         index |= {"processor": ["transformers", "Qwen3VLProcessor"], "text_token_max_length": settings.t5_len}
     write_json(folder / "model_index.json", index)

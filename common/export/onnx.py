@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ..cli import dtype_name
 from ..console import log
 from ..errors import UserError, one_line, require
-from ..files import atomic, sweep
+from ..files import atomic_folder
 from ..trt.engines import TOLERANCE, OnnxEngine, relative_error
 from ..trt.ranges import POINTS, Span, describe_interface, read_graph
 from ..trt.records import FORMAT_VERSION, record_path
@@ -112,6 +112,8 @@ def _write(export: Export, path: Path) -> None:
             dynamic_shapes=(dynamic,), opset_version=20, verbose=False,
         )  # fmt: skip
     assert program is not None
+    # Each node notes its Python stack, which has this machine's paths.
+    require("onnx_ir.passes.common", "onnx_ir").ClearMetadataAndDocStringPass()(program.model)
     size = sum(
         value.const_value.nbytes for value in program.model.graph.initializers.values() if value.const_value is not None
     )
@@ -163,9 +165,8 @@ def export_checked(export: Export, path: Path, record: dict[str, Any], device: t
     for package in ("onnxscript", "onnxruntime"):
         require(package)
     dtype = dtype_name(next(export.model.parameters()).dtype)
-    sweep(path.parent)
-    with atomic(path.parent) as folder:
-        folder.mkdir()
+    record_name = record_path(path).name
+    with atomic_folder(path.parent, record_name, rf"{record_name}|{path.name}(\.data)?") as folder:
         _write(export, draft := folder / path.name)
         try:
             check = {"checked": f"the {dtype} export", "errors": _compare(export, draft, TOLERANCE[dtype], device)}

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple, Protocol
 from PIL import Image, ImageSequence
 
 from ..errors import require
-from .frames import Screen
+from .frames import UNTAGGED, Screen
 from .metadata import SIDEWAYS, orientation, upright
 from .pictures import MAX_PIXELS, WHITE, Colour, Unusable, flatten
 
@@ -56,6 +56,8 @@ class Video:
         self._first: Any = next(self._decoded, None)
         if self._first is None:
             raise Unusable("corrupt", "no frames")
+        if stream.codec_context.codec_tag in ("dvh1", "dvhe") and self._first.colorspace in UNTAGGED:
+            raise Unusable("unsupported colours", "Dolby Vision without an HLG or PQ base layer (profile 5)")
         screen = Screen(self._first, float(stream.sample_aspect_ratio or 1), background)
         self.size = screen.size(self._first)
         self.show = screen.show

@@ -59,7 +59,7 @@ class CheckpointTensors:
     def __init__(self, path: Path) -> None:
         self.checksum = str(read_json(path / STATE)["checksum"])
         self._pieces: dict[str, list[tuple[int, Any]]] = collections.defaultdict(list)  # first row, and the rows
-        for file in sorted(path.glob("*.safetensors")):
+        for file in sorted(path.glob("shard-*.safetensors")):
             opened = safe_open(file, "pt")
             places = json.loads(opened.metadata()[PLACES])
             for key in opened.keys():  # noqa: SIM118

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..cli import model_name
-from ..console import warn
 from ..errors import UserError, differences, loading
-from ..files import check_version, header_json, read_json
+from ..files import ELIDED, check_version, header_json, read_json
 from . import hub, joyai, known
 from .checkpoint_files import checkpoint_record, is_checkpoint
 from .dit import PRESETS, DiTConfig
-from .lora_weights import LORA_FILE, lora_record
+from .lora_weights import LORA_FILE, holds_lora, lora_record
 from .settings import Settings
 
 FORMAT_VERSION = 3  # the earlier ones lack settings, which then have their defaults
@@ -63,13 +62,35 @@ def weights_folder(path: Path) -> Path:
     return next((path / sub for sub in ("model", "transformer") if (path / sub).is_dir()), path)
 
 
+def model_files(folder: Path) -> list[Path]:
+    """Returns the files of the weights in a folder, in which people also keep LoRAs and backups."""
+    for stem in ("model", "diffusion_pytorch_model"):
+        if (folder / f"{stem}.safetensors.index.json").exists():
+            return _indexed(folder / f"{stem}.safetensors.index.json")
+        if (file := folder / f"{stem}.safetensors").exists():
+            return [file]
+    if index := next(folder.glob("*.safetensors.index.json"), None):
+        return _indexed(index)
+    files = sorted(file for file in folder.glob("[!.]*.safetensors") if not holds_lora(file))
+    return files or sorted([*folder.glob("[!.]*.pt"), *folder.glob("[!.]*.pth")])
+
+
+def _indexed(index: Path) -> list[Path]:
+    return [index.parent / Path(file).name for file in sorted(set(read_json(index)["weight_map"].values()))]
+
+
 def trained_lora(path: Path) -> Path:
     return path / LORA_FILE if path.is_dir() else path
 
 
 def own_record(path: Path) -> dict[str, Any] | None:
-    """Of a checkpoint, or of a run that trained a LoRA. If it has `base`, its tensors are a LoRA of that model."""
-    record = checkpoint_record(path) if is_checkpoint(path) else lora_record(trained_lora(path))
+    """Returns the record of a checkpoint or of a LoRA's run. With `base`, its tensors are a LoRA of that model."""
+    if is_checkpoint(path):
+        record: dict[str, Any] | None = checkpoint_record(path)
+    elif path.is_dir() and (weights_folder(path) != path or (path / "config.json").exists() or model_files(path)):
+        record = None  # a model's folder, whatever LoRA lies in it
+    else:
+        record = lora_record(trained_lora(path))
     check_version(record or {}, FORMAT_VERSION, path)
     return record
 
@@ -92,13 +113,15 @@ def header_fields(file: Path) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key in FIELDS}
 
 
-def fields_beside(config: Path, weights: Path) -> dict[str, Any]:
-    """A config.json has the last word, since people edit it. It may also be that of other weights in the folder."""
-    fields = config_fields(str(config))
-    saved = {key: value for key, value in header_fields(weights).items() if key in fields}
-    if changed := differences(saved, {key: fields[key] for key in saved}):
-        warn(f"{config} overrides the config that {weights.name} was saved with: {changed}")
-    return fields
+def check_config(config: Path, weights: Path) -> None:
+    """Refuses a config.json that contradicts the weights' header. It may be that of other weights in the folder."""
+    record = read_config_file(config)
+    record |= record.get(EXPORTED, {})
+    saved = header_json(weights, CONFIG_KEY)
+    shared = [key for key in saved if key != "format_version" and record.get(key) is not None]
+    if changed := differences({key: saved[key] for key in shared}, {key: record[key] for key in shared}):
+        cure = "restore it, or move the weights away from it. --config changes a field on purpose"
+        raise UserError(f"{config} contradicts the config that {weights.name} was saved with ({changed}): {cure}")
 
 
 def fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:
@@ -107,7 +130,11 @@ def fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:
         configs = [f"{folder}config.json" for folder in ("", "model/", "transformer/")]
         path = fetch(name, allow_patterns=[*configs, *joyai.DESCRIBING_FILES])
         folder = weights_folder(path)
-        return folder, own_record(path) or read_config_file(folder / "config.json")
+        record = own_record(path) or read_config_file(folder / "config.json")
+    if str(record.get("base")).startswith(ELIDED):
+        cure = "give that model as --model, and this as --lora"
+        raise UserError(f"'{name}' is a LoRA of '{record['base']}', and does not say where that is: {cure}")
+    return folder, record
 
 
 def read_record(name: str | Path) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Reading a DiT from any checkpoint, a few rows at a time."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ..console import log, warn
 from ..errors import UserError, loading
-from ..files import read_json
+from ..files import ELIDED
 from ..runtime import fsdp, ranks
 from ..runtime.hashes import hash_tensors, hash_weights
 from . import hub, known
@@ -20,19 +21,20 @@ from .adapter_files import Adapter, read_adapter, split_scale
 from .checkpoint_files import CheckpointTensors, checkpoint_record, is_checkpoint
 from .descriptions import (
     FIELDS,
+    check_config,
     config_fields,
     fetch,
     fetch_description,
-    fields_beside,
     header_fields,
     make_config,
+    model_files,
     own_record,
     read_config_file,
     trained_lora,
     weights_folder,
 )
 from .dit import DiT, DiTConfig
-from .lora_weights import Merger, lora_keys
+from .lora_weights import LORA_FILE, Merger, lora_keys, lora_record
 from .tokens import ENCODER_FOLDERS
 
 MAPPED_BYTES = 256 << 20  # read from a .pt file before it is mapped anew
@@ -57,18 +59,39 @@ def _configured(fields: dict[str, Any], spec: str | None) -> DiTConfig:
     return make_config(fields | (config_fields(spec) if spec else {}))
 
 
-def _read_lora(path: str | Path) -> Adapter:
-    if not is_checkpoint(Path(path)):
-        return read_adapter(path, ["transformer"])
-    if "base" not in checkpoint_record(Path(path)):
+class _Lora(NamedTuple):
+    adapter: Adapter
+    scale: float
+    record: dict[str, Any]  # empty for another tool's LoRA
+    folder: Path | None  # of its run, if it is that run's own file or checkpoint
+
+    def is_of_run(self, other: "_Lora") -> bool:
+        """Returns whether both come from one run, perhaps from different steps. Older records have no `run`."""
+        if self.record.get("run") and other.record.get("run"):
+            return self.record["run"] == other.record["run"]
+        same_folder = self.folder is not None and self.folder == other.folder
+        return same_folder or hash_tensors(self.adapter.tensors) == hash_tensors(other.adapter.tensors)
+
+
+def _read_lora(name: str | Path, scale: float = 1.0) -> _Lora:
+    path = Path(name)
+    if not is_checkpoint(path):
+        adapter, file = read_adapter(name, ["transformer"]), trained_lora(path)
+        return _Lora(adapter, scale, lora_record(file) or {}, file.parent.resolve() if file.name == LORA_FILE else None)
+    record = checkpoint_record(path)
+    if "base" not in record:
         raise UserError(f"{path} is a checkpoint of a whole model, not of a LoRA: give it as the model")
-    checkpoint = CheckpointTensors(Path(path))
-    return read_adapter(lora_keys({key: checkpoint.read(key) for key in checkpoint.shapes}, None))
+    checkpoint = CheckpointTensors(path)
+    adapter = read_adapter(lora_keys({key: checkpoint.read(key) for key in checkpoint.shapes}, None))
+    adapter.name = str(name)
+    return _Lora(adapter, scale, record, path.resolve().parent.parent)
 
 
-def _lora_place(path: str | Path) -> Path:
-    """The same for a run's folder and its file."""
-    return (Path(path) if is_checkpoint(Path(path)) else trained_lora(Path(path))).resolve()
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    with contextlib.suppress(FileNotFoundError):
+        status = file.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 class Weights:
@@ -85,38 +108,43 @@ class Weights:
         self._mapping: tuple[Path, dict[str, Tensor]] | None = None
         self._mapped_bytes = 0
         self._checkpoint: CheckpointTensors | None = None
-        self._own_lora: Path | None = None
+        self._stamps: dict[Path, object] = {}
+        self._loras: list[_Lora] = []
         with loading("DiT", name):
             self.record = self._open(name)
         self.family = known.family_of(self.record, name)
-        scaled: list[tuple[str | Path, float]] = [split_scale(str(each)) for each in lora]
-        if self._own_lora and self._own_lora not in (_lora_place(path) for path, _ in scaled):
-            scaled.insert(0, (self._own_lora, 1.0))
-        self._loras = [(_read_lora(path), scale) for path, scale in scaled]
-        self.merger = Merger(self._loras, self.shapes, self.family)
+        given = [_read_lora(*split_scale(str(each))) for each in lora]
+        # A LoRA of the model's own run takes the place of the model's, on which it would otherwise be stacked.
+        self._loras = [own for own in self._loras if not any(map(own.is_of_run, given))] + given
+        self.merger = Merger([(each.adapter, each.scale) for each in self._loras], self.shapes, self.family)
+        for each in given:
+            if "base_digest" in each.record and each.record["base_digest"] != self.base_digest():
+                warn(f"the LoRA '{each.adapter.name}' was trained on '{each.record['base']}', which has other weights")
 
-    def _open(self, name: str | Path) -> dict[str, Any]:
+    def _open(self, name: str | Path, is_base: bool = False) -> dict[str, Any]:
         # A pipeline's repository also holds a VAE, text encoders and often the same weights as one file.
         unwanted = ["vae/*", *(f"{folder}*/*" for folder in ENCODER_FOLDERS), "*.bin"]
         wanted = ["transformer/*"] if hub.is_repository(str(name)) and hub.has_part(str(name), "transformer") else ["*"]
         path = fetch(name, allow_patterns=wanted, ignore_patterns=unwanted)
         record = own_record(path)
         if record is None:
-            self._open_files(self._list(weights_folder(path)) if path.is_dir() else [path])
+            self._open_files(self._list(path) if path.is_dir() else [path])
             self.config_path = self.files[0].parent / "config.json"
+            check_config(self.config_path, self.files[0])
             return read_config_file(self.config_path)
         if not record.get("base"):
             self._checkpoint = CheckpointTensors(path)
             self.shapes = self._checkpoint.shapes
             return record
-        if hub.is_gone(record["base"]):
-            raise UserError(
-                f"'{name}' is a LoRA of '{record['base']}', which has gone: give the model, and this as --lora"
-            )
-        self._open(record["base"])
+        base, cure = record["base"], "give the model as --model, and this as --lora"
+        if is_base:
+            raise UserError(f"'{self.name}' is a LoRA of '{name}', which is now a LoRA itself: {cure}")
+        if hub.is_gone(base) or base.startswith(ELIDED):
+            raise UserError(f"'{name}' is a LoRA of '{base}', which has gone: {cure}")
+        self._open(base, is_base=True)
         if self.base_digest() != record["base_digest"]:
-            warn(f"'{record['base']}' has changed since the LoRA '{name}' was trained on it")
-        self._own_lora = _lora_place(path)
+            raise UserError(f"'{base}' has changed since the LoRA '{name}' was trained on it: {cure}")
+        self._loras = [_read_lora(path)]
         return record
 
     def base_digest(self) -> str:
@@ -128,6 +156,7 @@ class Weights:
 
     def _open_files(self, files: list[Path]) -> None:
         self.files = files
+        self._stamps = {file: _stamp(file) for file in files}
         for file in files:
             for key, shape in self._contents(file).items():
                 if (original := _original_name(key)) in self.shapes:
@@ -136,15 +165,11 @@ class Weights:
 
     @property
     def lora_digests(self) -> list[str]:
-        return [hash_tensors(adapter.tensors, [scale, adapter.factors]) for adapter, scale in self._loras]
+        return [hash_tensors(each.adapter.tensors, [each.scale, each.adapter.factors]) for each in self._loras]
 
     @staticmethod
     def _list(folder: Path) -> list[Path]:
-        if index := next(folder.glob("*.safetensors.index.json"), None):
-            return [folder / Path(file).name for file in sorted(set(read_json(index)["weight_map"].values()))]
-        files = sorted(folder.glob("[!.]*.safetensors")) or sorted(
-            [*folder.glob("[!.]*.pt"), *folder.glob("[!.]*.pth")]
-        )
+        files = model_files(weights_folder(folder))
         if not files:
             saved = sorted(path.parent for path in folder.glob("**/step_*[0-9]/state.json"))
             cure = f"give one of its checkpoints, such as {saved[-1]}" if saved else "check the path"
@@ -166,17 +191,29 @@ class Weights:
         """Returns some rows of a tensor with the LoRAs merged, which is done on `device`."""
         return self.merger.read(self._checkpoint.read if self._checkpoint else self._read_file, name, rows, device)
 
+    @contextlib.contextmanager
+    def _unchanged(self, *files: Path) -> Iterator[None]:
+        """Refuses what the block has read if a file was replaced since it was opened, as when training saves."""
+        try:
+            yield
+        finally:
+            for file in files:
+                if _stamp(file) != self._stamps[file]:
+                    raise UserError(f"{file} was replaced while it was being read: run the command again")
+
     def _read_file(self, name: str, rows: slice) -> Tensor:
         """Maps the file anew as it goes, so that pages already read leave this process's memory."""
         file, key = self._places[name]
-        if file.suffix != ".safetensors":  # mapping one of these unpickles its whole index, so not for every tensor
+        with self._unchanged(file):
+            if file.suffix == ".safetensors":
+                with safe_open(file, "pt") as opened:
+                    return opened.get_slice(key)[rows]
+            # Mapping a .pt file unpickles its whole index, so that is not done for every tensor.
             if not self._mapping or self._mapping[0] != file or self._mapped_bytes > MAPPED_BYTES:
                 self._mapping, self._mapped_bytes = (file, self._mapped(file)), 0
             part = self._mapping[1][key][rows]
             self._mapped_bytes += part.nbytes
             return part
-        with safe_open(file, "pt") as opened:
-            return opened.get_slice(key)[rows]
 
     def fields(self) -> dict[str, Any]:
         """The config beside the weights or in their header or, without one, all that their shapes tell."""
@@ -187,7 +224,7 @@ class Weights:
         if self._checkpoint or "base" in self.record:
             return {key: value for key, value in self.record.items() if key in FIELDS}
         if "hidden_size" in self.record:
-            return fields_beside(self.config_path, self.files[0])
+            return config_fields(str(self.config_path))
         if len(self.shapes.get("img_in.weight", ())) == 2 or "patch_embedding.weight" in self.shapes:
             raise UserError(
                 f"'{self.name}' looks like FLUX.1, Qwen-Image or Wan in one file: give its diffusers folder"
@@ -218,7 +255,8 @@ class Weights:
         """What identifies this model to an engine."""
         others = [*self.lora_digests, *([self._checkpoint.checksum] if self._checkpoint else [])]
         fields = dataclasses.asdict(config)
-        return hash_weights(self.files, [fields, others] if others else fields)
+        with self._unchanged(*self.files):
+            return hash_weights(self.files, [fields, others] if others else fields)
 
     def check_fits(self, model: Any) -> int:
         """Strict, except that the model may have more input channels. Returns how many."""

@@ -41,7 +41,8 @@ def _scheduler_shift(path: Path) -> float:
         if config.get(key, usual) != usual:
             unapplied.append(f"{key} {config[key]}")
     if unapplied:
-        warn(f"{path} asks for {', '.join(unapplied)}, which is not applied: the steps are Euler's, with a fixed shift")
+        cure = "JoyAI-Image takes Euler's steps with a fixed shift, so remove that"
+        raise UserError(f"{path} asks for {', '.join(unapplied)}, which can't be applied: {cure}")
     return config.get("shift", PUBLISHED["shift"])
 
 

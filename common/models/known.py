@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..console import warn
 from ..errors import UserError
 from ..files import read_json
 from . import joyai
@@ -47,7 +46,7 @@ def _scheduler(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} names a {kind} that can't be run: {cure}")
     for key in ("invert_sigmas", "stochastic_sampling"):
         if config.pop(key, None):
-            warn(f"{path} asks for {key}, which is not applied")
+            raise UserError(f"{path} asks for {key}, which can't be applied: set it to false")
     return config
 
 

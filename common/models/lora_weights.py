@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..files import atomic, header_json, sweep
+from ..files import atomic, elided, header_json, read_json, sweep, write_json
 from .adapter_files import Adapter, Update
 from .adapters import add_update, bind, changes_kind, fp32_copy, layer_names, merge
 from .published import Published
 
 LORA_FILE = "lora.safetensors"
+LOCAL_RECORD = "lora.paths.json"  # beside it: its record, with the paths of this machine
 RECORD_KEY = "diffusion_stages"  # in the file's header: what config.json is to a model
 PREFIXES = ("transformer.", "", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
 CLIP_PREFIXES = ("lora_te1_", "lora_te_", "text_encoder.")
@@ -116,12 +118,30 @@ def lora_keys(tensors: Mapping[str, Tensor], family: Published | None) -> dict[s
     return named
 
 
+def _shared_record(record: Mapping[str, Any]) -> dict[str, Any]:
+    pipeline = record["pipeline"]
+    parts = {key: elided(pipeline[key]) for key in ("vae", "vae_config", "t5", "clip", "dino") if pipeline.get(key)}
+    return json.loads(json.dumps({**record, "base": elided(record["base"]), "pipeline": {**pipeline, **parts}}))
+
+
 def save_lora(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
+    """The file is made to be shared, so its header has no paths. The whole record goes beside it."""
     sweep(path)
     with atomic(path) as draft:
-        save_file(dict(tensors), draft, {"format": "pt", RECORD_KEY: json.dumps(record)})
+        save_file(dict(tensors), draft, {"format": "pt", RECORD_KEY: json.dumps(_shared_record(record))})
+        write_json(path.with_name(LOCAL_RECORD), record)
 
 
 def lora_record(path: Path) -> dict[str, Any] | None:
-    """For a LoRA of train_dit.py."""
-    return header_json(path, RECORD_KEY) or None
+    """Returns the record of a LoRA of train_dit.py, with its paths if it lies in its run."""
+    header = header_json(path, RECORD_KEY)
+    if header and path.with_name(LOCAL_RECORD).is_file():
+        whole = read_json(path.with_name(LOCAL_RECORD))
+        if "base" in whole and whole.get("run") == header.get("run"):  # also for a copy from an earlier step
+            return whole | {"pipeline": whole["pipeline"] | {"step": header["pipeline"]["step"]}}
+    return header or None
+
+
+def holds_lora(path: Path) -> bool:
+    with safe_open(path, "np") as opened:
+        return any(re.search(r"[._](lora|lokr|hada)[._]", key) for key in opened.keys())  # noqa: SIM118

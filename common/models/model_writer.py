@@ -10,12 +10,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..console import is_main
-from ..files import atomic, sweep
+from ..files import atomic_folder
 from ..runtime import fsdp, ranks
 from .descriptions import FORMAT_VERSION, config_header
 from .dit import DiTConfig
 
 FILE_BYTES = 2 << 30
+MODEL_FILES = r"config\.json|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"  # all that `save_weights` writes
 
 
 def group_into_files(sizes: Mapping[str, int]) -> list[list[str]]:
@@ -61,14 +62,12 @@ def save_dit(folder: Path, config: DiTConfig, tensors: Mapping[str, Tensor], pip
 def save_weights(
     folder: Path, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]
 ) -> None:
-    """Writes a model folder, holding one file's tensors at a time. All ranks call; rank 0 writes."""
+    """Writes a model's files into `folder`, holding one file's tensors at a time. All ranks call; rank 0 writes."""
     if not is_main():
         for tensor in tensors.values():
             fsdp.gather(tensor)
     else:
-        sweep(folder)
-        with atomic(folder) as draft:
-            draft.mkdir()
+        with atomic_folder(folder, "config.json", MODEL_FILES) as draft:
             sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
             write_tensors(draft, "model", sizes, lambda name: fsdp.gather(tensors[name]), config_header(fields))
             (draft / "config.json").write_text(json.dumps(model_record(fields, pipeline), indent=1) + "\n")

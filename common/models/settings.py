@@ -13,7 +13,7 @@ import torch
 
 from ..cli import model_name, pick_dtype
 from ..console import warn
-from ..errors import UserError
+from ..errors import UserError, differences
 from . import joyai
 from .encoders import DEFAULT_CLIP, TextEncoder, text_config, text_width
 from .joyai_text import JoyTextEncoder
@@ -36,10 +36,23 @@ GUIDANCE_RULES = (None, "patch-norm", "embedded", "none")
 GUESSED_VAE_CONFIG = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 
 
+class ChangedVAE(UserError):
+    """Another VAE lies where the recorded one did."""
+
+
 def upgrade(recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from a shard or model of any version, with today's meaning."""
     guessed = "vae_config" not in recorded and str(recorded.get("vae")).endswith(".safetensors")
     return {**recorded, "vae_config": GUESSED_VAE_CONFIG} if guessed else dict(recorded)
+
+
+def made_differently(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """Returns how two shards' settings differ, in words. VAEs count by digest where both have one, and else by name."""
+    has_digests = old.get("vae_digest") and new.get("vae_digest")
+    passed_over = dict.fromkeys(("vae", "vae_config") if has_digests else ("vae_digest",))
+    if has_digests and old["vae_digest"] != new["vae_digest"]:
+        return f"the VAE was {old['vae']!r}, and {new['vae']!r} now has other weights"
+    return differences({**old, **passed_over}, {**new, **passed_over})
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +61,7 @@ class Settings(dict[str, Any]):
 
     vae: str | None = None
     vae_config: str | None = None  # the model whose config or normalisation the VAE takes
+    vae_digest: str | None = None  # of the VAE that made the latents
     channels: int = 0
     spatial: int = 0  # pixels along the side of a latent cell
     temporal: int = 0
@@ -87,8 +101,8 @@ class Settings(dict[str, Any]):
     def read(cls, recorded: Mapping[str, Any], where: object = "the settings") -> Self:
         types = get_type_hints(cls)
         if unknown := [key for key in recorded if key not in types]:
-            warn(f"{where}: {', '.join(unknown)} is no setting, and is not applied")
-        known = {key: value for key, value in upgrade(recorded).items() if key in types}
+            raise UserError(f"{where}: {', '.join(unknown)} is no setting: correct or remove it")
+        known = upgrade(recorded)
         for key, value in known.items():
             choices = {"template": TEXT_ENCODERS, "guidance_rule": GUIDANCE_RULES}.get(key, [value])
             if not isinstance(value, types[key]) or value not in choices:
@@ -128,7 +142,7 @@ class Settings(dict[str, Any]):
         given |= {name: model_name(str(given[name])) for name in ("vae", "vae_config", "t5", "clip") if name in given}
         if given.get("vae", self.vae) != self.vae and "vae_config" not in given:
             given["vae_config"] = config_to_borrow(given["vae"], self.vae_config or self.vae)
-        return self.but(**given)
+        return self.but(**given | ({"vae_digest": None} if given.keys() & {"vae", "vae_config"} else {}))
 
     def vae_dtype(self, flag: str, device: torch.device) -> torch.dtype:
         """Returns the precision in which to decode, for a --dtype. "auto" follows the family's model card."""
@@ -136,10 +150,17 @@ class Settings(dict[str, Any]):
         return torch.float32 if flag == "auto" and family and family.vae_in_fp32 else pick_dtype(flag, device)
 
     def load_vae(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VAE:
-        return VAE.load(str(self.vae), device, dtype, self.vae_config)
+        """Refuses a VAE that is no longer the recorded one."""
+        vae = VAE.load(str(self.vae), device, dtype, self.vae_config)
+        if self.vae_digest not in (None, vae.digest):
+            raise ChangedVAE(
+                f"the VAE '{self.vae}' has changed since it made the latents: give the earlier one as --vae"
+            )
+        return vae
 
     def measured(self, vae: VAE) -> Self:
-        return self.but(channels=vae.channels, spatial=vae.spatial, temporal=vae.temporal, patch=vae.patch)
+        sizes = {name: getattr(vae, name) for name in ("channels", "spatial", "temporal", "patch")}
+        return self.but(vae_digest=vae.digest, **sizes)
 
     def load_tokenizer(self) -> Tokenizer:
         if self.template in FAMILIES:
@@ -164,21 +185,38 @@ class Settings(dict[str, Any]):
         """Whether the text encoder is of JoyAI-Image's kind."""
         return text_config(str(self.t5)).model_type == "qwen3_vl"
 
-    def warn_if_joyai(self, weights: object) -> None:
-        """For weights that record no settings of their own."""
+    def refuse_if_joyai(self, weights: object) -> None:
+        """For weights that record no settings of their own, and would be run without JoyAI-Image's template."""
         if self.reads_as_joyai():
             cure = "if it is JoyAI-Image, give the whole pipeline's folder, with these weights in transformer/"
-            warn(f"'{weights}' does not say how it was trained, so no template is applied: {cure}")
+            raise UserError(
+                f"'{weights}' does not say how it was trained: {cure}, or else keep its config.json beside it"
+            )
 
     def same_latents(self, other: "Settings") -> bool:
-        """Whether the two VAEs give the same latents. One that has moved can't be compared, and gets a warning."""
-        if (self.vae, self.vae_config) == (other.vae, other.vae_config):
+        """Whether the two VAEs give the same latents. One that has no digest and has gone can't be compared."""
+        has_digests = self.vae_digest and other.vae_digest
+        names = [(each.vae, each.vae_config) for each in (self, other)]
+        if self.vae_digest == other.vae_digest if has_digests else names[0] == names[1]:
             return True
         try:
             return self.load_vae().agrees_with(other.load_vae())
         except UserError as error:
+            if has_digests or isinstance(error, ChangedVAE):
+                return False
             warn(f"'{other.vae}' is taken to be the same VAE as '{self.vae}', unchecked: {error}")
             return True
+
+    def check_encoders(self, model: object, chosen: "Settings", encoder: TextEncoder) -> None:
+        """Refuses to run this model with a text encoder or a VAE that it does not know. `chosen` is `measured`."""
+        cure = "give the model's own, or pass --other-encoders if that is meant"
+        if not self.t5:
+            chosen.refuse_if_joyai(model)
+        if not self.same_text(encoder):
+            names = " with ".join(f"'{name}'" for name in (chosen.t5, encoder.clip and chosen.clip) if name)
+            raise UserError(f"{names} is not the text encoder that the model was trained with: {cure}")
+        if self.vae and not self.same_latents(chosen):
+            raise UserError(f"'{chosen.vae}' is not the VAE that the model was trained with: {cure}")
 
     def same_text(self, encoder: TextEncoder) -> bool:
         """Whether `encoder` is the one that the model was trained with, wherever it lies now."""

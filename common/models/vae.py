@@ -9,11 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import UserError
+from ..runtime.hashes import hash_tensors
 from ..runtime.placement import moved
-from .vae_files import load_autoencoder
+from .vae_files import load_autoencoder, safe_dtype
 
 DEFAULT_VAE = "madebyollin/sdxl-vae-fp16-fix"
 TILE_ABOVE = 2048 * 2048  # pixels of a frame that one device takes in one piece
+
+
+def _digest(vae: "VAE") -> str:
+    """Returns a hash of all that decides a VAE's latents, which is the same for a copy in bf16."""
+    weights = [weight for name, weight in vae.model.named_parameters() if not name.startswith(("decoder", "post_"))]
+    weights += [torch.tensor(values) for values in vae.normalisation()]
+    return hash_tensors({}, sorted(hash_tensors({"": weight.bfloat16()}) for weight in weights))[
+        :12
+    ]  # names may change
 
 
 class VAE:
@@ -22,6 +32,8 @@ class VAE:
     With no model the latents are the pixels. A picture VAE treats each frame alone; Wan's and Qwen-Image's turn
     4k + 1 frames into k + 1.
     """
+
+    digest: str | None = None  # set by `load`; pixels have none
 
     def __init__(self, model: Any = None) -> None:
         self.model, self.kind = model, type(model).__name__
@@ -58,7 +70,13 @@ class VAE:
         config: str | None = None,
     ) -> "VAE":
         """`config` is as for `load_autoencoder`."""
-        return cls(None if name == "pixels" else load_autoencoder(str(name), dtype, config).to(device))
+        if name == "pixels":
+            return cls()
+        model = load_autoencoder(str(name), torch.float32, config)
+        digest = _digest(cls(model))
+        vae = cls(torch.nn.Module.to(model, device, safe_dtype(model.config, dtype)))
+        vae.digest = digest
+        return vae
 
     @property
     def patch(self) -> int:

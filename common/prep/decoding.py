@@ -4,8 +4,10 @@ import contextlib
 import io
 import itertools
 import math
+import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +16,11 @@ from PIL import Image
 
 from ..data.captions import CaptionRules, Fields, Sample
 from ..data.fields import CAPTION_FIELDS
-from ..data.members import OTHER_ASPECT, Member, Skip, suffix
+from ..data.members import CONTACT_SHEET, OTHER_ASPECT, Member, Skip, suffix
 from ..errors import UserError, one_line
 from ..media import pictures, video
 from ..media.pictures import WHITE, Colour, Unusable, decode_picture, open_picture
+from ..pixels import SHEET_MARK, SHEET_NAMES
 from ..runtime.prefetch import interleave
 from ..runtime.workers import Workers
 from ..temporal import split_temporal_dimension
@@ -82,6 +85,17 @@ def _open(media: Member) -> tuple[Image.Image, tuple[int, int], str]:
     return image, size, digest_of(data)
 
 
+def _is_contact_sheet(sample: Sample) -> bool:
+    """Returns whether this is a sampler's sheet or a preview, unless the user has given it a caption."""
+    name = posixpath.basename(sample.media.name)
+    if sample.sidecars or sample.listed_caption or not SHEET_NAMES.fullmatch(name):
+        return False
+    if name != "sheet.png":
+        return True
+    is_marked = SHEET_MARK["Software"].encode() in sample.media.head(256)
+    return is_marked or Path(sample.media.path).with_name("index.jsonl").exists()  # which older sheets have beside them
+
+
 def _as_unusable(error: Exception) -> Unusable:
     """Decoders raise all kinds of things on damaged files. What is not the file's fault is raised again."""
     if isinstance(error, Unusable):
@@ -130,6 +144,8 @@ class Decoder:
         name = sample.media.name
         try:
             rules = CaptionRules.of(self.fields)
+            if _is_contact_sheet(sample):
+                raise Unusable(CONTACT_SHEET, "one of these scripts made it")
             caption, notes = sample.read_caption(rules)
             facts = Facts(repeats=rules.read_folder(sample.folder)[0] or 1, notes=notes)
             if rules.pairs and not sample.reference:

@@ -13,7 +13,7 @@ from .. import cli
 from ..console import is_main, log, progress, warn
 from ..data.members import Skip
 from ..data.shard_writer import ShardWriter
-from ..errors import UserError
+from ..errors import UserError, explain
 from ..models.encoders import Teacher, check_text_encoder
 from ..models.settings import DEFAULT_FPS, Settings
 from ..models.tokens import Tokenizer
@@ -160,8 +160,8 @@ class Encoder:
         try:
             latents = [self.vae.encode(x[None], at_once=self.batch).half() for x in originals]
             decoded = torch.cat([self.vae.decode(latent) for latent in latents]).clamp(-1, 1)
-        except UserError as error:
-            return warn(f"no preview: {error}")
+        except (UserError, torch.OutOfMemoryError) as error:  # decoding takes more memory than encoding
+            return warn(f"no preview: {explain(error)}")
         captions = [batch.captions[place] for place in batch.fresh]
         labels = [f"{psnr(a, b):.1f} dB: {caption}" for a, b, caption in zip(originals, decoded, captions)]
         rate = batch.facts[batch.fresh[0]].rate if batch.facts else None

@@ -4,25 +4,27 @@ import contextlib
 import importlib.util
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ..console import escape, log, warn
 from ..data.history import report_path, shard_number, shard_path
+from ..data.members import CAPTION_RULES, Skip
+from ..data.misread import why_misread
 from ..data.open_files import readers
 from ..data.shard_writer import ShardWriter
 from ..data.shards import DamagedShard, is_sound, read_contents
 from ..data.sources import SourceShard, Vacant
 from ..data.table_index import TableIndex
-from ..errors import UserError, differences
-from ..files import atomic, read_json, write_json
+from ..errors import UserError
+from ..files import atomic, check_own_lines, read_json, write_json
 from ..media.pictures import PLUG_INS
-from ..models.settings import upgrade
+from ..models.settings import made_differently, upgrade
 from .plain import check_plain_rows, count_plain_rows
 from .report import Report, read_report
-from .summary import summarise
+from .summary import SKIPS_FILE, summarise
 
 
 def _reading(meta: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def _is_worth_another_try(report: Report, source: SourceShard) -> bool:
 class Cache:
     """A folder never mixes `settings`. `reading`, the caption flags that were given, may change: that encodes nothing.
 
-    sources: how many there are, from which training tells that shards are missing. verify: read finished shards.
+    sources: how many there are, from which training tells that shards are missing. verify: read all bytes again.
     """
 
     def __init__(
@@ -71,7 +73,7 @@ class Cache:
 
     def _check_settings(self, found: dict[str, Any]) -> None:
         free = {"caption_field": None}
-        if changed := differences(upgrade(found) | free, upgrade(self.settings) | free):
+        if changed := made_differently(upgrade(found) | free, upgrade(self.settings) | free):
             raise UserError(f"{self.out} was made with other settings ({changed}): restore them, or use another --out")
 
     def _check_reading(self, found: dict[str, Any]) -> None:
@@ -104,7 +106,7 @@ class Cache:
             return (report.reading or {}) == self.reading and not self.shard_path(index).exists()
         if not meta or meta["fingerprint"] != source.fingerprint or _reading(meta) != self.reading:
             return False
-        return meta.get("samples", report.samples) == report.samples
+        return meta.get("samples", report.samples) == report.samples and not why_misread(self.shard_path(index), meta)
 
     def is_needed(self, index: int, source: SourceShard) -> bool:
         """For one of `pending`, once it is claimed: another job may have made it since."""
@@ -115,6 +117,8 @@ class Cache:
         meta = self._meta(path)
         if meta:
             self._check_settings(meta["settings"])
+        if self.verify and meta != {} and not source.known_by_hash:  # sizes and times can hide a change
+            return True
         return not self._is_finished(index, source, meta)
 
     def _adopt(self, path: Path, sources: Sequence[SourceShard], channels: int | None) -> dict[str, Any]:
@@ -149,22 +153,9 @@ class Cache:
         else:
             log(f"{path.name} is out of date and outside --start/--end: run its range again")
 
-    def _warn_of_older_rules(self, shards: Iterable[int]) -> None:
-        """Making them again unasked could take days."""
-        all_differ = self.settings.get("frames", 1) > 1 or "caption_field" in self.reading
-        older = []
-        for index in shards:
-            report = self._report(index)
-            if report and report.reading is None and not report.plain and (all_differ or report.skipped):
-                older.append(self.shard_path(index).name)
-        if older:
-            cause = "which skipped files that this one may take, and read video and --caption-field differently"
-            warn(
-                f"{len(older)} shards such as {older[0]} are from an earlier release, {cause}: delete them to have that"
-            )
-
     def pending(self, sources: Sequence[SourceShard], wanted: range, channels: int | None = None) -> list[int]:
         """Which of `wanted` are missing or out of date, or to be verified. Refuses a folder that holds other work."""
+        check_own_lines(self.out / SKIPS_FILE, ("source", *Skip._fields))
         paths = sorted(self.out.glob("shard_*.npz"))
         metas = {}
         for path, meta in zip(paths, readers().map(self._meta, paths)):
@@ -182,7 +173,6 @@ class Cache:
                 "they are taken to come from these sources, this VAE and these tokenizers, and keep their captions"
             )
             warn(f"{count} shards in {self.out} don't say how they were made: {assumed}")
-        self._warn_of_older_rules(metas)
         if self.verify:
             return list(wanted)
         return [index for index in wanted if not self._is_finished(index, sources[index], metas.get(index))]
@@ -224,9 +214,12 @@ class Cache:
             "samples": report.samples,
             "source": report.source,
             "fingerprint": report.fingerprint,
+            "caption_rules": CAPTION_RULES,
         }
         optional = {"reading": self.reading, "rate": report.rate, "beside_plain": self.beside_plain}
-        writer.close(meta | {name: value for name, value in optional.items() if value})
+        meta |= {name: value for name, value in optional.items() if value}
+        if not (self.verify and writer.is_written(meta)):
+            writer.close(meta)
 
     def summarise(self, wanted: range, sources: int, table: TableIndex | None = None) -> None:
         summarise(self.out, wanted, sources, self.settings.get("t5_len"), table)

@@ -12,30 +12,25 @@ from ..data.members import (
     FROM_FOLDER,
     FROM_TEMPLATE,
     LACKS_FIELD,
-    NOT_UTF8,
     NOTES,
     OTHER_ASPECT,
+    OTHER_ENCODING,
     OTHER_PICTURES,
     ROW_USED_TWICE,
-    UTF8_ANYWAY,
     Skip,
 )
 from ..data.table_index import TableIndex
 from ..errors import UserError
-from ..files import atomic
+from ..files import NAME_THE_ENCODING, atomic
 from .report import Report, read_report
 
+SKIPS_FILE = "skipped.jsonl"
 NAMES_SHOWN = 10
 WARNINGS = {
-    NOT_UTF8: "caption files are not UTF-8, and were read as cp1252, which garbles any other encoding or a mix of two: "
-    "if they are in another, run again with --encoding, such as --encoding gbk",
-    UTF8_ANYWAY: "caption files are valid UTF-8, and were read so despite --encoding: a very short text can be that by "
-    "chance, and must then be saved as UTF-8",
+    OTHER_ENCODING: f"pictures are skipped for their caption's encoding: {NAME_THE_ENCODING}, and run again",
     LACKS_FIELD: "samples lack --caption-field, and have their text file's caption",
     OTHER_PICTURES: "source shards have another column of pictures, which is not read: --image-column chooses",
     OTHER_ASPECT: "references have another aspect than their result, and are cropped to it",
-    ROW_USED_TWICE: "rows of --captions fit files of several sources, and gave them all one caption: if they differ, "
-    "begin each path with its folder's or archive's name",
 }
 
 
@@ -61,7 +56,7 @@ class _Totals:
         self.longest = max(self.longest, report.longest)
         self.repeats |= report.repeats
         self.add_skips(report.skipped)
-        self.add_skips(Skip(name, reason) for reason, names in report.notes.items() for name in names)
+        self.add_skips(Skip(name, reason) for reason in NOTES for name in report.notes.get(reason, ()))
 
     def named(self, reason: str) -> str:
         more = self.reasons[reason] - len(self.names[reason])
@@ -79,7 +74,7 @@ def _gather(out: Path, wanted: range, sources: int, table: TableIndex | None) ->
     totals = _Totals()
     missing = []
     uses = collections.Counter[int]()
-    with atomic(out / "skipped.jsonl") as draft, open(draft, "w", encoding="utf-8", errors="backslashreplace") as file:
+    with atomic(out / SKIPS_FILE) as draft, open(draft, "w", encoding="utf-8", errors="backslashreplace") as file:
         for index in range(sources):
             report = read_report(report_path(out, index))
             if report is None:
@@ -101,6 +96,8 @@ def _gather(out: Path, wanted: range, sources: int, table: TableIndex | None) ->
 def _cure(totals: _Totals) -> str:
     if "unusable metadata" in totals.reasons:
         return f"{totals.names['unusable metadata'][0]}: {totals.details['unusable metadata']}; "
+    if OTHER_ENCODING in totals.reasons:
+        return f"for each such caption, {NAME_THE_ENCODING}; "
     if "no reference" in totals.reasons:
         return "a reference has its result's name under --references, or its path in --reference-field; "
     return "give --caption TEMPLATE, --captions TABLE or --caption-field; " if "no caption" in totals.reasons else ""
@@ -109,7 +106,7 @@ def _cure(totals: _Totals) -> str:
 def summarise(out: Path, wanted: range, sources: int, length: int | None, table: TableIndex | None) -> None:
     """Fails if nothing came out. length: --t5-len."""
     totals = _gather(out, wanted, sources, table)
-    listing = out / "skipped.jsonl"
+    listing = out / SKIPS_FILE
     skipped = ", ".join(f"{n} {reason}" for reason, n in totals.reasons.most_common() if reason not in NOTES)
     if not totals.samples:
         for index in wanted:  # the next run will have other flags, and must look at these sources again
@@ -130,3 +127,6 @@ def summarise(out: Path, wanted: range, sources: int, length: int | None, table:
     for note, words in WARNINGS.items():
         if totals.reasons[note]:
             warn(f"{totals.reasons[note]:,} {words} ({totals.named(note)})")
+    if totals.reasons[ROW_USED_TWICE]:  # known only once every archive has been opened
+        problem = f"rows of --captions fit files of several sources ({totals.named(ROW_USED_TWICE)})"
+        raise UserError(f"{problem}: begin each path with its folder's or archive's name, and run again")

@@ -61,13 +61,14 @@ def _room_in_cgroups() -> list[int]:
         _, controllers, name = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue
-        limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        limit = "memory.limit_in_bytes" if controllers else "memory.max"
+        kinds = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")  # the rest is cache, which gives way
         group = Path(name.lstrip("/"))
         for level in (group, *group.parents):
             folder = SYSTEM / "sys/fs/cgroup" / controllers / level
             with contextlib.suppress(OSError, ValueError):  # this level has no limit
                 statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                rooms.append(int((folder / limit).read_text()) - int(statistics[used]))
+                rooms.append(int((folder / limit).read_text()) - sum(int(statistics.get(kind, 0)) for kind in kinds))
     return rooms
 
 

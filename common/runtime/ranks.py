@@ -36,7 +36,9 @@ def _starting_cuda() -> Iterator[None]:
         cure = "install PyTorch's CUDA build"
         if torch.version.cuda:
             cure = f"this PyTorch needs a free GPU and a driver for CUDA {torch.version.cuda}, so check nvidia-smi"
-        raise UserError(f"CUDA does not start: {cure}, or use --device cpu [{one_line(error)}]") from error
+        raise UserError(
+            f"CUDA does not start: {cure}, or use --device cpu or CUDA_VISIBLE_DEVICES= [{one_line(error)}]"
+        ) from error
 
 
 def pick_device(name: str = "auto") -> torch.device:

@@ -1,13 +1,24 @@
-"""Teams: the ranks that work on one picture."""
+"""Who works on one picture: the ranks of a team, and one thread at a time."""
 
+import functools
+import hashlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+import torch
 import torch.distributed as dist
+from PIL import Image
 from torch import Tensor
 
 from ..errors import UserError
 from . import ranks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+ROUNDING = 0.05  # the relative difference up to which two ranks' tensors count as the same
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,46 @@ class Team:
         received = x.new_empty(x.shape)
         dist.all_to_all_single(received, x.contiguous(), group=self.group)
         return received
+
+    def check_same_call(self, arguments: Mapping[str, Any]) -> None:
+        """Fails on all ranks unless they were given the same arguments, since each draws a share of the picture."""
+        if self.size == 1:
+            return
+        everyone: list[Any] = [None] * self.size
+        dist.all_gather_object(everyone, {name: _outline(value) for name, value in arguments.items()}, self.group)
+        first = everyone[0]
+        if names := [name for name in first if not all(_agree(first[name], other[name]) for other in everyone)]:
+            raise UserError(f"the ranks of a team draw one picture, and were given different {', '.join(names)}")
+
+
+def _outline(value: Any) -> Any:
+    """Returns what ranks compare of an argument. A tensor gives a few values, since GPUs may round differently."""
+    if isinstance(value, Tensor):
+        return [list(value.shape), value.detach().flatten()[:: value.numel() // 64 | 1].float().cpu()]
+    if isinstance(value, Image.Image | np.ndarray):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, list | tuple | range):
+        return [_outline(each) for each in value]
+    return None if callable(value) or isinstance(value, torch.Generator) else value
+
+
+def _agree(a: Any, b: Any) -> bool:
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_agree, a, b))
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return bool((a - b).norm() <= ROUNDING * b.norm())
+    return a == b
+
+
+def taking_turns(method: Callable[P, T]) -> Callable[P, T]:
+    """Lets one thread at a time into a pipeline's method, since calls share tokenizers, schedulers and buffers."""
+
+    @functools.wraps(method)
+    def in_turn(*args: P.args, **kwargs: P.kwargs) -> T:
+        with args[0].turn:  # type: ignore[attr-defined]
+            return method(*args, **kwargs)
+
+    return in_turn
 
 
 def check_team_size(size: int) -> None:

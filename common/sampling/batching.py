@@ -66,7 +66,8 @@ def plan(flags: SamplerFlags, pipeline: DiTPipeline, job: Job, world: ranks.Worl
         longest = max(negative, *(tokens[job.request(number).prompt] for number in numbers))
         references = [job.inputs.seen[path] for path in request.image]
         limit = flags.batch or default_batch(pipeline, request.shape, references, longest)
-        calls = (prompt_class == pipeline.length_class(negative, request.shape), request.strength)
+        together = prompt_class == pipeline.length_class(negative, request.shape)
+        calls = (together, request.strength, request.steps, request.guidance > 1)
         alike[calls if sharded else ()].append((numbers, limit))
     rounds = [each for groups in alike.values() for each in plan_rounds(groups, world.size, team_sizes)]
 

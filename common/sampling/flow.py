@@ -20,6 +20,7 @@ from .solvers import euler, forecast_euler, multistep
 
 CLEAN_SIGMA_FLOOR = 0.2
 MULTISTEP_SHIFT = 4.0  # the multistep solver shifts by the geometric mean of this and the model's shift
+CROWDED_STEPS = 8  # with fewer, none can be spared for the clean end, and its steps move towards Euler's
 ALONE, NO_SHORTCUTS = Team(), Shortcuts()
 
 
@@ -65,10 +66,9 @@ class FlowScheduler:
         places = (even + torch.sin(even * math.pi / 2).square()) / 2
         # `least_shift` weights the training, and says nothing of where they bend.
         shift = math.sqrt(MULTISTEP_SHIFT * (self.shift or max(self._shift_for(extent), 1)))
-        top = _shift(
-            self.shifted(even.new_tensor(strength), extent), 1 / shift
-        )  # the noise that euler would start from
-        return _shift(top * places, shift).tolist()
+        eulers = self.shifted(strength * even, extent)
+        crowded = _shift(_shift(eulers[0], 1 / shift) * places, shift)  # from the noise that Euler would start from
+        return torch.lerp(eulers, crowded, min((steps - first) / CROWDED_STEPS, 1)).tolist()
 
     def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         """Each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1)."""

@@ -16,7 +16,7 @@ State = TypeVar("State")
 CROWDING = 2.0  # above 1, evaluations lie closer together at the start, where the composition is decided
 
 
-def through(points: Sequence[tuple[float, Tensor]], at: float) -> Any:
+def through(points: Sequence[tuple[float, Any]], at: float) -> Any:
     """The polynomial through `points`, in Lagrange's form."""
     places = [place for place, _ in points]
     return sum(value * math.prod((at - b) / (a - b) for b in places if b != a) for a, value in points)

@@ -16,22 +16,27 @@ from torch import Tensor
 
 from ..console import log, progress, warn
 from ..errors import UserError, differences
-from ..files import atomic, sweep
+from ..files import atomic, check_own_lines, check_version, not_ours, sweep
 from ..pixels import save_mp4, save_png
 from ..runtime import locks, ranks
 from .inputs import Inputs
-from .notes import command, is_whole, plain, png_chunks, read_notes
+from .notes import FORMAT_VERSION, command, is_whole, plain, png_chunks, read_notes, with_paths_as
 from .prompts import SamplerFlags
 from .requests import Request
 from .rounds import Round
-from .sheet import SHEET_PICTURES, write_sheet
+from .sheet import SHEET_PICTURES, is_own_sheet, write_sheet
 
 INDEX, SHEET = "index.jsonl", "sheet.png"
 # Notes that may change within a job: where a hashed file lies, and how the work is done.
 MAY_CHANGE = {"model", "config", "lora", "image", "init_image", "mask", "command"}
-MAY_CHANGE |= {"unet", "control_image", "ranks", "bands", "compile", "engine", "runtime"}
+MAY_CHANGE |= {"unet", "control_image", "ranks", "bands", "compile", "engine", "runtime", "format_version"}
+ENCODERS = {"vae", "vae_config", "t5", "clip", "other_encoders"}  # which encoder_hash stands for
 # (the team's size, the batch's requests, what to call after each step) -> a picture or a clip (3, T, H, W) for each
 Draw = Callable[[int, list[Request], Callable[[], object]], Iterable[Image.Image | Tensor]]
+
+
+def _last_name(path: str) -> str:
+    return Path(path).name
 
 
 class Job:
@@ -65,45 +70,72 @@ class Job:
         notes = plain(request._asdict() | {"input_hashes": hashes} | self.settings)
         if not self.is_clip(number):
             notes.pop("fps", None)
-        return notes | {"command": command(self.script, notes, vars(self.flags))}
+        return notes | {"command": command(self.script, notes, vars(self.flags)), "format_version": FORMAT_VERSION}
 
     def _earlier(self) -> list[Path]:
         return sorted(path for path in self.out.iterdir() if path.stem.isdecimal() and path.suffix in (".png", ".mp4"))
 
-    def _refuse_if_foreign(self, path: Path, settled: bool) -> None:
-        """settled: the model has been loaded, so every note is known."""
+    def _would_write(self, path: Path, settled: bool = True) -> bool:
+        """Returns whether a file in --out has one of this job's names. Until it is settled, either suffix counts."""
+        if not (path.stem.isdecimal() and path.suffix in (".png", ".mp4")):
+            return path.name in (INDEX, SHEET)
+        own = self.path(int(path.stem)) if int(path.stem) < self.count else None
+        return own is not None and own.stem == path.stem and (own.suffix == path.suffix or not settled)
+
+    def _check_inputs(self) -> None:
+        """Refuses a job that would replace its own prompts file or pictures."""
+        out = self.out.resolve()
+        for given in filter(None, [self.flags.prompts, *self.inputs.seen]):
+            if given.resolve().parent == out and self._would_write(given.resolve(), settled=False):
+                raise UserError(f"{given} is an input of this job, which would replace it: use another --out")
+
+    def _check_index_and_sheet(self) -> None:
+        index, sheet = self.out / INDEX, self.out / SHEET
+        check_own_lines(index, ("file", "command"))
+        if sheet.exists():
+            is_older = index.exists() and b'"format_version"' not in index.read_bytes()
+            if not is_own_sheet(sheet, may_lack_mark=is_older):
+                raise not_ours(sheet)
+
+    def _check_picture(self, path: Path, settled: bool) -> None:
+        """Refuses a file that is in this job's way. settled: the model has been loaded, so every note is known."""
         found = read_notes(path)
-        number = int(path.stem)
-        if "command" not in found:
-            cause = "it holds no settings that this job can check"
-        elif number >= self.count:
+        if "command" not in found and self._would_write(path, settled):
+            raise not_ours(path)
+        if "command" not in found or self.flags.overwrite:
+            return
+        check_version(found, FORMAT_VERSION, path)
+        if int(path.stem) >= self.count:
             cause = f"this job ends at {self.count - 1:05d}"
         else:
-            wanted = self.notes(number)
+            # A path counts by its last name, since the rest is not noted. The hashes tell like-named files apart.
+            found, wanted = (with_paths_as(_last_name, notes) for notes in (found, self.notes(int(path.stem))))
             known = found | wanted if settled else [key for key in wanted if key != "strength"]  # it may go unused
-            keys = [key for key in known if key not in MAY_CHANGE]
+            free = MAY_CHANGE | (ENCODERS if "encoder_hash" in found else {"encoder_hash", "other_encoders"})
+            keys = [key for key in known if key not in free]
             cause = differences({key: found.get(key) for key in keys}, {key: wanted.get(key) for key in keys})
         if cause:
             cause = cause if len(cause) <= 300 else f"{cause:.300}..."
             raise UserError(f"{path} is from an earlier run ({cause}): choose another --out, or pass --overwrite")
 
     def check_early(self) -> None:
-        """A quick look, before the model is loaded."""
-        for path in [] if self.flags.overwrite else self._earlier()[:1]:
-            self._refuse_if_foreign(path, settled=False)
+        """Takes a quick look at --out, before the model is loaded."""
+        self._check_inputs()
+        self._check_index_and_sheet()
+        for path in self._earlier()[:1]:
+            self._check_picture(path, settled=False)
 
     def _find_done(self) -> set[int]:
         for name in ("[0-9]*.png", "[0-9]*.mp4", INDEX, SHEET):
             sweep(self.out / name)
         earlier = self._earlier()
-        ours = {path for path in earlier if int(path.stem) < self.count and path == self.path(int(path.stem))}
-        if self.flags.overwrite:
-            if kept := [path for path in earlier if path not in ours]:
-                warn(f"{len(kept)} files of an earlier run, from {kept[0]} on, stay beside the new ones")
-            return set()
         for path in earlier:
-            self._refuse_if_foreign(path, settled=True)
-        return {int(path.stem) for path in ours if is_whole(path)}
+            self._check_picture(path, settled=True)
+        if not self.flags.overwrite:
+            return {int(path.stem) for path in earlier if self._would_write(path) and is_whole(path)}
+        if kept := [path for path in earlier if not self._would_write(path)]:
+            warn(f"{len(kept)} files of an earlier run, from {kept[0]} on, stay beside the new ones")
+        return set()
 
     def settle(self, **settings: Any) -> None:
         """Adds the notes that only the loaded model knows, and finds what is missing. `requests` must have sizes."""
@@ -139,7 +171,9 @@ class Job:
                 pictures = sum(map(len, batches))
                 done += pictures
 
-                def on_step(share: float = pictures / self.flags.steps, end: int = done) -> None:
+                steps = self.request(batches[min(team, len(batches) - 1)][0]).steps or self.flags.steps
+
+                def on_step(share: float = pictures / steps, end: int = done) -> None:
                     bar.update(min(share, end - bar.n))
 
                 if team < len(batches):

@@ -68,6 +68,7 @@ def load_pipeline(
     cpu_offload: bool = False,
     ranks_per_picture: int = 1,
     lora: Sequence[str | Path] | str | Path = (),
+    other_encoders: bool = False,
     **overrides: Any,
 ) -> DiTPipeline:
     """Loads the DiT as `load_dit` does, with the VAE and text encoder that belong to it.
@@ -77,6 +78,7 @@ def load_pipeline(
         offload too, as `sharding` does.
     ranks_per_picture: teams of so many ranks draw each picture together. Call it inside `ranks.launch`.
     lora: PATH[:SCALE] of each to merge.
+    other_encoders: takes a VAE or a text encoder that the model was not trained with.
     overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len`, `shift` and `editing` replace the recorded
         ones. `t5_len` does not cut an edit's prompt.
     """
@@ -93,8 +95,6 @@ def load_pipeline(
         raise UserError(f"'{name}' lacks its pipeline's files: give the whole folder, with model_index.json")
     if not (settings.vae and settings.t5):
         raise UserError(f"'{name}' does not record its VAE and text encoder: give --vae and --t5")
-    if not recorded.t5:
-        settings.warn_if_joyai(name)
     if overrides.get("clip") and not shape.pooled_dim:
         warn("--clip is not applied: this model takes no pooled CLIP features")
     if overrides.get("editing") and not recorded.editing:
@@ -103,8 +103,8 @@ def load_pipeline(
     settings = settings.measured(vae)
     settings.check_fits(shape)
     encoder = settings.load_text_encoder(bool(shape.pooled_dim), device, text_dtype, cpu_offload)
-    if not recorded.same_text(encoder):
-        warn(f"'{settings.t5}' is not the text encoder that the model was trained with")
+    if not other_encoders:
+        recorded.check_encoders(name, settings, encoder)
     if weights.merger.for_clip:
         if encoder.clip is None:
             raise UserError(f"the LoRA '{weights.merger.for_clip[0][0].name}' changes a CLIP, and this model has none")

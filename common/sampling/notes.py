@@ -2,25 +2,43 @@
 
 import json
 import os
+import re
 import shlex
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
 from PIL import PngImagePlugin
 
 from ..errors import require
-from ..files import parse_nested
+from ..files import elided, parse_nested
 
+FORMAT_VERSION = 2  # version 1 has no such note, holds absolute paths, and has no encoder_hash
+PATHS = {"model", "config", "unet", "refiner", "vae", "vae_config", "t5", "clip", "engine"}
+PATHS |= {"lora", "linfusion", "embedding", "controlnet", "image", "init_image", "mask", "control_image"}
 # In A1111's `parameters`, whose readers know these labels.
 LABELS = {"steps": "Steps", "sampler": "Sampler", "guidance": "CFG scale", "seed": "Seed", "size": "Size"}
 LABELS |= {"model_hash": "Model hash", "model": "Model", "strength": "Denoising strength"}
 
 
+def _shared_path(name: str) -> str:
+    """Returns an absolute path as one from the working directory if it lies there, and else only its end."""
+    path, here = Path(name), Path.cwd()
+    if path.is_relative_to(here) and here not in Path.home().parents:
+        return str(path.relative_to(here))
+    return elided(name)
+
+
+def with_paths_as(change: Callable[[str], str], notes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `plain` notes with every path changed."""
+    paths = {key: value for key, value in notes.items() if key in PATHS}
+    return {**notes} | {k: list(map(change, v)) if isinstance(v, list) else change(v) for k, v in paths.items()}
+
+
 def plain(notes: Mapping[str, Any]) -> dict[str, Any]:
-    """As they come back from a file, and without what was not given."""
+    """Returns them as they come back from a file: without what was not given, and without absolute paths."""
     given = {key: value for key, value in notes.items() if value is not None and value != ()}
-    return json.loads(json.dumps(given, default=str))
+    return with_paths_as(_shared_path, json.loads(json.dumps(given, default=str)))
 
 
 def command(script: str, notes: Mapping[str, Any], flags: Container[str]) -> str:
@@ -48,7 +66,8 @@ def parameters(notes: Mapping[str, Any]) -> str:
     def quoted(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False) if set(str(value)) & set(',:"\n') else str(value)
 
-    lines = [" ".join(notes["prompt"].split())]  # one line, so that no part of it is read as a label
+    # One line, so that no part of it is read as a label. A no-break space keeps its start from being one.
+    lines = [re.sub("^Negative prompt:", "Negative\N{NO-BREAK SPACE}prompt:", " ".join(notes["prompt"].split()))]
     if notes.get("negative_prompt"):
         lines.append(f"Negative prompt: {' '.join(notes['negative_prompt'].split())}")
     lines.append(", ".join(f"{label}: {quoted(values[key])}" for key, label in LABELS.items() if key in values))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +24,7 @@ from ..models.tokens import round_length
 from ..models.vae import TILE_ABOVE, VAE
 from ..models.vae_bands import decoding_in_bands
 from ..pixels import to_float
-from ..runtime.teams import Team
+from ..runtime.teams import Team, taking_turns
 from . import redraw
 from .flow import FlowScheduler
 from .guidance import Interval
@@ -60,7 +61,9 @@ class DiTPipeline:
 
     def __post_init__(self) -> None:
         self.settings = Settings.read(self.settings)
+        self.turn = threading.RLock()
 
+    @taking_turns
     def __call__(
         self,
         prompts: Sequence[str],
@@ -135,6 +138,7 @@ class DiTPipeline:
         """The pictures as the model sees them."""
         return list(map(joyai.crop_reference, pictures, self.reference_sizes(pictures, shape)))
 
+    @taking_turns
     def denoise(
         self,
         prompts: Sequence[str],
@@ -155,10 +159,15 @@ class DiTPipeline:
     ) -> Tensor:
         """A call without the decoding: normalised latents (B, C, T', H', W')."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        if len(prompts) != len(seeds):
-            raise ValueError(f"{len(prompts)} prompts need as many seeds, not {len(seeds)}")
         pictures = self.read_references(images)
         init_image, mask = _read_optional(init_image), _read_optional(mask)
+        self.team.check_same_call(
+            {"prompts": prompts, "seeds": seeds, "shape": shape, "steps": steps, "guidance": guidance}
+            | {"negative_prompt": negative_prompt, "images": [*pictures, init_image, mask], "strength": strength}
+            | {"solver": solver, "forecast": forecast, "guidance_interval": guidance_interval}
+        )
+        if len(prompts) != len(seeds):
+            raise ValueError(f"{len(prompts)} prompts need as many seeds, not {len(seeds)}")
         frames, height, width = shape = shape or self.choose_shape(pictures, init_image=init_image)
         pictures = self.fit_references(pictures, shape)
         shortcuts = Shortcuts(solver, forecast, guidance_interval)

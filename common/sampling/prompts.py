@@ -17,6 +17,7 @@ from .shortcuts import SOLVERS, Shortcuts
 
 MAX_PROMPT_CHARS = 20_000
 MAX_PICTURES = 10_000_000
+MAX_STEPS = 1000
 FAST_STEPS = 8  # evaluations, below which --fast does not go
 
 
@@ -30,6 +31,7 @@ class SamplerFlags:
 
     prompt: Sequence[str] | None
     prompts: Path | None
+    encoding: str | None
     negative_prompt: str | None
     per_prompt: int
     height: int | None
@@ -62,14 +64,15 @@ def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batc
     source.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt a line, or a .jsonl or .csv table")
     add = group.add_argument
     side = cli.number(int, 1, MAX_SIDE)
+    add("--encoding", type=cli.encoding, metavar="NAME", help="of a --prompts file that is not Unicode, such as cp1252")
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     add("--per-prompt", type=cli.number(int, 1, 100_000), default=1, help="pictures for each prompt")
     add("--height", type=side, help="in pixels; the model's own by default")
     add("--width", type=side, help="in pixels; the model's own by default")
-    add("--steps", type=cli.number(int, 1, 1000), default=steps, help="denoising steps")
+    add("--steps", type=cli.number(int, 1, MAX_STEPS), default=steps, help="denoising steps")
     add("--guidance", type=cli.number(float, 0), default=guidance, help="1 or below turns guidance off")
     add("--seed", type=cli.seed, default=0, help="picture i uses seed + i")
-    add("--overwrite", action="store_true", help="draw all again, and replace the pictures that --out holds")
+    add("--overwrite", action="store_true", help="draw all again, and replace an earlier job's pictures")
     add = parser.add_argument_group("fewer evaluations, which changes the picture").add_argument
     add("--fast", action="store_true", help="a third of the evaluations of --steps, in the best way measured")
     add("--solver", choices=SOLVERS, help="multistep needs about a third of euler's steps")
@@ -85,13 +88,18 @@ def add_flags(parser: argparse.ArgumentParser, steps: int, guidance: float, batc
     add("--runtime", choices=["tensorrt", "onnx"], default="tensorrt", help="onnx runs DIR's export in ONNX Runtime")
 
 
+def fast_steps(steps: int) -> int:
+    """Returns the evaluations that --fast takes in place of so many steps."""
+    return max(math.ceil(steps / 3), min(steps, FAST_STEPS))
+
+
 def settle_shortcuts(flags: Flags, keeps_solver: bool) -> Flags:
     """Checks them, and spells --fast as other flags, so that a picture's notes outlive a better --fast.
 
     keeps_solver: the user has chosen one. Its steps then stay, and two thirds of them are forecast.
     """
     if flags.fast:
-        evaluations = max(math.ceil(flags.steps / 3), min(flags.steps, FAST_STEPS))
+        evaluations = fast_steps(flags.steps)
         if (keeps_solver and flags.solver != "multistep") or flags.forecast:
             flags = replace(flags, forecast=flags.forecast or round(1 - evaluations / flags.steps, 4))
         else:

@@ -12,10 +12,12 @@ from .. import cli
 from ..console import warn
 from ..errors import UserError
 from ..models.settings import MAX_FRAMES, MAX_SIDE
-from .prompts import MAX_PICTURES, MAX_PROMPT_CHARS, SamplerFlags
+from .prompts import MAX_PICTURES, MAX_PROMPT_CHARS, MAX_STEPS, SamplerFlags, fast_steps
+from .shortcuts import Shortcuts
 from .tables import PROMPT_COLUMNS, Cells, read_rows
 
 SPELLINGS = {"negative": "negative_prompt", "num_frames": "frames", "mask_image": "mask"}
+SPELLINGS |= {"num_inference_steps": "steps"} | dict.fromkeys(("guidance_scale", "cfg_scale", "cfg"), "guidance")
 SEVERAL = ("image", "control_image")  # columns that hold any number of files
 
 
@@ -33,6 +35,8 @@ class Request(NamedTuple):
     strength: float | None = None
     mask: Path | None = None
     control_image: tuple[Path, ...] = ()
+    steps: int = 0  # this and the next are the flags' unless the row has its own
+    guidance: float = 0.0
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -85,6 +89,16 @@ def _whole(parse: Callable[[str], int]) -> Callable[[Any], int]:
     return read
 
 
+def _decimal(parse: Callable[[str], float]) -> Callable[[Any], float]:
+    def read(value: Any) -> float:
+        try:
+            return parse(str(value).replace(",", "."))  # as spreadsheets write it in much of the world
+        except ValueError:
+            raise ValueError("must be a number") from None
+
+    return read
+
+
 _side = _whole(cli.number(int, 1, MAX_SIDE))
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "prompt": _text,
@@ -93,7 +107,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "height": _side,
     "width": _side,
     "frames": _whole(cli.number(int, 1, MAX_FRAMES)),
-    "strength": lambda value: cli.fraction(str(value)),
+    "steps": _whole(cli.number(int, 1, MAX_STEPS)),
+    "strength": _decimal(cli.fraction),
+    "guidance": _decimal(cli.number(float, 0)),
 }
 
 
@@ -142,6 +158,8 @@ def _own_values(where: str, cells: Cells, flags: SamplerFlags, unapplied: dict[s
                 own[field] = own.get(field, ()) + found
             elif own.setdefault(field, found) != found:
                 raise UserError(f"{where} gives its {field} twice: keep one")
+    if "steps" in own and flags.fast and flags.solver == "multistep":
+        own["steps"] = fast_steps(own["steps"])
     return own
 
 
@@ -157,7 +175,9 @@ def read_requests(flags: SamplerFlags) -> list[Request]:
     unapplied: dict[str, None] = {}
     rows: Any = ({"prompt": check_text(text)} for text in flags.prompt or ())
     if flags.prompts and not flags.prompt:
-        rows = (_own_values(where, cells, flags, unapplied) for where, cells in read_rows(flags.prompts))
+        rows = (
+            _own_values(where, cells, flags, unapplied) for where, cells in read_rows(flags.prompts, flags.encoding)
+        )
     requests: list[Request] = []
     for own in rows:
         number = len(requests) * flags.per_prompt
@@ -171,6 +191,9 @@ def read_requests(flags: SamplerFlags) -> list[Request]:
         names = ", ".join(repr(name[:40]) for name in list(unapplied)[:30])
         taken = ", ".join(name for name in Request._fields if hasattr(flags, name))
         warn(f"{flags.prompts}: not applied: {names}. A prompt can have its own {taken}")
-    if flags.guidance <= 1 and any(request.negative_prompt for request in requests):
+    shortcuts = Shortcuts(guidance_interval=flags.guidance_interval)
+    for steps, guidance in {(request.steps, request.guidance) for request in requests}:
+        shortcuts.phases(steps, guidance)  # which refuses an interval that holds none of the steps
+    if any(request.negative_prompt and request.guidance <= 1 for request in requests):
         warn("--negative-prompt is not applied: it needs a --guidance above 1")
     return requests

@@ -1,5 +1,6 @@
 """sheet.png: a job's first pictures or clips, with their prompts."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from ..errors import require
-from ..pixels import contact_sheet, save_png
+from ..pixels import SHEET_MARK, contact_sheet, save_png
 
 SHEET_PICTURES = 64
 TILE = (256, 256)
@@ -31,7 +32,15 @@ def _thumbnail(path: Path) -> Image.Image:
         return image.copy()
 
 
+def is_own_sheet(path: Path, may_lack_mark: bool) -> bool:
+    """Returns whether a job wrote this file. may_lack_mark: the job was of a release whose sheets had no chunks."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError), PngImagePlugin.PngImageFile(path) as image:
+        is_bare = not image.info and image.mode == "RGB" and image.getpixel((0, 0)) == (255, 255, 255)
+        return SHEET_MARK.items() <= image.info.items() or (may_lack_mark and is_bare)
+    return False
+
+
 def write_sheet(path: Path, files: Sequence[Path], labels: Sequence[str]) -> None:
     tiles = [_strip(file) if file.suffix == ".mp4" else _thumbnail(file) for file in files]
     strips = any(file.suffix == ".mp4" for file in files)
-    save_png(path, contact_sheet(tiles, labels, columns=(len(tiles) + 15) // 16 if strips else 0))
+    save_png(path, contact_sheet(tiles, labels, columns=(len(tiles) + 15) // 16 if strips else 0), SHEET_MARK)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .forecast import forecast, through
@@ -23,27 +24,43 @@ def euler(velocity: Model, x: Tensor, sigmas: Sequence[float], on_step: Callable
     return x
 
 
-def _integral(points: Sequence[tuple[float, Tensor]], start: float, end: float) -> Tensor:
-    """Of the polynomial through up to four points, for which Simpson's rule is exact."""
-    middle = (start + end) / 2
-    return (through(points, start) + 4 * through(points, middle) + through(points, end)) * ((end - start) / 6)
+def _log_snr(sigma: float) -> float:
+    return math.log((1 - sigma) / sigma)
+
+
+def _cross(x: Tensor, pictures: Sequence[tuple[float, Tensor]], start: float, end: float) -> Tensor:
+    """Takes x from sigma `start` to `end`, exactly if the predicted picture is the polynomial through `pictures`.
+
+    With s = log((1 - sigma) / sigma), x / sigma grows by the integral of e^s P(s), which is e^s (P - P' + P'').
+    Pure noise lies at an infinite s, so its picture has no part in a trend.
+    """
+    points = [(_log_snr(sigma), picture) for sigma, picture in pictures if sigma < 1]
+    if len(points) < 2 or end == 0:
+        return torch.lerp(pictures[-1][1], x, end / start)
+
+    def weight(place: float, sigma: float) -> float:
+        basis, s = [(other, float(other == place)) for other, _ in points], _log_snr(sigma)
+        integral = 1.5 * through(basis, s - 1) - through(basis, s) + 0.5 * through(basis, s + 1)  # for a parabola
+        return (1 - sigma) / sigma * integral
+
+    return sum((end * (weight(place, end) - weight(place, start)) * each for place, each in points), end / start * x)
 
 
 def multistep(
     velocity: Model, x: Tensor, sigmas: Sequence[float], on_step: Callable[[], object] = lambda: None
 ) -> Tensor:
-    """As `euler`, with one evaluation a step too, and of third order (Adams' predictor and corrector).
+    """Follows the flow with one evaluation a step, as `euler` does, but to third order (UniPC, arXiv 2302.04867).
 
-    A step follows the line through the last two velocities. Once the next is known, it is taken again on the
-    parabola through the three.
+    A step follows the line through the last two predicted pictures. Once the next is known, it is taken again on the
+    parabola through the three. Extrapolating the velocity in their place is unstable for a model that has memorised.
     """
-    known: collections.deque[tuple[float, Tensor]] = collections.deque(maxlen=3)
+    pictures: collections.deque[tuple[float, Tensor]] = collections.deque(maxlen=3)
     predicted = x
     for step, (sigma, following) in enumerate(itertools.pairwise(sigmas)):
-        known.append((sigma, velocity(predicted, sigma, step)))
+        pictures.append((sigma, predicted - sigma * velocity(predicted, sigma, step)))
         if step:
-            x = x + _integral(known, sigmas[step - 1], sigma)
-        predicted = x + _integral(list(known)[-2:], sigma, following)
+            x = _cross(x, pictures, sigmas[step - 1], sigma)
+        predicted = _cross(x, list(pictures)[-2:], sigma, following)
         on_step()
     return predicted
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..console import warn
+from ..data.tables import csv_rows
 from ..errors import UserError
-from ..files import parse_nested, read_text
+from ..files import NAME_THE_ENCODING, parse_nested, read_text
 
 MAX_BYTES = 64 << 20
 PROMPT_COLUMNS = ("prompt", "text", "caption")
@@ -80,26 +81,22 @@ def _csv(path: Path, text: str) -> Rows:
         raise UserError(
             f"{path} has no `prompt` column in its first line: begin with a header, or name a file of plain lines .txt"
         )
-    source = io.StringIO(text).readlines()[line - 1 :]
-    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
-    where = f"{path}:{line}"
-    try:
-        columns = [_column(name) for name in next(reader)]
-        while True:
-            where = f"{path}:{line + reader.line_num}"
-            row = next(reader, None)
-            if row is None:
-                return
-            if any(cell.strip() for cell in row[len(columns) :]):
-                raise UserError(f"{where} has more cells than the header: put a text with {delimiter!r} in quotes")
-            if any(cell.strip() for cell in row):
-                yield where, [(column, cell) for column, cell in zip(columns, row) if cell.strip()]
-    except csv.Error as error:
-        raise UserError(f"{where} is not valid CSV ({error}): close its quotes, and double those within") from error
+    rows = csv_rows(io.StringIO(text).readlines(), line - 1, delimiter)
+    columns: list[str] = []
+    for number, row in rows:
+        where = f"{path}:{number}"
+        if isinstance(row, csv.Error):
+            raise UserError(f"{where} is not valid CSV ({row}): close its quotes, and double those within")
+        if not columns:
+            columns = [_column(name) for name in row]
+        elif any(cell.strip() for cell in row[len(columns) :]):
+            raise UserError(f"{where} has more cells than the header: put a text with {delimiter!r} in quotes")
+        elif any(cell.strip() for cell in row):
+            yield where, [(column, cell) for column, cell in zip(columns, row) if cell.strip()]
 
 
 READERS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _csv, ".tsv": _csv}
 
 
-def read_rows(path: Path) -> Rows:
-    return READERS.get(path.suffix.lower(), _plain)(path, read_text(path, MAX_BYTES))
+def read_rows(path: Path, encoding: str | None) -> Rows:
+    return READERS.get(path.suffix.lower(), _plain)(path, read_text(path, MAX_BYTES, encoding, NAME_THE_ENCODING))

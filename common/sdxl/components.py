@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..models.vae import VAE
 from ..models.vae_files import safe_dtype
 from ..runtime.compiling import can_compile, prepare_compiler
+from ..runtime.teams import taking_turns
 from .call import Call, Text
 from .conditions import encode_text
 from .controlnet import check_controlnet
@@ -137,6 +138,7 @@ class Components(Lifetime, LoraMethods):
             self._controlnets.append(net)
         self.control_scales = [1.0] * len(self._controlnets)
 
+    @taking_turns
     def to(self, *places: Any, device: Any = None, dtype: Any = None, torch_dtype: Any = None) -> Self:
         """The device is the rank's own, from the start. The precision may change."""
         dtype = dtype or torch_dtype or next((place for place in places if isinstance(place, torch.dtype)), None)
@@ -156,6 +158,7 @@ class Components(Lifetime, LoraMethods):
             torch.nn.Module.to(self.stock.vae, safe_dtype(self.stock.vae.config, dtype))
         return self
 
+    @taking_turns
     def load_textual_inversion(
         self,
         source: str | Path | Tensor | Mapping[str, Tensor],
@@ -178,10 +181,12 @@ class Components(Lifetime, LoraMethods):
         words = {word: {key: rows[i] for key, rows in parts.items()} for i, word in enumerate(tokens)}
         self.embeddings.add_all(words, str(token))
 
+    @taking_turns
     def unload_textual_inversion(self, tokens: str | Sequence[str] | None = None, **_: Any) -> None:
         """For both encoders at once."""
         self.embeddings.remove(listed(tokens or list(self.embeddings.words)))
 
+    @taking_turns
     @torch.no_grad()
     def encode_prompt(
         self,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..models.adapter_files import Update, read_adapter
 from ..models.adapters import Bound, Merged, bind, layer_names
+from ..runtime.teams import taking_turns
 from .embeddings import Embeddings
 
 PREFIXES = {
@@ -102,6 +103,7 @@ class LoraMethods:
         finally:
             self._merge_loras()
 
+    @taking_turns
     def load_lora_weights(
         self,
         source: str | Path | Mapping[str, Tensor],
@@ -135,6 +137,7 @@ class LoraMethods:
             raise UserError(f"no adapter is named {unknown[0]!r}: those loaded are {list(self._loras.bound)}")
         return names
 
+    @taking_turns
     def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Scale | Sequence[Scale] = 1.0) -> None:
         names = self._loaded(adapter_names)
         scales = list(adapter_weights) if isinstance(adapter_weights, Sequence) else [adapter_weights] * len(names)
@@ -150,6 +153,7 @@ class LoraMethods:
     def get_active_adapters(self) -> list[str]:
         return list(self._loras.active)
 
+    @taking_turns
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
         state = self._loras
         for name in self._loaded(adapter_names):
@@ -158,10 +162,12 @@ class LoraMethods:
         state.active = [name for name in state.active if name in state.bound]
         self._merge_loras()
 
+    @taking_turns
     def disable_lora(self) -> None:
         self._loras.enabled = False
         self._merge_loras()
 
+    @taking_turns
     def enable_lora(self) -> None:
         self._loras.enabled = True
         self._merge_loras()
@@ -173,6 +179,7 @@ class LoraMethods:
         found = {c: [n for n in bound if any(layer in own for layer, _ in bound[n])] for c, own in models.items()}
         return {component: names for component, names in found.items() if names}
 
+    @taking_turns
     def fuse_lora(
         self,
         components: Sequence[str] = tuple(PREFIXES),
@@ -186,10 +193,12 @@ class LoraMethods:
             self._loras.fused[name] = self._updates(name, lora_scale)
         self._merge_loras()
 
+    @taking_turns
     def unfuse_lora(self) -> None:
         self._loras.fused = {}
         self._merge_loras()
 
+    @taking_turns
     def unload_lora_weights(self) -> None:
         state = self._loras
         for name in state.fused:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -22,7 +23,7 @@ from ..models.vae import TILE_ABOVE
 from ..pixels import to_pil
 from ..runtime import ranks
 from ..runtime.compiling import can_compile, prepare_compiler
-from ..runtime.teams import check_team_size, form_teams
+from ..runtime.teams import check_team_size, form_teams, taking_turns
 from ..sampling.prompts import MAX_SIDE, draw_noise, make_generators
 from ..sampling.shortcuts import Shortcuts
 from ..tensors import resize_and_crop
@@ -62,6 +63,7 @@ class SDXLPipeline(Components):
     ) -> None:
         """`stock` is a diffusers StableDiffusionXLPipeline, whose modules are moved and tuned in place."""
         self.stock = stock
+        self.turn = threading.RLock()  # which `from_pipe` shares, with the weights
         options = options or Options()
         self.options = dataclasses.replace(options, compile=options.compile and can_compile(world.device))
         self.team = form_teams(self.options.ranks_per_picture or world.size)
@@ -210,6 +212,7 @@ class SDXLPipeline(Components):
             raise UserError("the UNet gave NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return latents
 
+    @taking_turns
     def decode(self, latents: Tensor) -> Tensor:
         """(B, 4, h, w) -> (B, 3, H, W) in [-1, 1], one picture at a time: in bands, or if large in tiles."""
         return Decoder(self._codec, self.team, self.engines.get("vae"), self.options.compile, self.tile_above)(latents)
@@ -282,6 +285,7 @@ class SDXLPipeline(Components):
             return [to_pil(x) for x in pixels]
         return (pixels + 1) / 2 if kind == "pt" else ((pixels + 1) / 2).permute(0, 2, 3, 1).cpu().numpy()
 
+    @taking_turns
     @torch.no_grad()
     def __call__(
         self,
@@ -303,6 +307,7 @@ class SDXLPipeline(Components):
         more |= {"prompt": prompt, "negative_prompt": negative_prompt, "height": height, "width": width, "seed": seed}
         more |= {"num_inference_steps": num_inference_steps, "guidance_scale": guidance_scale, "image": image}
         call = Call.read(more | {"strength": strength, "two_pass": two_pass, "output_type": output_type})
+        self.team.check_same_call(vars(call))
         self._check_stock()
         self._warn_of_unapplied(call)
         with self._scaled_loras((call.cross_attention_kwargs or {}).get("scale")):

@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import itertools
 import os
+import re
 import shutil
 import socket
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,17 +26,27 @@ from ..runtime import host, ranks
 from ..runtime.fsdp import first_row, local
 
 # Version 1 has no least_shift, which is then 1. Version 2 has no follows_init, default_lr, local_start
-# or teacher_contrast.
+# or teacher_contrast. Version 3 may lack recipe, the model's run and the identity's captions.
 FORMAT_VERSION = 3
 COPY_SHARE = 0.75  # of a node's free memory, which a checkpoint's copy may take. Training needs the rest.
 
 
 def _saved(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("step_*") if path.name[5:].isdigit())
+    return sorted(folder.glob("step_" + "[0-9]" * 9))
+
+
+def _is_only_ours(path: Path) -> bool:
+    """Returns False for a link, and for a checkpoint with another file in it, such as a LoRA run's note."""
+    names = r"state\.json|shard-[\d-]+model-[\d-]+of-\d+\.safetensors"
+    return not path.is_symlink() and all(re.fullmatch(names, name) for name in os.listdir(path))
 
 
 def _step(path: Path) -> int:
     return int(path.name[5:])
+
+
+def has_checkpoints(folder: Path) -> bool:
+    return bool(_saved(folder))
 
 
 def newest_record(folder: Path) -> dict[str, Any] | None:
@@ -145,7 +157,7 @@ class Checkpoints:
             if is_main():
                 write_json(draft / "state.json", record | extra)
                 draft.rename(self.folder / f"step_{step:09d}")
-                for old in _saved(self.folder)[: -self.keep]:
+                for old in filter(_is_only_ours, _saved(self.folder)[: -self.keep]):
                     shutil.rmtree(old.rename(draft))  # never half-deleted under its own name
 
         self._writing = self._pool.submit(write)
@@ -189,8 +201,8 @@ class Checkpoints:
                 continue
             ranks.barrier()
             for bad in damaged if is_main() else ():  # set aside, or the same step could not be saved again
-                shutil.rmtree(aside := bad.with_suffix(".damaged"), ignore_errors=True)
-                bad.rename(aside)
+                places = (bad.with_suffix(".damaged" + "_" * n) for n in itertools.count())
+                bad.rename(next(place for place in places if not place.exists()))
             return record
         if len(candidates) < len(_saved(self.folder)):
             raise UserError(f"the checkpoint of --steps {last} is damaged: give another's step")
@@ -207,9 +219,11 @@ class Checkpoints:
         except OSError as error:
             raise _unreadable(path, error) from error
         check_version(record, FORMAT_VERSION, path)
+        if "captions" in self.identity:  # which older checkpoints don't record
+            identity.setdefault("captions", self.identity["captions"])
         changed = differences(identity, self.identity)
         other_data = identity.get("data") != self.identity.get("data")
-        may_change = dict.fromkeys(["batch", "data", "val_samples"] if other_data else ["batch"])
+        may_change = dict.fromkeys(["batch", "captions", *(["data", "val_samples"] if other_data else [])])
         if differences(identity | may_change, self.identity | may_change):
             raise UserError(f"{path} is from another run ({changed}): restore that, or use another --out")
         if changed and not new_data:

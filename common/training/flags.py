@@ -18,6 +18,7 @@ class Flags:
 
     data: Path  # DIR or DIR:WEIGHT
     more_data: Sequence[Path]
+    data_as_is: bool
     model: str | None
     init: str | None
     lora_rank: int | None

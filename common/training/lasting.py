@@ -19,6 +19,8 @@ class Lasting:
         self.follows_init: bool = record is None or record.get("follows_init", False)
         # Whether the teacher's features go through `objective.with_contrast`.
         self.teacher_contrast: bool = record is None or record.get("teacher_contrast", False)
+        # What all of a LoRA's files and checkpoints have in common, once it has a checkpoint.
+        self.run_id: str | None = (record or {}).get("model", {}).get("run")
 
     def local_start(self, settings: Settings | None) -> bool:
         """Whether the run has its family's tuned first weights."""

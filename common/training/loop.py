@@ -8,21 +8,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..cli import model_name
 from ..console import is_main, log, progress, warn, warn_from_any_rank
 from ..errors import UserError, explain, one_line
-from ..models.dit_files import Weights
-from ..models.known import family_of
-from ..models.lora_weights import LORA_FILE, lora_keys, save_lora
-from ..models.model_writer import model_record
-from ..models.settings import DEFAULT_FPS, Settings
+from ..models.settings import DEFAULT_FPS
 from ..models.vae import VAE
-from ..runtime import fsdp, ranks
+from ..runtime import ranks
 from .checkpoints import Checkpoints
-from .metrics import MetricsFile
-from .objective import DENOISER, Batch
+from .metrics import METRICS_FILE, MetricsFile
+from .objective import Batch
 from .quality import Judge
 from .reports import Reporter
+from .results import describe_model
 from .run import Run
 from .signals import stop_signals
 
@@ -120,9 +116,9 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
     )
     log(f"{flags.timesteps} timesteps, shifted by {' to '.join(dict.fromkeys([shifts[0], shifts[-1]]))}")
     feed = _Feed(run.loader(steps))
-    metrics_file = MetricsFile(Path(flags.out) / "metrics.jsonl", steps.start - 1)
+    metrics_file = MetricsFile(Path(flags.out) / METRICS_FILE, steps.start - 1)
     record: dict[str, Any] = {"least_shift": run.objective.flow.least_shift, "model": describe_model(run)}
-    record |= run.lasting.to_record(run.settings, run.config.hidden_size)
+    record |= run.lasting.to_record(run.settings, run.config.hidden_size) | {"recipe": run.adjustable_flags()}
     bad_steps = 0
     good_batches: list[Batch] = []
     with progress(steps, initial=steps.start - 1, total=flags.steps, unit="step") as bar:
@@ -167,28 +163,3 @@ def _run_steps(run: Run, checkpoints: Checkpoints, steps: range, reporter: Repor
                 log(f"stopped by a signal and saved step {step}: run the same command to resume")
                 return False
     return True
-
-
-def _settings(run: Run) -> Settings:
-    return run.settings.but(least_shift=run.objective.flow.least_shift, step=run.flags.steps)
-
-
-def describe_model(run: Run) -> dict[str, Any]:
-    """What makes a model of a checkpoint, or of a LoRA."""
-    init = str(run.flags.init)
-    base = {"base": model_name(init), "base_digest": Weights(init).base_digest()} if run.flags.lora_rank else {}
-    return model_record(run.family.record(run.config) | base, _settings(run))
-
-
-def save_model(run: Run) -> None:
-    """The EMA, with the settings that sampling needs."""
-    out = Path(run.flags.out)
-    average = run.optimizer.average(f"{DENOISER}.")
-    if not run.flags.lora_rank:
-        run.family.save(out / "model", run.config, average, _settings(run))
-        log(f"the model is in {out / 'model'}")
-        return
-    record = describe_model(run)
-    tensors = {name: fsdp.gather(tensor).cpu().contiguous() for name, tensor in average.items()}
-    ranks.on_first(lambda: save_lora(out / LORA_FILE, lora_keys(tensors, family_of(record, out)), record))
-    log(f"the LoRA is in {out / LORA_FILE}")

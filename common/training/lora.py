@@ -23,13 +23,16 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def check_base(init: str) -> None:
-    """The file holds only the new LoRA, so its base must be a model that lasts, and that other tools can have."""
+def secure_base(init: str, out: Path) -> None:
+    """The file holds only the new LoRA, so its base must be a whole model, and one that lasts."""
     if "base" in read_record(init):
         cure = "raise --steps in that run, with --new-data for other pictures, or merge it with export_model.py"
         raise UserError(f"--init '{init}' is a LoRA itself: {cure}")
     if is_checkpoint(Path(init)):
-        warn(f"the LoRA is of no use without {init}, which its run may delete: keep a copy, or use export_model.py")
+        try:  # --keep spares a checkpoint that has any other file in it
+            Path(init, "KEPT.txt").write_text(f"The LoRA in {out.name} needs this checkpoint.\n", errors="replace")
+        except OSError as error:
+            warn(f"the LoRA is of no use without {init}, which can't be marked for its run to keep: {error}")
 
 
 def add_lora(model: nn.Module, blocks: Sequence[nn.Module], rank: int, targets: str | None, dtype: torch.dtype) -> None:

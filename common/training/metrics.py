@@ -9,7 +9,10 @@ from pathlib import Path
 import torch
 
 from ..console import is_main, warn
-from ..files import atomic
+from ..files import atomic, not_ours, own_line
+
+METRICS_FILE = "metrics.jsonl"
+OWN_KEYS = ("step", "loss", "lr", "grad_norm", "samples_per_second")
 
 # Dense bf16 TFLOP/s from NVIDIA's datasheets. The first name found in the GPU's own decides.
 PEAK_TFLOPS = {
@@ -35,16 +38,22 @@ def peak_memory_gib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def _step_of(line: bytes) -> float:
-    """Infinite for a line that a killed run tore."""
-    try:
-        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, TypeError, KeyError):
-        return math.inf
+def _is_torn(line: bytes) -> bool:
+    """Returns whether this is the start of a line of ours, at which a run was killed."""
+    return not line.endswith((b"\n", b"}")) and b'{"step": '.startswith(line[:9])
+
+
+def check_metrics_file(path: Path) -> None:
+    """Refuses a file that another tool began."""
+    if path.exists():
+        with open(path, "rb") as file:
+            first = file.readline()
+        if not (_is_torn(first) or own_line(first, OWN_KEYS)):
+            raise not_ours(path)
 
 
 class MetricsFile:
-    """One JSON line a step, from rank 0. Torn lines, and those after `step`, are dropped."""
+    """One JSON line a step, from rank 0. Our torn lines and those after `step` are dropped, and others' lines stay."""
 
     def __init__(self, path: Path, step: int) -> None:
         self.path = path
@@ -54,7 +63,9 @@ class MetricsFile:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             with atomic(path) as draft, open(draft, "wb") as kept, open(path, "rb") as earlier:
-                kept.writelines(line for line in earlier if _step_of(line) <= step)
+                for line in earlier:
+                    if not _is_torn(line) and own_line(line, OWN_KEYS).get("step", 0) <= step:
+                        kept.write(line.removesuffix(b"\n") + b"\n")
 
     def write(self, values: Mapping[str, float]) -> None:
         self._append(values, replace=False)

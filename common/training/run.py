@@ -1,6 +1,7 @@
 """The parts of a training run, and what it does with them: load, step, validate and preview."""
 
 import functools
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..console import warn
 from ..data.order import Order, split_batch
+from ..models.dit_files import Weights
 from ..models.family import Config, Family
 from ..models.packing import RUN
 from ..models.settings import Settings
@@ -30,6 +32,8 @@ from .objective import Batch, Objective, Recipe
 from .optimizer import Optimizer
 from .plan import Plan, learning_rate
 
+ADJUSTABLE = "steps batch lr warmup_steps decay weight_decay grad_clip ema timesteps caption_dropout repa token_drop"
+
 
 @dataclass
 class Run:
@@ -45,6 +49,32 @@ class Run:
     order: Order
     recipe: Recipe
     lasting: Lasting
+
+    def identity(self) -> dict[str, object]:
+        """Returns what a run must share with a checkpoint to resume from it, as JSON gives it back."""
+        flags, dataset = self.flags, self.objective.dataset
+        identity = vars(self.config) | {
+            "seed": flags.seed,
+            "batch": flags.batch,
+            "optimizer": flags.optimizer,
+            "val_samples": self.plan.val_samples,
+            "shift": flags.shift,
+            "t5_len": flags.t5_len,
+            "data": dataset.fingerprint,
+            "captions": dataset.captions_fingerprint,
+            "text encoder": self.objective.encoder.digest(),
+            "--init": flags.init and self.family.fingerprint(flags.init),
+            "repa": bool(self.plan.repa),
+            "the LoRA's base": flags.lora_rank and Weights(str(flags.init)).base_digest(),
+            "lora_rank": flags.lora_rank,
+            "lora_targets": flags.lora_targets,
+        }
+        return json.loads(json.dumps(identity))
+
+    def adjustable_flags(self) -> dict[str, object]:
+        """Returns the recipe's flags that a resumed run may change, with their defaults filled in."""
+        values = vars(self.flags) | vars(self.plan)
+        return {f"--{name.replace('_', '-')}": values[name] for name in ADJUSTABLE.split()}
 
     def load(self, ids: np.ndarray, step: int, recipe: Recipe) -> list[Batch]:
         """This rank's micro-batches of the samples `ids`."""

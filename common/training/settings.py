@@ -1,5 +1,8 @@
 """A training run's settings, from its shards, the model that it starts from, and the flags."""
 
+import contextlib
+from pathlib import Path
+
 import numpy as np
 
 from ..console import log, warn
@@ -8,7 +11,7 @@ from ..errors import UserError
 from ..models import hub, joyai
 from ..models.encoders import TextEncoder, check_text_encoder
 from ..models.family import Family
-from ..models.settings import Settings
+from ..models.settings import ChangedVAE, Settings
 from .flags import Flags
 from .lasting import Lasting
 
@@ -21,12 +24,19 @@ def recorded_by_init(flags: Flags, family: Family, lasting: Lasting) -> Settings
     return family.read_settings(flags.init) if flags.init and lasting.follows_init else Settings()
 
 
+def _with_digest(model: Settings) -> Settings:
+    """Finds the digest of a published model's VAE, which tells it from the shards' even if that one has gone."""
+    with contextlib.suppress(UserError):
+        return model.measured(model.load_vae())
+    return model
+
+
 def _choose_vae(dataset: Dataset, model: Settings, vae: str | None, vae_config: str | None) -> Settings:
     data = dataset.settings
     if dataset.bare and (vae or model.vae):  # what the shards are taken for is only a guess
-        data = data.but(vae=model.vae, vae_config=model.vae_config)
+        data = data.but(vae=model.vae, vae_config=model.vae_config, vae_digest=model.vae_digest)
     chosen = data.with_flags(vae=vae, vae_config=vae_config)
-    if vae or (dataset.bare and model.vae and not model.spatial):
+    if vae or vae_config or (dataset.bare and model.vae and not model.spatial):
         chosen = chosen.measured(chosen.load_vae())
     elif dataset.bare and model.vae:
         chosen = chosen.but(channels=model.channels, spatial=model.spatial, temporal=model.temporal, patch=model.patch)
@@ -35,7 +45,10 @@ def _choose_vae(dataset: Dataset, model: Settings, vae: str | None, vae_config: 
     if chosen.channels != data.channels:
         raise UserError(f"--vae {chosen.vae} has {chosen.channels} channels and the shards have {data.channels}")
     if not dataset.bare and not data.same_latents(chosen):
-        warn(f"--vae {vae} gives other latents than '{data.vae}', which made the shards: samples will look wrong")
+        cure = "give the VAE that did, or make the shards again"
+        raise UserError(f"'{chosen.vae}' gives other latents than the '{data.vae}' that made the shards: {cure}")
+    if model.vae and not model.vae_digest and chosen.vae_digest and model.vae != chosen.vae:
+        model = _with_digest(model)
     if model.vae and not model.same_latents(chosen):
         problem = f"--init was trained on the latents of '{model.vae}', and the shards hold those of '{chosen.vae}'"
         if not vae:
@@ -43,8 +56,18 @@ def _choose_vae(dataset: Dataset, model: Settings, vae: str | None, vae_config: 
             raise UserError(f"{problem}: {cure}")
         warn(f"{problem}: it has to learn them anew")
     if model.vae and hub.is_gone(str(chosen.vae)):  # the model's folder has moved since prep
-        return chosen.but(vae=model.vae, vae_config=model.vae_config)
+        return chosen.but(vae=model.vae, vae_config=model.vae_config, vae_digest=model.vae_digest)
     return chosen
+
+
+def check_vae(settings: Settings) -> None:
+    """Refuses a VAE that was replaced under its path. A run needs none, so one that can't be had is no obstacle."""
+    if settings.vae_digest and Path(str(settings.vae)).exists():
+        try:
+            settings.load_vae()
+        except UserError as error:
+            if isinstance(error, ChangedVAE):
+                raise
 
 
 def _choose_text(settings: Settings, dataset: Dataset, model: Settings, flags: Flags) -> Settings:
@@ -68,7 +91,7 @@ def _guess_conventions(init: str, settings: Settings) -> Settings:
     if settings.template == joyai.TEMPLATE:
         log(f"'{init}' does not say how it was trained: it is taken for JoyAI-Image, for which the shards were made")
         return Settings.read(joyai.PUBLISHED | {"editing": "either"})
-    settings.warn_if_joyai(init)
+    settings.refuse_if_joyai(init)
     return Settings()
 
 

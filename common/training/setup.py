@@ -2,11 +2,11 @@
 
 import dataclasses
 import hashlib
-import json
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,11 +20,9 @@ from ..data.index import open_shards
 from ..data.mix import DataSet, read_sets
 from ..data.order import Order
 from ..data.shards import Shard
-from ..errors import UserError, memory_advice
-from ..models.dit_files import Weights
+from ..errors import UserError, differences, memory_advice
 from ..models.encoders import TextEncoder, check_teacher
 from ..models.family import Config, Family, Request
-from ..models.lora_weights import LORA_FILE
 from ..models.settings import Settings
 from ..runtime import fsdp, host, ranks
 from ..runtime.compiling import can_compile, wrap_blocks
@@ -39,7 +37,7 @@ from .optimizer import Optimizer, block_matrices
 from .plan import Plan, held_out, make_plan, wants_compiling
 from .previews import previewed
 from .run import Run
-from .settings import check_captions, check_encoder, choose_settings, recorded_by_init
+from .settings import check_captions, check_encoder, check_vae, choose_settings, recorded_by_init
 from .texts import Texts, encode_alone
 
 
@@ -98,7 +96,7 @@ def open_data(flags: Flags) -> Dataset:
     shards: list[Shard] = []
     for folder in folders:
         name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]
-        shards += open_shards(folder, index / name if len(folders) > 1 else index, len(shards))
+        shards += open_shards(folder, index / name if len(folders) > 1 else index, len(shards), flags.data_as_is)
     return Dataset(sets, shards)
 
 
@@ -164,7 +162,7 @@ def _first_weights(
     return ()
 
 
-def _log_start(run: Run) -> None:
+def log_start(run: Run) -> None:
     flags, plan, order, dataset = run.flags, run.plan, run.order, run.objective.dataset
     sizes = {name: parameter.numel() for name, parameter in run.model[DENOISER].named_parameters()}
     adapters = sum(size for name, size in sizes.items() if lora.is_adapter(name))
@@ -190,7 +188,7 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
         raise UserError(f"--fused-kernels can't be built, because {problem}")
     dataset = dataset or Dataset(data_sets(flags))
     if flags.lora_rank:
-        lora.check_base(str(flags.init))
+        ranks.on_first(lambda: lora.secure_base(str(flags.init), Path(flags.out)))
     if flags.fp8:
         fp8.check(world.device)
     if flags.quality:
@@ -198,6 +196,7 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     lasting = Lasting(flags)
     start = recorded_by_init(flags, family, lasting)
     settings = choose_settings(flags, dataset, start)
+    ranks.on_first(lambda: check_vae(settings))
     check_captions(dataset, settings)
     local = lasting.local_start(settings)
     config = configure(flags, family, settings, local)
@@ -217,7 +216,7 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     dtype = pick_dtype(flags.dtype, world.device)
     mesh = fsdp.make_mesh(world, flags.hsdp_shard_dim)
 
-    with memory_advice({"use a GPU that can hold the whole text encoder": True}):
+    with memory_advice({"lower --t5-len": dataset.captioned, "use a GPU that can hold the whole text encoder": True}):
         encoder = family.load_text_encoder(settings, config, world.device, dtype)
         check_encoder(start, encoder)
         settings = settings.but(text_digest=encoder.fingerprint())
@@ -235,43 +234,32 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     optimizer = Optimizer(
         model, mesh, muon, dtype, flags.weight_decay, not flags.lora_rank, slow, rising_momentum=local
     )
-    run = Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe, lasting)
-    _log_start(run)
-    return run
+    return Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe, lasting)
 
 
-def _identity(run: Run) -> dict[str, object]:
-    """What a run must share with a checkpoint to resume from it, as JSON gives it back."""
-    flags = run.flags
-    identity = vars(run.config) | {
-        "seed": flags.seed,
-        "batch": flags.batch,
-        "optimizer": flags.optimizer,
-        "val_samples": run.plan.val_samples,
-        "shift": flags.shift,
-        "t5_len": flags.t5_len,
-        "data": run.objective.dataset.fingerprint,
-        "text encoder": run.objective.encoder.digest(),
-        "--init": flags.init and run.family.fingerprint(flags.init),
-        "repa": bool(run.plan.repa),
-        "the LoRA's base": flags.lora_rank and Weights(str(flags.init)).base_digest(),
-        "lora_rank": flags.lora_rank,
-        "lora_targets": flags.lora_targets,
-    }
-    return json.loads(json.dumps(identity))
+def _describe_changes(run: Run, record: dict[str, Any]) -> str:
+    """Returns the flags that differ from the checkpoint's, in words. Older checkpoints record no recipe."""
+    now = run.adjustable_flags()
+    return differences(now | record.get("recipe", {}), now)
 
 
 def resume(run: Run) -> tuple[Checkpoints, int]:
-    """The run's checkpoints, and the step of the one that was restored."""
-    out = Path(run.flags.out)
-    checkpoints = Checkpoints(out / "checkpoints", run.optimizer.mesh, _identity(run), run.flags.keep)
+    """Returns the run's checkpoints, and the step of the one that was restored."""
+    flags = run.flags
+    checkpoints = Checkpoints(Path(flags.out) / "checkpoints", run.optimizer.mesh, run.identity(), flags.keep)
     checkpoints.check_memory(run.optimizer.state_dict())
-    record = checkpoints.restore(run.optimizer.state_dict(), run.flags.steps, run.flags.new_data)
+    record = checkpoints.restore(run.optimizer.state_dict(), flags.steps, flags.new_data)
     if record is None:
-        for result in filter(Path.exists, (out / "model", out / LORA_FILE)):
-            raise UserError(f"{result} exists and has no checkpoint to resume from: use another --out")
         return checkpoints, 0
     run.optimizer.updates = record["updates"]
     run.objective.flow = dataclasses.replace(run.objective.flow, least_shift=record.get("least_shift", 1.0))
-    log(f"resuming after step {record['step']}")
+    changes = _describe_changes(run, record)
+    if record["step"] < flags.steps:
+        log(f"resuming after step {record['step']}" + (f", with changes: {changes}" if changes else ""))
+    else:
+        cure = "raise --steps to train on, or use another --out to start again"
+        log(f"the run in {flags.out} is finished at step {flags.steps}, so nothing is trained: {cure}")
+        ends_early = record.get("recipe", {}).get("--steps", 0) > flags.steps  # which changes other defaults too
+        if (changes and not ends_early) or flags.new_data:
+            warn(f"not applied to a finished run: {changes or '--new-data'}")
     return checkpoints, record["step"]

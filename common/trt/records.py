@@ -7,10 +7,11 @@ from typing import Any
 
 from ..console import log
 from ..errors import UserError
-from ..files import NewerFormat, check_version, read_json
+from ..files import NewerFormat, check_version, not_ours, read_json
 from ..runtime.hashes import hash_files
 
 FORMAT_VERSION = 1
+RECORD_START = b'{"format_version":'
 
 
 def onnx_path(folder: Path, name: str) -> Path:
@@ -31,8 +32,20 @@ def read_record(path: Path) -> dict[str, Any] | None:
     return record
 
 
+def check_own_files(path: Path) -> None:
+    """Refuses an engine or an export that another tool made, and another tool's JSON under its record's name."""
+    record = record_path(path)
+    if record.exists():
+        with open(record, "rb") as file:  # a record that was cut short is still ours
+            if not RECORD_START.startswith(b"".join(file.read(64).split())[: len(RECORD_START)]):
+                raise not_ours(record)
+    elif path.exists():
+        raise not_ours(path)
+
+
 def stale(path: Path, wanted: dict[str, Any], force: bool) -> bool:
     """Whether `path` has to be made, saying why or why not."""
+    check_own_files(path)
     try:
         record = read_record(path)
     except NewerFormat:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import tempfile
 
 import numpy as np
@@ -16,7 +17,7 @@ from transformers import AutoTokenizer
 
 from common.data.dataset import Dataset
 from common.data.fields import CAPTION_FIELDS
-from common.data.members import Member
+from common.data.members import OTHER_ENCODING, Member
 from common.data.tables import read_table
 from tests.helpers import PNG, encoded, files_of, picture, prep, refusal, write_files, write_tar, write_zip
 
@@ -66,10 +67,20 @@ def test_a_caption_of_several_lines_may_stand_before_its_file(texts, place, quot
     assert found == expected and len(skipped) == 1
 
 
-def test_an_open_quote_is_not_closed_by_a_later_rows_inches():
-    assert rows_of('file,text\na.png,"open\nb.png,dog\nc.png,a 12"') == ({"b.png": "dog", "c.png": 'a 12"'}, ["t:2"])
-    assert rows_of('text,file\n"open,a.png\na 12",b.png') == ({"b.png": 'a 12"'}, ["t:2"])
-    assert rows_of('file,text\na.png,"like, b.png\nbut red"') == ({"a.png": "like, b.png\nbut red"}, [])
+@given(st.lists(st.lists(st.sampled_from(["\n", "1.png", ",", "\t", '"', "dog"]), max_size=6), min_size=2, max_size=4))
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_valid_csv_is_read_as_the_standard_says(delimiter, pieces):
+    expected = {f"{n}.png": "a" + "".join(each) for n, each in enumerate([["\n1.png", delimiter, "dog\n"], *pieces])}
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("file", "text"), *expected.items()])
+    assert rows_of(text.getvalue()) == (expected, [])
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_quotes_that_enclose_no_whole_cell_are_text(delimiter):
+    texts = ['"OPEN" in neon', '"OPEN" and "SHUT"', 'a 12" disc']
+    rows = [("file", "text"), *((f"{n}.png", text) for n, text in enumerate(texts)), ("3.png", f'"a{delimiter} b" ')]
+    found, skipped = rows_of("\n".join(map(delimiter.join, rows)))
+    assert list(found.values()) == [*texts, f"a{delimiter} b"] and not skipped
 
 
 def test_a_table_has_one_file_column():
@@ -146,13 +157,14 @@ def test_one_splits_rows_do_not_caption_another(t5, tmp_path, capsys):
             ("far/l.csv", "train/1.png", [train, val], ["listed", "own"]),
             ("train/l.csv", "1.png", [train, val], ["listed", "own"]),
             ("l.csv", "train/1.png", [val], ["own"]),
-            ("far/l.csv", "1.png", [train, val], ["listed", "listed"]),
         ]
     ):
         write_files(tmp_path, {table: f"file,text\n{row},listed".encode()})
         flags = f"--captions {tmp_path}/{table} --src {sources[-1]}"
         assert [shard["captions"][0] for shard in prep(sources[0], tmp_path / str(n), t5, flags).shards] == expected
-        assert ("fit files of several sources" in capsys.readouterr().err) == (expected.count("listed") == 2)
+    write_files(tmp_path, {"far/l.csv": b"file,text\n1.png,listed"})
+    flags = f"--captions {tmp_path}/far/l.csv --src {val}"
+    assert "fit files of several sources (1.png)" in refusal(capsys, prep, train, tmp_path / "both", t5, flags)
 
 
 def test_one_table_serves_several_sources_and_names_its_unused_rows(t5, tmp_path, capsys):
@@ -232,19 +244,35 @@ def test_kohyas_folders_give_repeats_and_captions(t5, tmp_path, capsys):
     assert prep(src / "10_sks dog", tmp_path / "one", t5).shards[0]["repeats"].tolist() == [10, 10]
 
 
-def test_files_in_other_encodings_are_named_and_the_flag_settles_them(t5, tmp_path, capsys):
-    texts = {"a.txt": "一只红色的猫".encode("gbk"), "b.txt": "猫".encode(), "c.txt": "猫".encode("utf-16")}
-    src = pictures(tmp_path / "src", "a.png", "b.png", "c.png", "d.png", **texts)
-    (src / "metadata.csv").write_bytes("file_name,text\nd.png,红色".encode("gbk"))
+@pytest.mark.parametrize(("encoding", "text"), [("GBK", "红色的猫"), ("cp1251", "рыжая кошка"), ("mac_roman", "café")])
+def test_no_encoding_is_guessed_and_the_flag_settles_it(encoding, text, t5, tmp_path, capsys):
+    texts = {"a.txt": text.encode(encoding), "b.txt": text.encode(), "c.txt": text.encode("utf-16")}
+    src = pictures(tmp_path / "src", "a.png", "b.png", "c.png", **texts)
+    pq.write_table(pa.table({"image": [PNG], "text": [text.encode(encoding)]}), tmp_path / "d.parquet")
+    job = (src, tmp_path / "out", t5)
+    flags = f"--src {tmp_path}/d.parquet --caption other"
     for _ in range(2):  # also when all is done
-        assert not prep(src, tmp_path / "out", t5).skipped
+        result = prep(*job, flags)
+        assert result.captions == {"b": text, "c": text} and set(result.skipped.values()) == {OTHER_ENCODING}
         said = capsys.readouterr().err
-        assert "2 caption files are not UTF-8" in said and "--encoding" in said and "(metadata.csv, a.txt)" in said
-    result = prep(src, tmp_path / "out", t5, "--encoding GBK")
-    assert list(result.captions.values()) == ["一只红色的猫", "猫", "猫", "红色"]
-    said = capsys.readouterr().err
-    assert "not UTF-8" not in said and "1 caption files are valid UTF-8" in said and "(b.txt)" in said
-    assert "none of Python's" in refusal(capsys, prep, src, tmp_path / "out", t5, "--encoding chinese-ish")
+        assert "--encoding" in said and "(a.png, d-000000.jpg)" in said
+    pictures(src, "e.png", **{"metadata.csv": f"file_name,text\ne.png,{text}".encode(encoding)})
+    for table in ("", f"--captions {src}/metadata.csv"):
+        said = refusal(capsys, prep, *job, f"{flags} {table}")
+        assert "metadata.csv" in said and "--encoding" in said
+    assert list(prep(*job, f"{flags} --encoding {encoding}").captions.values()) == [text] * 5
+    assert "none of Python's" in refusal(capsys, prep, *job, "--encoding chinese-ish")
+
+
+def test_a_name_that_is_no_unicode_becomes_no_caption(t5, tmp_path, capsys):
+    name = "кошка".encode("cp866")
+    zipped = write_zip(tmp_path / "a.zip", [("xxxxx/a.png", PNG)])
+    zipped.write_bytes(zipped.read_bytes().replace(b"xxxxx", name))
+    assert len(prep(zipped, tmp_path / "plain", t5, "--caption cat").captions) == 1
+    assert "--encoding" in refusal(capsys, prep, zipped, tmp_path / "out", t5, "--caption {folder}")
+    assert prep(zipped, tmp_path / "out", t5, "--caption {folder} --encoding cp866").captions == {"кошка/a": "кошка"}
+    src = pictures(tmp_path / "src", f"{os.fsdecode(name)}/a.png", "cat/a.png")
+    assert prep(src, tmp_path / "loose", t5, "--caption {folder}").captions == {"cat/a": "cat"}
 
 
 def test_the_truncation_warning_gives_a_length_that_fits(t5, tmp_path, capsys):

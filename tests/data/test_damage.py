@@ -171,8 +171,9 @@ def test_missing_shards_are_named_and_empty_ones_are_not(t5, tmp_path, capsys):
     (src / "001.png").write_bytes(b"broken")
     for numbers in ("--end 3", "--start 4 --end 5"):
         prep(src, tmp_path / "data", t5, f"--shard-size 1 {numbers}")
-    train(tmp_path / "data", tmp_path / "run", "--steps 1")
-    assert f"3 of 7 shards are missing from {tmp_path}/data (3, 5-6)" in capsys.readouterr().err
+    said = refusal(capsys, train, tmp_path / "data", tmp_path / "run", "--steps 1")
+    assert f"3 of 7 shards are missing from {tmp_path}/data (3, 5-6)" in said
+    train(tmp_path / "data", tmp_path / "run", "--steps 1 --data-as-is")
 
     prep(src, tmp_path / "data", t5, "--shard-size 1")
     assert "--new-data" in refusal(capsys, train, tmp_path / "data", tmp_path / "run", "--steps 2")

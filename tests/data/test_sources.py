@@ -26,12 +26,12 @@ def test_ordinary_files(container, t5, tmp_path, capsys):
         "alone.png": PNG,
         "blank.png": PNG,
         "tiny.png": encoded(picture(0, 4, 50)),
-        "a.TXT": text.encode("cp1252"),
+        "a.TXT": text.encode(),
         "b.v1.2.caption": text.encode("utf-16"),
         "c.webp.txt": f"{text}\r\n".encode("utf-8-sig"),
         "d.json": json.dumps({"Caption": text}).encode(),
         "sub/a.txt": b"a cat",
-        "e.txt": b"a\0b\0",
+        "e.txt": b"ab\0c",
         "corrupt.txt": b"x",
         "blank.txt": b" \n",
         "tiny.txt": b"x",
@@ -54,7 +54,7 @@ def test_ordinary_files(container, t5, tmp_path, capsys):
         "tiny.png": "too small",
         "orphan.txt": "no picture",
         "notes.pdf": "unknown file type",
-        "e.png": "unreadable caption",
+        "e.png": "caption in another encoding",
         "huge.bmp": "too many pixels",
     }
     said = capsys.readouterr().out

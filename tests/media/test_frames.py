@@ -172,6 +172,15 @@ def test_a_variable_rate_counts_as_its_mean(tmp_path):
     assert items(tmp_path, frames=len(times))[0].facts.rate == pytest.approx(len(times) / 3, rel=0.05)
 
 
+def test_dolby_vision_without_a_base_layer_is_skipped(tmp_path):
+    frames = [np.asarray(picture(0, 32, 32))] * 2
+    plain = write_video(tmp_path / "plain.mp4", frames, "libx265", layout="yuv420p")
+    (tmp_path / "dolby.mp4").write_bytes(plain.read_bytes().replace(b"hev1", b"dvh1"))
+    (tmp_path / "dolby.txt").write_text("a clip")
+    dolby, clip = items(tmp_path, frames=2)
+    assert dolby.reason == "unsupported colours" and clip.key == "plain#0"
+
+
 def test_odd_tags_and_longer_sound_are_no_damage(tmp_path):
     frames = [grey(99)] * 10
     path = write_video(

@@ -225,9 +225,10 @@ def test_prep_fine_tuning_and_export_keep_the_models_conventions(joyai, original
 
 def test_what_a_pipeline_says_is_believed_or_named(joyai, tmp_path, capsys):
     folder = shutil.copytree(joyai, tmp_path / "model")
-    edited(folder, "scheduler/scheduler_config.json", shift=1.5, use_karras_sigmas=True)
+    edited(folder, "scheduler/scheduler_config.json", shift=1.5)
     assert read_settings(folder).shift == read_settings(folder / "transformer").shift == 1.5
-    assert "use_karras_sigmas, which is not applied" in capsys.readouterr().err
+    edited(folder, "scheduler/scheduler_config.json", use_karras_sigmas=True)
+    assert "use_karras_sigmas" in refusal(capsys, sample, f"--model {folder} --prompt a --out {tmp_path}")
     shutil.rmtree(folder / "scheduler")
     assert read_settings(folder).shift == 4 and "scheduler_config.json is missing" in capsys.readouterr().err
     edited(folder, "model_index.json", _class_name="SanaPipeline")
@@ -275,8 +276,8 @@ def test_bare_weights_and_a_moved_folder_fine_tune_as_the_whole_model(joyai, tmp
     assert metric(tmp_path / "whole") == metric(tmp_path / "from_bare") == metric(tmp_path / "from_moved")
     assert read_settings(tmp_path / "from_bare").rescale_guidance
     assert load_pipeline(tmp_path / "from_moved").settings.vae == f"{moved}/vae"
-    load_pipeline(bare, vae=moved, t5=moved)
-    assert "no template is applied" in capsys.readouterr().err
+    said = refusal(capsys, sample, f"--model {bare} --vae {moved} --t5 {moved} --prompt a --out {tmp_path}/drawn")
+    assert "does not say how it was trained" in said
 
 
 def test_prep_refuses_a_vae_that_the_model_cannot_take(joyai, vae, tmp_path, capsys):

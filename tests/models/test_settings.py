@@ -49,7 +49,8 @@ def test_the_record_is_typed_frozen_and_plain_json(capsys):
     assert (settings.but(shift=3).shift, settings.shift) == (3, 2)
     with pytest.raises(UserError, match="shift can't be '4'"):
         Settings.read({"shift": "4"})
-    assert Settings.read({"shfit": 4}).shift is None and "shfit is no setting" in capsys.readouterr().err
+    with pytest.raises(UserError, match="shfit is no setting"):
+        Settings.read({"shfit": 4})
 
 
 def test_init_keeps_the_shift(pixels, tmp_path):
@@ -85,8 +86,6 @@ def test_init_knows_its_encoder_wherever_it_lies(pixels, t5, tmp_path, capsys):
     save_file({k: -v for k, v in load_file(moved / "model.safetensors").items()}, moved / "model.safetensors")
     said = refusal(capsys, train, pixels, tmp_path / "c", f"--init {tmp_path}/a --t5 {moved}")
     assert "was trained with the text encoder" in said
-    call(sample_dit, f"--model {tmp_path}/a --t5 {moved} --prompt a --steps 1 --out {tmp_path}/samples")
-    assert "not the text encoder that the model was trained with" in capsys.readouterr().err
 
 
 def test_init_refuses_the_latents_of_another_vae(src, trained, t5, clip, tmp_path, capsys):
@@ -123,15 +122,6 @@ def test_an_exports_weights_keep_their_config_too(latents, tmp_path):
     call(export_model, f"--model {run} --out {tmp_path}/e")
     alone = shutil.copy(tmp_path / "e/transformer/diffusion_pytorch_model.safetensors", tmp_path)
     assert load_dit(alone).config == load_dit(run).config
-
-
-def test_a_config_that_contradicts_the_weights_header_is_named(trained, tmp_path, capsys):
-    model = shutil.copytree(trained, tmp_path / "model")
-    load_dit(model)
-    assert "warning" not in capsys.readouterr().err
-    (model / "config.json").write_text(json.dumps(json.loads((trained / "config.json").read_text()) | {"theta": 500}))
-    assert load_dit(model / "model.safetensors").config.theta == 500
-    assert "theta was 100, now 500" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -132,12 +132,12 @@ def test_on_a_gpu_the_default_training_needs_no_compiler(latents, tmp_path):
             "sys/fs/cgroup/job/step/memory.max": b"max\n",
             "sys/fs/cgroup/job/step/memory.stat": b"anon 10\nfile 5\n",
             "sys/fs/cgroup/job/memory.max": b"1000\n",
-            "sys/fs/cgroup/job/memory.stat": b"anon 300\nfile 600\n",
+            "sys/fs/cgroup/job/memory.stat": b"anon 200\nfile 600\nshmem 100\n",
         },
         {
             "proc/self/cgroup": b"5:cpu,cpuacct:/other\n4:memory:/docker/abc\n",
             "sys/fs/cgroup/memory/memory.limit_in_bytes": b"1000\n",  # a container sees its own group at the top
-            "sys/fs/cgroup/memory/memory.stat": b"rss 1\ntotal_rss 300\ntotal_cache 600\n",
+            "sys/fs/cgroup/memory/memory.stat": b"rss 1\ntotal_rss 200\ntotal_cache 600\ntotal_shmem 100\n",
         },
     ],
     ids=["version 2", "version 1"],

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import sample_dit
 import sample_sdxl
+from common.sampling.notes import parameters
 from tests.helpers import call, picture, pngs, refusal, running, wait_for
 
 SCRIPTS = {"sample_dit.py": sample_dit, "sample_sdxl.py": sample_sdxl}
@@ -102,7 +103,7 @@ def test_another_job_is_refused_and_told_how_it_differs(script, model, tmp_path,
     config.write_text(config.read_text().replace('"epsilon"', '"v_prediction"').replace('shift": 1.0', 'shift": 2.0'))
     assert "model_hash was" in refusal(capsys, sample, script, job)
     picture(0).save(out / "00000.png")
-    assert "holds no settings" in refusal(capsys, sample, script, job)
+    assert "was not written by this script" in refusal(capsys, sample, script, job)
     assert stamps(out)["00001.png"] == before["00001.png"]
 
 
@@ -114,7 +115,8 @@ def read_parameters(text):
 
 
 @both
-def test_a_pictures_notes_draw_it_again(script, model, tmp_path):
+def test_a_pictures_notes_draw_it_again(script, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     model = shutil.copytree(model, tmp_path / "my, model: 2")
     picture(0, 32, 48).save(tmp_path / "a b.png")
     odd = '--it\'s "$HOME" 猫, Steps: 9'
@@ -134,6 +136,13 @@ def test_a_pictures_notes_draw_it_again(script, model, tmp_path):
     wanted = {"Steps": "9", "CFG scale": "2.5", "Seed": "78", "Size": "48x32", "Model": model.name}
     assert fields.items() > wanted.items() and float(fields["Denoising strength"]) == row["strength"]
     assert row.get("model_step") == (12 if script == "sample_dit.py" else None)
+
+
+def test_a_prompt_stays_a_prompt_in_parameters():
+    notes = {"prompt": "Negative prompt: a sign", "negative_prompt": "blur", "width": 8, "height": 8, "model": "m"}
+    (first, second), _ = read_parameters(parameters(notes))
+    assert not first.strip().startswith("Negative prompt:") and first.split() == notes["prompt"].split()
+    assert second == "Negative prompt: blur"
 
 
 def test_clips_resume_and_get_a_sheet(trained, tmp_path):

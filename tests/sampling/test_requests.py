@@ -38,11 +38,25 @@ def read(path, script=sample_dit, flags=""):
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_every_form_of_a_table_gives_the_same_requests(name, encoding, newline, tmp_path, capsys):
     (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
-    assert read(tmp_path / name, flags="--seed 3 --height 64 --negative-prompt dull") == [
-        Request('a "café", at night', 3, "dull", height=64),
-        Request("007", 9, "blur; grain", 32, 48, init_image=tmp_path / "a.png"),
+    assert read(tmp_path / name, flags="--seed 3 --height 64 --negative-prompt dull --steps 5 --guidance 2") == [
+        Request('a "café", at night', 3, "dull", height=64, steps=5, guidance=2),
+        Request("007", 9, "blur; grain", 32, 48, init_image=tmp_path / "a.png", steps=5, guidance=2),
     ]
     assert not capsys.readouterr().err
+
+
+def test_decimal_commas_bare_quotes_and_fast_rows(tmp_path):
+    (tmp_path / "p.csv").write_text('prompt;strength;CFG scale;steps\n"OPEN" in neon;0,5;7,5;60')
+    (found,) = read(tmp_path / "p.csv", flags="--fast --solver multistep")
+    assert (found.prompt, found.strength, found.guidance, found.steps) == ('"OPEN" in neon', 0.5, 7.5, 20)
+
+
+@pytest.mark.parametrize("name", ["p.txt", "p.csv"])
+def test_a_file_in_another_encoding_needs_the_flag(name, tmp_path):
+    (tmp_path / name).write_text("prompt\nрыжая кошка", "cp1251")
+    with pytest.raises(UserError, match="--encoding"):
+        read(tmp_path / name)
+    assert read(tmp_path / name, flags="--encoding cp1251")[-1].prompt == "рыжая кошка"
 
 
 def test_references_may_be_a_list_or_columns(tmp_path):
@@ -53,9 +67,9 @@ def test_references_may_be_a_list_or_columns(tmp_path):
 
 
 def test_what_is_not_applied_is_named(tmp_path, capsys):
-    (tmp_path / "p.csv").write_text("caption,prompt,steps,frames\nx,a cat,5,9")
+    (tmp_path / "p.csv").write_text("caption,prompt,author,frames\nx,a cat,5,9")
     assert read(tmp_path / "p.csv", sample_sdxl)[0].prompt == "a cat"
-    assert "not applied: 'caption', 'steps', 'frames'" in capsys.readouterr().err
+    assert "not applied: 'caption', 'author', 'frames'" in capsys.readouterr().err
     (tmp_path / "p.txt").write_text(FILES["p.jsonl"])
     assert read(tmp_path / "p.txt")[0].prompt == json.dumps(ROWS[0])
     assert "drawn as literal text" in capsys.readouterr().err
@@ -79,6 +93,7 @@ def test_what_is_not_applied_is_named(tmp_path, capsys):
         ("p.csv", "prompt\na cat\na cat, sitting", "p.csv:3 has more cells"),
         ("p.csv", 'prompt,seed\n"a cat,1\na dog,2', "p.csv:2 is not valid CSV"),
         ("p.csv", "prompt,seed\na,1.23457E+12", "whole number"),
+        ("p.csv", "prompt,guidance\na,high", "guidance is 'high', and must be a number"),
         ("p.csv", "prompt,seed\n,4", "p.csv:2 has no prompt"),
         ("p.csv", "prompt,height\na,99999", "between 1 and 16384"),
     ],
@@ -93,11 +108,13 @@ def test_a_row_draws_what_its_flags_would(joyai, sdxl, tmp_path):
     picture(0).save(tmp_path / "a.png")
     for script, model, column in ((sample_dit, joyai, "image"), (sample_sdxl, sdxl, "init_image")):
         rows = [{"prompt": "cat"}, {"prompt": "dog", "seed": 9, "size": "48x32", "negative": "red", column: "a.png"}]
+        rows[1] |= {"steps": 5, "guidance_scale": 1.5}
         (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
         out = tmp_path / column
         job = f"--model {model} --steps 3 --per-prompt 2 --height 16 --width 16"
         call(script, f"{job} --prompts {tmp_path}/p.jsonl --out {out}/rows")
-        own = f"--prompt dog --seed 9 --width 48 --height 32 --negative-prompt red --{column.replace('_', '-')}"
+        own = "--steps 5 --guidance 1.5 "
+        own += f"--prompt dog --seed 9 --width 48 --height 32 --negative-prompt red --{column.replace('_', '-')}"
         call(script, f"{job} {own} {tmp_path}/a.png --out {out}/flags")
         assert Image.open(out / "rows/00001.png").size == (16, 16)
         assert np.array_equal(Image.open(out / "rows/00003.png"), Image.open(out / "flags/00001.png"))

@@ -34,8 +34,28 @@ def ideal_velocity(x, timestep, *_):
 
 
 def test_multistep_is_of_third_order():
-    errors = [abs(multistep(lambda x, *_: x, 1.0, np.linspace(1, 0, n + 1) ** 1.5) - math.exp(-1)) for n in (80, 160)]
+    def solve(steps):
+        return multistep(lambda x, *_: x, torch.tensor(1.0, dtype=torch.float64), np.linspace(0.9, 0.1, steps + 1))
+
+    errors = [abs(float(solve(steps)) - math.exp(-0.8)) for steps in (160, 320)]
     assert errors[0] / errors[1] == pytest.approx(8, rel=0.15)
+
+
+@pytest.mark.parametrize("steps", [4, 5, 6, 8, 10, 15])
+def test_multistep_is_no_worse_than_euler_on_a_model_that_has_memorised(steps):
+    """It predicts its prompt's picture, blended with a share of the noise that it has not learned to remove."""
+    pictures, text = torch.randn(64, 1, 1, 2, 2, generator=seeded(1), dtype=torch.float64), [torch.zeros(64)]
+
+    def model(x, timestep, *_):
+        sigma = timestep.view(-1, 1, 1, 1, 1) / 1000
+        return pictures * (1 + 0.5 * sigma**2) + 0.2 * (1 - sigma) * torch.tanh(x - (1 - sigma) * pictures)
+
+    def run(steps, solver):
+        flow = FlowScheduler("clean", least_shift=5)
+        return flow.sample(model, NOISE, text, text, steps, 1, shortcuts=Shortcuts(solver))
+
+    converged = run(1000, "euler")
+    assert error(run(steps, "multistep"), converged) <= error(run(steps, "euler"), converged)
 
 
 def test_a_third_of_the_evaluations_do_as_well_on_an_exact_flow():

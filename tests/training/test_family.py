@@ -13,7 +13,8 @@ from common.models.family import Family
 from common.models.settings import Settings
 from common.runtime import fsdp, ranks
 from common.training.dry_run import print_plan
-from common.training.loop import save_model, train
+from common.training.loop import train
+from common.training.results import save_model
 from common.training.setup import resume, set_up
 from testbed.local_ranks import run_ranks
 from tests.helpers import error, flags_of, metric, weights

@@ -1,6 +1,7 @@
 """Training: any split equals one process, and a resumed run equals an uninterrupted one."""
 
 import contextlib
+import ctypes
 import io
 import json
 import os
@@ -183,7 +184,7 @@ def test_refusals(latents, whole, t5, tmp_path, capsys):
     other_t5 = shutil.copytree(t5, tmp_path / "t5")
     save_file({k: -v for k, v in load_file(other_t5 / "model.safetensors").items()}, other_t5 / "model.safetensors")
     for data, flags, cause in [
-        (fewer, "", "data was '22 samples"),
+        (fewer, "--data-as-is", "data was '22 samples"),
         (latents, "--model tiny", "hidden_size was 32, now 128"),
         (latents, "--seed 1", "seed was 0, now 1"),
         (latents, f"--t5 {other_t5}", "text encoder was"),
@@ -239,6 +240,7 @@ def resident_bytes(field):
 def host_memory_of_a_save(out, free):
     """Returns how many copies of a 128 MiB state a save holds at its peak, and whether it is whole on return."""
     host.free_memory = lambda: free
+    ctypes.CDLL(None).mallopt(-3, 2**17)  # a fixed M_MMAP_THRESHOLD, or freed temporaries may stay resident
     with ranks.launch("cpu") as world:
         state = {f"ema.dit.{i}": torch.full((2**10, 2**8), float(i)) for i in range(128)}
         checkpoints = Checkpoints(out, fsdp.make_mesh(world), {}, keep=1)

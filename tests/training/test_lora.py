@@ -224,8 +224,6 @@ def test_a_lora_belongs_to_its_base(latents, trained, tmp_path, capsys):
     tensors["double_blocks.0.img_attn_qkv.weight"] += 0.1
     save_file(tensors, base / "model.safetensors")
     assert "the LoRA's base was" in refusal(capsys, tune, latents, base, run, "--lora-rank 2 --lr 0.05 --steps 6")
-    drawn(run)
-    assert "has changed since" in capsys.readouterr().err
 
 
 def test_a_checkpoint_is_a_model_even_once_it_is_deleted(latents, tmp_path, capsys):
