@@ -1,15 +1,15 @@
 """What fewer evaluations cost, on trained models, beside simply fewer steps and beside cache-dit. One thread.
 
-    python -m benchmarks.dit_quality [latent] [pixel] [cifar]
+    python -m benchmarks.dit_quality [latent] [pixel] [shapes] [cifar]
 
-The constants were chosen on another training of "latent". Decibels are the mean of each picture's PSNR, and in brackets
+The constants were chosen on "pixel", on other shapes, and on another training of "latent". Decibels are the mean of each picture's PSNR, and in brackets
 the PSNR of all together, which a few pictures that change their subject decide.
 """
 
 import functools
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ INTERVALS = {
     "--fast --guidance-interval 0:0.6": WAYS["--fast"] | {"guidance_interval": "0:0.6"},
     "--fast --guidance-interval 0.2:0.8": WAYS["--fast"] | {"guidance_interval": "0.2:0.8"},
 }
+FEW_STEPS = (4, 5, 6, 8, 10, 15)
 THRESHOLDS = (0.08, 0.16, 0.32)  # the first is cache-dit's default
 
 
@@ -99,6 +100,23 @@ def errors_and_times(kind: str, pipeline: DiTPipeline) -> None:
     save_png(Path(f"out/bench/dit-quality-{kind}.png"), contact_sheet(tiles, labels, 10))
 
 
+def few_steps(kind: str, pipeline: DiTPipeline, prompts: Sequence[str]) -> None:
+    """Prints the mean decibels from converged of both solvers at equal cost, and draws what --fast does."""
+
+    def draw(steps: int, solver: str) -> Tensor:
+        texts = [prompts[i % len(prompts)] for i in range(PICTURES)]
+        return decode(pipeline, pipeline.denoise(texts, range(PICTURES), steps=steps, solver=solver))
+
+    converged = draw(200, "multistep")
+    print(f"| {kind} | {' | '.join(map(str, FEW_STEPS))} |")
+    for solver in ("euler", "multistep"):
+        scores = [statistics.mean(map(psnr, draw(steps, solver), converged)) for steps in FEW_STEPS]
+        print(f"| {solver} | {' | '.join(f'{score:.1f}' for score in scores)} |", flush=True)
+    save_png(
+        Path(f"out/bench/dit-fast-{kind}.png"), contact_sheet([*map(to_pil, draw(10, "multistep"))], (), len(prompts))
+    )
+
+
 def judged(kind: str, pipeline: DiTPipeline) -> None:
     """An interval changes the solution, so only a judge can score it."""
     judge, wanted = make_judge(pipeline.vae), torch.arange(SAMPLES) % 10
@@ -140,13 +158,16 @@ def on_cifar(count: int = 16) -> None:
 
 def main(kinds: list[str]) -> None:
     torch.set_num_threads(1)
-    for kind in kinds or ["latent", "pixel", "cifar"]:
+    for kind in kinds or ["latent", "pixel", "shapes", "cifar"]:
         if kind == "cifar":
             on_cifar()
-            continue
-        pipeline = load_pipeline(trained.dit(kind))
-        errors_and_times(kind, pipeline)
-        judged(kind, pipeline)
+        elif kind == "shapes":
+            few_steps(kind, load_pipeline(trained.shapes()), trained.SHAPES)
+        else:
+            pipeline = load_pipeline(trained.dit(kind))
+            errors_and_times(kind, pipeline)
+            few_steps(kind, pipeline, trained.PROMPTS)
+            judged(kind, pipeline)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Small models trained on Fashion-MNIST at 32 px, since random weights say nothing about quality.
+"""Small models trained on Fashion-MNIST or on shapes at 32 px, since random weights say nothing about quality.
 
 Each is trained on one thread when it is first asked for, and kept in out/bench/trained.
 """
@@ -9,6 +9,7 @@ from typing import Any
 import diffusers
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 import prep_latents
@@ -19,6 +20,7 @@ from testbed import models
 
 HOME = Path("out/bench/trained")
 PROMPTS = [name.replace("-", "").split()[-1] for name in CLASSES]  # one token each, for the DiTs
+SHAPES = [f"{c} {s}" for c in ("red", "green", "blue", "yellow") for s in ("circle", "square", "triangle")]
 DIT_PICTURES = 20_000
 DIT_STEPS = 5000
 
@@ -80,6 +82,27 @@ def sdxl() -> Path:
     fit(unet, 2500, denoising)
     diffusers.StableDiffusionXLPipeline(**pipe.components | {"unet": unet, "vae": vae}).save_pretrained(folder)
     return folder
+
+
+def shapes() -> Path:
+    """`tiny` on twelve coloured shapes as pixels, which it memorises in 400 steps. Its prompts are SHAPES."""
+    run = HOME / "shapes"
+    if (run / "model").exists():
+        return run / "model"
+    torch.set_num_threads(1)
+    (pictures := run / "pictures").mkdir(parents=True, exist_ok=True)
+    for name in SHAPES:
+        colour, shape = name.split()
+        image = Image.new("RGB", (32, 32), "white")
+        corners = {"circle": 64, "square": 4, "triangle": 3}[shape]
+        ImageDraw.Draw(image).regular_polygon((16, 16, 12), corners, fill=colour)
+        image.save(pictures / f"{name}.png")
+    t5 = models.save_t5(run / "t5", words=" ".join(dict.fromkeys(" ".join(SHAPES).split())))
+    flags = f"--src {pictures} --caption {{name}} --vae pixels --size 32 --t5 {t5} --t5-len 3 --clip none --device cpu"
+    prep_latents.main(f"{flags} --out {run}/latents".split())
+    flags = f"--data {run}/latents --out {run} --model tiny --batch 12 --steps 400 --preview-every 0 --device cpu"
+    train_dit.main(flags.split())
+    return run / "model"
 
 
 def dit(kind: str) -> Path:

@@ -32,9 +32,11 @@ def _cross(x: Tensor, pictures: Sequence[tuple[float, Tensor]], start: float, en
     """Takes x from sigma `start` to `end`, exactly if the predicted picture is the polynomial through `pictures`.
 
     With s = log((1 - sigma) / sigma), x / sigma grows by the integral of e^s P(s), which is e^s (P - P' + P'').
-    Pure noise lies at an infinite s, so its picture has no part in a trend.
+    Pure noise lies at an infinite s, so its picture has no part in a trend. A step from there takes the plain mean.
     """
     points = [(_log_snr(sigma), picture) for sigma, picture in pictures if sigma < 1]
+    if start >= 1:
+        return torch.lerp(torch.stack([picture for _, picture in pictures]).mean(0), x, end / start)
     if len(points) < 2 or end == 0:
         return torch.lerp(pictures[-1][1], x, end / start)
 
