@@ -2,8 +2,9 @@
 
     python -m benchmarks.dit_quality [latent] [pixel] [shapes] [cifar]
 
-The constants were chosen on "pixel", on other shapes, and on another training of "latent". Decibels are the mean of each picture's PSNR, and in brackets
-the PSNR of all together, which a few pictures that change their subject decide.
+The constants were chosen on "pixel", on other shapes, and on another training of "latent". Decibels are the mean of
+each picture's PSNR, and in brackets the PSNR of all together, which a few pictures that change their
+subject decide.
 """
 
 import functools
