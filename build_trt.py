@@ -22,7 +22,6 @@ import torch
 from torch import Tensor
 
 from common import cli
-from common.compat.imports import keep_released_helpers
 from common.console import escape, log, warn
 from common.errors import UserError, memory_advice
 from common.export.models import dit_export, unet_export, vae_export
@@ -312,5 +311,3 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
-else:
-    keep_released_helpers("build_trt", globals())

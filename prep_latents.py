@@ -23,9 +23,8 @@ from typing import Any
 from PIL import ImageColor
 
 from common import cli
-from common.compat.imports import keep_released_helpers
 from common.console import log, warn
-from common.data.captions import CaptionRules, Fields, check_template
+from common.data.captions import CaptionRules, check_template
 from common.data.fields import CAPTION_FIELDS, EDIT_FIELDS
 from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources, local_folders
 from common.data.table_index import index_table
@@ -148,14 +147,14 @@ def check_other_vae(flags: Flags, vae: VAE) -> None:
         warn(f"--vae gives other latents than '{model.vae}': a fine-tune has to learn them anew")
 
 
-def make_decoder(flags: Flags, vae: VAE, fields: Fields) -> Decoder:
+def make_decoder(flags: Flags, vae: VAE, rules: CaptionRules) -> Decoder:
     align = vae.spatial * vae.patch
     if flags.buckets and flags.size % align:
         raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {flags.size}")
     shapes = make_buckets(flags.size, align) if flags.buckets else [(flags.size, flags.size)]
     red, green, blue = flags.background
     return Decoder(
-        shapes, flags.min_size, flags.exact_decode, (red, green, blue), flags.frames, flags.fps, flags.pad_clips, fields
+        shapes, flags.min_size, flags.exact_decode, (red, green, blue), flags.frames, flags.fps, flags.pad_clips, rules
     )
 
 
@@ -214,11 +213,11 @@ def log_rate(encoder: Encoder, seconds: float) -> None:
     log(f"encoded {encoded:,} samples in {seconds:,.1f} s, {encoded / seconds:,.1f} a second{again}")
 
 
-def choose_sources(flags: Flags, fields: Fields) -> tuple[list[SourceShard], range]:
+def choose_sources(flags: Flags, rules: CaptionRules) -> tuple[list[SourceShard], range]:
     """All the source shards, and the numbers of this job's."""
     chosen = slice(flags.start, flags.end)
     is_part = flags.start > 0 or flags.end is not None
-    sources = find_sources(flags.src, Path(flags.out), flags.shard_size, fields, chosen if is_part else None)
+    sources = find_sources(flags.src, Path(flags.out), flags.shard_size, rules, chosen if is_part else None)
     wanted = range(len(sources))[chosen]
     if not wanted:
         raise UserError(f"--start and --end select none of the {len(sources)} source shards, which count from 0")
@@ -275,5 +274,3 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
-else:
-    keep_released_helpers("prep_latents", globals())

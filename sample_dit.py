@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 from common import cli
-from common.compat.imports import keep_released_helpers
 from common.console import warn
 from common.errors import UserError, memory_advice, require
 from common.models import joyai
@@ -347,5 +346,3 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
-else:
-    keep_released_helpers("sample_dit", globals())

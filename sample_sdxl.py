@@ -20,7 +20,6 @@ import torch
 from PIL import Image
 
 from common import cli
-from common.compat.imports import keep_released_helpers
 from common.console import warn
 from common.errors import UserError, memory_advice
 from common.pixels import to_pil
@@ -316,5 +315,3 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
-else:
-    keep_released_helpers("sample_sdxl", globals())

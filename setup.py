@@ -7,13 +7,6 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-SECOND_NAME = '''"""`diffusion_stages` under the name that it has in a checkout."""
-
-from diffusion_stages.compat.imports import install
-
-install(__name__)
-'''
-
 
 class BuildRenamed(build_py):
     def run(self) -> None:
@@ -27,7 +20,6 @@ class BuildRenamed(build_py):
         (built / "common").rename(built / "diffusion_stages")
         for script in built.glob("*.py"):
             script.write_bytes(re.sub(rb"(?m)^from common\b", b"from diffusion_stages", script.read_bytes()))
-        (built / "common.py").write_text(SECOND_NAME)
 
 
 setup(cmdclass={"build_py": BuildRenamed})

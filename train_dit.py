@@ -16,14 +16,12 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 if __name__ == "__main__" or sys.argv[0].endswith("train-dit"):
     # The imports take seconds. A stop signal waits until `main` can handle it.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT))
 
 from common import cli
-from common.compat.imports import keep_released_helpers
 from common.errors import memory_advice
 from common.models.dit import PRESETS
 from common.models.encoders import DEFAULT_DINO
@@ -35,7 +33,7 @@ from common.training.flags import Flags
 from common.training.loop import told_to_stop, train
 from common.training.results import check_out, is_saved, save_model
 from common.training.run import Run
-from common.training.setup import log_start, open_data, resume, set_up
+from common.training.setup import log_start, resume, set_up
 from common.training.signals import stop_signals
 
 # For a few dozen pictures. Without a caption they would teach the model to draw their subject unasked.
@@ -50,24 +48,13 @@ def pattern(text: str) -> str:
         raise argparse.ArgumentTypeError(f"no regular expression: {error}") from error
 
 
-class DataFlag(argparse.Action):
-    """The first set is `data`, and the others, also of a repeated flag, are `more_data`."""
-
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
-        earlier = [namespace.data, *namespace.more_data] if namespace.data else []
-        sets = [*earlier, *values]
-        namespace.data = sets[0]
-        namespace.more_data = sets[1:]
-
-
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="run")
     switch = argparse.BooleanOptionalAction
     lora = " ".join(cli.as_flags(LORA_DEFAULTS))
     amount = cli.number(float, 0)
     add = parser.add_argument_group("data and model").add_argument
-    add("--data", nargs="+", action=DataFlag, type=Path, metavar="DIR[:WEIGHT]", help="latent shards, or sets to mix")
-    parser.set_defaults(more_data=[])
+    add("--data", nargs="+", action="extend", type=Path, metavar="DIR[:WEIGHT]", help="latent shards, or sets to mix")
     add("--data-as-is", action="store_true", help="train although shards are missing, or prep may have misread them")
     add("--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init")
     add("--init", metavar="PATH", help="start from this model: a run, a checkpoint, a pipeline, weights or a hub name")
@@ -157,7 +144,7 @@ def fit(flags: Flags, world: ranks.World, signals: list[int]) -> bool:
     ranks.announce(world.device, cli.dtype_name(cli.pick_dtype(flags.dtype, world.device)))
     ranks.on_first(lambda: check_out(flags))
     with memory_advice(cures_for_weights(flags, world)):
-        run = set_up(flags, choose_family(flags.init), world, open_data(flags))
+        run = set_up(flags, choose_family(flags.init), world)
     checkpoints, start = resume(run)
     if start < flags.steps:
         log_start(run)
@@ -185,5 +172,3 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
-else:
-    keep_released_helpers("train_dit", globals())

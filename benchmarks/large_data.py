@@ -19,8 +19,8 @@ import psutil
 import torch
 
 from benchmarks.timing import show
+from common.data.captions import CaptionRules
 from common.data.dataset import Dataset
-from common.data.fields import CAPTION_FIELDS
 from common.data.index import open_shards
 from common.data.order import Order
 from common.data.shard_writer import ShardWriter
@@ -70,8 +70,8 @@ def write_folder(folder: Path, pictures: int) -> None:
 def open_one_part(folder: Path) -> dict[str, float]:
     """As an array job with one source shard does."""
     with counted() as counts:
-        sources = find_sources([str(folder)], folder.with_suffix(".out"), 4096, CAPTION_FIELDS, slice(1, 2))
-        sources[1].open(folder, CAPTION_FIELDS)
+        sources = find_sources([str(folder)], folder.with_suffix(".out"), 4096, CaptionRules(), slice(1, 2))
+        sources[1].open(folder, CaptionRules())
     return counts
 
 

@@ -12,8 +12,8 @@ import torch
 import prep_latents
 import sample_dit
 import train_dit
-from common.media.video import read_frames
 from common.pixels import contact_sheet, save_mp4, save_png
+from testbed.videos import read_frames
 
 OUT, SIZE, FRAMES = Path("out/bench/motion"), 24, 4
 WAYS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}

@@ -131,7 +131,7 @@ def usual_method(tar: Path) -> Iterator[np.ndarray]:
 def batches(args: Any, workers: Workers, device: str = "cpu") -> Iterator[Batch]:
     rules = prep_latents.caption_rules(args)
     sources = dict(enumerate(find_sources(args.src, Path(args.out), args.shard_size, rules)))
-    decoder = Decoder([(256, 256)], exact=args.exact_decode, frames=args.frames, fields=rules)
+    decoder = Decoder([(256, 256)], exact=args.exact_decode, frames=args.frames, rules=rules)
     return prefetch(prep_latents.read_batches(args, sources, decoder, torch.device(device), workers), 1)
 
 
@@ -228,7 +228,9 @@ def measure_gpu(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
                 encoder.vae.model.encode(x)
 
         def job() -> None:
-            prep_latents.encode_all(batches(args, workers, "cuda:0"), encoder, Cache(folder / "out", {}), 3)
+            prep_latents.encode_all(
+                batches(args, workers, "cuda:0"), encoder, Cache(folder / "out", {}, 3, False, {}), 3
+            )
 
         with turn(), contextlib.closing(workers):
             race({"warm-up": bare}, 1)

@@ -31,6 +31,7 @@ from safetensors.torch import load_file, save_file
 import build_trt
 import prep_latents
 import train_dit
+from common.data.members import Member, Skip, walk
 from common.errors import UserError
 from common.models.dit import DiTConfig, key_bias
 from common.models.dit_block import Block
@@ -131,6 +132,12 @@ def write_zip(path, members, method=zipfile.ZIP_DEFLATED):
         for name, content in members:
             archive.writestr(name, content)
     return path
+
+
+def list_folder(root, ignore):
+    """The members and the skips that `walk` finds, by name."""
+    found = sorted(walk(root, ignore), key=lambda entry: entry.name.split("/"))
+    return [[entry for entry in found if isinstance(entry, kind)] for kind in (Member, Skip)]
 
 
 def files_of(folder):

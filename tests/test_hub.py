@@ -74,7 +74,7 @@ def server(tmp_path_factory):
                 if self.command == "GET" and status == 200:
                     server.downloads.append(name)
                     server.on_download()
-                    status = 403 if name in server.flaky and server.downloads.count(name) == 1 else 200
+                    status = 503 if name in server.flaky and server.downloads.count(name) == 1 else 200
             self.send_response(status)
             for key, value in {**headers, "Content-Length": len(body)}.items():
                 self.send_header(key, value)
@@ -167,7 +167,11 @@ def test_a_datasets_files_are_listed_whole_and_patterns_keep_to_their_folders(hu
 def test_a_busy_hub_is_asked_again_and_a_gated_set_is_reported_at_once(hub, listed):
     hub.files, hub.busy = {"a.tar": b""}, 2
     assert listed("") == ["a.tar"] and not hub.busy
-    hub.gated, hub.requests = "manual", []
+    hub.busy, hub.requests = 99, []
+    with pytest.raises(UserError, match="cannot list"):
+        listed("")
+    assert len(hub.requests) == 6  # the library's five retries, and none of ours
+    hub.gated, hub.busy, hub.requests = "manual", 0, []
     with pytest.raises(UserError, match="is gated: ask for access"):
         listed("")
     assert len(hub.requests) == 2

@@ -25,15 +25,11 @@ def run(command, cwd):
 
 
 PIP = f"{sys.executable} -m pip --quiet"
-ONE_LIBRARY = """
-import common.dit_pipeline, diffusion_stages.sampling, diffusion_stages.tensors
-from common.tensors import resize_and_crop
-assert common.dit_pipeline.load_pipeline is diffusion_stages.sampling.load_pipeline
-assert resize_and_crop is diffusion_stages.tensors.resize_and_crop
-"""
 BESIDE_THEIR_OWN = """
-import common, diffusion_stages.sdxl, diffusion_stages.dit_files
-assert common.OWNER == "the user" and diffusion_stages.dit_files.load_dit is diffusion_stages.models.load_dit
+import common, diffusion_stages.sdxl
+from diffusion_stages import sparse
+from diffusion_stages.sampling import load_pipeline
+assert common.OWNER == "the user" and load_pipeline.__module__.startswith("diffusion_stages.")
 """
 
 
@@ -62,7 +58,6 @@ def test_the_wheel_is_whole_and_works_beside_a_users_own_common(t5, tmp_path):
     site = install("*.whl", tmp_path)
     ours, theirs = ROOT / "common", site / "diffusion_stages"
     assert {p.relative_to(theirs) for p in theirs.rglob("*.py")} == {p.relative_to(ours) for p in ours.rglob("*.py")}
-    run(f"PYTHONPATH={site} {sys.executable} -c {shlex.quote(ONE_LIBRARY)}", tmp_path)
 
     write_own_common(tmp_path)
     start = f"PYTHONPATH={tmp_path}:{site}"
@@ -83,10 +78,9 @@ def test_it_installs_from_git(trained, tmp_path):
     assert len(pngs(tmp_path / "samples")) == 1
 
 
-def test_an_editable_install_has_both_names(tmp_path):
+def test_an_editable_install_has_the_librarys_name(tmp_path):
     site = install(f"-e {copy_of_the_project(tmp_path / 'source')}", tmp_path)
     start = f"import site; site.addsitedir({str(site)!r})"
-    run(f"{sys.executable} -c {shlex.quote(start + ONE_LIBRARY)}", tmp_path)
     write_own_common(tmp_path)
     run(f"{sys.executable} -c {shlex.quote(start + BESIDE_THEIR_OWN)}", tmp_path)
 

@@ -2,9 +2,9 @@
 
 import ast
 import importlib
+import pkgutil
 import re
 
-from tests import interface
 from tests.helpers import ROOT, SCRIPTS
 
 LIBRARY = ROOT / "common"
@@ -37,8 +37,6 @@ def test_the_top_is_small_and_each_folder_says_what_it_holds():
 
 def test_imports_run_one_way():
     for path in LIBRARY.rglob("*.py"):
-        if path == LIBRARY / "__init__.py":  # it is no module of the top, but the package: it installs the old names
-            continue
         own = level(path.relative_to(LIBRARY).parts[0])
         for name in imported(path):
             root, *inner = name.split(".")
@@ -56,9 +54,11 @@ def test_scripts_and_tests_stand_alone():
         assert {name.split(".")[0] for name in imported(ROOT / f"{script}.py")}.isdisjoint([*SCRIPTS, "testbed"])
     for path in [*ROOT.glob("tests/**/*.py"), *ROOT.glob("testbed/*.py")]:
         for name in imported(path):
-            assert not re.match(r"benchmarks\b|tests\.(?!helpers\b|interface\b)", name), (path, name)
+            assert not re.match(r"benchmarks\b|tests\.(?!helpers\b)", name), (path, name)
 
 
 def test_the_manual_has_every_name_that_is_offered():
-    offered = [name for module in interface.offering_modules() for name in module.__all__]
-    assert "SampleLogger" in offered and [name for name in offered if not interface.in_manual(name)] == []
+    manual = "\n".join(path.read_text() for path in ROOT.glob("docs/*.md") if path.stem != "architecture")
+    modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules([str(LIBRARY)], "common.")]
+    offered = [name for module in modules for name in getattr(module, "__all__", ())]
+    assert "SampleLogger" in offered and [name for name in offered if not re.search(rf"[`.]{name}\b", manual)] == []

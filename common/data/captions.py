@@ -47,10 +47,6 @@ class CaptionRules:
     references: Path | None = None  # for editing pairs: a parallel folder
     reference_field: str | None = None  # or a column
 
-    @staticmethod
-    def of(fields: "Fields") -> "CaptionRules":
-        return fields if isinstance(fields, CaptionRules) else CaptionRules(fields)
-
     @property
     def chosen(self) -> bool:
         """Whether --caption-field gave the field."""
@@ -80,9 +76,6 @@ class CaptionRules:
         """As WebDataset's 0.recap and 0.recap.txt do."""
         name = sidecar.lower().removesuffix(".gz")
         return any(name.endswith((f".{field.lower()}", f".{field.lower()}.txt")) for field in self.fields)
-
-
-Fields = CaptionRules | tuple[str, ...]  # the second stands for the default rules with these fields
 
 
 class Caption(NamedTuple):
@@ -169,6 +162,3 @@ class Sample:
         if len(text) > MAX_CAPTION_CHARS:
             raise Unusable("caption too long", f"over {MAX_CAPTION_CHARS:,} characters")
         return Caption(text, notes)
-
-    def caption(self, fields: Fields) -> str:
-        return self.read_caption(CaptionRules.of(fields)).text

@@ -1,11 +1,11 @@
 """The files of a dataset on the Hugging Face hub: which of them a pattern means, and fetching one."""
 
+import contextlib
 import re
-import time
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..console import warn
 from ..errors import UserError, one_line
@@ -13,10 +13,6 @@ from .members import ARCHIVE_KINDS, archive_kind
 from .pairing import is_table
 from .patterns import expand_braces
 
-T = TypeVar("T")
-
-TRIES = 5
-MAX_WAIT_SECONDS = 300  # the hub counts requests in windows of five minutes
 URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?")
 HELD_OUT_SPLIT = re.compile(r"(^|[/_.-])(test|val|valid|validation)([/_.-]|$)")
 
@@ -33,67 +29,49 @@ class Listed(NamedTuple):
     size: int
 
 
-def _with_retries(call: Callable[[], T], repo: str, doing: str, passes: Callable[[int | None], bool]) -> T:
-    """passes: whether a failure with this HTTP status may pass."""
+@contextlib.contextmanager
+def _asking(repo: str, doing: str, cure: str) -> Iterator[None]:
+    """Reports a request that has failed, after huggingface_hub's own retries, in one line."""
     from huggingface_hub.errors import GatedRepoError
 
-    attempt = 0
-    while True:
-        try:
-            return call()
-        except GatedRepoError as error:
-            cure = "ask for access on its page at the hub, then run `hf auth login`"
-            raise UserError(f"the dataset {repo} is gated: {cure}") from error
-        except Exception as error:
-            response: Any = getattr(error, "response", None)
-            attempt += 1
-            if attempt == TRIES or not passes(getattr(response, "status_code", None)):
-                raise
-            headers = getattr(response, "headers", {})
-            asked = re.search(r"(?:^|t=)(\d+)", headers.get("Retry-After") or headers.get("RateLimit", ""))
-            seconds = min(int(asked[1]), MAX_WAIT_SECONDS) if asked else 2 ** (attempt - 1)
-            warn(f"{doing} failed, trying again in {seconds} s [{one_line(error)}]")
-            time.sleep(seconds)
+    try:
+        yield
+    except GatedRepoError as error:
+        cure = "ask for access on its page at the hub, then run `hf auth login`"
+        raise UserError(f"the dataset {repo} is gated: {cure}") from error
+    except Exception as error:
+        raise UserError(f"cannot {doing} {repo}: {cure} [{one_line(error, 200)}]") from error
 
 
 def download(hub: HubFile, scratch: Path) -> Path:
     from huggingface_hub import hf_hub_download
 
-    def fetch() -> str:
-        return hf_hub_download(hub.repository, hub.file, repo_type="dataset", revision=hub.commit, local_dir=scratch)
-
-    try:
-        return Path(_with_retries(fetch, hub.repository, f"downloading {hub.file}", lambda status: status != 404))
-    except UserError:
-        raise
-    except Exception as error:
-        cure = "run the command again to continue"
-        raise UserError(f"cannot download {hub.file} of {hub.repository}: {cure} [{one_line(error)}]") from error
+    with _asking(hub.repository, f"download {hub.file} of", "run the command again to continue"):
+        path = hf_hub_download(hub.repository, hub.file, repo_type="dataset", revision=hub.commit, local_dir=scratch)
+    return Path(path)
 
 
 def _tree(repo: str, revision: str | None, folder: str) -> tuple[str, dict[str, Any]]:
-    """The commit, and its files below `folder`. `dataset_info` has them too, but may cut a long list short."""
+    """Returns the commit, and its files below `folder`."""
     from huggingface_hub import HfApi
     from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-    def ask() -> tuple[str, dict[str, Any]]:
-        api = HfApi()
-        info = api.dataset_info(repo, revision=revision, expand=["sha", "gated"], timeout=60)
-        if info.gated:  # anyone may list it, so this would otherwise come out at the first download
+    api = HfApi()
+    cure = "check the name, the revision, the network and `hf auth login`, or give local data with --src"
+    with _asking(repo, "list the dataset", cure):
+        # This is `dataset_info`, which would not wait for a hub that an array job's many starts have made busy.
+        url = f"{api.endpoint}/api/datasets/{repo}/revision/{urllib.parse.quote(revision or 'main', safe='')}"
+        response = http_backoff("GET", url, params={"expand": ["sha", "gated"]}, headers=build_hf_headers(), timeout=60)
+        hf_raise_for_status(response)
+        commit = response.json()["sha"]
+        if response.json().get("gated"):  # anyone may list it, so this would otherwise come out at the first download
             api.auth_check(repo, repo_type="dataset")
-        entries = api.list_repo_tree(repo, folder or None, recursive=True, revision=info.sha, repo_type="dataset")
+        entries = api.list_repo_tree(repo, folder or None, recursive=True, revision=commit, repo_type="dataset")
         try:
-            return str(info.sha), {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
+            return commit, {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
         except EntryNotFoundError:
-            return str(info.sha), {}
-
-    try:
-        return _with_retries(ask, repo, f"listing {repo}", lambda status: status == 429 or (status or 0) >= 500)
-    except UserError:
-        raise
-    except Exception as error:
-        cure = "check the name, the revision, the network and `hf auth login`, or give local data with --src"
-        raise UserError(f"cannot list the dataset {repo}: {cure} [{one_line(error, 200)}]") from error
+            return commit, {}
 
 
 def _matching(pattern: str, files: dict[str, Any]) -> list[str]:

@@ -154,11 +154,3 @@ def walk(root: Path, ignore: Path, on_folder: Callable[[str], object] = lambda _
                     yield Skip(name, "not a regular file")
                 elif not entry.name.startswith("."):
                     waiting.append((entry.path, f"{name}/", above | {real}))
-
-
-def list_folder(root: Path, ignore: Path) -> tuple[list[Member], list[Skip]]:
-    """All that `walk` finds, by name."""
-    found = sorted(walk(root, ignore), key=lambda entry: entry.name.split("/"))
-    return [entry for entry in found if isinstance(entry, Member)], [
-        entry for entry in found if isinstance(entry, Skip)
-    ]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..console import warn
 from ..errors import UserError
-from .captions import CAPTION_SUFFIXES, CaptionRules, Fields, Sample, text_suffix
+from .captions import CAPTION_SUFFIXES, CaptionRules, Sample, text_suffix
 from .members import MEDIA_SUFFIXES, TAR, Member, Skip, is_litter, plain_name, suffix, without_fields
 from .references import Finder
 from .table_index import row_mark
@@ -84,13 +84,12 @@ def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> No
 
 
 def pair(
-    archives: Iterable[list[Member]], fields: Fields, listed: Sequence[Row] = (), root: str = ""
+    archives: Iterable[list[Member]], rules: CaptionRules, listed: Sequence[Row] = (), root: str = ""
 ) -> tuple[list[Sample], list[Skip]]:
     """Samples in the order of their media, with unique keys. Every member that is part of none is in the skips.
 
     listed: rows of tables that are not among the members. root: the path of the folder or the archive.
     """
-    rules = CaptionRules.of(fields)
     parts = [_pair_archive(members, rules, list(listed), root) for members in archives]
     samples = [sample for found, _ in parts for sample in found]
     make_keys_unique(samples)

@@ -15,10 +15,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..files import atomic
-from .shards import FORMAT_VERSION, SINCE_VERSION_2, Shard, is_sound, read_contents, read_texts
+from .shards import FORMAT_VERSION, Shard, is_sound, read_contents, read_texts
 
-# A shard without these settings, the newer arrays or packed texts is written as version 1.
-NEWER_SETTINGS = ("template", "vae_config")
 PACK_ABOVE = 1 << 18  # characters of padding, if the longest text is also so many times the mean:
 PACK_RATIO = 8
 
@@ -120,12 +118,9 @@ class ShardWriter:
         with atomic(self.path) as draft:
             with zipfile.ZipFile(draft, "w") as archive:
                 self._write_arrays(archive)
-                packed = any(info.compress_type != zipfile.ZIP_STORED for info in archive.infolist())
-            newer_arrays = any(name.endswith(SINCE_VERSION_2) for name in self._spools)
             checksums = Shard(draft, read_contents(draft)).compute_checksums()
-            newer_settings = any(map(meta.get("settings", {}).get, NEWER_SETTINGS))
-            version = FORMAT_VERSION if packed or newer_arrays or newer_settings else 1
+            record = json.dumps({"format_version": FORMAT_VERSION, **meta})
             with zipfile.ZipFile(draft, "a") as archive, _member(archive, "meta") as file:
-                npy.write_array(file, np.array(json.dumps({"format_version": version, **meta})), allow_pickle=False)
+                npy.write_array(file, np.array(record), allow_pickle=False)
                 # Where np.load does not look, so that a shard which is edited and saved again has none that are stale.
                 file.write(checksums)

@@ -19,8 +19,8 @@ from .open_files import KeptFile, OpenFile, stamp
 
 FORMAT_VERSION = 2
 REQUIRED = ("latents", "t5_ids", "t5_mask")
-SINCE_VERSION_2 = ("repeats", "reference_latents", "references")
-CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", *SINCE_VERSION_2)  # what training reads by rows
+# What training reads by rows, in the order of a shard's checksums.
+CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", "repeats", "reference_latents", "references")
 MAY_BE_COMPRESSED = ("captions", "keys")
 REMAKE = "run prep_latents.py again with --verify if that made it, or else restore it"
 SCAN_BYTES = 1 << 24

@@ -13,7 +13,7 @@ from ..console import log
 from ..errors import UserError, one_line
 from ..media.pictures import Unusable
 from . import parquet, tars
-from .captions import CaptionRules, Fields
+from .captions import CaptionRules
 from .history import History, Made
 from .hub_files import HubFile, download, list_hub
 from .lister import Listing
@@ -38,7 +38,7 @@ class SourceShard(abc.ABC):
     known_by_hash: ClassVar[bool] = False  # so that --verify need not read it
 
     @abc.abstractmethod
-    def open(self, scratch: Path, fields: Fields) -> Listing:
+    def open(self, scratch: Path, rules: CaptionRules) -> Listing:
         """Lists the samples. Downloads and unpacked copies go to `scratch`, which the caller removes."""
 
     def is_current(self) -> bool:
@@ -62,7 +62,7 @@ class FolderPart(SourceShard):
     def listing(self) -> Listing:
         return read_part(self.path)
 
-    def open(self, scratch: Path, fields: Fields) -> Listing:
+    def open(self, scratch: Path, rules: CaptionRules) -> Listing:
         return self.listing
 
     def is_current(self) -> bool:
@@ -83,8 +83,8 @@ class FolderPart(SourceShard):
 class Tar(SourceShard):
     """A tar on the disk, whose name is its path."""
 
-    def open(self, scratch: Path, fields: Fields) -> Listing:
-        return _read_tar(Path(self.name), self.name, scratch, fields)
+    def open(self, scratch: Path, rules: CaptionRules) -> Listing:
+        return _read_tar(Path(self.name), self.name, scratch, rules)
 
 
 @dataclass
@@ -92,8 +92,8 @@ class ParquetPart(SourceShard):
     path: Path
     groups: range | None
 
-    def open(self, scratch: Path, fields: Fields) -> Listing:
-        return parquet.read_parquet(self.path, str(self.path), self.groups, scratch, CaptionRules.of(fields))
+    def open(self, scratch: Path, rules: CaptionRules) -> Listing:
+        return parquet.read_parquet(self.path, str(self.path), self.groups, scratch, rules)
 
 
 @dataclass
@@ -107,8 +107,7 @@ class OnTheHub(SourceShard):
     def can_read_any(self, names: Collection[str]) -> bool:
         return False  # its bytes would be the same
 
-    def open(self, scratch: Path, fields: Fields) -> Listing:
-        rules = CaptionRules.of(fields)
+    def open(self, scratch: Path, rules: CaptionRules) -> Listing:
         path = download(self.hub, scratch)
         if archive_kind(self.name) == "parquet":
             listing = parquet.read_parquet(path, self.name, None, scratch, rules)
@@ -126,11 +125,11 @@ class Vacant(SourceShard):
 
     slow_to_open = False
 
-    def open(self, scratch: Path, fields: Fields) -> Listing:
+    def open(self, scratch: Path, rules: CaptionRules) -> Listing:
         return [], []
 
 
-def _read_tar(path: Path, name: str, scratch: Path, fields: Fields) -> Listing:
+def _read_tar(path: Path, name: str, scratch: Path, rules: CaptionRules) -> Listing:
     damage = None
     opener = tars.opener(path)
     if opener:  # a sample's members may lie far apart, and only a plain tar can be read out of order
@@ -140,7 +139,7 @@ def _read_tar(path: Path, name: str, scratch: Path, fields: Fields) -> Listing:
     archives, skips = tars.list_tar(path, name)
     if damage:  # the cause, in place of the symptom that list_tar sees
         skips = [Skip(name, "cut-off tar", one_line(damage)), *(skip for skip in skips if skip.name != name)]
-    samples, unpaired = pair(archives, fields, root=name)
+    samples, unpaired = pair(archives, rules, root=name)
     return samples, skips + unpaired
 
 
@@ -239,13 +238,12 @@ class _Finder:
 
 
 def find_sources(
-    patterns: Sequence[str], out: Path, shard_size: int, fields: Fields, only: slice | None = None
+    patterns: Sequence[str], out: Path, shard_size: int, rules: CaptionRules, only: slice | None = None
 ) -> list[SourceShard]:
     """The source shards, in an order that every rank and array job agrees on. Folders' listings are kept in `out`.
 
     only: the sources that this job makes. An earlier listing is then used, unless it is wrong about those.
     """
-    rules = CaptionRules.of(fields)
     if only:
         sources = _Finder(out, shard_size, rules, reuse=True).find(patterns)
         if all(source.is_current() for source in sources[only]):

@@ -184,10 +184,3 @@ def play(movie: Movie, fps: float | None) -> Iterator[tuple[Any, int]]:
         if ticks > 0:
             made += ticks
             yield frame, ticks
-
-
-def read_frames(file: IO[bytes], fps: float | None) -> Iterator[Image.Image]:
-    """A video's frames at their own size, one at a time. With `fps`, frames are dropped or repeated to that rate."""
-    with open_video(file) as video:
-        for frame, times in play(video, fps):
-            yield from itertools.repeat(video.show(frame), times)

@@ -20,7 +20,7 @@ from ..runtime import ranks
 from ..runtime.prefetch import prefetch
 from ..runtime.workers import Workers
 from .claims import scratch_folder
-from .decoding import Decoder, Facts, Item, decode_all, facts_of
+from .decoding import Decoder, Facts, Item, decode_all
 from .earlier import EarlierShard
 from .flags import Flags
 from .report import Report, read_report
@@ -50,7 +50,7 @@ class Batch:
 
     def add(self, item: Item) -> bool:
         """Returns whether the batch is full."""
-        facts = facts_of(item)
+        facts = item.facts
         if facts.kept:
             self.kept += 1
         else:
@@ -97,11 +97,11 @@ def _open_earlier(out: Path, index: int) -> EarlierShard:
 
 def _shape(item: Item, decoder: Decoder) -> tuple[int, ...]:
     """(T, H, W, 3)."""
-    kept = facts_of(item).kept
+    kept = item.facts.kept
     if not kept:
         return item.pixels.shape
     frames, height, width = map(int, kept.group.split("x")) if kept.group else (1, *decoder.shapes[0])
-    return frames + CaptionRules.of(decoder.fields).pairs, height, width, 3
+    return frames + decoder.rules.pairs, height, width, 3
 
 
 def read_batches(
@@ -109,7 +109,7 @@ def read_batches(
     sources: dict[int, SourceShard],
     decoder: Decoder,
     device: torch.device,
-    workers: Workers | None = None,
+    workers: Workers,
     claim: Callable[[int], bool] = lambda _: True,
 ) -> Iterator[Batch]:
     """Fetches and decodes the sources that `claim` grants.
@@ -118,20 +118,19 @@ def read_batches(
     """
     if device.type == "cuda":
         torch.cuda.set_device(device)  # this runs in a thread of its own, which would pin memory through GPU 0
-    workers = workers or Workers(0)
 
     def fetch(index: int) -> tuple[int, Path, Listing]:
         source = sources[index]
         scratch = scratch_folder(Path(flags.out), flags.tmp, index)
         if not source.slow_to_open:
-            return index, scratch, source.open(scratch, decoder.fields)
+            return index, scratch, source.open(scratch, decoder.rules)
         try:
-            return index, scratch, workers.call(source.open, scratch, decoder.fields)
+            return index, scratch, workers.call(source.open, scratch, decoder.rules)
         except ChildProcessError as error:
             raise UserError(f"{error} while reading {source.name}: run the command again") from error
 
     for index, scratch, listing in prefetch(map(fetch, filter(claim, sources)), flags.prefetch):
-        report = _begin_report(sources[index], listing, CaptionRules.of(decoder.fields))
+        report = _begin_report(sources[index], listing, decoder.rules)
         earlier = _open_earlier(Path(flags.out), index)
         filling: dict[tuple[int, ...], Batch] = {}
         for item in decode_all(decoder, listing[0], workers, count_workers(flags), earlier):

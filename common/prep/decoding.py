@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..data.captions import CaptionRules, Fields, Sample
-from ..data.fields import CAPTION_FIELDS
+from ..data.captions import CaptionRules, Sample
 from ..data.members import CONTACT_SHEET, OTHER_ASPECT, Member, Skip, suffix
 from ..errors import UserError, one_line
 from ..media import pictures, video
@@ -33,12 +32,6 @@ OPEN_VIDEOS = 16
 SAME_ASPECT = 0.05
 
 
-class Item(NamedTuple):
-    key: str
-    caption: str
-    pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give; an edit's reference is a second frame
-
-
 @dataclass(frozen=True)
 class Facts:
     """What a shard and its report record of an item."""
@@ -50,26 +43,17 @@ class Facts:
     kept: Place | None = None  # where the earlier shard has it; it then has no pixels
 
 
-class DescribedItem(Item):
-    """It still unpacks into three."""
-
+class Item(NamedTuple):
+    key: str
+    caption: str
+    pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give; an edit's reference is a second frame
     facts: Facts
-
-
-def _item(key: str, caption: str, pixels: np.ndarray, facts: Facts) -> Item:
-    item = DescribedItem(key, caption, pixels)
-    item.facts = facts
-    return item
-
-
-def facts_of(item: Item) -> Facts:
-    return item.facts if isinstance(item, DescribedItem) else Facts()
 
 
 def _kept(sample: Sample, caption: str, facts: Facts, earlier: Encoded) -> Iterator[Item | Skip]:
     facts = replace(facts, digest=earlier.digest, rate=earlier.rate)
     for ending, place in earlier.rows:
-        yield _item(sample.key + ending, caption, np.empty(0), replace(facts, kept=place))
+        yield Item(sample.key + ending, caption, np.empty(0), replace(facts, kept=place))
         facts = replace(facts, notes=[])
     for skip in earlier.skips:
         yield skip._replace(name=sample.key + skip.name if skip.name else sample.media.name)
@@ -137,13 +121,13 @@ class Decoder:
     frames: int = 1
     fps: float | None = None
     pad_clips: bool = False
-    fields: Fields = CAPTION_FIELDS
+    rules: CaptionRules = field(default_factory=CaptionRules)
 
     def __call__(self, sample: Sample, earlier: Encoded | None = None) -> Iterator[Item | Skip]:
         """A picture, or each clip of a video, or why not."""
         name = sample.media.name
         try:
-            rules = CaptionRules.of(self.fields)
+            rules = self.rules
             if _is_contact_sheet(sample):
                 raise Unusable(CONTACT_SHEET, "one of these scripts made it")
             caption, notes = sample.read_caption(rules)
@@ -190,7 +174,7 @@ class Decoder:
             if not math.isclose(height / width, size[0] / size[1], rel_tol=SAME_ASPECT):
                 facts = replace(facts, notes=[*facts.notes, Skip(sample.media.name, OTHER_ASPECT)])
         del image  # the generator outlives the work, and would keep the full-size picture
-        yield _item(sample.key, caption, np.stack(frames), replace(facts, digest=digest))
+        yield Item(sample.key, caption, np.stack(frames), replace(facts, digest=digest))
 
     def _pixels(self, image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
         return decode_picture(image, shape, self.exact, self.background).numpy().transpose(1, 2, 0)
@@ -222,7 +206,7 @@ class Decoder:
                 return
             order, _ = split_temporal_dimension(torch.arange(len(run)).view(1, 1, -1, 1, 1), self.frames)
             pixels = np.stack([run[place] for place in order.flatten().tolist()])
-            yield _item(key, caption, pixels, replace(facts, rate=self.fps or movie.rate))
+            yield Item(key, caption, pixels, replace(facts, rate=self.fps or movie.rate))
             facts = replace(facts, notes=[])
 
 

@@ -22,7 +22,6 @@ from ..pixels import psnr, to_float
 from ..sample_logger import SampleLogger
 from ..sparse import patch_grid
 from .batches import Batch
-from .decoding import Facts
 from .flags import Flags
 from .ledger import Cache
 from .report import Report
@@ -125,7 +124,7 @@ class Encoder:
         if copied:
             copied.synchronize()
         report = batch.report
-        facts = batch.facts or [Facts()] * len(batch.keys)
+        facts = batch.facts
         fresh = self._fresh_rows(batch, arrays)
         kept = {place: batch.earlier.read(each.kept) for place, each in enumerate(facts) if batch.earlier and each.kept}
         encoded = fresh | kept
@@ -164,7 +163,7 @@ class Encoder:
             return warn(f"no preview: {explain(error)}")
         captions = [batch.captions[place] for place in batch.fresh]
         labels = [f"{psnr(a, b):.1f} dB: {caption}" for a, b, caption in zip(originals, decoded, captions)]
-        rate = batch.facts[batch.fresh[0]].rate if batch.facts else None
+        rate = batch.facts[batch.fresh[0]].rate
         references = [self.upload(batch.pixels[: len(originals), 1:])] if self.pairs else []
         rows = torch.cat([*references, originals, decoded], dim=-1)
         path = SampleLogger(out, fps=rate or DEFAULT_FPS).log("preview", rows, None, batch.index, labels)

@@ -48,18 +48,13 @@ class Cache:
     """
 
     def __init__(
-        self,
-        out: Path,
-        settings: dict[str, Any],
-        sources: int = 0,
-        verify: bool = False,
-        reading: dict[str, Any] | None = None,
+        self, out: Path, settings: dict[str, Any], sources: int, verify: bool, reading: dict[str, Any]
     ) -> None:
         self.out = out
         self.settings = settings
         self.sources = sources
         self.verify = verify
-        self.reading = _reading({"settings": settings}) if reading is None else reading
+        self.reading = reading
         self.beside_plain = False  # whether `pending` has found shards of another script
 
     def shard_path(self, index: int) -> Path:
@@ -121,7 +116,7 @@ class Cache:
             return True
         return not self._is_finished(index, source, meta)
 
-    def _adopt(self, path: Path, sources: Sequence[SourceShard], channels: int | None) -> dict[str, Any]:
+    def _adopt(self, path: Path, sources: Sequence[SourceShard], channels: int) -> dict[str, Any]:
         """A plain shard counts as made from the source of its number. Returns what its meta would say of that."""
         index = shard_number(path)
         if index is None or index >= len(sources) or path != self.shard_path(index):
@@ -153,7 +148,7 @@ class Cache:
         else:
             log(f"{path.name} is out of date and outside --start/--end: run its range again")
 
-    def pending(self, sources: Sequence[SourceShard], wanted: range, channels: int | None = None) -> list[int]:
+    def pending(self, sources: Sequence[SourceShard], wanted: range, channels: int) -> list[int]:
         """Which of `wanted` are missing or out of date, or to be verified. Refuses a folder that holds other work."""
         check_own_lines(self.out / SKIPS_FILE, ("source", *Skip._fields))
         paths = sorted(self.out.glob("shard_*.npz"))
@@ -221,5 +216,5 @@ class Cache:
         if not (self.verify and writer.is_written(meta)):
             writer.close(meta)
 
-    def summarise(self, wanted: range, sources: int, table: TableIndex | None = None) -> None:
+    def summarise(self, wanted: range, sources: int, table: TableIndex | None) -> None:
         summarise(self.out, wanted, sources, self.settings.get("t5_len"), table)

@@ -8,6 +8,7 @@ from torch import nn
 from ..cli import DTYPES
 from ..console import log
 from ..data.dataset import Dataset
+from ..data.mix import read_sets
 from ..models.family import Config, Family
 from ..models.settings import Settings
 from ..runtime import fsdp
@@ -18,7 +19,7 @@ from .lora import add_lora
 from .optimizer import block_matrices
 from .plan import make_plan
 from .settings import choose_settings, recorded_by_init, some_samples
-from .setup import configure, data_sets, plan_order, settled_batch
+from .setup import configure, plan_order, settled_batch
 
 PIXELS_PER_TEXT_TOKEN = 32 * 32  # of a reference, in Qwen3-VL
 
@@ -77,7 +78,7 @@ def print_plan(flags: Flags, family: Family) -> None:
     lasting = Lasting(flags)
     start = recorded_by_init(flags, family, lasting)
     if flags.data:
-        dataset = Dataset(data_sets(flags))
+        dataset = Dataset(read_sets(flags.data))
         settings = choose_settings(flags, dataset, start)
         order = plan_order(flags, dataset)
         samples = len(dataset)

@@ -16,8 +16,7 @@ class Flags:
     device: str
     dtype: str
 
-    data: Path  # DIR or DIR:WEIGHT
-    more_data: Sequence[Path]
+    data: Sequence[Path]  # each DIR or DIR:WEIGHT
     data_as_is: bool
     model: str | None
     init: str | None

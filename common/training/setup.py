@@ -17,7 +17,7 @@ from ..cli import pick_dtype
 from ..console import log, warn
 from ..data.dataset import Dataset
 from ..data.index import open_shards
-from ..data.mix import DataSet, read_sets
+from ..data.mix import read_sets
 from ..data.order import Order
 from ..data.shards import Shard
 from ..errors import UserError, differences, memory_advice
@@ -80,17 +80,13 @@ def build_sharded(
     return model
 
 
-def data_sets(flags: Flags) -> list[DataSet]:
-    return read_sets([flags.data, *flags.more_data])
-
-
 def plan_order(flags: Flags, dataset: Dataset) -> Order:
     return Order(dataset, flags.batch, flags.seed, held_out(flags, len(dataset)))
 
 
-def open_data(flags: Flags) -> Dataset:
+def _open_data(flags: Flags) -> Dataset:
     """The shards, with every row checked as it is read. All ranks call it, and share an index in --out."""
-    sets = ranks.on_first(lambda: data_sets(flags))
+    sets = ranks.on_first(lambda: read_sets(flags.data))
     folders = [folder for each in sets for folder in each.folders]
     index = Path(flags.out) / "index"
     shards: list[Shard] = []
@@ -176,7 +172,7 @@ def log_start(run: Run) -> None:
     log(f"{plan.val_samples:,} samples are held out" if plan.val_samples else "no validation without --val-samples")
 
 
-def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None = None) -> Run:
+def set_up(flags: Flags, family: Family, world: World) -> Run:
     """A run at step 0."""
     if flags.cpu_offload:
         _give_the_optimizer_cores()
@@ -186,7 +182,7 @@ def set_up(flags: Flags, family: Family, world: World, dataset: Dataset | None =
     compiles = wants_compiling(flags, world.device.type == "cuda") and all(ranks.gather(can_compile(world.device)))
     if flags.fused_kernels and world.device.type == "cuda" and (problem := host.why_not_compile(world.device)):
         raise UserError(f"--fused-kernels can't be built, because {problem}")
-    dataset = dataset or Dataset(data_sets(flags))
+    dataset = _open_data(flags)
     if flags.lora_rank:
         ranks.on_first(lambda: lora.secure_base(str(flags.init), Path(flags.out)))
     if flags.fp8:

@@ -12,14 +12,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import sample_dit
-from common.data.fields import CAPTION_FIELDS
-from common.data.members import list_folder
+from common.data.captions import CaptionRules
 from common.data.pairing import pair
-from common.media.video import read_frames
 from common.pixels import psnr, save_mp4, to_float
 from common.prep.decoding import Decoder, decode_all
 from common.runtime.workers import Workers
-from tests.helpers import PNG, call, encoded, picture, prep, train, write_files, write_video
+from testbed.videos import read_frames
+from tests.helpers import PNG, call, encoded, list_folder, picture, prep, train, write_files, write_video
 
 RED = np.array([200, 40, 40])
 TO_2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])  # BT.2087
@@ -32,7 +31,7 @@ def shown(path, fps=None):
 
 
 def items(folder, shape=(32, 32), **options):
-    samples, _ = pair([list_folder(folder, folder / "out")[0]], CAPTION_FIELDS)
+    samples, _ = pair([list_folder(folder, folder / "out")[0]], CaptionRules())
     return [item for sample in samples for item in Decoder([shape], **options)(sample)]
 
 
@@ -240,7 +239,7 @@ def test_previews_and_samples_play_at_the_sources_rate(t5, tmp_path):
 def test_videos_are_decoded_in_the_workers_in_one_order(tmp_path, monkeypatch):
     for n in range(20):
         write_video(tmp_path / f"{n}.mkv", [grey(9 * n + i) for i in range(2 + n % 5 * 3)], "ffv1")
-    samples, _ = pair([list_folder(tmp_path, tmp_path / "out")[0]], CAPTION_FIELDS)
+    samples, _ = pair([list_folder(tmp_path, tmp_path / "out")[0]], CaptionRules())
     decoder = Decoder([(32, 32)], frames=2)
     alone = list(decode_all(decoder, samples, Workers(0), 1))
     with contextlib.closing(Workers(4)) as workers:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from common.media.video import read_frames
 from common.pixels import save_mp4
+from testbed.videos import read_frames
 from tests.helpers import (
     metric,
     picture,

@@ -11,13 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.data import lister
-from common.data.fields import CAPTION_FIELDS
-from common.data.members import list_folder
+from common.data.captions import CaptionRules
 from common.data.pairing import pair
 from common.data.sources import find_sources
 from common.prep.claims import Claims
 from testbed.local_ranks import run_ranks
-from tests.helpers import PNG, encoded, picture, prep, same_arrays, write_files, write_pictures, write_tar
+from tests.helpers import PNG, encoded, list_folder, picture, prep, same_arrays, write_files, write_pictures, write_tar
 
 
 def as_a_job_of_its_own(src, out, t5):
@@ -68,10 +67,10 @@ def test_listing_in_pieces_equals_pairing_the_whole_folder(tmp_path_factory, fil
     contents = dict.fromkeys([*files, "z.png"], b"x") | {"metadata.csv": f"file_name,text\n{rows}".encode()}
     root = tmp_path_factory.mktemp("listing")
     folder = write_files(root / "src", contents)
-    samples, skips = pair([list_folder(folder, root / "out")[0]], CAPTION_FIELDS, root=str(folder))
+    samples, skips = pair([list_folder(folder, root / "out")[0]], CaptionRules(), root=str(folder))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lister, "PAIRED_AT_ONCE", 1)
-        parts = [source.listing for source in find_sources([str(folder)], root / "out", size, CAPTION_FIELDS)]
+        parts = [source.listing for source in find_sources([str(folder)], root / "out", size, CaptionRules())]
     assert [part for part, _ in parts] == [samples[i : i + size] for i in range(0, len(samples), size)]
     assert [skip for _, left_out in parts for skip in left_out] == skips
 

@@ -13,9 +13,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.data.captions import CaptionRules
 from common.data.dataset import Dataset
-from common.data.fields import CAPTION_FIELDS
-from common.data.members import list_folder
 from common.data.pairing import pair
 from common.errors import UserError
 from common.models.vae import VAE
@@ -29,6 +28,7 @@ from tests.helpers import (
     PNG,
     encoded,
     error,
+    list_folder,
     on_pretend_gpu,
     picture,
     prep,
@@ -133,7 +133,7 @@ def test_ranks_array_jobs_and_restarts_give_the_same_shards(tars, t5, tmp_path):
 def test_workers_give_the_pictures_of_one_process_in_its_order(tmp_path):
     src = write_pictures(tmp_path, [(40, 40 + 3 * i) for i in range(40)])
     (src / "017.png").write_bytes(b"broken")
-    samples, decoder = pair([list_folder(src, tmp_path / "out")[0]], CAPTION_FIELDS)[0], Decoder(make_buckets(256, 32))
+    samples, decoder = pair([list_folder(src, tmp_path / "out")[0]], CaptionRules())[0], Decoder(make_buckets(256, 32))
     with contextlib.closing(Workers(3)) as workers:
         assert workers.call(os.getpid) != os.getpid()
         found = list(decode_all(decoder, samples, workers, 3))

@@ -1,1 +1,0 @@
-"""What keeps programs working that were written against earlier releases. Nothing new belongs here."""
