@@ -14,35 +14,12 @@ import json
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import Any, cast
 
 from common import cli
-from common.console import escape, log, warn
 from common.errors import UserError, memory_advice
-from common.export.models import dit_export, unet_export, vae_export
-from common.export.onnx import Export, export_checked
-from common.files import atomic, sweep, write_json
-from common.models import joyai
-from common.models.descriptions import read_settings
-from common.models.dit_files import Weights, load_dit
-from common.models.joyai_text import MAX_STATES
-from common.models.vae import VAE
-from common.runtime import locks, ranks
-from common.runtime.hashes import hash_files
-from common.sdxl import files as sdxl_files
-from common.sdxl.conditions import size_count
-from common.sdxl.files import load_sdxl
-from common.trt.builder import Builder
-from common.trt.engines import TYPES, OnnxEngine
-from common.trt.manifest import SUMMARY_FILE, Component, read_manifest, summarise
 from common.trt.ranges import Span, describe_interface, read_graph, resolve, span
-from common.trt.records import FORMAT_VERSION, check_own_files, onnx_path, read_record, record_path, stale
-from common.trt.verify import Reference, verify
 
 RANGES = ("batch", "frames", "height", "width", "text_len", "references")
 USUAL_PROMPT_TOKENS = 64  # what an engine is tuned for where a template allows thousands
@@ -62,43 +39,6 @@ def assignment(text: str) -> list[str]:
     return text.rsplit("=", 1)
 
 
-@dataclass(frozen=True)
-class Flags:
-    out: str
-    device: torch.device
-    dtype: str
-
-    # One of these four is given, and the others are None.
-    dit: str
-    sdxl: str
-    onnx: Path
-    manifest: Path
-
-    batch: Span | None
-    height: Span | None
-    width: Span | None
-    frames: Span | None
-    text_len: Span | None
-    references: Span | None
-    export_only: bool
-    config: str | None
-    unet: str | None
-    vae: str | None
-    vae_config: str | None
-    lora: Sequence[str]
-    linfusion: str | None
-
-    shape: Sequence[tuple[str, str]]
-    axis: Sequence[tuple[str, str]]
-    root: Path
-    component: str
-
-    workspace_gib: float
-    opt_level: int
-    target: Sequence[str]
-    force: bool
-
-
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="engines")
     add = parser.add_argument_group("what to build").add_mutually_exclusive_group(required=True).add_argument
@@ -114,7 +54,7 @@ def make_parser() -> cli.Parser:
     add("--text-len", type=a_range, help="in tokens; by default up to the DiT's own, or 77:77:231")
     add("--references", type=a_range, help="pictures in an edit; the engine then edits too")
     add("--export-only", action="store_true", help="stop after the checked ONNX file; needs no TensorRT")
-    sdxl_files.add_flags(add)
+    cli.add_sdxl_flags(add)
     add("--vae-config", metavar="NAME|DIR", help="with --dit: the model that a bare --vae file is for")
     add = parser.add_argument_group("with --onnx").add_argument
     add("--shape", type=assignment, action="append", default=[], metavar="INPUT=RANGExRANGE...", help="for one input")
@@ -125,16 +65,34 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("builder").add_argument
     add("--workspace-gib", type=cli.number(float, 0.001), default=16.0, help="scratch memory that a kernel may use")
     add("--opt-level", type=int, choices=range(6), default=4, help="higher builds longer and may run faster")
-    add(
-        "--target",
-        action="append",
-        default=[],
-        type=str.lower,
-        metavar="smNN",
-        help="GPU architecture, for TensorRT-RTX",
-    )
+    add("--target", action="append", default=[], type=str.lower, metavar="smNN", help="for TensorRT-RTX: a GPU")
     add("--force", action="store_true", help="build even what is up to date")
     return parser
+
+
+cli.check_flags_first(__name__, make_parser)
+
+import torch
+from torch import Tensor
+
+from common.cli import Flags
+from common.console import escape, log, warn
+from common.export.models import dit_export, unet_export, vae_export
+from common.export.onnx import Export, export_checked
+from common.files import atomic, sweep, write_json
+from common.models.dit import DiT
+from common.models.load import open_model
+from common.models.vae import VAE
+from common.runtime import locks, ranks
+from common.runtime.devices import DTYPES, dtype_name, pick_device, pick_dtype
+from common.runtime.hashes import hash_files
+from common.sdxl.conditions import size_count
+from common.sdxl.files import load_sdxl
+from common.trt.builder import Builder
+from common.trt.engines import TYPES, OnnxEngine
+from common.trt.manifest import SUMMARY_FILE, Component, read_manifest, summarise
+from common.trt.records import FORMAT_VERSION, check_own_files, onnx_path, read_record, record_path, stale
+from common.trt.verify import Reference, verify
 
 
 def check_flags(flags: Flags) -> None:
@@ -247,35 +205,35 @@ def choose_ranges(
 
 
 def build_dit(flags: Flags, builder: Builder | None, dtype: str) -> None:
-    settings = read_settings(flags.dit).with_flags(vae=flags.vae, vae_config=flags.vae_config)
-    weights = Weights(flags.dit, flags.lora)
-    config = weights.config(flags.config)
-    if flags.vae or (settings.vae and not settings.spatial):
-        settings = settings.measured(settings.load_vae())
-    if not settings.spatial:
+    model = open_model(flags.dit, flags.config, flags.lora, **flags.pick("vae vae_config"))
+    family, config, spec = model.family, model.own_dit(), model.spec
+    if flags.vae or (spec.vae and not spec.spatial):
+        spec = spec.measured(spec.load_vae())
+    if not spec.spatial:
         raise UserError(f"'{flags.dit}' does not record its VAE, which turns pixels into latent sizes: give --vae")
-    frames, height, width = settings.shape
-    multiples = {name: settings.spatial * p for name, p in zip(("height", "width"), config.patch_size[1:])}
+    frames, height, width = spec.shape
+    multiples = {name: spec.spatial * p for name, p in zip(("height", "width"), config.patch_size[1:])}
     lengths = Span(1 if config.patch_size[0] == 1 else frames, frames, frames)
-    usual = min(USUAL_PROMPT_TOKENS, settings.t5_len) if settings.template else settings.t5_len
-    text_len = Span(1, usual, settings.t5_len)
+    usual = min(USUAL_PROMPT_TOKENS, spec.t5_len) if spec.text_family else spec.t5_len
+    text_len = Span(1, usual, spec.t5_len)
     if flags.references:
-        if not settings.editing:
+        if not spec.editing:
             raise UserError("--references does not apply: this model was not trained to edit")
-        joyai.is_plus(settings.editing, flags.references.max)
-        text_len = Span(1, min(usual + flags.references.opt * USUAL_PICTURE_TOKENS, MAX_STATES), MAX_STATES)
+        family.check_references(spec, flags.references.max)
+        most = family.max_edit_tokens
+        text_len = Span(1, min(usual + flags.references.opt * USUAL_PICTURE_TOKENS, most), most)
     ranges = choose_ranges(flags, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=text_len)
     ranges |= {"references": flags.references} if flags.references else {}
-    model = load_dit(weights, config, dtype=cli.DTYPES[dtype])
-    export = dit_export(model, ranges, settings.spatial, settings.temporal)
-    record = {"source_hash": weights.digest(config), "dtype": dtype, "ranges": ranges, "multiples": multiples}
+    dit = cast(DiT, model.load_transformer(torch.device("cpu"), DTYPES[dtype]))
+    export = dit_export(dit, ranges, spec.spatial, spec.temporal, family.max_reference_pixels)
+    record = {"source_hash": model.digest(), "dtype": dtype, "ranges": ranges, "multiples": multiples}
     build_model(flags, builder, "dit", export, record)
 
 
 def build_sdxl(flags: Flags, builder: Builder | None, dtype: str) -> None:
-    parts = {name: getattr(flags, name) for name in ("config", "unet", "vae", "lora", "linfusion")}
+    parts = flags.pick("config unet vae lora linfusion")
     hashes: dict[str, str] = {}
-    pipe = load_sdxl(flags.sdxl, cli.DTYPES[dtype], hashes=hashes, **parts)
+    pipe = load_sdxl(flags.sdxl, DTYPES[dtype], hashes=hashes, **parts)
     if size_count(pipe) != 6:
         raise UserError("the refiner can't be exported: run it without an engine")
     spatial, window = VAE(pipe.vae).spatial, pipe.tokenizer_2.model_max_length
@@ -289,13 +247,13 @@ def build_sdxl(flags: Flags, builder: Builder | None, dtype: str) -> None:
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    parsed = vars(make_parser().parse_args(argv))
-    if parsed["manifest"]:  # before anything can fail: a wrapper must never read an earlier run's
-        Path(parsed["out"], SUMMARY_FILE).unlink(missing_ok=True)
-    device = ranks.pick_device(parsed.pop("device"))
-    flags = Flags(**parsed, device=device)
+    flags = make_parser().parse(argv)
+    if flags.manifest:  # before anything can fail: a wrapper must never read an earlier run's
+        Path(flags.out, SUMMARY_FILE).unlink(missing_ok=True)
+    device = pick_device(flags.device)
+    flags = flags.replace(device=device)
     check_flags(flags)
-    dtype = cli.dtype_name(cli.pick_dtype(flags.dtype, device, half=torch.bfloat16 if flags.dit else torch.float16))
+    dtype = dtype_name(pick_dtype(flags.dtype, device, half=torch.bfloat16 if flags.dit else torch.float16))
     ranks.announce(device, dtype if flags.dit or flags.sdxl else "each ONNX file's precision")
     builder = None if flags.export_only else Builder(flags.device, flags.target, flags.workspace_gib, flags.opt_level)
     if flags.dit or flags.sdxl:

@@ -9,76 +9,49 @@ The folder's README.md is its model card, with the code that draws a picture. do
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from common import cli
-from common.console import log, warn
-from common.errors import UserError
-from common.export.cards import write_card
-from common.export.folders import Exported, check_expressible, write_parts, write_transformer
-from common.files import atomic_folder, sweep
-from common.models.descriptions import read_settings
-from common.models.dit_files import Weights
-from common.models.family import Request
-from common.models.stock_family import choose_family
-from common.runtime import locks, ranks
-
-TRANSFORMER = "transformer"
-
-
-@dataclass(frozen=True)
-class Flags:
-    out: str
-    device: str
-    dtype: str
-
-    model: str
-    lora: Sequence[str]
-    vae: str | None
-    vae_config: str | None
-    t5: str | None
-    clip: str | None
-    other_encoders: bool
-
-    @property
-    def precision(self) -> str:
-        return "bf16" if self.dtype == "auto" else self.dtype
 
 
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="exported", dtype_help="of the files; auto is bf16")
-    add = parser.add_argument_group("model").add_argument
-    add("--model", required=True, metavar="NAME|DIR", help="a run, a checkpoint, a pipeline or a hub name")
-    add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="merged in; repeat it for more")
-    for name in ("vae", "t5", "clip"):
-        add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
-    add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for, if not this one")
-    add("--other-encoders", action="store_true", help="take a --vae, --t5 or --clip that is not the model's own")
+    cli.add_model_flags(parser.add_argument_group("model").add_argument)
     return parser
 
 
-def open_model(flags: Flags) -> Exported:
-    family = choose_family(flags.model)
-    weights = Weights(flags.model, flags.lora)  # first: it notices if training replaces the model from here on
-    recorded = read_settings(flags.model)
-    settings = recorded.with_flags(vae=flags.vae, vae_config=flags.vae_config, t5=flags.t5, clip=flags.clip)
-    config = family.configure(Request(flags.model, None), None)
-    if weights.family and not settings.scheduler:
-        raise UserError(f"'{flags.model}' lacks its pipeline's files: give the whole folder, with model_index.json")
-    if not (settings.vae and settings.t5):
-        raise UserError(f"'{flags.model}' does not record its VAE and text encoder: give --vae and --t5")
+cli.check_flags_first(__name__, make_parser)
+
+import torch
+
+from common.cli import Flags
+from common.console import log, warn
+from common.errors import UserError
+from common.export.cards import write_card
+from common.export.folders import Exported, write_parts, write_transformer
+from common.files import atomic_folder, sweep
+from common.models.load import load_text_encoder, open_model
+from common.runtime import locks, ranks
+from common.runtime.devices import DTYPES
+
+TRANSFORMER = "transformer"
+
+
+def check_model(flags: Flags, dtype: torch.dtype) -> Exported:
+    """Opens the model, and refuses it if its parts don't fit or diffusers can't express it."""
+    model = open_model(flags.model, lora=flags.lora, **flags.pick("vae vae_config t5 clip"))
+    family, weights, config = model.family, model.weights, model.config
     with torch.device("meta"):
         weights.check_fits(family.build(config))
-    vae = settings.load_vae()
-    settings = settings.measured(vae)
-    settings.check_fits(config)
+    family.exported_config(config)
+    if weights.merger.for_clip and not config.pooled_dim:
+        raise UserError(f"a LoRA changes a CLIP, and '{flags.model}' has none")
+    vae = model.load_vae()
     if not flags.other_encoders:
-        encoder = settings.load_text_encoder(bool(config.pooled_dim), torch.device("cpu"), torch.bfloat16)
-        recorded.check_encoders(flags.model, settings, encoder)
-    return Exported(weights, config, settings, vae, cli.DTYPES[flags.precision])
+        model.check_encoders(
+            load_text_encoder(model.spec, bool(config.pooled_dim), torch.device("cpu"), torch.bfloat16)
+        )
+    return Exported(model, vae, dtype, *family.exported_classes(model.spec))
 
 
 @contextlib.contextmanager
@@ -91,7 +64,7 @@ def new_folder(out: Path) -> Iterator[Path]:
     try:
         with locks.hold(lock, out):
             sweep(out / TRANSFORMER)
-            if any(path.name != lock.name for path in out.iterdir()):
+            if any(path.name not in (lock.name, "lost+found") for path in out.iterdir()):
                 raise UserError(f"{out} is not empty: choose another --out")
             with atomic_folder(out, last=TRANSFORMER) as draft:
                 yield draft
@@ -103,18 +76,18 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = Flags(**vars(make_parser().parse_args(argv)))
+    flags = make_parser().parse(argv)
+    precision = "bf16" if flags.dtype == "auto" else flags.dtype
     out = Path(flags.out).absolute()
     if flags.device == "cuda":
         warn("--device is not applied: an export needs no GPU")
     with new_folder(out) as draft:
-        ranks.announce(torch.device("cpu"), flags.precision)
-        model = open_model(flags)
-        check_expressible(model)
+        ranks.announce(torch.device("cpu"), precision)
+        model = check_model(flags, DTYPES[precision])
         write_transformer(draft / TRANSFORMER, model)
         write_parts(draft, model)
         write_card(draft, out.name, model)
-    log(f"the model is in {out}, in {flags.precision}: its README.md shows how to load it")
+    log(f"the model is in {out}, in {precision}: its README.md shows how to load it")
 
 
 if __name__ == "__main__":

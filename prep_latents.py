@@ -13,7 +13,7 @@ Run the same command again to finish an interrupted job, or to take in new files
 
 import argparse
 import contextlib
-import dataclasses
+import string
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -23,24 +23,7 @@ from typing import Any
 from PIL import ImageColor
 
 from common import cli
-from common.console import log, warn
-from common.data.captions import CaptionRules, check_template
-from common.data.fields import CAPTION_FIELDS, EDIT_FIELDS
-from common.data.sources import DEFAULT_SOURCE, SourceShard, find_sources, local_folders
-from common.data.table_index import index_table
-from common.errors import UserError, memory_advice, require
-from common.models import hub
-from common.models.descriptions import read_settings
-from common.models.encoders import DEFAULT_CLIP, DEFAULT_DINO, DEFAULT_T5
-from common.models.vae import DEFAULT_VAE, VAE
-from common.prep.batches import read_batches, start_workers
-from common.prep.claims import Claims
-from common.prep.decoding import Decoder, make_buckets
-from common.prep.encoder import Encoder, encode_all, wanted_dtype
-from common.prep.flags import Flags
-from common.prep.ledger import Cache
-from common.runtime import ranks, slurm
-from common.runtime.prefetch import prefetch
+from common.defaults import CAPTION_FIELDS, DEFAULT_CLIP, DEFAULT_DINO, DEFAULT_SOURCE, DEFAULT_T5, DEFAULT_VAE
 
 
 def colour(text: str) -> list[int]:
@@ -49,7 +32,9 @@ def colour(text: str) -> list[int]:
 
 def template(text: str) -> str:
     try:
-        check_template(text)
+        for _, name, style, conversion in string.Formatter().parse(text):
+            if name not in (None, "folder", "name", "caption") or style or conversion:
+                raise ValueError(f"{{{name}}} is not {{folder}}, {{name}} or {{caption}}")
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{error}; a brace that is text is written twice") from error
     return text
@@ -62,32 +47,18 @@ def make_parser() -> cli.Parser:
     add("--src", nargs="+", action=cli.Accumulate, default=[DEFAULT_SOURCE], metavar="PATH", help=kinds)
     add("--start", type=cli.count, default=0, help="first source shard; it also numbers the output")
     add("--end", type=cli.count, help="stop before this source shard")
-    add(
-        "--shard-size",
-        type=cli.positive,
-        default=4096,
-        help="samples of a folder, zip or parquet file in one source shard",
-    )
+    add("--shard-size", type=cli.positive, default=4096, help="samples of a folder, zip or parquet file in a shard")
     add("--image-column", metavar="NAME", help="of a parquet file that has several with pictures")
     add("--tmp", type=Path, metavar="DIR", help="for downloads and unpacked archives; inside --out by default")
     add("--verify", action="store_true", help="compare the shards with their sources' bytes, and mend them")
     add = parser.add_argument_group("captions").add_argument
-    add(
-        "--caption", type=template, metavar="TEMPLATE", help="for pictures without one: 'a photo of a {folder}', {name}"
-    )
+    add("--caption", type=template, metavar="TEMPLATE", help="for pictures without one: 'a {folder}', or {name}")
     add("--captions", type=Path, metavar="TABLE", help="a CSV, JSONL, JSON or parquet file of file names and captions")
     add("--caption-field", metavar="NAME", help=f"the field or column to use, in place of {', '.join(CAPTION_FIELDS)}")
     add("--encoding", type=cli.encoding, metavar="NAME", help="of files that are not Unicode, such as cp1252 or gbk")
-    add(
-        "--repeats",
-        action=argparse.BooleanOptionalAction,
-        help="read a folder 10_fox as kohya's scripts do; on by default",
-    )
-    add = (
-        parser.add_argument_group("editing pairs, whose results are in --src")
-        .add_mutually_exclusive_group()
-        .add_argument
-    )
+    add("--repeats", action=argparse.BooleanOptionalAction, help="read a folder 10_fox as kohya does; on by default")
+    pairs = parser.add_argument_group("editing pairs, whose results are in --src")
+    add = pairs.add_mutually_exclusive_group().add_argument
     add("--references", type=Path, metavar="DIR", help="the pictures before the edit, under the same names")
     add("--reference-field", metavar="NAME", help="the column of a table or parquet file that has them")
     add = parser.add_argument_group("pictures and clips").add_argument
@@ -112,30 +83,54 @@ def make_parser() -> cli.Parser:
     add("--batch", type=cli.positive, help="frames encoded together; by default as many as take 5 to 8 GiB")
     add("--prefetch", type=cli.number(int, 0, 256), default=2, help="source shards fetched ahead")
     add("--workers", type=cli.number(int, 1, 512), help="decoding processes; by default a rank's cores, up to 16")
-    parser.set_defaults(template=None)  # only --model sets it
     return parser
 
 
-def parse_flags(argv: Sequence[str] | None) -> Flags:
-    """With --model, the flags are read a second time, over that model's settings."""
+cli.check_flags_first(__name__, make_parser)
+
+from common.cli import Flags
+from common.console import log, warn
+from common.data.captions import CaptionRules
+from common.data.fields import EDIT_FIELDS
+from common.data.sources import SourceShard, find_sources, local_folders
+from common.data.table_index import index_table
+from common.errors import UserError, memory_advice, require
+from common.models import hub
+from common.models.load import open_model
+from common.models.spec import ModelSpec
+from common.models.vae import VAE
+from common.prep.batches import read_batches, start_workers
+from common.prep.claims import Claims
+from common.prep.decoding import Decoder, make_buckets
+from common.prep.encoder import Encoder, encode_all, wanted_dtype
+from common.prep.ledger import Cache
+from common.runtime import ranks, slurm
+from common.runtime.devices import dtype_name
+from common.runtime.prefetch import prefetch
+
+
+def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, ModelSpec | None]:
+    """Returns the flags and the spec of --model, over whose defaults they are then read a second time."""
     parser = make_parser()
-    parsed = parser.parse_args(argv)
-    settled: dict[str, Any] = {"min_size": parsed.min_size or max(parsed.size // 4, 1)}
-    if parsed.model:
-        model = read_settings(parsed.model)
-        if not (model.vae and model.t5):
-            raise UserError(f"'{parsed.model}' does not record its VAE and text encoder: give --vae and --t5 instead")
-        parser.set_defaults(vae=model.vae, t5=model.t5, t5_len=model.t5_len, template=model.template)
-        parser.set_defaults(clip=model.clip or "none", clip_len=model.clip_len or parsed.clip_len)
-        parsed = parser.parse_args(argv)
-        model.check_frames(parsed.frames)
-        settled["vae_config"] = model.with_flags(vae=parsed.vae, vae_config=parsed.vae_config).vae_config
-    return Flags(**vars(parsed) | settled)
+    flags = parser.parse(argv)
+    derived = {"min_size": flags.min_size or max(flags.size // 4, 1), "template": None}
+    derived["pairs"] = bool(flags.references or flags.reference_field)
+    if not flags.model:
+        return flags.replace(**derived), None
+    model = open_model(flags.model)
+    spec = model.spec
+    if not (spec.vae and spec.t5):
+        raise UserError(f"'{flags.model}' does not record its VAE and text encoder: give --vae and --t5 instead")
+    model.family.check_frames(flags.frames)
+    parser.set_defaults(vae=spec.vae, t5=spec.t5, t5_len=spec.t5_len)
+    parser.set_defaults(clip=spec.clip or "none", clip_len=spec.clip_len or flags.clip_len)
+    flags = parser.parse(argv)
+    derived |= {"template": spec.text_family, "vae_config": spec.with_flags(**flags.pick("vae vae_config")).vae_config}
+    return flags.replace(**derived), spec
 
 
-def check_other_vae(flags: Flags, vae: VAE) -> None:
-    """--vae beside --model. Training would find this out only after the whole pass."""
-    model = read_settings(str(flags.model))
+def check_other_vae(flags: Flags, model: ModelSpec, vae: VAE) -> None:
+    """Compares --vae with the VAE of --model. Training would find a difference only after the whole pass."""
     if flags.vae == model.vae and model.vae_digest not in (None, vae.digest):
         model.load_vae()  # which says that it has been replaced
     if flags.vae == model.vae or hub.is_gone(str(model.vae)) or model.vae_digest == vae.digest:
@@ -160,22 +155,22 @@ def make_decoder(flags: Flags, vae: VAE, rules: CaptionRules) -> Decoder:
 
 def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
     """All that decides the arrays. Later stages read the models' names from here."""
-    names = ("size", "buckets", "min_size", "background", "exact_decode", "frames", "fps", "pad_clips")
-    settings = {name: getattr(flags, name) for name in (*names, "caption_field", "t5_len", "clip_len", "template")}
-    settings |= {name: cli.model_name(getattr(flags, name)) for name in ("vae", "vae_config", "t5", "clip", "dino")}
+    settings = flags.pick("size buckets min_size background exact_decode frames fps pad_clips")
+    settings |= flags.pick("caption_field t5_len clip_len template")
+    settings |= {name: cli.model_name(given) for name, given in flags.pick("vae vae_config t5 clip dino").items()}
     settings |= {"pairs": True} if flags.pairs else {}
     settings |= {"vae_digest": vae.digest} if vae.digest else {}
     return settings | {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
 
 
-def check_pairs(flags: Flags) -> None:
+def check_pairs(flags: Flags, model: ModelSpec | None) -> None:
     if flags.pairs and flags.frames > 1:
         raise UserError("editing pairs are pictures: leave out --frames")
     if flags.references and not flags.references.is_dir():
         raise UserError(f"--references {flags.references} is no folder")
     if flags.references and flags.references.resolve() in [folder.resolve() for folder in local_folders(flags.src)]:
         raise UserError("--references is --src itself: give the pictures before the edit, and --src those after it")
-    if flags.pairs and flags.model and not read_settings(flags.model).editing:
+    if flags.pairs and model and not model.editing:
         raise UserError(f"'{flags.model}' can't learn from editing pairs: give JoyAI-Image-Edit as --model")
 
 
@@ -200,8 +195,7 @@ def caption_rules(flags: Flags) -> CaptionRules:
 
 def caption_flags(flags: Flags) -> dict[str, Any]:
     """Those that were given. What a table holds is in its sources' fingerprints."""
-    names = ("caption", "caption_field", "encoding", "repeats", "image_column", "reference_field")
-    given = {name: getattr(flags, name) for name in names}
+    given = flags.pick("caption caption_field encoding repeats image_column reference_field")
     given["captions"] = flags.captions and "TABLE"
     return {name: value for name, value in given.items() if value is not None}
 
@@ -231,8 +225,8 @@ def choose_sources(flags: Flags, rules: CaptionRules) -> tuple[list[SourceShard]
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    flags = parse_flags(argv)
-    check_pairs(flags)
+    flags, model = parse_flags(argv)
+    check_pairs(flags, model)
     if flags.frames > 1:
         require("av")
     with (
@@ -240,13 +234,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         contextlib.closing(start_workers(flags)) as workers,
         ranks.launch(flags.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
     ):
-        ranks.announce(world.device, cli.dtype_name(wanted_dtype(flags, world.device)))
+        ranks.announce(world.device, dtype_name(wanted_dtype(flags, world.device)))
         rules = ranks.on_first(lambda: caption_rules(flags))
         sources, wanted = ranks.on_first(lambda: choose_sources(flags, rules))
         encoder = Encoder(flags, world.device)
-        flags = dataclasses.replace(flags, batch=encoder.batch)
-        if flags.model:
-            check_other_vae(flags, encoder.vae)
+        flags = flags.replace(batch=encoder.batch)
+        if model:
+            check_other_vae(flags, model, encoder.vae)
         decoder = make_decoder(flags, encoder.vae, rules)
         cache = Cache(Path(flags.out), describe(flags, encoder.vae), len(sources), flags.verify, caption_flags(flags))
         pending = ranks.on_first(lambda: cache.pending(sources, wanted, encoder.vae.channels))
@@ -261,9 +255,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         mine = pending[world.rank :: world.size]
         while mine:
             batches = read_batches(flags, {i: sources[i] for i in mine}, decoder, world.device, workers, claim)
-            with memory_advice(
-                {f"lower --batch, which is {encoder.batch}, as far as 1": encoder.batch > 1, "lower --size": True}
-            ):
+            with memory_advice({f"try --batch {encoder.batch // 2} or less": encoder.batch > 1, "lower --size": True}):
                 encode_all(prefetch(batches, 1), encoder, cache, len(mine), claims.release)
             mine = claims.wait_for_others()
         ranks.barrier()

@@ -1,4 +1,4 @@
-"""Draws pictures or clips with a DiT from train_dit.py, FLUX.1, Qwen-Image or Wan, and edits with JoyAI-Image.
+"""Draws pictures or clips with a model from train_dit.py or a published one, such as FLUX.1, and edits pictures.
 
     python sample_dit.py --model run/model --prompt "a red fox in snow"
     python sample_dit.py --model black-forest-labs/FLUX.1-dev --lora lora/lora.safetensors --prompt "sks dog on a beach"
@@ -13,82 +13,24 @@ Leaves 00000.png, ... (.mp4 for clips), index.jsonl and a labelled sheet.png. Ru
 is missing. docs/sample-dit.md has the details.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from common import cli
-from common.console import warn
-from common.errors import UserError, memory_advice, require
-from common.models import joyai
-from common.models.descriptions import read_settings
-from common.models.dit_files import Weights, sharding
-from common.models.known import EULER
-from common.models.settings import DEFAULT_FPS, DEFAULT_GUIDANCE, DEFAULT_STEPS, Settings
-from common.models.tokens import companion_folder
-from common.pixels import to_pil, to_uint8
-from common.runtime import ranks, slurm
-from common.runtime.compiling import can_compile, prepare_compiler
-from common.runtime.graphs import Graphed, default_capture
-from common.runtime.hashes import combine
-from common.runtime.teams import check_team_size, form_teams
-from common.sampling import prompts, redraw
-from common.sampling.batching import plan
-from common.sampling.jobs import Job, open_job
-from common.sampling.loading import load_pipeline
-from common.sampling.pipeline import DiTPipeline
-from common.sampling.requests import Request, naming, read_requests
-from common.sampling.shortcuts import Shortcuts
-from common.trt.engines import Engine, engine_dtype, load_engine
-
-# The flags that shape every picture, which its notes keep.
-NOTED = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
-NOTED += " other_encoders solver forecast guidance_interval"
-
-
-@dataclass(frozen=True)
-class Flags(prompts.SamplerFlags):
-    model: str
-    config: str | None
-    lora: Sequence[str]
-    vae: str | None
-    vae_config: str | None
-    t5: str | None
-    t5_len: int | None
-    clip: str | None
-    other_encoders: bool | None
-    shift: float | None
-    image: Sequence[Path]
-    editing: str | None
-    init_image: Path | None
-    strength: float | None
-    mask: Path | None
-    cpu_offload: bool
-    shard: bool
-    hsdp_shard_dim: int | None
-    dit_dtype: str | None
-    text_dtype: str | None
-    vae_dtype: str | None
-    frames: int | None
-    fps: float | None
+from common.defaults import DEFAULT_FPS, DEFAULT_GUIDANCE, DEFAULT_STEPS
 
 
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="samples")
     add = parser.add_argument_group("model").add_argument
-    add("--model", required=True, metavar="NAME|DIR", help="a run, a checkpoint, a pipeline, weights or a hub name")
-    add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="repeat it for more")
+    cli.add_model_flags(add)
     add("--config", metavar="PRESET|CONFIG.json", help="for weights that have no config.json beside them")
-    for name in ("vae", "t5", "clip"):
-        add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
-    add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for, if not this one")
-    add("--other-encoders", action="store_const", const=True, help="take a --vae, --t5 or --clip that is not its own")
     add("--t5-len", type=cli.number(int, 2, 8192), help="tokens kept of a prompt; as in training by default")
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; as in training by default")
     add = parser.add_argument_group("editing").add_argument
     add("--image", type=Path, action="append", default=[], metavar="FILE", help="a reference; repeat it for Edit-Plus")
-    add("--editing", choices=list(joyai.PIPELINES.values()), help="which model it is, if its layout doesn't say")
+    add("--editing", choices=["edit", "edit-plus"], help="which model it is, if its layout doesn't say")
     add = parser.add_argument_group("starting from a picture").add_argument
     add("--init-image", type=Path, metavar="FILE", help="its size is the default size")
     add("--strength", type=cli.fraction, help="how much of it is redrawn; by default 0.6, or 1 within a --mask")
@@ -98,28 +40,56 @@ def make_parser() -> cli.Parser:
     add("--shard", action="store_true", help="spread the weights over the ranks, for a model too large for one GPU")
     add("--hsdp-shard-dim", type=cli.positive, help="--shard over this many ranks, such as a node, and replicate")
     for part, words in (("dit", "the DiT"), ("text", "the text encoder"), ("vae", "the VAE")):
-        add(f"--{part}-dtype", choices=list(cli.DTYPES), help=f"the precision of {words}; --dtype by default")
+        add(f"--{part}-dtype", choices=cli.PRECISIONS, help=f"the precision of {words}; --dtype by default")
     add = parser.add_argument_group("clips").add_argument
     add("--frames", type=cli.number(int, 1, 1024), help="above 1 makes MP4s; as in training by default")
     add("--fps", type=cli.number(float, 0.01, 1000), help="playback rate; as in training, or 16")
-    prompts.add_flags(parser, steps=DEFAULT_STEPS, guidance=DEFAULT_GUIDANCE, batch=None)
-    parser.epilog = "FLUX.1, Qwen-Image and Wan have their own defaults for --steps and --guidance: docs/families.md"
+    cli.add_sampler_flags(parser, steps=DEFAULT_STEPS, guidance=DEFAULT_GUIDANCE, batch=None)
+    parser.epilog = "Published models have their own defaults for --steps and --guidance: docs/families.md"
     return parser
 
 
-def parse_flags(argv: Sequence[str] | None) -> Flags:
-    """They are read a second time, over the defaults of the model's own pipeline."""
+cli.check_flags_first(__name__, make_parser)
+
+from PIL import Image
+from torch import Tensor
+
+from common.cli import Flags
+from common.console import warn
+from common.errors import UserError, memory_advice, require
+from common.models.load import Model, open_model, sharding, vae_dtype
+from common.pixels import to_pil, to_uint8
+from common.runtime import ranks, slurm
+from common.runtime.compiling import can_compile, prepare_compiler
+from common.runtime.devices import dtype_name, pick_dtype
+from common.runtime.graphs import Graphed, default_capture
+from common.runtime.hashes import combine
+from common.runtime.teams import check_team_size, form_teams
+from common.sampling import redraw
+from common.sampling.batching import plan
+from common.sampling.jobs import Job, open_job
+from common.sampling.loading import load_pipeline
+from common.sampling.pipeline import DiTPipeline
+from common.sampling.prompts import settle_shortcuts
+from common.sampling.requests import Request, check_guidance, naming, read_requests
+from common.sampling.shortcuts import Shortcuts
+from common.trt.engines import Engine, engine_dtype, load_engine
+
+OVERRIDES = "vae vae_config t5 t5_len clip shift editing"  # of what the model records
+# The flags that shape every picture, which its metadata keeps.
+NOTED = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
+NOTED += " other_encoders solver forecast guidance_interval"
+NO_NEGATIVE = "this model runs no negative prompt"
+
+
+def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, Model]:
+    """Opens the model, and reads the flags a second time over its own defaults."""
     parser = make_parser()
-    settings = read_settings(parser.parse_args(argv).model)
-    parser.set_defaults(steps=settings.usual_steps, guidance=settings.usual_guidance)
-    parsed = parser.parse_args(argv)
-    if settings.guidance_rule == "none" and parsed.guidance:
-        warn("--guidance is not applied: this model was distilled to need none")
-    if settings.guidance_rule in ("none", "embedded") and parsed.guidance_interval:
-        warn("--guidance-interval is not applied: this model runs no negative prompt")
-    parsed.lora = tuple(parsed.lora)  # an empty one is left out of the notes
-    given = Flags(**vars(parsed))
-    return prompts.settle_shortcuts(given, keeps_solver=given.solver == "euler")
+    first = parser.parse(argv)
+    model = open_model(first.model, first.config, first.lora, **first.pick(OVERRIDES))
+    parser.set_defaults(steps=model.spec.usual_steps, guidance=model.spec.usual_guidance)
+    flags = parser.parse(argv).replace(lora=tuple(first.lora))  # an empty tuple is left out of the metadata
+    return settle_shortcuts(flags, keeps_solver=flags.solver == "euler"), model
 
 
 def is_sharded(flags: Flags) -> bool:
@@ -132,43 +102,30 @@ def uses_graphs(flags: Flags) -> bool:
     return not (flags.no_cuda_graph or is_sharded(flags) or flags.cpu_offload or on_host)
 
 
-def open_engine(flags: Flags, folder: Path, world: ranks.World) -> Engine:
-    for flag in ("shard", "hsdp_shard_dim", "cpu_offload", "compile"):
-        if getattr(flags, flag):
+def open_engine(flags: Flags, model: Model, world: ranks.World) -> Engine:
+    for flag, given in flags.pick("shard hsdp_shard_dim cpu_offload compile").items():
+        if given:
             raise UserError(f"--engine runs the model as it was built: leave out --{flag.replace('_', '-')}")
     if (flags.ranks_per_picture or 1) > 2:
         raise UserError("an engine can't share its tokens: use --ranks-per-picture 1 or 2, or leave out --engine")
-    source = cli.as_flags(
-        {
-            "dit": flags.model,
-            "config": flags.config,
-            "vae": flags.vae,
-            "vae_config": flags.vae_config,
-            "lora": flags.lora,
-        }
-    )
-    weights = Weights(flags.model, flags.lora)
-    engine_dtype(folder, "dit", flags.runtime, flags.dit_dtype or flags.dtype, source)
-    digest = weights.digest(weights.config(flags.config))
-    return load_engine(folder, "dit", flags.runtime, world.device, digest, source)
+    source = cli.as_flags({"dit": flags.model} | flags.pick("config vae vae_config lora"))
+    model.own_dit()  # which refuses the other families
+    engine_dtype(flags.engine, "dit", flags.runtime, flags.dit_dtype or flags.dtype, source)
+    return load_engine(flags.engine, "dit", flags.runtime, world.device, model.digest(), source)
 
 
-def load(flags: Flags, world: ranks.World) -> DiTPipeline:
-    engine = open_engine(flags, flags.engine, world) if flags.engine else None
-    dit_dtype = cli.pick_dtype(flags.dit_dtype or flags.dtype, world.device)
+def load(flags: Flags, model: Model, world: ranks.World) -> DiTPipeline:
+    dit_dtype = pick_dtype(flags.dit_dtype or flags.dtype, world.device)
     return load_pipeline(
-        flags.model,
-        flags.config,
+        model,
         device=world.device,
         dit_dtype=dit_dtype,
-        vae_dtype=read_settings(flags.model).vae_dtype(flags.vae_dtype or flags.dtype, world.device),
-        text_dtype=cli.pick_dtype(flags.text_dtype or flags.dtype, world.device),
+        vae_dtype=vae_dtype(model.spec, flags.vae_dtype or flags.dtype, world.device),
+        text_dtype=pick_dtype(flags.text_dtype or flags.dtype, world.device),
         shard=sharding(world.device, dit_dtype, flags.hsdp_shard_dim, flags.cpu_offload) if is_sharded(flags) else None,
-        dit=engine,
+        dit=open_engine(flags, model, world) if flags.engine else None,
         cpu_offload=flags.cpu_offload,
-        lora=flags.lora,
         other_encoders=bool(flags.other_encoders),
-        **{name: getattr(flags, name) for name in ("vae", "vae_config", "t5", "t5_len", "clip", "shift", "editing")},
     )
 
 
@@ -197,14 +154,19 @@ def cures_for_drawing(flags: Flags, world: ranks.World, job: Job) -> dict[str, b
     }
 
 
-def check_job(flags: Flags, job: Job) -> None:
-    """What can be refused before the model is loaded, which takes minutes."""
+def check_job(flags: Flags, model: Model, job: Job) -> None:
+    """Refuses all that can be refused before the model is loaded, which takes minutes."""
+    family, spec = model.family, model.spec
+    is_guided = functools.partial(family.is_guided, spec)
     check_team_size(flags.ranks_per_picture or 1)
+    if spec.guidance_rule == "none" and any(request.guidance for request in job.requests):
+        warn("--guidance is not applied: this model was distilled to need none")
+    needed = f"it needs a --guidance above {family.unguided_scale}"
+    check_guidance(flags, job.requests, is_guided, needed if spec.runs_negative_prompt else NO_NEGATIVE)
     edits = [request for request in job.requests if request.image]
     if edits:
-        settings = read_settings(flags.model).with_flags(t5=flags.t5, editing=flags.editing)
-        joyai.is_plus(settings.editing, max(len(request.image) for request in edits))
-        companion_folder(str(settings.t5), "processor")
+        family.check_references(spec, max(len(request.image) for request in edits))
+        family.check_editing_files(spec)
         others = {"frames": any((request.frames or 1) > 1 for request in edits), "t5-len": flags.t5_len}
         for flag, given in others.items():
             if given:
@@ -216,7 +178,7 @@ def check_job(flags: Flags, job: Job) -> None:
         if request.init_image:
             with naming(request):
                 steps = redraw.steps_run(request.steps, redraw.choose_strength(request.strength, bool(request.mask)))
-                Shortcuts(guidance_interval=flags.guidance_interval).phases(steps, request.guidance)
+                Shortcuts(guidance_interval=flags.guidance_interval).phases(steps, is_guided(request.guidance))
     starts = [request for request in job.requests if request.strength is not None]
     if starts and not any(request.init_image for request in starts):
         warn("--strength is not applied: it needs --init-image")
@@ -235,71 +197,62 @@ def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
         warn(f"{unknown} prompts hold characters that the text encoder does not know")
 
 
-def solver_name(flags: Flags, settings: Settings) -> str:
-    own = (settings.scheduler or {}).get("_class_name", EULER)
-    if own == EULER or flags.solver or flags.forecast:
-        return (flags.solver or "euler").capitalize()
-    return own.removesuffix("MultistepScheduler")
-
-
 def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
     """Gives the job what only the model knows: each picture's size, and the notes that identify it."""
     seen = job.inputs.seen
-    settings = pipeline.settings
+    model, spec = pipeline.model, pipeline.settings
 
     def sized(request: Request) -> Request:
         references = [seen[path] for path in request.image]
         sizes = (request.frames, request.height, request.width)
         frames, height, width = pipeline.choose_shape(references, *sizes, seen.get(request.init_image))
-        settings.check_frames(frames)
+        pipeline.family.check_frames(frames)
         pipeline.vae.latent_shape(frames, 0, 0)  # refuses a frame count that this VAE can't take
         pipeline.reference_sizes(references, (frames, height, width))  # and an edit that the model can't
         strength = redraw.choose_strength(request.strength, bool(request.mask)) if request.init_image else None
         return request._replace(frames=frames, height=height, width=width, strength=strength)
 
     def identify() -> str:
-        assert pipeline.weights
         place = str(cli.model_name(flags.model))  # where a pipeline's parts lie too
-        recorded = {name: str(value).removeprefix(place) for name, value in pipeline.recorded.items() if value}
-        return combine([pipeline.weights.digest(pipeline.config)], recorded)[:16]
+        recorded = {name: str(value).removeprefix(place) for name, value in model.recorded.stored().items() if value}
+        return combine([model.digest()], recorded)[:16]
 
     job.requests = [sized(request) for request in job.requests]
-    if settings.guidance_rule in ("none", "embedded") and any(request.negative_prompt for request in job.requests):
-        warn("--negative-prompt is not applied: this model runs none")
     clips = any(request.frames != 1 for request in job.requests)
     if clips:
         require("av")
     elif flags.fps:
         warn("--fps is not applied: it needs --frames above 1")
+    solver = pipeline.scheduler.own_solver(Shortcuts(flags.solver, flags.forecast))
     job.settle(
         model_hash=ranks.on_first(identify),
-        encoder_hash=combine([str(settings.vae_digest), pipeline.text_encoder.fingerprint()])[:16],
-        model_step=settings.step,
-        shift=settings.shift,
-        fps=flags.fps or settings.fps or DEFAULT_FPS if clips else None,
-        dtype=cli.dtype_name(cli.pick_dtype(flags.dtype, world.device)) if not flags.engine else flags.dtype,
+        encoder_hash=combine([str(spec.vae_digest), pipeline.text_encoder.fingerprint()])[:16],
+        model_step=spec.step,
+        shift=spec.shift,
+        fps=flags.fps or spec.fps or DEFAULT_FPS if clips else None,
+        dtype=dtype_name(pick_dtype(flags.dtype, world.device)) if not flags.engine else flags.dtype,
         runtime=flags.runtime if flags.engine else None,
-        sampler=solver_name(flags, settings),
+        sampler=solver.removesuffix("MultistepScheduler") if solver else (flags.solver or "euler").capitalize(),
     )
 
 
 def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
     rounds = plan(flags, pipeline, job, world, is_sharded(flags))
     teams = {size: form_teams(size) for size in sorted({each.team_size for each in rounds})}
-    dit = pipeline.dit
     graphed: dict[Hashable, Graphed] = {}  # for the present shapes alone, since a job may have thousands
 
     def close_graphs() -> None:
         while graphed:
             graphed.popitem()[1].close()
 
-    def draw_batch(team_size: int, batch: list[Request], on_step: Callable[[], object]) -> list[Any]:
+    def draw_batch(team_size: int, batch: list[Request], on_step: Callable[[], object]) -> list[Image.Image | Tensor]:
         first = batch[0]
         (tokens,) = pipeline.text_encoder.tokenizer.lengths([first.prompt])
         shapes = (first.shape, pipeline.length_class(tokens, first.shape))
         if shapes not in graphed:
             close_graphs()
-            pipeline.dit = graphed[shapes] = Graphed(dit, default_capture(world.device, uses_graphs(flags)))
+            capture = default_capture(world.device, uses_graphs(flags))
+            pipeline.denoiser = graphed[shapes] = Graphed(pipeline.predict, capture)
         pipeline.team = teams[team_size]
         clips = pipeline(
             [request.prompt for request in batch],
@@ -313,9 +266,7 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
             init_image=job.inputs.read_optional(first.init_image),
             mask=job.inputs.read_optional(first.mask),
             strength=first.strength,
-            solver=flags.solver,
-            forecast=flags.forecast,
-            guidance_interval=flags.guidance_interval,
+            **flags.pick("solver forecast guidance_interval"),
         )
         return [to_pil(clip[:, 0]) if first.frames == 1 else to_uint8(clip).cpu() for clip in clips]
 
@@ -326,15 +277,15 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    flags = parse_flags(argv)
+    flags, model = parse_flags(argv)
     requests = read_requests(flags)
-    with ranks.launch(flags.device) as world, open_job("sample_dit.py", flags, requests, NOTED.split()) as job:
-        dtype = cli.dtype_name(cli.pick_dtype(flags.dit_dtype or flags.dtype, world.device))
+    with ranks.launch(flags.device) as world, open_job("sample_dit.py", flags, requests, NOTED) as job:
+        dtype = dtype_name(pick_dtype(flags.dit_dtype or flags.dtype, world.device))
         ranks.announce(world.device, "the engine's precision" if flags.engine else dtype)
-        check_job(flags, job)
+        check_job(flags, model, job)
         compiles = flags.compile and can_compile(world.device)
         with memory_advice(cures_for_weights(flags, world)):
-            pipeline = load(flags, world)
+            pipeline = load(flags, model, world)
         drawn = [request for request in requests if not request.image]  # an edit's prompt is not cut
         check_prompts(pipeline, list({text for r in drawn for text in (r.prompt, r.negative_prompt or "")}))
         settle(flags, pipeline, job, world)

@@ -12,99 +12,31 @@ docs/sdxl.md says which mode to choose.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from PIL import Image
+from common import cli, defaults
+from common.defaults import BAND_CHOICES
 
-from common import cli
-from common.console import warn
-from common.errors import UserError, memory_advice
-from common.pixels import to_pil
-from common.runtime import ranks, slurm
-from common.runtime.compiling import can_compile
-from common.runtime.hashes import combine
-from common.sampling import prompts, redraw
-from common.sampling.inputs import check_own_size
-from common.sampling.jobs import Job, open_job
-from common.sampling.requests import Request, naming, read_requests
-from common.sampling.rounds import group_by, plan_rounds
-from common.sdxl import files as sdxl_files
-from common.sdxl import schedules
-from common.sdxl.call import Call, default_strength
-from common.sdxl.denoiser import CHOICES
-from common.sdxl.pipeline import SDXLPipeline
-from common.sdxl.text import Reading, count_windows
-
-# The flags that shape every picture, which its notes keep.
-MODEL_FLAGS = ("config", "unet", "vae", "lora", "linfusion", "embedding", "controlnet", "prediction")
-SCHEDULE_FLAGS = ("scheduler", "solver", "karras", "spacing")
-MODE_FLAGS = ("parallelism", "sync", "warmup_steps", "split_scheme", "no_split_batch", "cache_interval", "compress_kv")
-CALL_FLAGS = ("guidance_rescale", "forecast", "guidance_interval", "clip_skip", "prompt_weights", "two_pass")
-OTHER_FLAGS = "model compile engine timesteps first_pass_size second_pass_steps refiner refine_at"
 STEPS, REFINE_AT = 50, 0.8
-REFINER_SEEDS = 1_000_003  # added to a picture's seed, so that no noise is used twice
-
-
-@dataclass(frozen=True)
-class Flags(prompts.SamplerFlags):
-    model: str
-    config: str | None
-    unet: str | None
-    vae: str | None
-    lora: Sequence[str]
-    linfusion: str | None
-    embedding: Sequence[str]
-    prediction: str | None
-    refiner: str | None
-    refine_at: float | None
-
-    scheduler: str | None
-    karras: bool
-    spacing: str | None
-    timesteps: str | None
-    guidance_rescale: float
-
-    batch: int
-    prompt_weights: bool
-    clip_skip: int
-
-    init_image: Path | None
-    strength: float | None
-    mask: Path | None
-    controlnet: Sequence[str]
-    control_image: Sequence[Path]
-    two_pass: bool
-    first_pass_size: str | None
-    second_pass_steps: int | None
-
-    parallelism: str
-    sync: str
-    warmup_steps: int
-    split_scheme: str
-    no_split_batch: bool
-    cache_interval: int
-    compress_kv: bool
 
 
 def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="samples")
     add = parser.add_argument_group("model").add_argument
-    add("--model", default=sdxl_files.DEFAULT_SDXL, metavar="NAME|DIR|FILE", help="hub name, folder or .safetensors")
-    sdxl_files.add_flags(add)
+    add("--model", default=defaults.DEFAULT_SDXL, metavar="NAME|DIR|FILE", help="hub name, folder or .safetensors")
+    cli.add_sdxl_flags(add)
     add("--embedding", action="append", default=[], metavar="PATH[:WORD]", help="textual inversion; repeat it for more")
-    add("--prediction", choices=list(schedules.PREDICTIONS), help="what the UNet gives; by default what its file says")
-    add("--refiner", nargs="?", const=sdxl_files.DEFAULT_REFINER, metavar="NAME|DIR|FILE", help="takes the last steps")
+    add("--prediction", choices=list(defaults.PREDICTIONS), help="what the UNet gives; by default what its file says")
+    add("--refiner", nargs="?", const=defaults.DEFAULT_REFINER, metavar="NAME|DIR|FILE", help="takes the last steps")
     add("--refine-at", type=cli.fraction, help=f"the share of the noise that is gone by then; {REFINE_AT} by default")
     add = parser.add_argument_group("schedule").add_argument
-    add("--scheduler", choices=list(schedules.SCHEDULERS), help="the model's own by default")
+    add("--scheduler", choices=list(defaults.SCHEDULERS), help="the model's own by default")
     add("--karras", action="store_true", help="Karras sigmas")
-    add("--spacing", choices=schedules.SPACINGS, help="trailing starts from pure noise, as Lightning and Turbo need")
+    add("--spacing", choices=defaults.SPACINGS, help="trailing starts from pure noise, as Lightning and Turbo need")
     add("--timesteps", metavar="T,T,...", help="in place of --steps, such as 999,749,499,249")
     add("--guidance-rescale", type=cli.fraction, default=0.0, help="0.7 keeps v-prediction models from burning out")
-    prompts.add_flags(parser, steps=STEPS, guidance=5.0, batch=1)
+    cli.add_sampler_flags(parser, steps=STEPS, guidance=5.0, batch=1)
     add = parser.add_argument_group("reading prompts").add_argument
     add("--prompt-weights", action="store_true", help="read (word:1.2), (word), [word] and BREAK as A1111 does")
     add("--clip-skip", type=cli.count, default=0, help="further CLIP layers left out; A1111's 2 is 0 here")
@@ -118,14 +50,52 @@ def make_parser() -> cli.Parser:
     add("--first-pass-size", metavar="WIDTHxHEIGHT", help="by default the picture's aspect at the native area")
     add("--second-pass-steps", type=cli.positive, metavar="N", help="by default --steps times --strength")
     add = parser.add_argument_group("dividing the work").add_argument
-    add("--parallelism", choices=CHOICES["parallelism"], default="patch", help="naive_patch bands don't see each other")
-    add("--sync", choices=CHOICES["sync"], default="auto", help="stale reads other bands a step late; exact waits")
+    add(
+        "--parallelism",
+        choices=BAND_CHOICES["parallelism"],
+        default="patch",
+        help="naive_patch bands don't see each other",
+    )
+    add("--sync", choices=BAND_CHOICES["sync"], default="auto", help="stale reads other bands a step late; exact waits")
     add("--warmup-steps", type=cli.count, default=4, help="synchronous steps after the first")
-    add("--split-scheme", choices=CHOICES["split_scheme"], default="row", help="how naive_patch cuts")
+    add("--split-scheme", choices=BAND_CHOICES["split_scheme"], default="row", help="how naive_patch cuts")
     add("--no-split-batch", action="store_true", help="keep both guidance branches on every rank")
     add("--cache-interval", type=cli.positive, default=1, metavar="N", help="run the deep layers every N-th step only")
     add("--compress-kv", action="store_true", help="stale bands send under a third of the bytes; for PCIe and nodes")
     return parser
+
+
+cli.check_flags_first(__name__, make_parser)
+
+import torch
+from PIL import Image
+
+from common.cli import Flags
+from common.console import warn
+from common.errors import UserError, memory_advice
+from common.pixels import to_pil
+from common.runtime import ranks, slurm
+from common.runtime.compiling import can_compile
+from common.runtime.devices import dtype_name, pick_dtype
+from common.runtime.hashes import combine
+from common.sampling import redraw
+from common.sampling.inputs import check_own_size
+from common.sampling.jobs import Job, open_job
+from common.sampling.prompts import settle_shortcuts
+from common.sampling.requests import Request, check_guidance, naming, read_requests
+from common.sampling.rounds import group_by, plan_rounds
+from common.sdxl import schedules
+from common.sdxl.call import Call, default_strength
+from common.sdxl.pipeline import SDXLPipeline
+from common.sdxl.text import Reading, count_windows
+
+# The flags that shape every picture, which its notes keep.
+MODEL_FLAGS = "config unet vae lora linfusion embedding controlnet prediction"
+SCHEDULE_FLAGS = "scheduler solver karras spacing"
+MODE_FLAGS = "parallelism sync warmup_steps split_scheme no_split_batch cache_interval compress_kv"
+CALL_FLAGS = "guidance_rescale forecast guidance_interval clip_skip prompt_weights two_pass"
+OTHER_FLAGS = "model compile engine timesteps first_pass_size second_pass_steps refiner refine_at"
+REFINER_SEEDS = 1_000_003  # added to a picture's seed, so that no noise is used twice
 
 
 def whole_numbers(flags: Flags, name: str, separator: str, count: int | None = None) -> list[int] | None:
@@ -145,9 +115,9 @@ def settle_flags(flags: Flags) -> Flags:
         warn("--steps is not applied: --timesteps gives the steps")
     if flags.refine_at is not None and not flags.refiner:
         warn("--refine-at is not applied: it needs --refiner")
-    flags = replace(flags, steps=len(timesteps)) if timesteps else flags
+    flags = flags.replace(steps=len(timesteps)) if timesteps else flags
     chosen = flags.scheduler or flags.karras or flags.spacing or timesteps or flags.solver == "euler"
-    return prompts.settle_shortcuts(flags, keeps_solver=bool(chosen))
+    return settle_shortcuts(flags, keeps_solver=bool(chosen))
 
 
 def settle_request(flags: Flags, request: Request, job: Job) -> Request:
@@ -176,9 +146,9 @@ def settle_request(flags: Flags, request: Request, job: Job) -> Request:
 @contextlib.contextmanager
 def load(flags: Flags) -> Iterator[list[SDXLPipeline]]:
     """The model and, if there is one, the refiner."""
-    shared = (*SCHEDULE_FLAGS, *MODE_FLAGS, "device", "dtype", "compile", "no_cuda_graph", "ranks_per_picture")
-    how: dict[str, Any] = {name: getattr(flags, name) for name in shared} | {"hashed": True}
-    own = {name: getattr(flags, name) for name in (*MODEL_FLAGS, "engine", "runtime")}
+    how = flags.pick(f"{SCHEDULE_FLAGS} {MODE_FLAGS} device dtype compile no_cuda_graph ranks_per_picture")
+    how |= {"hashed": True}
+    own = flags.pick(f"{MODEL_FLAGS} engine runtime")
     with contextlib.ExitStack() as stack:
         pipes = [stack.enter_context(SDXLPipeline.from_pretrained(flags.model, **how, **own))]
         if flags.refiner:
@@ -203,7 +173,7 @@ def settle_job(flags: Flags, pipes: list[SDXLPipeline], job: Job) -> None:
         warn("--compress-kv is not applied: these ranks make no bands")
     job.settle(
         model_hash=combine(digest for each in pipes for digest in each.hashes.values())[:16],
-        dtype=cli.dtype_name(pipe.dtype),
+        dtype=dtype_name(pipe.dtype),
         runtime=flags.runtime if flags.engine else None,
         sampler=schedules.sampler_name(pipe.scheduler),
         ranks=pipe.team.size,
@@ -217,7 +187,7 @@ def arguments(flags: Flags, batch: Sequence[Request], read: Callable[[Path], Any
     first = batch[0]
     controls = [read(path) for path in first.control_image]
     size = whole_numbers(flags, "first_pass_size", "x", 2)
-    return {name: getattr(flags, name) for name in (*CALL_FLAGS, "second_pass_steps")} | {
+    return flags.pick(f"{CALL_FLAGS} second_pass_steps") | {
         "prompt": [request.prompt for request in batch],
         "seed": [request.seed for request in batch],
         "negative_prompt": first.negative_prompt,
@@ -296,15 +266,16 @@ def memory_cures(flags: Flags) -> dict[str, bool]:
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    flags = settle_flags(Flags(**vars(make_parser().parse_args(argv))))
+    flags = settle_flags(make_parser().parse(argv))
     requests = read_requests(flags)
+    check_guidance(flags, requests, lambda scale: scale > 1, "it needs a --guidance above 1")
     if flags.strength is not None and not (flags.two_pass or any(request.init_image for request in requests)):
         warn("--strength is not applied: it needs --init-image or --two-pass")
-    noted = [*MODEL_FLAGS, *SCHEDULE_FLAGS, *MODE_FLAGS, *CALL_FLAGS, *OTHER_FLAGS.split()]
+    noted = f"{MODEL_FLAGS} {SCHEDULE_FLAGS} {MODE_FLAGS} {CALL_FLAGS} {OTHER_FLAGS}"
     with ranks.launch(flags.device) as world, open_job("sample_sdxl.py", flags, requests, noted) as job:
-        dtype = cli.dtype_name(cli.pick_dtype(flags.dtype, world.device, half=torch.float16))
+        dtype = dtype_name(pick_dtype(flags.dtype, world.device, half=torch.float16))
         ranks.announce(world.device, "the engine's precision" if flags.engine else dtype)
-        flags = replace(flags, compile=flags.compile and can_compile(world.device))
+        flags = flags.replace(compile=flags.compile and can_compile(world.device))
         for i, request in enumerate(requests):
             with naming(request):
                 job.requests[i] = settle_request(flags, request, job)

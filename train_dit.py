@@ -11,30 +11,18 @@ Run the same command again to resume. Ctrl-C, SIGTERM or SIGUSR1 saves and exits
 """
 
 import argparse
+import collections
+import contextlib
+import math
 import re
 import signal
-import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
-
-if __name__ == "__main__" or sys.argv[0].endswith("train-dit"):
-    # The imports take seconds. A stop signal waits until `main` can handle it.
-    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT))
+from typing import Any
 
 from common import cli
-from common.errors import memory_advice
-from common.models.dit import PRESETS
-from common.models.encoders import DEFAULT_DINO
-from common.models.stock_family import choose_family
-from common.runtime import locks, ranks, slurm
-from common.sample_logger import TRACKERS
-from common.training.dry_run import print_plan
-from common.training.flags import Flags
-from common.training.loop import told_to_stop, train
-from common.training.results import check_out, is_saved, save_model
-from common.training.run import Run
-from common.training.setup import log_start, resume, set_up
-from common.training.signals import stop_signals
+from common.defaults import DEFAULT_DINO, DEFAULT_FPS, PRESETS, TRACKERS
 
 # For a few dozen pictures. Without a caption they would teach the model to draw their subject unasked.
 LORA_DEFAULTS = {"steps": 1000, "batch": 4, "optimizer": "adamw", "caption_dropout": 0}
@@ -110,11 +98,122 @@ def make_parser() -> cli.Parser:
     return parser
 
 
+cli.check_flags_first(__name__, make_parser)
+if cli.is_running(__name__):  # a stop signal during the imports waits until `main` can handle it
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT))
+
+from common.cli import Flags
+from common.console import log, progress, warn
+from common.errors import UserError, memory_advice
+from common.runtime import locks, ranks, slurm
+from common.runtime.devices import dtype_name, pick_dtype
+from common.training.checkpoints import Checkpoints
+from common.training.dry_run import print_plan
+from common.training.evaluate import Evaluator
+from common.training.objective import flow_loss
+from common.training.plan import learning_rate
+from common.training.reporting import METRICS_FILE, MetricsFile, Reporter, speed
+from common.training.results import check_out, describe_run, is_saved, save_model
+from common.training.run import Feed, Run
+from common.training.setup import log_start, resume, set_up
+from common.training.signals import stop_signals
+from common.training.text_cache import Batch
+
+MAX_BAD_STEPS = 10  # in a row, with a loss that is not finite
+PROGRESS = "loss {loss:.4f}, {samples_per_second:,.1f} samples/s, {memory_gib:.1f} GiB"
+
+
 def parse_flags(argv: Sequence[str] | None) -> Flags:
     parser = make_parser()
-    if parser.parse_args(argv).lora_rank:
+    if parser.parse(argv).lora_rank:
         parser.set_defaults(**LORA_DEFAULTS)
-    return Flags(**vars(parser.parse_args(argv)))
+    flags = parser.parse(argv)
+    trains = not flags.dry_run
+    mistakes = {
+        "--lora-targets needs --lora-rank": flags.lora_targets and not flags.lora_rank,
+        "--preview-prompt needs a --preview-every above 0": flags.preview_prompt and not flags.preview_every,
+        "--plain-start does not apply: the weights come from --init": flags.plain_start and flags.init,
+        "--lora-rank needs --init, the model to adapt": trains and flags.lora_rank and not flags.init,
+        "--data is required: the folder that prep_latents.py wrote": trains and not flags.data,
+        "gradients underflow in fp16: train with --dtype bf16 or fp32": trains and flags.dtype == "fp16",
+    }
+    for message in filter(mistakes.get, mistakes):
+        raise UserError(message)
+    if trains and flags.requeue:
+        slurm.job_id()  # which refuses to requeue outside Slurm
+    return flags
+
+
+def train_step(run: Run, step: int, batches: list[Batch], stop: bool) -> tuple[dict[str, float], bool]:
+    """Updates the weights once. Returns the step's metrics, and whether any rank was told to stop."""
+    flags, optimizer = run.flags, run.optimizer
+    weights = {"loss": 1.0, "repa_loss": run.plan.repa}
+    sums: dict[str, Any] = collections.defaultdict(float)
+    for batch in run.accumulating(batches):
+        losses = run.losses(batch)
+        total: Any = sum(weights[name] * loss for name, loss in losses.items())
+        (total * run.world.size).backward()  # FSDP averages the gradients over the ranks
+        for name, loss in losses.items():
+            sums[name] += loss.detach()
+
+    metrics = ranks.add_up(sums | {"norm": optimizer.collect_gradients(), "stop": stop}, run.world.device)
+    norm, stopping = math.sqrt(metrics.pop("norm")), bool(metrics.pop("stop"))
+    lr = learning_rate(flags, run.plan, step)
+    if math.isfinite(metrics["loss"] + norm):
+        optimizer.step(lr, flags.grad_clip / norm if norm > flags.grad_clip > 0 else 1, flags.ema)
+    else:
+        optimizer.skip()
+        warn(f"step {step} is skipped: its loss or gradient is not finite")
+    return {"step": step, **metrics, "lr": lr, "grad_norm": norm}, stopping
+
+
+def train(run: Run, checkpoints: Checkpoints, start: int, reporter: Reporter, signals: list[int]) -> bool:
+    """Takes the steps after `start`. Returns False if a signal stopped it early."""
+    flags, steps = run.flags, range(start + 1, run.flags.steps + 1)
+    evaluator, feed = Evaluator(run), Feed(run, steps)
+    metrics_file = MetricsFile(Path(flags.out) / METRICS_FILE, start)
+    bad_steps = 0
+    good_batches: list[Batch] = []
+    with progress(steps, initial=start, total=flags.steps, unit="step") as bar:
+        for step in bar:
+            began = time.perf_counter()
+            samples, batches = feed.take()
+            waited = time.perf_counter() - began
+            metrics, stopping = train_step(run, step, batches, stop=bool(signals or feed.failure))
+            metrics |= speed(run, batches, samples, time.perf_counter() - began) | {"data_seconds": waited}
+            metrics_file.write(metrics)
+            bar.set_postfix_str(PROGRESS.format(**metrics), refresh=False)
+
+            # One bad sample must not stop a save, so the weights are judged on the last batch that was good.
+            if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+                bad_steps, good_batches = 0, batches
+            else:
+                bad_steps += 1
+            last = step == flags.steps
+            saving = last or stopping or step % flags.save_every == 0
+            if bad_steps == MAX_BAD_STEPS or (saving and not run.is_sound(good_batches or batches)):
+                checkpoints.wait()
+                cure = "lower --lr, or check the shards"
+                raise UserError(f"the loss is not finite at step {step}, which is not saved: {cure}")
+            if saving:
+                checkpoints.save(step, run.optimizer.state_dict(), describe_run(run))
+
+            validating = not stopping and run.plan.val_samples and (last or step % flags.val_every == 0)
+            previewing = not stopping and flags.preview_every and (last or step % flags.preview_every == 0)
+            checkpoints.wait(block=bool(last or stopping or validating or previewing))
+            if validating:
+                metrics |= evaluator.validate(step, batches)
+                metrics_file.replace_last(metrics)
+            if previewing:
+                evaluator.preview(step, batches, reporter)
+            reporter.scalars(metrics, step)
+
+            reporter.hurried = stopping or bool(signals)
+            if stopping and not last:
+                feed.raise_failure(step)
+                log(f"stopped by a signal and saved step {step}: run the same command to resume")
+                return False
+    return True
 
 
 def cures_for_weights(flags: Flags, world: ranks.World) -> dict[str, bool]:
@@ -137,22 +236,30 @@ def cures_for_steps(run: Run) -> dict[str, bool]:
     }
 
 
-def fit(flags: Flags, world: ranks.World, signals: list[int]) -> bool:
-    """Returns False if a signal stopped the run."""
-    if told_to_stop(signals):
-        return False
-    ranks.announce(world.device, cli.dtype_name(cli.pick_dtype(flags.dtype, world.device)))
-    ranks.on_first(lambda: check_out(flags))
-    with memory_advice(cures_for_weights(flags, world)):
-        run = set_up(flags, choose_family(flags.init), world)
+def told_to_stop(signals: list[int]) -> bool:
+    """Returns whether any rank has had a signal before the first step."""
+    stopping = any(ranks.gather(bool(signals)))
+    if stopping:
+        log("stopped by a signal before the first step: run the same command again")
+    return stopping
+
+
+def fit(run: Run, signals: list[int]) -> bool:
+    """Resumes, trains, and saves the model. Returns False if a signal stopped the run."""
+    flags = run.flags
     checkpoints, start = resume(run)
     if start < flags.steps:
         log_start(run)
-    with memory_advice(cures_for_steps(run) | cures_for_weights(flags, world)):
-        finished = train(run, checkpoints, start)
-    if finished and (start < flags.steps or not ranks.on_first(lambda: is_saved(run))):
+        if told_to_stop(signals):
+            return False
+        fps = run.flow.spec.fps or DEFAULT_FPS
+        reporter = ranks.together(lambda: Reporter(Path(flags.out) / "previews", flags.tracker, fps))
+        with contextlib.closing(reporter), memory_advice(cures_for_steps(run) | cures_for_weights(flags, run.world)):
+            if not train(run, checkpoints, start, reporter, signals):
+                return False
+    if start < flags.steps or not ranks.on_first(lambda: is_saved(run)):
         save_model(run)
-    return finished
+    return True
 
 
 @cli.command
@@ -161,10 +268,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     with stop_signals() as signals:
         flags = parse_flags(argv)
         if flags.dry_run:
-            print_plan(flags, choose_family(flags.init))
+            print_plan(flags)
             return
         with ranks.launch(flags.device) as world, locks.alone_in(Path(flags.out), "training", signals):
-            finished = fit(flags, world, signals)
+            ranks.announce(world.device, dtype_name(pick_dtype(flags.dtype, world.device)))
+            ranks.on_first(lambda: check_out(flags))
+            with memory_advice(cures_for_weights(flags, world)):
+                run = None if told_to_stop(signals) else set_up(flags, world, flow_loss)
+            finished = run is not None and fit(run, signals)
             warned = any(ranks.gather(signal.SIGUSR1 in signals))
         if flags.requeue and not finished and world.rank == 0:
             slurm.requeue(warned)

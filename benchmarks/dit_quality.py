@@ -22,11 +22,13 @@ from torch import Tensor
 from benchmarks import trained
 from benchmarks.fashion import SAMPLES, make_judge
 from benchmarks.timing import race
+from common.models.text import Condition
 from common.pixels import contact_sheet, psnr, save_png, to_pil
 from common.sampling import DiTPipeline, load_pipeline
-from common.sampling.flow import FlowScheduler
+from common.sampling.flow import Prompts
 from common.sampling.prompts import draw_noise, make_generators
 from common.sampling.shortcuts import Shortcuts
+from testbed.flows import as_denoiser, dit_flow
 from testbed.peer import as_diffusers, cache_dit_dbcache
 
 PICTURES = 100
@@ -65,11 +67,11 @@ def peer(pipeline: DiTPipeline, threshold: float, count: Callable[..., None]) ->
     model = as_diffusers(pipeline.dit)
     model.double_blocks[-1].register_forward_pre_hook(count)
     cache_dit_dbcache(model, threshold, steps=30)
-    text, *_ = pipeline.text_encoder.encode([trained.PROMPTS[i % 10] for i in range(PICTURES)])
-    negative = pipeline.text_encoder.encode([""] * PICTURES)[0][:, :1]  # that class takes no mask
+    text = pipeline.text_encoder.encode([trained.PROMPTS[i % 10] for i in range(PICTURES)])
+    negative = Condition(pipeline.text_encoder.encode([""] * PICTURES).text[:, :1])  # that class takes no mask
     noise = draw_noise(pipeline.vae.latent_shape(*pipeline.settings.shape), make_generators(range(PICTURES)))
-    job = (noise, [text], [negative], 30, 4.0)
-    return functools.partial(pipeline.scheduler.sample, lambda *inputs: model(*inputs)[0], *job, apart=True)
+    denoiser = as_denoiser(lambda *inputs: model(*inputs)[0])
+    return functools.partial(pipeline.scheduler.sample, denoiser, noise, Prompts(text, negative, 4.0), 30)
 
 
 def errors_and_times(kind: str, pipeline: DiTPipeline) -> None:
@@ -147,8 +149,8 @@ def on_cifar(count: int = 16) -> None:
 
     def draw(steps: int, **shortcuts: Any) -> Tensor:
         noise = draw_noise((3, 1, 32, 32), make_generators(range(count)))
-        job = (velocity, noise, [noise], [noise], steps, 1.0)
-        return FlowScheduler().sample(*job, shortcuts=Shortcuts(**shortcuts)).clamp(-1, 1)
+        job = (as_denoiser(velocity), noise, Prompts(Condition(noise), Condition(noise), 1.0), steps)
+        return dit_flow().sample(*job, shortcuts=Shortcuts(**shortcuts)).clamp(-1, 1)
 
     converged, default = draw(100, solver="multistep"), draw(30)
     print("| cifar | dB from converged | dB from the default |")

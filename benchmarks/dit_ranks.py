@@ -12,12 +12,15 @@ import torch
 
 from benchmarks.timing import race, show
 from common.models.dit import DiT, DiTConfig
+from common.models.families.dit import DIT
+from common.models.text import Condition
 from common.models.vae import VAE
-from common.models.vae_bands import decoding_in_bands
+from common.models.vae_parallel import decoding_in_bands
 from common.runtime import ranks
 from common.runtime.teams import Team, form_teams
-from common.sampling.flow import FlowScheduler
+from common.sampling.flow import Denoiser, Prompts
 from common.trt.engines import relative_error
+from testbed.flows import as_denoiser, dit_flow
 from testbed.local_ranks import run_ranks
 from testbed.peer import as_diffusers, cache_dit_ulysses
 
@@ -31,13 +34,15 @@ def measure() -> dict[str, Any]:
     for parameter in dit.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.02)
     noise, text, negative = torch.randn(1, 16, 1, 64, 64), torch.randn(1, 64, 768), torch.randn(1, 64, 768)
+    ours = functools.partial(DIT.predict, dit)
     vae = VAE(diffusers.AutoencoderKLWan())
 
-    def sample(model: Any, **how: Any) -> Callable[[], torch.Tensor]:
-        return functools.partial(FlowScheduler().sample, model, noise, [text], [negative], STEPS, 4.0, **how)
+    def sample(denoiser: Denoiser, **how: Any) -> Callable[[], torch.Tensor]:
+        prompts = Prompts(Condition(text), Condition(negative), 4.0, apart=False)
+        return functools.partial(dit_flow().sample, denoiser, noise, prompts, STEPS, **how)
 
     def stock(model: Any) -> Callable[[], torch.Tensor]:
-        return sample(lambda *inputs: model(*inputs)[0])
+        return sample(as_denoiser(lambda *inputs: model(*inputs)[0]))
 
     def decode(team: Team) -> torch.Tensor:
         with decoding_in_bands(vae.model, team):
@@ -45,9 +50,9 @@ def measure() -> dict[str, Any]:
 
     with ranks.launch("cpu") as world:
         rivals: dict[str, tuple[Callable[[], torch.Tensor], str]] = {  # each with the one that it is measured against
-            "one rank": (sample(dit), "one rank"),
-            "by guidance": (sample(dit, team=form_teams(2)), "one rank"),
-            "by tokens": (sample(dit, team=Team(world.rank, 2)), "one rank"),
+            "one rank": (sample(ours), "one rank"),
+            "by guidance": (sample(ours, team=form_teams(2)), "one rank"),
+            "by tokens": (sample(ours, team=Team(world.rank, 2)), "one rank"),
             "diffusers, one rank": (stock(as_diffusers(dit)), "one rank"),
             "cache-dit's Ulysses": (stock(cache_dit_ulysses(as_diffusers(dit))), "one rank"),
             "Wan's decoder, one rank": (functools.partial(decode, Team()), "Wan's decoder, one rank"),

@@ -14,14 +14,18 @@ from typing import Any
 import torch
 
 from benchmarks.timing import Turn, race, show
-from common.models.dit import PRESETS, DiT, DiTConfig
-from common.runtime import ranks
+from common.defaults import PRESETS
+from common.models.dit import DiT, DiTConfig
+from common.models.families.dit import DIT
+from common.models.text import Condition
 from common.runtime.compiling import prepare_compiler
+from common.runtime.devices import pick_device
 from common.runtime.graphs import Graphed, default_capture
-from common.sampling.flow import FlowScheduler
+from common.sampling.flow import Prompts
 from common.sampling.shortcuts import Shortcuts
 from common.trt.engines import relative_error
 from testbed.dit_counts import count
+from testbed.flows import as_denoiser, dit_flow
 from testbed.peer import as_diffusers
 
 GPU = torch.cuda.is_available()
@@ -43,7 +47,7 @@ def _random_dit(device: torch.device) -> DiT:
 @torch.no_grad()
 def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
     """30 guided steps of denoising, on random weights. Both sides are compiled a block at a time."""
-    device = ranks.pick_device()
+    device = pick_device()
     prepare_compiler()
     plain, compiled = _random_dit(device), _random_dit(device)
     stock, stock_compiled = as_diffusers(plain), as_diffusers(plain)
@@ -53,18 +57,20 @@ def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
     noise = torch.randn(1, 16, 1, SIDE, SIDE, device=device)
     text, negative = torch.randn(2, 1, 32, 768, device=device, dtype=DTYPE)
     mask = torch.ones(1, 32, dtype=torch.bool, device=device)
+    prompts = Prompts(Condition(text, mask), Condition(negative, mask), 4.0, apart=False)
 
     def theirs(model: Any) -> Callable[[], torch.Tensor]:
         def call(x: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
             return model(x.to(DTYPE), timestep, text)[0]
 
-        return functools.partial(FlowScheduler().sample, call, noise, [text], [negative], 30, 4.0)
+        return functools.partial(dit_flow().sample, as_denoiser(call), noise, prompts, 30)
 
     def ours(model: Graphed, steps: int = 30, **how: Any) -> Callable[[], torch.Tensor]:
-        job = (noise, [text, mask], [negative, mask], steps, 4.0)
-        return functools.partial(FlowScheduler().sample, model, *job, shortcuts=Shortcuts(**how))
+        return functools.partial(dit_flow().sample, model, noise, prompts, steps, shortcuts=Shortcuts(**how))
 
-    graphed, both = (Graphed(model, default_capture(device)) for model in (plain, compiled))
+    graphed, both = (
+        Graphed(functools.partial(DIT.predict, model), default_capture(device)) for model in (plain, compiled)
+    )
     rivals = {
         "diffusers": theirs(stock),
         "diffusers, compiled": theirs(stock_compiled),

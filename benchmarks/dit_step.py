@@ -22,9 +22,9 @@ from diffusers import JoyImageEditTransformer3DModel
 import train_dit
 from benchmarks.timing import Turn, race, release, show
 from common.models.dit import DiTConfig
-from common.models.dit_family import DIT
 from common.runtime import ranks
-from common.training.flags import Flags
+from common.training.reporting import speed
+from common.training.run import Feed
 from common.training.setup import set_up
 from testbed import models
 from testbed.fp8 import find_torchao
@@ -53,16 +53,16 @@ def write_data(folder: Path) -> list[str]:
 
 
 def ours(flags: Sequence[str], world: ranks.World, steps: int) -> tuple[dict[str, float], Any]:
-    run = set_up(Flags(**vars(train_dit.make_parser().parse_args(flags))), DIT, world)
-    loader, rows = run.loader(range(1, steps + 1)), []
+    run = set_up(train_dit.parse_flags(flags), world)
+    feed, rows = Feed(run, range(1, steps + 1)), []
     for step in range(1, steps + 1):
         began = time.perf_counter()
-        samples, batches = next(loader)
+        samples, batches = feed.take()
         waited = time.perf_counter() - began
-        run.step(step, batches, stop=False)
+        train_dit.train_step(run, step, batches, stop=False)
         seconds = time.perf_counter() - began
-        rows.append(run.speed(batches, samples, seconds) | {"seconds": seconds, "data_share": waited / seconds})
-    return {key: statistics.median(row[key] for row in rows[steps // 3 :]) for key in rows[0]}, run.config
+        rows.append(speed(run, batches, samples, seconds) | {"data_share": waited / seconds})
+    return {key: statistics.median(row[key] for row in rows[steps // 3 :]) for key in rows[0]}, run.flow.config
 
 
 def peer(config: DiTConfig, batch: int, micro: int, device: torch.device) -> float:

@@ -21,8 +21,8 @@ import train_dit
 from benchmarks.dit_step import write_data
 from benchmarks.timing import race, show
 from common.models.dit import DiTConfig
-from common.models.dit_family import DIT
 from common.runtime import ranks
+from common.training.run import Feed
 from common.training.setup import set_up
 from testbed.local_ranks import CONTEXT, start_ranks
 
@@ -32,9 +32,9 @@ Step = Callable[[], object]
 
 
 def ours(flags: list[str], world: ranks.World) -> tuple[Step, Any]:
-    run = set_up(train_dit.parse_flags(flags), DIT, world)
-    loader = run.loader(range(1, ROUNDS + 2))
-    return lambda: run.step(1, next(loader)[1], stop=False), run.config
+    run = set_up(train_dit.parse_flags(flags), world)
+    feed = Feed(run, range(1, ROUNDS + 2))
+    return lambda: train_dit.train_step(run, 1, feed.take()[1], stop=False), run.flow.config
 
 
 def ddp(config: DiTConfig) -> Step:

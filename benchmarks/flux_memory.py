@@ -7,8 +7,8 @@ On one GPU, the CUDA graph keeps the transformer's activations while the VAE dec
 
 import torch
 
-from common.models.flux import FLUX
-from common.models.stock_family import as_family, stock_config
+from common.models.families.flux import FLUX
+from common.models.text import Condition
 from common.models.vae import VAE
 from testbed import family_models
 from testbed.counting import FusedAttention, Memory, RealIntegers
@@ -20,20 +20,25 @@ def main() -> None:
     with torch.device("meta"):
         stock = family_models.full_size_flux()
         latents = torch.empty(1, 16, 1, 128, 128)
-        inputs = (latents, torch.empty(1), torch.empty(1, 512, 4096), None, torch.empty(1, 768), torch.empty(1))
+        inputs = (
+            latents,
+            torch.empty(1),
+            Condition(torch.empty(1, 512, 4096), None, torch.empty(1, 768), torch.empty(1)),
+        )
+        config = FLUX.config_of(stock.transformer.config)
+        model = FLUX.build(config).to(torch.bfloat16)
     with RealIntegers(), FusedAttention():
         with Memory() as encoding:
             stock.text_encoder_2(torch.zeros(2, 512, dtype=torch.long))
         with Memory() as step:
-            FLUX.velocity(stock.transformer, *inputs)
+            FLUX.predict(model, *inputs)
         with Memory() as decoding:
             VAE(stock.vae).decode(latents)
     encoder, others = weight_bytes(stock.text_encoder_2), weight_bytes(stock.vae) + weight_bytes(stock.text_encoder)
     stages = Stages(encoder, others, encoding.peak, decoding.peak)
     peaks = {"One GPU": (weight_bytes(stock.transformer) + encoder + others + step.peak + decoding.peak) / 2**30}
-    family, config = as_family("flux"), stock_config(FLUX, stock.transformer.config)
     for way, how in (SHARDED | {"--shard on 4": (4, False)}).items():
-        peaks[way] = stages.peak_when_sharded(family, config, (inputs, {}), *how)
+        peaks[way] = stages.peak_when_sharded(FLUX, config, inputs, *how)
     for way, gib in peaks.items():
         print(f"| {way} | {gib:.1f} |")
 

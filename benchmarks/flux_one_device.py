@@ -23,15 +23,15 @@ from PIL import Image
 import prep_latents
 import train_dit
 from benchmarks.timing import Turn, race, release, show
-from common.cli import pick_dtype
-from common.models.stock_family import choose_family
 from common.runtime import ranks
+from common.runtime.devices import pick_dtype
 from common.runtime.graphs import Graphed, default_capture
 from common.sampling import load_pipeline
 from common.sampling.prompts import draw_noise, make_generators
 from common.training.lora import DEFAULT_TARGETS
-from common.training.metrics import peak_memory_gib
+from common.training.reporting import peak_memory_gib
 from common.training.results import save_model
+from common.training.run import Feed
 from common.training.setup import set_up
 from common.trt.engines import relative_error
 from testbed import family_models
@@ -48,12 +48,14 @@ def train(folder: Path, side: int, world: ranks.World) -> tuple[dict[str, float]
     model, data = str(folder / "model"), str(folder / "data")
     prep_latents.main([*f"--model {model} --src {folder}/photos --size {side} --out {data} --caption".split(), PROMPT])
     job = f"--init {model} --data {data} --lora-rank {RANK} --steps {TRAINING_STEPS} --batch 1 --out {folder}"
-    run = set_up(train_dit.parse_flags([*job.split(), "--activation-checkpointing"]), choose_family(model), world)
+    run = set_up(train_dit.parse_flags([*job.split(), "--activation-checkpointing"]), world)
     steps = range(1, TRAINING_STEPS + 1)
     batches, losses, seconds = [], [], []
-    for step, (_, batch) in zip(steps, run.loader(steps)):
+    feed = Feed(run, steps)
+    for step in steps:
+        _, batch = feed.take()
         began = time.perf_counter()
-        losses.append(run.step(step, batch, stop=False)[0]["loss"])
+        losses.append(train_dit.train_step(run, step, batch, stop=False)[0]["loss"])
         seconds.append(time.perf_counter() - began)
         batches += batch
     save_model(run)
@@ -98,7 +100,7 @@ def draw(stock: Any, folder: Path, side: int) -> dict[str, Any]:
     precisions: dict[str, Any] = dict.fromkeys(("dit_dtype", "vae_dtype", "text_dtype"), dtype)
     ours = load_pipeline(folder / "model", device=device, lora=folder / "lora.safetensors", **precisions)
     loading = time.perf_counter() - began
-    ours.dit = Graphed(ours.dit, default_capture(device))
+    ours.denoiser = Graphed(ours.predict, default_capture(device))
     stock.load_lora_weights(folder, weight_name="lora.safetensors")
     stock.fuse_lora()
     stock.unload_lora_weights()

@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 
 from benchmarks.timing import Turn, race, show
-from common.runtime import ranks
+from common.runtime.devices import pick_device
 from common.runtime.graphs import Graphed, default_capture
 from common.sampling.prompts import draw_noise, make_generators
-from common.training.metrics import peak_memory_gib
+from common.training.reporting import peak_memory_gib
 from common.trt.engines import relative_error
 from testbed import joyai_models
 
@@ -25,12 +25,12 @@ PROMPT, SIDE, STEPS = "a photo of a red cat and a blue dog", 1024 if GPU else 51
 
 
 def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
-    device, shape = ranks.pick_device(), (1, SIDE, SIDE)
+    device, shape = pick_device(), (1, SIDE, SIDE)
     results: dict[str, Any] = {"side": SIDE, "steps": STEPS}
     with turn(), tempfile.TemporaryDirectory() as folder:  # the weights alone need most of the GPU
         stock = joyai_models.in_bf16("full", device) if GPU else joyai_models.joyai("tiny")
         ours = joyai_models.share_weights(stock, Path(folder))
-        ours.dit = Graphed(ours.dit, default_capture(device))
+        ours.denoiser = Graphed(ours.predict, default_capture(device))
         noise = draw_noise(ours.vae.latent_shape(*shape), make_generators([0]))
         photo = Image.effect_mandelbrot((SIDE, SIDE), (-2, -1.5, 1, 1.5), 50).convert("RGB")
         for job, pictures in {"draw": [], "edit": [photo]}.items():

@@ -25,9 +25,12 @@ from common.data.index import open_shards
 from common.data.order import Order
 from common.data.shard_writer import ShardWriter
 from common.data.sources import find_sources
-from common.models.dit import PRESETS, DiT, DiTConfig
-from common.models.dit_files import load_dit
-from common.models.model_writer import save_dit
+from common.defaults import PRESETS
+from common.models.dit import DiT, DiTConfig
+from common.models.families.dit import DIT
+from common.models.load import load_dit
+from common.models.save import save_weights
+from common.models.spec import ModelSpec
 from common.prep.decoding import make_buckets
 from common.runtime import fsdp, ranks
 from common.sdxl.pipeline import SDXLPipeline
@@ -169,7 +172,8 @@ if __name__ == "__main__":
         measure_data(folder)
         with torch.device("meta"):
             model = DiT(DiTConfig(**PRESETS["L"]))  # type: ignore[arg-type]
-        save_dit(folder / "model", model.config, {k: torch.ones(v.shape) for k, v in model.state_dict().items()}, {})
+        ones = {name: torch.ones(tensor.shape) for name, tensor in model.state_dict().items()}
+        save_weights(folder / "model", DIT.store_config(model.config), ones, ModelSpec())
         added = {f"{n} ranks": max(run_ranks(n, load_sharded, folder / "model")) for n in (1, 2, 4)}
         show({"model_mb": sum(p.nbytes for p in model.parameters()) / 2**20, "added_mb_while_loading": added})
     show({"added_mb_while_decoding": {f"{n} ranks": max(run_ranks(n, decode_in_bands)) for n in (1, 2, 4)}})

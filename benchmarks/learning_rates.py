@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import train_dit
 from benchmarks.fashion_runs import Trial, kept, on_all_cores, prepare, train
-from common.training.rates import default_lr
+from common.training.plan import default_lr
 
 UNIT = 0.001  # the rates tried are this times a power of 2, so that they can be kept when the default changes
 

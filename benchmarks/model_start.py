@@ -17,9 +17,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.timing import race, show
-from common.models.dit_files import Weights
-from common.models.flux import FLUX
-from common.models.stock_family import stock_config
+from common.models.families.flux import FLUX
+from common.models.weights import Weights
 from common.runtime.hashes import CLOCK_TICK
 from testbed.models import default_dtype
 
@@ -53,7 +52,7 @@ def measure(folder: Path) -> dict[str, Any]:
             target.copy_(stored[name].float().addmm_(*pair) if pair else stored[name])
 
     def digest() -> None:
-        weights.digest(stock_config(FLUX, model.config))
+        weights.digest(FLUX.config_of(model.config))
 
     time.sleep(CLOCK_TICK)
     seconds = race({"merge": ours, "floor": floor}, 5, time.process_time)

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.timing import show
-from common.models.dit import PRESETS, DiT, DiTConfig
+from common.defaults import PRESETS
+from common.models.dit import DiT, DiTConfig
 from common.runtime import fsdp, ranks
 from common.training import optimizer as optimizing
 

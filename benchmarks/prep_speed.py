@@ -136,7 +136,7 @@ def batches(args: Any, workers: Workers, device: str = "cpu") -> Iterator[Batch]
 
 
 def our_method(source: Path, *flags: str) -> Iterator[np.ndarray]:
-    args = prep_latents.parse_flags(["--src", str(source), "--out", str(source.parent / "out"), *flags])
+    args, _ = prep_latents.parse_flags(["--src", str(source), "--out", str(source.parent / "out"), *flags])
     with contextlib.closing(prep_latents.start_workers(args)) as workers:
         for batch in batches(args, workers):
             yield from batch.pixels.squeeze(1).numpy() if batch.keys else ()
@@ -218,7 +218,7 @@ def measure_gpu(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
             os.link(write_tar(folder / "0.tar", count) if i == 1 else folder / "0.tar", folder / f"{i}.tar")
         flags = f"--src {folder}/*.tar --vae {folder}/vae --t5 {models.save_t5(folder / 't5')}"
         flags += f" --clip none --out {folder}/out"
-        args = prep_latents.parse_flags(flags.split())
+        args, _ = prep_latents.parse_flags(flags.split())
         workers = prep_latents.start_workers(args)
         encoder = prep_latents.Encoder(args, torch.device("cuda:0"))
         x = torch.randn(128, 3, 256, 256, device="cuda", dtype=torch.float16)

@@ -17,6 +17,7 @@ import torch
 
 from benchmarks.timing import Turn, race, show
 from common.runtime import ranks
+from common.runtime.devices import pick_device
 from common.sdxl.denoiser import Options
 from common.sdxl.pipeline import SDXLPipeline
 from common.trt.engines import relative_error
@@ -95,7 +96,7 @@ def measure(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
 @cold_cache()
 def measure_compiled_peer(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
     """diffusers with channels-last, fused projections and torch.compile of the whole UNet under CUDA graphs."""
-    stock = stock_pipeline(ranks.pick_device())
+    stock = stock_pipeline(pick_device())
     stock.unet.fuse_qkv_projections()
     stock.unet.to(memory_format=torch.channels_last).compile(mode="reduce-overhead", fullgraph=True)
     rival = {"diffusers, compiled": functools.partial(stock, PROMPT, **JOB)}

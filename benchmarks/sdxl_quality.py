@@ -16,9 +16,9 @@ from PIL import Image
 
 from benchmarks import trained
 from benchmarks.fashion import CLASSES
-from common import cli
 from common.pixels import contact_sheet, psnr, save_png, to_float
 from common.runtime import ranks
+from common.runtime.devices import pick_dtype
 from common.sdxl.denoiser import Options
 from common.sdxl.files import load_sdxl
 from common.sdxl.pipeline import SDXLPipeline
@@ -43,7 +43,7 @@ def draw(model: str, prompts: list[str]) -> dict[str, np.ndarray]:
     """Pictures in every mode, with each rank a band."""
     found, job = {}, {"num_inference_steps": STEPS, "guidance_scale": GUIDANCE}
     with ranks.launch() as world:
-        dtype = cli.pick_dtype("auto", world.device, half=torch.float16)
+        dtype = pick_dtype("auto", world.device, half=torch.float16)
         stock = load_sdxl(model, dtype)
         for name, options in OURS.items() if world.size > 1 else [("unsplit", {})]:
             with SDXLPipeline(stock, world, Options(split_batch=False, **options)) as pipe:

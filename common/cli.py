@@ -1,28 +1,47 @@
-"""What every command shares: its parser, flag types and precisions, and how it ends on an error."""
+"""What the commands share: their parser, their flags, and how they end on an error. It must not import torch."""
 
 import argparse
 import codecs
+import difflib
 import functools
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-
 from .console import escape, is_main
+from .defaults import DEFAULT_LINFUSION, MAX_SIDE, MAX_STEPS, SOLVERS
 from .errors import UserError, explain
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-Main = Callable[[Sequence[str] | None], None]
+PRECISIONS = ("fp32", "bf16", "fp16")
+Main = Callable[[Sequence[str] | None], object]
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
         shown = action.default not in (None, argparse.SUPPRESS, [], "") and action.nargs != 0
         return f"{action.help} (default: %(default)s)" if shown else str(action.help)
+
+
+class Flags(argparse.Namespace):
+    """A script's flags, which its `make_parser` declares and explains. They can't be changed."""
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"flags can't be changed: use replace({name}=...)")
+
+    def replace(self, **changes: Any) -> "Flags":
+        return Flags(**vars(self) | changes)
+
+    def pick(self, names: str) -> dict[str, Any]:
+        """Returns the values of some flags, whose names are separated by spaces."""
+        return {name: getattr(self, name) for name in names.split()}
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,7 +51,21 @@ class Parser(argparse.ArgumentParser):
         super().__init__(description=doc, formatter_class=_Help, allow_abbrev=False)
         self.add_argument("--out", default=out, metavar="DIR", help="where the results go")
         self.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"], help="auto prefers a GPU")
-        self.add_argument("--dtype", default="auto", choices=["auto", *DTYPES], help=dtype_help)
+        self.add_argument("--dtype", default="auto", choices=["auto", *PRECISIONS], help=dtype_help)
+
+    def parse(self, argv: Sequence[str] | None) -> Flags:
+        """Returns the flags. A mistyped one is reported first, since it often explains why another is missing."""
+        words = sys.argv[1:] if argv is None else argv
+        known = list(self._option_string_actions)
+        for word in words if {"-h", "--help"}.isdisjoint(words) else ():
+            typed = re.fullmatch(r"(--?[A-Za-z][\w-]*)(=\S*)?", word)
+            if typed and typed[1] not in known:
+                name = "--" + typed[1].lstrip("-").lower().replace("_", "-")
+                longer = [flag for flag in known if flag.startswith(name)]
+                guesses = [name] if name in known else longer or difflib.get_close_matches(name, known, 1, 0.75)
+                advice = f": did you mean {' or '.join(guesses)}?" if guesses else ""
+                self.error(f"there is no flag {typed[1]}{advice}")
+        return Flags(**vars(self.parse_args(words)))
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
@@ -72,17 +105,74 @@ def encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-def pick_dtype(name: str, device: torch.device, half: torch.dtype = torch.bfloat16) -> torch.dtype:
-    if name != "auto":
-        return DTYPES[name]
-    if device.type != "cuda":
-        return torch.float32
-    emulated = half == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.float32 if emulated else half
+def interval_bounds(interval: str | Sequence[float]) -> tuple[float, float]:
+    """Returns the two shares of the steps that a guidance interval gives, as "START:STOP" or as a pair."""
+    try:
+        start, stop = map(float, interval.split(":") if isinstance(interval, str) else interval)
+    except ValueError:
+        start = stop = 0
+    if not 0 <= start < stop <= 1:
+        raise UserError(f"--guidance-interval must be START:STOP between 0 and 1, such as 0.1:0.7, not {interval!r}")
+    return start, stop
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return next(name for name, value in DTYPES.items() if value == dtype)
+def interval(text: str) -> str:
+    """Parses --guidance-interval."""
+    try:
+        return "{:g}:{:g}".format(*interval_bounds(text))
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("--guidance-interval ")) from error
+
+
+def add_sampler_flags(parser: Parser, steps: int, guidance: float, batch: int | None) -> None:
+    """Adds the flags that both samplers have, with these defaults."""
+    group = parser.add_argument_group("what to draw")
+    source = group.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for more pictures")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt a line, or a .jsonl or .csv table")
+    add = group.add_argument
+    side = number(int, 1, MAX_SIDE)
+    add("--encoding", type=encoding, metavar="NAME", help="of a --prompts file that is not Unicode, such as cp1252")
+    add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
+    add("--per-prompt", type=number(int, 1, 100_000), default=1, help="pictures for each prompt")
+    add("--height", type=side, help="in pixels; the model's own by default")
+    add("--width", type=side, help="in pixels; the model's own by default")
+    add("--steps", type=number(int, 1, MAX_STEPS), default=steps, help="denoising steps")
+    add("--guidance", type=number(float, 0), default=guidance, help="1 or below turns guidance off")
+    add("--seed", type=seed, default=0, help="picture i uses seed + i")
+    add("--overwrite", action="store_true", help="draw all again, and replace an earlier job's pictures")
+    add = parser.add_argument_group("fewer evaluations, which changes the picture").add_argument
+    add("--fast", action="store_true", help="a third of the evaluations of --steps, in the best way measured")
+    add("--solver", choices=SOLVERS, help="multistep needs about a third of euler's steps")
+    add("--forecast", type=fraction, default=0.0, metavar="SHARE", help="of the steps, which then skip the model")
+    add("--guidance-interval", type=interval, metavar="START:STOP", help="guide on these shares of the steps only")
+    add = parser.add_argument_group("speed").add_argument
+    add("--ranks-per-picture", type=positive, metavar="N", help="teams of N ranks, each with its own pictures")
+    by_size = "" if batch else "; by default 8, or fewer of very large ones"
+    add("--batch", type=positive, default=batch, help=f"pictures denoised together{by_size}")
+    add("--no-cuda-graph", action="store_true", help="launch kernels one by one")
+    add("--compile", action="store_true", help="fuse kernels with torch.compile; the first start is slower")
+    add("--engine", type=Path, metavar="DIR", help="run what build_trt.py left in DIR")
+    add("--runtime", choices=["tensorrt", "onnx"], default="tensorrt", help="onnx runs DIR's export in ONNX Runtime")
+
+
+def add_sdxl_flags(add: Callable[..., object]) -> None:
+    """Adds the flags that change an SDXL model, for its sampler and the engine builder."""
+    add("--config", metavar="NAME|DIR", help="configs and tokenizers for a single-file checkpoint; SDXL's by default")
+    add("--unet", metavar="NAME|DIR|FILE", help="another UNet, such as LCM's, Lightning's or DMD2's")
+    add("--vae", metavar="NAME|DIR", help="another VAE, such as madebyollin/sdxl-vae-fp16-fix")
+    add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="repeat it for more")
+    add("--linfusion", nargs="?", const=DEFAULT_LINFUSION, metavar="NAME|DIR", help="linear attention, for 2K and up")
+
+
+def add_model_flags(add: Callable[..., object]) -> None:
+    """Adds the flags that name a trained model, its LoRAs and its encoders."""
+    add("--model", required=True, metavar="NAME|DIR", help="a run, a checkpoint, a pipeline, weights or a hub name")
+    add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="merged in; repeat it for more")
+    for name in ("vae", "t5", "clip"):
+        add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
+    add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for, if not this one")
+    add("--other-encoders", action="store_const", const=True, help="take a --vae, --t5 or --clip that is not its own")
 
 
 def model_name(name: str | None) -> str | None:
@@ -124,3 +214,14 @@ def command(main: Main) -> Callable[..., None]:
             raise SystemExit(1) from None
 
     return run
+
+
+def is_running(module: str) -> bool:
+    """Returns whether the script with this `__name__` is the program, by its file or as an installed command."""
+    return module == "__main__" or os.path.basename(sys.argv[0]) == module.replace("_", "-")
+
+
+def check_flags_first(module: str, make_parser: Callable[[], Parser]) -> None:
+    """Answers --help and wrong flags at once. A script calls it before its other imports, which take seconds."""
+    if is_running(module):
+        command(make_parser().parse)()

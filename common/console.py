@@ -4,13 +4,13 @@ import os
 import sys
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
 
 def is_main() -> bool:
-    if torch.distributed.is_initialized():
-        return torch.distributed.get_rank() == 0
+    distributed = sys.modules.get("torch.distributed")  # --help must not wait for its import
+    if distributed and distributed.is_initialized():
+        return distributed.get_rank() == 0
     return os.environ.get("RANK", "0") == "0"
 
 

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-import torch
-
 __all__ = ["UserError"]
 
 
@@ -39,6 +37,8 @@ def require(module: str, package: str | None = None) -> ModuleType:
 @contextlib.contextmanager
 def loading(what: str, name: object, flag: str | None = None) -> Iterator[None]:
     """Reports a model that can't be fetched or read in one line, whichever library failed. `flag` sets it."""
+    import torch
+
     try:
         yield
     except (UserError, MemoryError, torch.OutOfMemoryError):
@@ -56,6 +56,8 @@ def loading(what: str, name: object, flag: str | None = None) -> Iterator[None]:
 @contextlib.contextmanager
 def memory_advice(cures: Mapping[str, object]) -> Iterator[None]:
     """Reports running out of GPU memory with the cures that would help this job: those whose value is true."""
+    import torch
+
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -75,6 +77,8 @@ def explain(error: Exception) -> str | None:
     text = str(error)
     if isinstance(error, UserError):
         return text
+    import torch  # only now, so that a mistyped flag is answered at once
+
     if isinstance(error, torch.OutOfMemoryError):
         return f"out of GPU memory [{one_line(error, 120)}]"
     refused = getattr(error, "errno", None) == errno.ENOMEM or re.search("DefaultCPUAllocator|bad_alloc", text)

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -201,7 +201,7 @@ def header_json(path: Path, key: str) -> dict[str, Any]:
         return _json_object((opened.metadata() or {}).get(key) or "{}", f"'{key}' in the header of {path}")
 
 
-def check_version(record: dict[str, Any], newest: int, path: object) -> None:
+def check_version(record: Mapping[str, Any], newest: int, path: object) -> None:
     version = record.get("format_version", 1)
     if not isinstance(version, int | float):
         raise UserError(f"{path} has the format version {version!r}, which must be a whole number")

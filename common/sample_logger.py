@@ -14,13 +14,13 @@ from PIL import Image
 from torch import Tensor
 
 from .console import is_main
+from .defaults import TRACKERS
 from .errors import require
 from .pixels import SHEET_MARK, contact_sheet, save_mp4, save_png, to_pil, to_uint8
 from .tensors import crop_tensors_to_match
 
 __all__ = ["TRACKERS", "SampleLogger"]
 
-TRACKERS = ("tensorboard", "wandb")
 Items = Tensor | Sequence[Tensor]
 
 

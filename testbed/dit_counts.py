@@ -1,13 +1,18 @@
 """Arithmetic and traffic of one rank in one guided bf16 step of a full-size DiT, counted on the meta device."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
-from common.models.dit import PRESETS, DiT, DiTConfig
+from common.defaults import PRESETS
+from common.models.dit import DiT, DiTConfig
+from common.models.families.dit import DIT
+from common.models.text import Condition
 from common.runtime.teams import form_teams
-from common.sampling.branches import divided
+from common.sampling.flow import branches_of
 from testbed.counting import FusedAttention, Traffic
 
 
@@ -19,9 +24,10 @@ def count(preset: str, extent: tuple[int, int, int], text: int, ranks: int) -> d
         team = form_teams(ranks)
         with torch.device("meta"), FusedAttention():
             dit = DiT(DiTConfig(**PRESETS[preset])).bfloat16()  # type: ignore[arg-type]
-            prompt = [torch.empty(1, text, dit.config.text_dim)]
+            prompt = Condition(torch.empty(1, text, dit.config.text_dim))
             with FlopCounterMode(display=False) as flops, Traffic() as traffic:
-                divided(dit, [prompt, prompt], False, team, by_tokens=True)(torch.empty(1, 16, *extent), 0.5, 0)
+                branches = branches_of(functools.partial(DIT.predict, dit), [prompt, prompt], False, team)
+                branches(torch.empty(1, 16, *extent), 0.5, 0)
     finally:
         dist.destroy_process_group()
     return {

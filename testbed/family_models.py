@@ -1,6 +1,7 @@
-"""FLUX.1, Qwen-Image and Wan with random weights, as diffusers' own pipelines with the published schedulers."""
+"""The published families with random weights, as diffusers' own pipelines with the published schedulers."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import diffusers
@@ -108,7 +109,64 @@ def wan(**shape: Any) -> Any:
     return _finish(pipe)
 
 
-MAKERS = {"flux": flux, "schnell": lambda: flux(dev=False), "qwen-image": qwen_image, "wan": wan}
+def _qwen3(layers: int) -> dict[str, Any]:
+    """Returns a text encoder, and a tokenizer whose chat template has Qwen3's shape."""
+    texts = ["user\n", "assistant\n", "\n\n", f" {models.WORDS}", *models.WORDS.split()]
+    tokenizer = transformers.Qwen2Tokenizer().train_new_from_iterator([texts], 1000, show_progress=False)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = (
+        "{{ '<|im_start|>user\n' + messages[0].content + '<|im_end|>\n<|im_start|>assistant\n' }}"
+        "{{ '' if enable_thinking else '<think>\n\n</think>\n\n' }}"
+    )
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": layers}
+    config = transformers.Qwen3Config(num_attention_heads=1, num_key_value_heads=1, head_dim=8, **sizes)
+    return {"text_encoder": transformers.Qwen3ForCausalLM(config), "tokenizer": tokenizer}
+
+
+def z_image(turbo: bool = False) -> Any:
+    torch.manual_seed(0)
+    shape = {"dim": 48, "n_heads": 3, "n_kv_heads": 3, "n_layers": 2, "n_refiner_layers": 1, "axes_dims": [4, 6, 6]}
+    transformer = diffusers.ZImageTransformer2DModel(in_channels=4, cap_feat_dim=16, **shape)
+    for filler in (transformer.x_pad_token, transformer.cap_pad_token):
+        torch.nn.init.normal_(filler)
+    pipe = diffusers.ZImagePipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0 if turbo else 6.0),
+        vae=models.sdxl_vae("tiny", scaling_factor=0.3611, shift_factor=0.1159),
+        transformer=transformer,
+        **_qwen3(3),
+    )
+    return _finish(pipe)
+
+
+def klein(distilled: bool = False) -> Any:
+    """Its encoder has 28 layers, since the pipeline reads the states after the 27th."""
+    torch.manual_seed(0)
+    shape = {"num_layers": 1, "num_single_layers": 2, "axes_dims_rope": (4, 4, 4, 4), "guidance_embeds": False} | HEADS
+    vae = diffusers.AutoencoderKLFlux2(
+        block_out_channels=(8,) * 4, layers_per_block=1, latent_channels=4, norm_num_groups=4
+    )
+    vae.bn.running_mean.normal_(std=0.1)
+    vae.bn.running_var.uniform_(0.5, 2)
+    pipe = diffusers.Flux2KleinPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        vae=vae,
+        transformer=diffusers.Flux2Transformer2DModel(in_channels=16, joint_attention_dim=48, **shape),
+        is_distilled=distilled,
+        **_qwen3(28),
+    )
+    return _finish(pipe)
+
+
+FAMILIES: dict[str, Callable[..., Any]] = {
+    "flux": flux,
+    "qwen-image": qwen_image,
+    "wan": wan,
+    "z-image": z_image,
+    "klein": klein,
+}
+DISTILLED = {"schnell": lambda: flux(dev=False), "turbo": lambda: z_image(True), "distilled-klein": lambda: klein(True)}
+MAKERS: dict[str, Callable[..., Any]] = FAMILIES | DISTILLED
 
 
 def run_upstream(pipe: Any, prompt: str, seed: int, shape: tuple[int, int, int], output: str, **options: Any) -> Any:
@@ -120,7 +178,11 @@ def run_upstream(pipe: Any, prompt: str, seed: int, shape: tuple[int, int, int],
         return result if output == "latent" else 2 * result.transpose(0, 1) - 1
     if isinstance(pipe, diffusers.QwenImagePipeline):
         options = {"negative_prompt": " ", "true_cfg_scale": options.pop("guidance_scale", 4.0)} | options
-    result = pipe(prompt, output_type=output, **options).images
+    result = pipe(prompt=prompt, output_type=output, **options).images
+    if output == "latent" and isinstance(pipe, diffusers.ZImagePipeline):
+        return result[0, :, None]
+    if output == "latent" and isinstance(pipe, diffusers.Flux2KleinPipeline):  # which gives the VAE's own latents
+        return pipe.vae.bn(pipe._patchify_latents(result))[0, :, None]
     if output == "latent":
         return pipe._unpack_latents(result, height, width, 8).reshape(-1, 1, height // 8, width // 8)
     return 2 * result[0, :, None] - 1

@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 
 from common.models.dit import DiT
-from common.models.dit_family import DIT
 from common.sampling.pipeline import DiTPipeline
 from testbed import joyai_models
 from testbed.counting import FusedAttention, Memory, RealIntegers
@@ -34,8 +33,13 @@ def count(pipeline: DiTPipeline, side: int, words: int, pictures: Sequence[Image
     dit, calls = pipeline.dit, list[Any]()
     assert isinstance(dit, DiT)
     prompt, shape = " ".join(["cat"] * words), (1, side, side)
-    hook = dit.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
-    with hook, RealIntegers(), FusedAttention():
+
+    def noting(*call: Any) -> torch.Tensor:
+        calls.append(call)
+        return pipeline.predict(*call)
+
+    pipeline.denoiser = noting
+    with RealIntegers(), FusedAttention():
         with Memory() as whole:
             pipeline([prompt], [0], shape, steps=1, images=pictures)
         with Memory() as reading:
@@ -44,7 +48,9 @@ def count(pipeline: DiTPipeline, side: int, words: int, pictures: Sequence[Image
             pipeline.vae.decode(torch.empty(1, *pipeline.vae.latent_shape(*shape)))
     encoder, vae = weight_bytes(pipeline.text_encoder.model), weight_bytes(pipeline.vae.model)
     stages = Stages(encoder, vae, reading.peak, decoding.peak)
-    peaks = {way: stages.peak_when_sharded(DIT, dit.config, calls[-1], *how) for way, how in SHARDED.items()}
+    peaks = {
+        way: stages.peak_when_sharded(pipeline.family, dit.config, calls[-1], *how) for way, how in SHARDED.items()
+    }
     return {"One GPU": (weight_bytes(dit) + encoder + vae + whole.peak) / 2**30} | peaks
 
 

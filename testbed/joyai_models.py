@@ -13,11 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from common.models.dit import DiT, DiTConfig
-from common.models.joyai import PIPELINES, PUBLISHED
-from common.models.joyai_text import PICTURE, JoyTextEncoder, chat_template
-from common.models.settings import Settings
+from common.models.families.joyai import JOYAI, PICTURE, PIPELINES, PUBLISHED, JoyTextEncoder, chat_template
+from common.models.load import Model
+from common.models.spec import ModelSpec
 from common.models.vae import VAE
-from common.sampling.flow import FlowScheduler
 from common.sampling.pipeline import DiTPipeline
 from testbed.models import WORDS, default_dtype
 
@@ -119,19 +118,19 @@ def share_weights(pipe: Any, folder: Path) -> DiTPipeline:
     """Our pipeline on the very tensors of `pipe`, so that both fit on one GPU. `folder` gets the tokenizer."""
 
     class SharedEncoder(JoyTextEncoder):
-        def _load(self, dtype: torch.dtype) -> Any:
-            return self._trim(pipe.text_encoder.model)  # upstream reads the states before the norm too
+        def _load_decoder_model(self, dtype: torch.dtype) -> Any:
+            return self._without_last_norm(pipe.text_encoder.model)  # upstream reads the states before it too
 
-    for part in (pipe.tokenizer, pipe.processor.image_processor):
+    for part in (pipe.tokenizer, pipe.processor.image_processor, pipe.text_encoder.config):
         part.save_pretrained(folder)
-    settings = Settings.read(PUBLISHED | {"editing": PIPELINES[type(pipe).__name__]})
+    spec = ModelSpec.from_stored(PUBLISHED | {"t5": str(folder), "editing": PIPELINES[type(pipe).__name__]})
     names = ("hidden_size", "num_attention_heads", "num_layers", "text_dim", "rope_dim_list")
     with torch.device("meta"):
         dit = DiT(DiTConfig(**{name: pipe.transformer.config[name] for name in names}))
     dit.load_state_dict(_original_dit(pipe), assign=True)
-    encoder = SharedEncoder(str(folder), settings.t5_len, None, 0, pipe.device, pipe.dtype)
-    flow = FlowScheduler.for_model(dit.config, settings)
-    return DiTPipeline(VAE(pipe.vae), encoder, flow, dit, settings, config=dit.config, blocks=list(dit.double_blocks))
+    encoder = SharedEncoder(spec, JOYAI.load_tokenizer(str(folder), spec.t5_len), False, pipe.device, pipe.dtype)
+    model = Model("shared", JOYAI, JOYAI.store_config(dit.config), spec, spec, (), None)
+    return DiTPipeline(model, VAE(pipe.vae), encoder, dit, blocks=JOYAI.blocks(dit))
 
 
 def _original_dit(pipe: Any) -> dict[str, Tensor]:

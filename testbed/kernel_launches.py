@@ -11,9 +11,10 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from common.defaults import PRESETS
 from common.kernels import gelu, heads, launch, residual
 from common.models import fused_block
-from common.models.dit import PRESETS, DiTConfig
+from common.models.dit import DiTConfig
 from common.models.dit_block import Block
 
 PICTURE, TEXT = 256, 32  # tokens

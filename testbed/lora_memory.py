@@ -15,14 +15,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import train_dit
 from common.models.family import Family
+from common.models.text import Condition
 from common.runtime import fsdp
 from common.runtime.ranks import World
 from common.sparse import patch_grid
 from common.training.dry_run import estimate_memory
-from common.training.lasting import Lasting
 from common.training.objective import DENOISER
 from common.training.optimizer import Optimizer
-from common.training.plan import make_plan
+from common.training.plan import RunDefaults, make_plan
 from common.training.setup import build_on_meta
 from testbed.counting import Memory
 
@@ -30,9 +30,10 @@ RANK = 16
 HALF = torch.bfloat16
 
 
-def _text(config: Any, length: int) -> list[torch.Tensor]:
-    text = [torch.empty(1, length, config.text_dim, dtype=HALF), torch.ones(1, length, dtype=torch.bool)]
-    return [*text, torch.empty(1, config.pooled_dim, dtype=HALF)] if config.pooled_dim else text
+def _condition(family: Family, config: Any, length: int) -> Condition:
+    mask = None if family.reads_padding else torch.ones(1, length, dtype=torch.bool)
+    pooled = torch.empty(1, config.pooled_dim, dtype=HALF) if config.pooled_dim else None
+    return Condition(torch.empty(1, length, config.text_dim, dtype=HALF), mask, pooled)
 
 
 def count(family: Family, config: Any, extent: Sequence[int], text: int, ranks: int) -> dict[str, float]:
@@ -40,7 +41,9 @@ def count(family: Family, config: Any, extent: Sequence[int], text: int, ranks: 
     flags = train_dit.parse_flags(
         f"--data unread --init unread --lora-rank {RANK} --batch {2 * ranks} --micro-batch 1".split()
     )
-    plan = make_plan(flags, family, config, Lasting(flags), samples=100, ranks=ranks, has_teacher=False, on_gpu=False)
+    plan = make_plan(
+        flags, family, config, RunDefaults(flags), samples=100, ranks=ranks, has_teacher=False, on_gpu=False
+    )
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         mesh = fsdp.make_mesh(World(0, ranks, torch.device("cpu")))
@@ -53,7 +56,7 @@ def count(family: Family, config: Any, extent: Sequence[int], text: int, ranks: 
                 for more in (True, False):
                     fsdp.defer(model, more and not plan.reshard_after_forward, more)
                     latents = torch.empty(1, config.out_channels, *extent)
-                    velocity = family.predict(model[DENOISER], latents, torch.ones(1), *_text(config, text))
+                    velocity = family.predict(model[DENOISER], latents, torch.ones(1), _condition(family, config, text))
                     velocity.float().square().mean().backward()
                 optimizer.collect_gradients()
                 optimizer.step(1e-4, 1, 0.99)

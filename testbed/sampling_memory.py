@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_map_only
 
-from common.models.dit_files import sharding
 from common.models.family import Family
+from common.models.load import sharding
 from common.runtime import fsdp
 from testbed.counting import FusedAttention, Memory
 
@@ -38,9 +38,9 @@ def _count_sharded(family: Family, config: Any, call: Any, ranks: int, offload: 
         shards = 0 if offload else weight_bytes(model)
         with FakeTensorMode(allow_non_fake_inputs=True), FusedAttention():
             model.to_empty(device="cpu")
-            args, options = tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), call)
+            args = tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), call)
             with Memory() as memory:
-                family.predict(model, *args, **options)
+                family.predict(model, *args)
         return shards + memory.alive, shards + memory.peak + upload
     finally:
         dist.destroy_process_group()
@@ -55,7 +55,7 @@ class Stages(NamedTuple):
     decoding: int
 
     def peak_when_sharded(self, family: Family, config: Any, call: Any, ranks: int, offload: bool) -> float:
-        """Returns the GiB of the fullest stage. `call` has the arguments and options of `family.predict`."""
+        """Returns the GiB of the fullest stage. `call` has the arguments of `family.predict`."""
         idle, busy = _count_sharded(family, config, call, ranks, offload)
         resting_encoder = 0 if offload else self.encoder
         stages = (self.encoder + idle + self.encoding, resting_encoder + busy, resting_encoder + idle + self.decoding)

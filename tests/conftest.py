@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
 
 import transformers
 
-from common.models.dit_files import load_dit
+from common.models.load import load_dit
 from testbed import family_models, joyai_models, models
 from tests.helpers import make_oracle, prep, train, write_lora, write_pictures
 

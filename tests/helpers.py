@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import importlib.util
 import io
 import json
@@ -35,7 +36,13 @@ from common.data.members import Member, Skip, walk
 from common.errors import UserError
 from common.models.dit import DiTConfig, key_bias
 from common.models.dit_block import Block
+from common.models.families.dit import DIT
+from common.models.load import open_model
+from common.models.sequence_parallel import Share
+from common.models.text import Condition
 from common.runtime import ranks
+from common.runtime.graphs import Graphed
+from common.sampling.flow import Prompts
 from common.trt.engines import relative_error
 from testbed.local_ranks import start_ranks
 from testbed.models import WORDS
@@ -292,7 +299,23 @@ def refusal_on_a_full_disk(room, function, *args):
 
 
 def flags_of(script, text):
-    return script.Flags(**vars(script.make_parser().parse_args(shlex.split(text))))
+    return script.make_parser().parse(shlex.split(text))
+
+
+def spec_of(model):
+    return open_model(model).spec
+
+
+def sample_with(flow, model, noise, text, negative, steps, guidance, **options):
+    """Samples a DiT, or a function that is called as one. The texts may be tensors or conditions."""
+    text, negative = (each if isinstance(each, Condition) else Condition(each) for each in (text, negative))
+    denoiser = model if isinstance(model, Graphed) else functools.partial(DIT.predict, model)
+    return flow.sample(denoiser, noise, Prompts(text, negative, guidance, apart=False), steps, **options)
+
+
+def shared_by(team, dit, x, timestep, text, mask=None, references=()):
+    """The DiT's prediction, with the tokens shared over a team."""
+    return DIT.predict(dit, x, timestep, Condition(text, mask, references=references), Share(team))
 
 
 def overwrite(path, offset, data):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import sample_sdxl
-from common.models.descriptions import read_settings
 from testbed.local_slurm import cluster
 from tests.helpers import (
     MICRO,
@@ -20,6 +19,7 @@ from tests.helpers import (
     prep,
     same_arrays,
     saved_steps,
+    spec_of,
     train,
     wait_for,
     write_pictures,
@@ -101,7 +101,7 @@ def test_two_nodes_train_as_one_process_and_an_extended_run_is_requeued(slurm, l
     job = submit_training(slurm, latents, out := tmp_path / "run", steps=8)
     wait_until(slurm, job, JobState="COMPLETED", Restarts="0")
     train(latents, tmp_path / "one", TRAIN)
-    assert metric(out) == pytest.approx(metric(tmp_path / "one"), rel=1e-4) and read_settings(out).step == 8
+    assert metric(out) == pytest.approx(metric(tmp_path / "one"), rel=1e-4) and spec_of(out).step == 8
     assert len(list(out.glob("checkpoints/step_*8/*.safetensors"))) == 2
 
     job = submit_training(slurm, latents, out, "--time=2 --signal=USR1@60")  # Slurm sends it 0 to 60 s in

@@ -52,4 +52,7 @@ def test_links_lead_somewhere():
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             if anchor:
-                assert anchor in [h.lower().replace(" ", "-") for h in re.findall("^#+ (.*)", path.read_text(), re.M)]
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+                    for heading in re.findall("^#+ (.*)", path.read_text(), re.M)
+                ], (page.name, anchor)

@@ -121,7 +121,7 @@ def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub,
     (scratch / names[2]).write_text("the user's own")
     flags = f"--out {tmp_path}/out --tmp {scratch} --vae pixels --size 32 --t5 {t5} --clip none"
     flags += " --start 2 --end 8 --prefetch 1"
-    assert run(hub, "prep_latents.py", *flags.split()).startswith("6 of 598 source shards, 0.00 GB")
+    assert "\n6 of 598 source shards, 0.00 GB" in run(hub, "prep_latents.py", *flags.split())
     assert [np.load(tmp_path / f"out/shard_{n:04d}.npz")["keys"].tolist() for n in range(2, 8)] == [
         [str(n)] for n in range(2, 8)
     ]

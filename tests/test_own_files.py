@@ -44,7 +44,7 @@ def test_training_on_keeps_the_users_files_in_a_linked_model_folder(latents, tmp
     (tmp_path / "run").mkdir()
     (tmp_path / "run/model").symlink_to(disk)
     with monkeypatch.context() as patched:
-        patched.setattr("common.models.model_writer.FILE_BYTES", 20_000)  # so that there are stale files
+        patched.setattr("common.models.save.FILE_BYTES", 20_000)  # so that there are stale files
         train(latents, tmp_path / "run", "--steps 4 --decay 0")
     assert len(list(disk.glob("model-0*"))) > 1
     train(latents, tmp_path / "run", "--steps 8 --decay 0")

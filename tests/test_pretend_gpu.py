@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from common.runtime.graphs import Graphed, default_capture
-from common.training import objective
+from common.training import text_cache
 from testbed.local_ranks import run_ranks
 from tests.helpers import MICRO, on_pretend_gpu
 
@@ -96,7 +96,7 @@ def test_waits_and_peak_bytes_are_those_of_the_formula():
 
 
 def train_without_uploading_the_batch(folder, flags):
-    objective.on_device = lambda batch, device: batch
+    text_cache.on_device = lambda batch, device: batch
     on_pretend_gpu(folder, [("train_dit", flags)])
 
 

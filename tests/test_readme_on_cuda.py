@@ -56,9 +56,9 @@ def test_photographs_become_a_flux_lora_and_a_picture(count, photos, families, t
     for prepared, short, long, offloaded, three, five, from_host, _ in run_ranks(
         count, on_pretend_gpu, tmp_path, commands
     ):
-        assert extra_waits(short, long) == {"read at common/training/run.py": 2}  # one in each step
+        assert extra_waits(short, long) == {"read at common/runtime/ranks.py": 2}  # one in each step
         assert extra_waits(three, five) == {} and (three.replays, five.replays, from_host.replays) == (2, 4, 0)
-        assert (torch.bfloat16, False) in kinds_of_attention(long, "models/flux.py")
+        assert (torch.bfloat16, False) in kinds_of_attention(long, "families/flux.py")
         assert long.pinned_bytes > 0 and offloaded.pinned_bytes > long.pinned_bytes + 90_000 * 2 / count
         assert from_host.pinned_bytes > 90_000 * 2 and prepared.waits
     assert metric(tmp_path / "offloaded") == pytest.approx(metric(tmp_path / "short"), rel=0.01)
@@ -91,7 +91,7 @@ def test_a_dit_is_trained_from_scratch_and_sampled(count, photos, t5, vae, tmp_p
         *[export] * (count == 1),
     ]
     for prepared, short, long, four, six, *_ in run_ranks(count, on_pretend_gpu, tmp_path, commands):
-        assert extra_waits(short, long) == {"read at common/training/run.py": 2}
+        assert extra_waits(short, long) == {"read at common/runtime/ranks.py": 2}
         assert extra_waits(four, six) == {} and (four.replays, six.replays) == (3, 5)
         assert prepared.pinned_bytes > 0 and long.pinned_bytes > 0
         masked = [call for call in long.attention if call.masked and "dit_block" in call.caller]

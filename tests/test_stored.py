@@ -13,10 +13,10 @@ import prep_latents
 import sample_dit
 import train_dit
 from common.data.dataset import Dataset
-from common.models.descriptions import read_settings
-from common.models.dit_files import Weights
+from common.models.load import open_model
+from common.models.weights import Weights
 from common.trt.engines import Engine
-from tests.helpers import ROOT, call, metric, picture, pngs, refusal, train
+from tests.helpers import ROOT, call, metric, picture, pngs, refusal, spec_of, train
 
 V1 = ROOT / "tests/stored/v1"
 V2, V3 = V1.with_name("v2"), V1.with_name("v3")
@@ -63,15 +63,17 @@ def test_a_fine_tune_begun_with_version_2_keeps_the_shift_that_it_had(tmp_path):
 
 def test_version_2_shards_and_a_fine_tuned_joyais_settings_open_whole():
     dataset, stored, everyone = Dataset(V3 / "latents"), np.load(V3 / "latents/shard_0000.npz"), np.arange(3)
-    assert (dataset.settings.template, dataset.settings.t5_len) == ("joyai", 2048)
+    assert (dataset.settings.text_family, dataset.settings.t5_len) == ("joyai", 2048)
     assert dataset.captions(everyone) == ["a", "an the", "the of and"]
     assert np.array_equal(dataset.read(everyone, ["latents"])["latents"][:, :, 0], stored["latents"])
-    assert read_settings(V3 / "joyai").items() >= json.loads((V3 / "joyai/config.json").read_text())["pipeline"].items()
+    assert (
+        spec_of(V3 / "joyai").stored().items() >= json.loads((V3 / "joyai/config.json").read_text())["pipeline"].items()
+    )
 
 
 def test_a_version_1_engine_record_still_fits_its_model():
-    record, weights = json.loads((V1 / "engines/dit.json").read_text()), Weights(V1 / "run")
-    assert record["source_hash"] == weights.digest(weights.config())
+    record, model = json.loads((V1 / "engines/dit.json").read_text()), open_model(V1 / "run")
+    assert record["source_hash"] == model.digest()
     with pytest.raises(ValueError, match="--height 16:16:32"):
         Engine(record).admit(batch=1, frames=1, height=32, width=16, text_len=8)
 

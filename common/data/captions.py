@@ -10,28 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ..defaults import CAPTION_FIELDS
 from ..files import NotText, decode_text, parse_nested, refuse_nul
 from ..media.pictures import Unusable
-from .fields import CAPTION_FIELDS, EDIT_FIELDS, caption_of
+from .fields import EDIT_FIELDS, caption_of
 from .members import FROM_FOLDER, FROM_TEMPLATE, LACKS_FIELD, OTHER_ENCODING, Member, Skip, suffix
 from .table_index import TableIndex
 
 MAX_CAPTION_CHARS = 16_384
 MAX_SIDECAR_BYTES = 1 << 20
 CAPTION_SUFFIXES = ("txt", "caption", "json")
-PLACEHOLDERS = ("folder", "name", "caption")
 KOHYA_FOLDER = re.compile(r"([1-9][0-9]{0,2})_(.*[^\W\d_].*)")  # not 001_dog, 2024_holiday or 12_25
 
 
 def text_suffix(name: str) -> str:
     """WebDataset may compress any field: 0.txt.gz."""
     return suffix(name.lower().removesuffix(".gz"))
-
-
-def check_template(template: str) -> None:
-    for _, name, style, conversion in string.Formatter().parse(template):
-        if name is not None and (name not in PLACEHOLDERS or style or conversion):
-            raise ValueError(f"{{{name}}} is not {{folder}}, {{name}} or {{caption}}")
 
 
 @dataclass(frozen=True)

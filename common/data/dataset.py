@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from ..console import log, warn
+from ..defaults import DEFAULT_T5, DEFAULT_VAE
 from ..errors import UserError
-from ..models.encoders import DEFAULT_T5
-from ..models.settings import Settings, made_differently, upgrade
-from ..models.vae import DEFAULT_VAE
+from ..models.spec import ModelSpec, made_differently
 from .index import list_shards
 from .mix import DataSet, read_sets
 from .open_files import READERS, readers
@@ -26,22 +25,23 @@ from .shards import Array, Shard
 Piece = tuple[list[int], dict[str, np.ndarray]]  # places in a batch, and their rows
 
 # What a shard with only the four arrays is taken for.
-BARE = Settings(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
+BARE = ModelSpec(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
 LATENTS = ("vae", "vae_config", "vae_digest", "channels", "spatial", "temporal", "patch")
 TEXT = ("t5", "t5_len", "template", "clip", "clip_len")
+STORED_NAMES = dict(zip(BARE.stored(), vars(BARE)))  # a key in a shard's settings -> the field of the spec
 
 
-def _settings(recorded: dict[str, Any], arrays: dict[str, Array]) -> Settings:
-    settings = BARE.but(**{key: value for key, value in upgrade(recorded).items() if key in BARE})
-    return settings.but(
+def _settings(recorded: dict[str, Any], arrays: dict[str, Array]) -> ModelSpec:
+    settings = BARE.replace(**{name: recorded[key] for key, name in STORED_NAMES.items() if key in recorded})
+    return settings.replace(
         channels=arrays["latents"].shape[1],
-        t5_len=settings.t5_len if settings.template else arrays["t5_ids"].shape[1],  # a template's rows are unpadded
+        t5_len=settings.t5_len if settings.text_family else arrays["t5_ids"].shape[1],  # a template's rows are unpadded
         clip_len=arrays["clip_ids"].shape[1] if "clip_ids" in arrays else 0,
         dino_dim=arrays["dino"].shape[-1] if "dino" in arrays else 0,
     )
 
 
-def _folder_settings(shards: Sequence[Shard]) -> Settings:
+def _folder_settings(shards: Sequence[Shard]) -> ModelSpec:
     """Shards without a record take that of the ones with which prep continued them."""
     continued: dict[str, Any] = next((shard.meta["settings"] for shard in shards if shard.meta.get("beside_plain")), {})
     first = None
@@ -49,26 +49,26 @@ def _folder_settings(shards: Sequence[Shard]) -> Settings:
         for arrays in shard.groups.values():
             settings = _settings(shard.meta.get("settings", continued), arrays)
             first = first or settings
-            if changed := made_differently(first, settings):
+            if changed := made_differently(first.stored(), settings.stored()):
                 raise UserError(f"{shard.path} was not made like {shards[0].path.name} ({changed}): keep them apart")
             first = first if first.vae_digest else settings
     assert first
     return first
 
 
-def _joint_settings(folders: dict[Path, Settings], captioned: bool) -> Settings:
+def _joint_settings(folders: dict[Path, ModelSpec], captioned: bool) -> ModelSpec:
     """The first folder's. Captions are tokenised anew, so only token ids without them must agree."""
     (first_folder, first), *others = folders.items()
     needed = LATENTS if captioned else LATENTS + TEXT
     for folder, settings in others:
-        ours, theirs = ({key: each[key] for key in needed} for each in (first, settings))
+        ours, theirs = ({key: each.stored()[key] for key in needed} for each in (first, settings))
         if changed := made_differently(ours, theirs):
             raise UserError(f"{folder} was not made like {first_folder} ({changed}): make it again with those flags")
-        first = first.but(vae_digest=first.vae_digest or settings.vae_digest)
+        first = first.replace(vae_digest=first.vae_digest or settings.vae_digest)
     if any((settings.dino, settings.dino_dim) != (first.dino, first.dino_dim) for _, settings in others):
         warn("the sets don't all have the same --dino features, so none are used")
-        first = first.but(dino=None, dino_dim=0)
-    if any(settings[key] != first[key] for _, settings in others for key in TEXT):
+        first = first.replace(dino=None, dino_dim=0)
+    if any(settings.stored()[key] != first.stored()[key] for _, settings in others for key in TEXT):
         log(f"the sets' tokenizers or text lengths differ: those of {first_folder} are the default")
     return first
 
@@ -125,7 +125,7 @@ class Dataset:
         self.edits = paired.pop()  # each sample has a reference picture
         self.captioned = all(shard.has_captions(group) for shard, group in self._groups)
         settings = _joint_settings({inner: _folder_settings(own) for inner, own in by_folder.items()}, self.captioned)
-        self.settings: Settings = settings.but(fps=_usual_rate(shards))
+        self.settings: ModelSpec = settings.replace(fps=_usual_rate(shards))
         self.buckets = self._find_buckets()
         self._repeats = self._read_repeats()
         self.fingerprint = self._fingerprint()

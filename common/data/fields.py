@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-CAPTION_FIELDS = ("caption", "text", "txt", "prompt")
+from ..defaults import CAPTION_FIELDS
+
 EDIT_FIELDS = ("instruction", "edit_prompt", *CAPTION_FIELDS)
 FILE_FIELDS = (
     *("file_name", "filename", "file", "image", "video", "path"),

@@ -19,7 +19,7 @@ from .mix import SHARDS
 from .open_files import allow_open_files, readers, stamp
 from .shards import REMAKE, Shard, check_shapes, is_sound, read_contents
 
-HEADERS = "headers-2.json.gz"  # only a cache: another layout takes another name
+HEADERS = "headers-3.json.gz"  # only a cache: another layout takes another name
 Contents = dict[str, Any]
 
 

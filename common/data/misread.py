@@ -18,7 +18,7 @@ GARBLED = re.compile("[\x80-\xff]{3}")  # as Cyrillic or Chinese is, if it is re
 
 def why_misread(path: Path, meta: dict[str, Any]) -> str | None:
     """Returns the reason to doubt a shard, from its report and, where that is too old to tell, its captions."""
-    if "index" not in meta or meta.get("caption_rules", 1) >= CAPTION_RULES:
+    if "index" not in meta or meta["caption_rules"] >= CAPTION_RULES:
         return None
     report: dict[str, Any] = {}
     with contextlib.suppress(FileNotFoundError, UserError):

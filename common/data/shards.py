@@ -1,4 +1,4 @@
-"""Reading a latent shard: an .npz that describes itself. docs/prep.md has the format."""
+"""Reading a latent shard: an .npz that describes itself. docs/formats.md has the format."""
 
 import collections
 import errno
@@ -15,6 +15,7 @@ from numpy.lib import format as npy
 
 from ..errors import UserError, one_line
 from ..files import check_version, parse_nested
+from ..models.migrations import upgrade_shard_meta
 from .open_files import KeptFile, OpenFile, stamp
 
 FORMAT_VERSION = 2
@@ -80,7 +81,7 @@ def read_contents(path: Path, arrays: bool = True) -> dict[str, Any]:
             for info in archive.infolist():
                 if info.filename == "meta.npy" and info.compress_type == zipfile.ZIP_STORED:
                     end = _seek_to_data(file, info)
-                    contents["meta"] = dict(parse_nested(npy.read_array(file, allow_pickle=False).item()))
+                    contents["meta"] = upgrade_shard_meta(parse_nested(npy.read_array(file, allow_pickle=False).item()))
                     contents["checksums"] = [file.tell(), end]
                 elif arrays and (header := _read_array_header(file, info)):
                     contents["arrays"][info.filename.removesuffix(".npy")] = header

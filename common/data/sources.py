@@ -23,8 +23,6 @@ from .pairing import pair, source_label
 from .patterns import expand_braces
 from .zips import walk_zip
 
-DEFAULT_SOURCE = "hf://datasets/undefined443/cc12m-wds-coco-recaptioned/cc12m-coco-{0000..0597}.tar"
-
 
 @dataclass
 class SourceShard(abc.ABC):

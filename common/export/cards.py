@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from ..cli import dtype_name
-from ..models import hub, joyai
-from ..models.encoders import T5_KINDS, text_config
-from ..sampling.stock_flow import make_flow
+from ..models import hub
+from ..models.text import T5_KINDS, text_config
+from ..runtime.devices import dtype_name
+from ..sampling.flow import Flow
 from .folders import Exported
 
 START = """\
@@ -58,32 +58,22 @@ x = x / scale + mean
 x = {call}"""
 
 
-def _pipeline_code(model: Exported) -> str:
-    settings = model.settings
-    frames, height, width = settings.shape
-    steps = settings.usual_steps
-    arguments = {"height": height, "width": width, "num_inference_steps": steps}
-    arguments["true_cfg_scale" if settings.guidance_rule == "patch-norm" else "guidance_scale"] = (
-        settings.usual_guidance
+def _pipeline_code(exported: Exported) -> str:
+    family, spec = exported.model.family, exported.model.spec
+    _, height, width = spec.shape
+    arguments = {"height": height, "width": width, "num_inference_steps": spec.usual_steps} | family.call_arguments(
+        spec
     )
-    if settings.negative_prompt:
-        arguments["negative_prompt"] = settings.negative_prompt
-    if settings.template == joyai.TEMPLATE:  # the original's schedule, which the scheduler would shift twice
-        arguments["sigmas"] = [round(1 - step / steps, 6) for step in range(steps)]
-    else:
-        arguments["max_sequence_length"] = settings.t5_len
     save = 'result.images[0].save("picture.png")\n'
-    if model.weights.family and model.weights.family.clips:
-        arguments |= {"num_frames": frames, "output_type": "pil"}
+    if "num_frames" in arguments:
         save = 'result.frames[0][0].save("picture.png")  # diffusers.utils.export_to_video takes them all\n'
     listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    wide_vae = model.weights.family and model.weights.family.vae_in_fp32
-    dtypes = '{"default": dtype, "vae": torch.float32}' if wide_vae else "dtype"
-    return PIPELINE.format(pipeline=model.pipeline, dtypes=dtypes, arguments=listed) + save
+    dtypes = '{"default": dtype, "vae": torch.float32}' if family.vae_in_fp32 else "dtype"
+    return PIPELINE.format(pipeline=exported.pipeline, dtypes=dtypes, arguments=listed) + save
 
 
-def _decode_code(model: Exported) -> str:
-    vae = model.vae
+def _decode_code(exported: Exported) -> str:
+    vae = exported.vae
     if vae.model is None:
         return ""
     frames = "x[0].transpose(0, 1)" if vae.fold == 1 else f"torch.pixel_shuffle(x[0].transpose(0, 1), {vae.fold})"
@@ -92,50 +82,50 @@ def _decode_code(model: Exported) -> str:
     return DECODE.format(kind=vae.kind, mean=mean, scale=scale, call=call)
 
 
-def _loop_code(model: Exported) -> str:
-    settings, config = model.settings, model.config
-    latent = model.vae.latent_shape(*settings.shape)
-    is_t5 = text_config(str(settings.t5)).model_type in T5_KINDS
+def _loop_code(exported: Exported) -> str:
+    spec, config = exported.model.spec, exported.model.own_dit()
+    latent = exported.vae.latent_shape(*spec.shape)
+    is_t5 = text_config(str(spec.t5)).model_type in T5_KINDS
     spare = config.in_channels - config.out_channels
     return LOOP.format(
-        transformer=model.transformer,
+        transformer=exported.transformer,
         encoder="AutoModelForTextEncoding" if is_t5 else "AutoModel",
         trim="" if is_t5 else 'getattr(encoder, "language_model", encoder).norm = torch.nn.Identity()\n',
-        length=settings.t5_len,
+        length=spec.t5_len,
         latent=latent,
-        steps=settings.usual_steps,
-        shift=make_flow(config, settings).shift_at(latent[1:]),
+        steps=spec.usual_steps,
+        shift=Flow(exported.model.family, config, spec).shift_at(latent[1:]),
         inputs=f"torch.nn.functional.pad(x, (0, 0, 0, 0, 0, 0, 0, {spare}))" if spare else "x",
-        guidance=settings.usual_guidance,
+        guidance=spec.usual_guidance,
         velocity="(x - output) / sigma" if config.prediction == "clean" else "output",
-        decode=_decode_code(model),
+        decode=_decode_code(exported),
     )
 
 
-def _origin(model: Exported) -> str | None:
+def _origin(exported: Exported) -> str | None:
     """The repository that its VAE is a part of. Local paths stay out of a card, which is made to be published."""
-    repository = str(model.settings.vae).rpartition("/")[0]
-    return repository if model.pipeline and hub.is_repository(repository) else None
+    repository = str(exported.model.spec.vae).rpartition("/")[0]
+    return repository if exported.pipeline and hub.is_repository(repository) else None
 
 
-def write_card(folder: Path, name: str, model: Exported) -> None:
-    settings = model.settings
-    frames, height, width = settings.shape
-    origin = _origin(model)
+def write_card(folder: Path, name: str, exported: Exported) -> None:
+    spec = exported.model.spec
+    frames, height, width = spec.shape
+    origin = _origin(exported)
     header = {"library_name": "diffusers", "pipeline_tag": "text-to-video" if frames > 1 else "text-to-image"}
     header |= {"base_model": origin} if origin else {}
     facts = {
-        "Transformer": f"`{model.transformer}`, in {dtype_name(model.dtype)}",
-        "Pipeline": f"`{model.pipeline}`"
-        if model.pipeline
+        "Transformer": f"`{exported.transformer}`, in {dtype_name(exported.dtype)}",
+        "Pipeline": f"`{exported.pipeline}`"
+        if exported.pipeline
         else "None in diffusers: the code below is the whole sampler",
         "Size": f"{width} x {height}" + (f", {frames} frames" if frames > 1 else ""),
-        "Training steps": settings.step,
-        "LoRAs merged": len(model.weights.lora_digests),
+        "Training steps": spec.step,
+        "LoRAs merged": len(exported.model.weights.lora_digests),
     }
     # A pipeline runs all its parts in one precision, and text encoders overflow fp16.
-    dtype = torch.bfloat16 if model.pipeline and model.dtype == torch.float16 else model.dtype
-    code = START.format(folder=name, dtype=dtype) + (_pipeline_code if model.pipeline else _loop_code)(model)
+    dtype = torch.bfloat16 if exported.pipeline and exported.dtype == torch.float16 else exported.dtype
+    code = START.format(folder=name, dtype=dtype) + (_pipeline_code if exported.pipeline else _loop_code)(exported)
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items()),

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..models.dit import DiT, Embedded, key_bias
-from ..models.joyai import BUCKET_PIXELS
 from ..sdxl.layers import Layers, decode
 from ..sdxl.unet import UNet, text_keys_and_values, transformer_blocks
 from ..sparse import patch_grid
@@ -46,12 +45,12 @@ def _editing(model: DiT, *inputs: Tensor) -> Tensor:
     return model(*own, blocks=blocks)
 
 
-def _reference_inputs(model: DiT, ranges: dict[str, Span], spatial: int) -> dict[str, list[int | Axis]]:
-    """Edit's reference has the result's size, and each of Edit-Plus's a bucket's."""
+def _reference_inputs(model: DiT, ranges: dict[str, Span], spatial: int, pixels: int) -> dict[str, list[int | Axis]]:
+    """Returns the references' inputs. Each reference has the result's size, or at most so many `pixels`."""
     config, count = model.config, ranges["references"]
     per_token = spatial**2 * math.prod(config.patch_size[1:])
     usual = ranges["height"].opt * ranges["width"].opt // per_token
-    most = max(ranges["height"].max * ranges["width"].max, BUCKET_PIXELS) // per_token
+    most = max(ranges["height"].max * ranges["width"].max, pixels) // per_token
     tokens = Axis("reference_tokens", Span(1, count.opt * usual, count.max * most))
     return {
         "reference_patches": [1, tokens, config.out_channels * math.prod(config.patch_size)],
@@ -60,7 +59,7 @@ def _reference_inputs(model: DiT, ranges: dict[str, Span], spatial: int) -> dict
     }
 
 
-def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int) -> Export:
+def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int, reference_pixels: int = 0) -> Export:
     config, rows, text = model.config, _rows(ranges["batch"]), Axis("text_len", ranges["text_len"])
     pt, ph, pw = config.patch_size
     latent_frames = Span(*(1 + (n - 1) // temporal for n in ranges["frames"]))
@@ -79,7 +78,7 @@ def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int)
     }
     inputs |= {"pooled": [rows, config.pooled_dim]} if config.pooled_dim else {}
     edits = "references" in ranges
-    inputs |= _reference_inputs(model, ranges, spatial) if edits else {}
+    inputs |= _reference_inputs(model, ranges, spatial, reference_pixels) if edits else {}
 
     def attention(units: dict[str, int]) -> int:
         tokens = math.prod(patch_grid(export.shape("latents", units)[2:], config.patch_size)) + units["text_len"]

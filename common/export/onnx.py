@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..cli import dtype_name
 from ..console import log
 from ..errors import UserError, one_line, require
 from ..files import atomic_folder
+from ..runtime.devices import dtype_name
 from ..trt.engines import TOLERANCE, OnnxEngine, relative_error
 from ..trt.ranges import POINTS, Span, describe_interface, read_graph
 from ..trt.records import FORMAT_VERSION, record_path

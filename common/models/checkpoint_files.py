@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..files import read_json, sync
+from .migrations import upgrade_checkpoint
 
 STATE = "state.json"
 AVERAGE = "ema.dit."
@@ -23,26 +24,16 @@ def is_checkpoint(path: Path) -> bool:
     return (path / STATE).is_file()
 
 
+def read_state(path: Path) -> dict[str, Any]:
+    """Returns a checkpoint's state.json, in today's format."""
+    return upgrade_checkpoint(read_json(path / STATE), path)
+
+
 def checkpoint_record(path: Path) -> dict[str, Any]:
-    """What config.json would hold, had the run ended there."""
-    state = read_json(path / STATE)
-    if "model" in state:
-        record = state["model"]
-        return record | {
-            "format_version": state["format_version"],
-            "pipeline": record["pipeline"] | {"step": state["step"]},
-        }
-    # Older checkpoints have only the DiT's shape, among what identifies the run.
-    finished = path.parent.parent / "model/config.json"
-    if finished.exists():
-        record = read_json(finished)
-        return record | {"pipeline": record["pipeline"] | {"step": state["step"]}}
-    pipeline = {
-        "shift": state["identity"].get("shift"),
-        "least_shift": state.get("least_shift", 1.0),
-        "step": state["step"],
-    }
-    return state["identity"] | {"pipeline": pipeline}
+    """Returns what config.json would hold, had the run ended at this checkpoint."""
+    state = read_state(path)
+    pipeline = state["model"]["pipeline"] | {"step": state["step"]}
+    return state["model"] | {"format_version": state.get("format_version", 1), "pipeline": pipeline}
 
 
 def write_rows(file: Path, pieces: Mapping[str, tuple[int, Tensor]]) -> None:

@@ -28,17 +28,6 @@ LIMITS = {
     "mlp_width_ratio": 64,
 }
 MAX_PATCH = 256
-PRESETS = {
-    name: {"hidden_size": width, "num_attention_heads": heads, "num_layers": layers}
-    for name, (width, heads, layers) in {
-        "tiny": (128, 4, 4),
-        "S": (384, 6, 12),
-        "B": (768, 12, 12),
-        "L": (1024, 16, 24),
-        "XL": (1152, 9, 28),
-        "16B": (4096, 32, 40),
-    }.items()
-}
 
 
 @dataclass

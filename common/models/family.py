@@ -1,69 +1,405 @@
-"""All that the trainer knows about a kind of model. `dit_family` and `stock_family` make the records."""
+"""All that the scripts know about a kind of model. Each file in `families/` overrides what sets its own apart.
 
+The defaults suit a model that runs as diffusers' own class, and is a usual rectified flow: its time is sigma, it
+predicts noise minus picture, and its guidance is negative + scale * (positive - negative).
+"""
+
+import functools
+import inspect
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
-from .encoders import TextEncoder
-from .settings import Settings
+from ..errors import UserError
+from ..files import read_json
+from .lora import OriginalNames
+from .sequence_parallel import WHOLE, Share
+from .spec import ModelSpec
+from .text import Condition, PipelineEncoder, TextEncoder, text_width
+from .tokens import Tokenizer
+from .weights import Weights
+
+EULER = "FlowMatchEulerDiscreteScheduler"
+MULTISTEP = ("UniPCMultistepScheduler", "DPMSolverMultistepScheduler")
+SCHEDULER_FILE = "scheduler/scheduler_config.json"
+Size = Sequence[int]  # (height, width), in pixels
 
 
 class Config(Protocol):
-    """A family's own dataclass. All of its fields must be the same for a run to resume."""
+    """A transformer's shape, as a dataclass. All of its fields must be the same for a run to resume."""
 
     hidden_size: int
+    out_channels: int
+    text_dim: int
+    pooled_dim: int
     patch_size: tuple[int, ...]
     prediction: str  # "velocity" or "clean"
 
+    @property
+    def route(self) -> range:
+        """Returns the blocks that --token-drop may skip."""
+
     def flops(self, tokens: int, text: int, kept: int | None = None) -> float:
-        """Of one sample's forward pass."""
+        """Returns the operations in one sample's forward pass."""
 
     def saved_widths(self) -> float:
-        """How many times `hidden_size` values a block keeps of each token for the backward pass."""
+        """Returns how many times `hidden_size` values a block keeps of each token for the backward pass."""
 
 
-class Request(NamedTuple):
-    """What the flags ask of the model."""
+class Sized(Protocol):
+    """A picture, or what is known of one."""
 
-    init: str | None  # the weights to start from
-    shape: str | None  # a preset or a config file
-    pooled: bool = False
-    token_drop: bool = False
-    local_start: bool = False
+    @property
+    def height(self) -> int: ...
+    @property
+    def width(self) -> int: ...
 
 
-@dataclass(frozen=True)
+@dataclass
+class DiffusersConfig:
+    """The `Config` of one of diffusers' classes. Checkpoints and digests hold these fields' names."""
+
+    family: str
+    fields: dict[str, Any]  # the class's arguments
+    hidden_size: int
+    layers: int
+    out_channels: int
+    text_dim: int
+    pooled_dim: int = 0
+    mlp_ratio: float = 4.0
+    patch_size: tuple[int, ...] = (1, 2, 2)
+    prediction: str = "velocity"
+    route: ClassVar[range] = range(0)
+
+    def flops(self, tokens: int, text: int, kept: int | None = None) -> float:
+        """Counts as if text and picture met in one attention, which cross-attention comes near."""
+        width, both = self.hidden_size, tokens + text
+        return self.layers * (2 * (4 + 2 * self.mlp_ratio) * width**2 * both + 4 * width * both**2)
+
+    def saved_widths(self) -> float:
+        return 13 + 2 * self.mlp_ratio
+
+
 class Family:
-    # (request, the data's settings or None in a dry run without data) -> a Config. It refuses what doesn't fit.
-    configure: Callable[[Request, Settings | None], Any]
-    # (config) -> the model, which is made on the meta device
-    build: Callable[[Any], nn.Module]
-    # (model) -> the layers that are sharded, recomputed and compiled one by one, and whose matrices take Muon.
-    # Each takes the picture's tokens and the text's as its first two arguments.
-    blocks: Callable[[Any], Sequence[nn.Module]]
-    # (model, init or None, seed, device) fills this rank's rows of the weights
-    load: Callable[[Any, str | None, int, torch.device], None]
-    # (init) -> what those weights say about their VAE, text encoding and shift
-    read_settings: Callable[[str], Settings]
-    # (init) -> a short text that tells those weights from others
-    fingerprint: Callable[[str], str]
-    # (settings, config, device, dtype)
-    load_text_encoder: Callable[[Settings, Any, torch.device, torch.dtype], TextEncoder]
-    # (model, latents, timestep = 1000 * sigma, *what the text encoder gives) -> the prediction, shaped as the latents.
-    # --token-drop adds `keep`, and --repa adds `features`, as in DiT.forward.
-    predict: Callable[..., Any]
-    # (folder, config, sharded tensors by name, settings); all ranks call it
-    save: Callable[[Path, Any, Mapping[str, Tensor], Settings], None]
-    # (config) -> what config.json holds of it
-    record: Callable[[Any], dict[str, Any]] = asdict
-    # (model) puts Triton kernels into its blocks
-    fuse: Callable[[Any], None] | None = None
-    # (model, seed, device) fills the weights as `load` does without init, but better. Returns parts of the names of
-    # those that must learn slowly.
-    start_locally: Callable[[Any, int, torch.device], Sequence[str]] | None = None
-    packs: bool = False  # whether `predict` takes `text_runs`
-    aligns: bool = True  # whether `predict` takes `features`
+    name: str  # as shards and models store it
+    title: str  # as the manual spells it
+    pipelines: Sequence[str] = ()  # diffusers' classes
+    transformer: str
+    denoisers: Sequence[str] = ("transformer",)  # their folders in a pipeline
+    encoders: ClassVar[Mapping[str, str]] = {"t5": "text_encoder"}  # a field of the spec -> its folder
+    block_lists: Sequence[str]  # the transformer's attributes that hold its blocks
+    output_weight = "proj_out.weight"
+    unused_layers: str | None = None  # a pattern for those of the last block on which no output depends
+    unsupported: Sequence[str] = ()  # entries of model_index.json or the config that mark a relative
+    training_flags: Sequence[str] = ()  # which of --model, --pooled-clip, --token-drop, --repa, --fused-kernels apply
+    draws_clips = False
+    reads_padding = False  # it was trained to attend to its text's padding, so that is never masked or cut
+    packs_text = False  # `predict` takes `text_runs`
+    vae_in_fp32 = False  # as its model card loads it
+    patch_side = 2  # to which `predict` pads the latents
+    original_names: OriginalNames = ()
+    lora_in_original_names = False  # where ComfyUI knows no others
+
+    # Recognising a model, and its defaults.
+
+    def has_weights(self, record: Mapping[str, Any], spec: ModelSpec) -> bool:
+        """Returns whether a transformer with this config.json and spec is of this family."""
+        return record.get("_class_name") == self.transformer
+
+    def matches(self, root: Path, index: Mapping[str, Any]) -> bool:
+        """Returns whether the folder, whose model_index.json is `index`, is a pipeline of this family."""
+        return index.get("_class_name") in self.pipelines
+
+    def describe(self, root: Path, index: Mapping[str, Any], name: str) -> dict[str, Any]:
+        """Returns the stored spec of the pipeline in `root`, with its parts named under `name`."""
+        record = read_json(root / self.denoisers[0] / "config.json")
+        if record.get("quantization_config"):
+            raise UserError(f"'{name}' is quantised, which can't be run: give the model in its own precision")
+        fields = self._fields(record)
+        for key in self.unsupported:
+            if index.get(key) or fields.get(key):
+                raise UserError(f"'{name}' has {key}, so it is a relative of {self.title} that can't be run")
+        parts = {field: f"{name}/{folder}" for field, folder in {"vae": "vae", **self.encoders}.items()}
+        scheduler = _read_scheduler(root / SCHEDULER_FILE)
+        return self.defaults(fields, index, scheduler) | parts | {"template": self.name, "scheduler": scheduler}
+
+    def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
+        """Returns the pipeline's steps, guidance and text length, as fields of the spec."""
+        raise NotImplementedError
+
+    def claim_bare_weights(self, name: str, spec: ModelSpec) -> ModelSpec | None:
+        """Returns the spec to assume for weights that store none, if the encoders in `spec` point to this family."""
+        return None
+
+    # The transformer.
+
+    def _fields(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the class's arguments, with its defaults for those that the config leaves out."""
+        import diffusers
+
+        parameters = inspect.signature(getattr(diffusers, self.transformer)).parameters
+        return {name: record.get(name, parameter.default) for name, parameter in parameters.items()}
+
+    def sizes(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the fields of `DiffusersConfig` from `hidden_size` on."""
+        raise NotImplementedError
+
+    def config_of(self, record: Mapping[str, Any]) -> DiffusersConfig:
+        fields = self._fields(record)
+        return DiffusersConfig(self.name, fields, **self.sizes(fields))
+
+    def read_config(self, record: Mapping[str, Any], weights: Callable[[], Weights], changes: str | None) -> Config:
+        """Returns a stored model's config. `weights` may fetch them. `changes` is a preset or a JSON file."""
+        if changes:
+            raise UserError(f"the config '{changes}' does not apply to {self.title}: leave it out")
+        return self.config_of(record)
+
+    def new_config(
+        self, shape: str | None, spec: ModelSpec | None, widths: dict[str, int], local_start: bool
+    ) -> Config:
+        """Returns the config of a model to train from scratch. `widths` has the data's text_dim and any pooled_dim."""
+        raise UserError(f"{self.title} can't be trained from scratch: give --init")
+
+    def store_config(self, config: Any) -> dict[str, Any]:
+        """Returns what config.json holds of the config."""
+        return {"_class_name": self.transformer, **config.fields}
+
+    def check_spec(self, name: str, config: Config, spec: ModelSpec) -> None:
+        """Refuses a model that can't be run with this spec."""
+        if spec.text_family != self.name or not spec.scheduler:
+            raise UserError(f"'{name}' lacks its pipeline's files: give the whole folder, with model_index.json")
+
+    def check_frames(self, frames: int) -> None:
+        if frames > 1 and not self.draws_clips:
+            raise UserError(f"{self.title} knows only pictures, and these are clips of {frames} frames")
+
+    def build(self, config: Any) -> nn.Module:
+        """Returns the model with its weights on the meta device, and with `forward` as its forward pass."""
+        import diffusers
+        from accelerate import init_empty_weights
+
+        with torch.device("cpu"), init_empty_weights(include_buffers=False):  # no file has the tables of positions
+            model = getattr(diffusers, self.transformer)(**config.fields)
+        for name, parameter in self.blocks(model)[-1].named_parameters():
+            if self.unused_layers and re.match(self.unused_layers, name):
+                parameter.requires_grad_(False)
+        model.forward = functools.partial(self._cast_and_forward, model)  # so that FSDP's hooks run around ours
+        return model
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """Returns the layers that are sharded, recomputed and compiled one by one, and whose matrices take Muon."""
+        return [block for name in self.block_lists for block in getattr(model, name)]
+
+    def initialise(self, model: nn.Module, seed: int, device: torch.device, local_start: bool) -> Sequence[str]:
+        """Fills a new model's weights. Returns parts of the names of those that must learn slowly."""
+        raise NotImplementedError
+
+    def fuse_kernels(self, model: nn.Module) -> None:
+        """Puts Triton kernels into the blocks."""
+        raise NotImplementedError
+
+    # The prediction.
+
+    def predict(
+        self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share = WHOLE, **options: Any
+    ) -> Any:
+        """Returns the prediction for latents (B, C, T, H, W) of any size and precision. The timestep is 1000 * sigma.
+
+        `options` are those of `DiT.forward`, which only a family with their `training_flags` is given.
+        """
+        height, width = x.shape[3:]
+        padded = F.pad(x, (0, -width % self.patch_side, 0, -height % self.patch_side))
+        return model(padded, timestep, condition, share)[..., :height, :width]
+
+    def _cast_and_forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+        dtype = functools.reduce(getattr, self.output_weight.split("."), model).dtype  # as FSDP has gathered it
+        pooled = None if condition.pooled is None else condition.pooled.to(dtype)
+        condition = replace(condition, text=condition.text.to(dtype), pooled=pooled)
+        return self.forward(model, x.to(dtype), timestep, condition, share)
+
+    def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+        """Returns the velocity, shaped as `x`. `type(model).forward` is diffusers' own forward pass."""
+        raise NotImplementedError
+
+    # The text.
+
+    def text_width(self, spec: ModelSpec) -> int:
+        return text_width(str(spec.t5))
+
+    def takes_encoder(self, name: str) -> bool:
+        """Returns whether this family's text encoding suits an encoder that the user gives in place of prep's."""
+        return False
+
+    def load_tokenizer(self, name: str, length: int) -> Tokenizer:
+        """Returns what counts a text's tokens, and gives shards their ids."""
+        return Tokenizer(name, length)
+
+    def load_text_encoder(
+        self, spec: ModelSpec, pooled: bool, device: torch.device, dtype: torch.dtype, offload: bool = False
+    ) -> TextEncoder:
+        tokenizer = self.load_tokenizer(str(spec.t5), spec.t5_len)
+        encoder = PipelineEncoder(spec, tokenizer, pooled, device, dtype, offload)
+        encoder.join(self.pipelines[0], self.encoders, self.encode)
+        return encoder
+
+    def encode(self, pipe: Any, texts: list[str], length: int, device: torch.device) -> Condition:
+        """Encodes texts with a pipeline that has only its text parts. Any padding is on the right."""
+        raise NotImplementedError
+
+    # The sigmas.
+
+    def _mu(self, scheduler: Mapping[str, Any], tokens: int, steps: int | None) -> float:
+        """Returns the logarithm of a dynamic shift, on the line through two sizes' values. Training has no `steps`."""
+        few, many = scheduler.get("base_image_seq_len", 256), scheduler.get("max_image_seq_len", 4096)
+        low, high = scheduler.get("base_shift", 0.5), scheduler.get("max_shift", 1.15)
+        return low + (high - low) * (tokens - few) / (many - few)
+
+    def shift(self, spec: ModelSpec, tokens: int, steps: int | None) -> float:
+        """Returns the shift of the sigmas for a sample of so many tokens, where the spec fixes none."""
+        scheduler = spec.scheduler or {}
+        if not scheduler.get("use_dynamic_shifting"):
+            return scheduler.get(shift_key(scheduler), 1.0)
+        mu = self._mu(scheduler, tokens, steps)
+        return mu if scheduler.get("time_shift_type") == "linear" else math.exp(mu)
+
+    def given_sigmas(self, steps: int) -> np.ndarray | None:
+        """Returns the sigmas that the pipeline gives an Euler scheduler to shift, if any."""
+        return np.linspace(1, 1 / steps, steps)
+
+    def scheduler(self, spec: ModelSpec, tokens: int, steps: int) -> Any:
+        """Returns the pipeline's scheduler, with its timesteps set."""
+        scheduler = make_scheduler(spec)
+        options: dict[str, Any] = {}
+        if scheduler.config.get("use_dynamic_shifting"):
+            options["mu"] = self._mu(spec.scheduler or {}, tokens, steps)
+        if type(scheduler).__name__ == EULER:
+            options["sigmas"] = self.given_sigmas(steps)
+        with np.errstate(invalid="ignore"):  # see `sigmas`
+            scheduler.set_timesteps(steps, **options)
+        return scheduler
+
+    def sigmas(self, spec: ModelSpec, tokens: int, steps: int) -> Tensor:
+        """Returns steps + 1 sigmas, from 1 to 0."""
+        return self.scheduler(spec, tokens, steps).sigmas.nan_to_num(1.0)  # one step can't reach `shift_terminal`
+
+    # Guidance.
+
+    unguided_scale = 1  # at or below which the prompt's own prediction is taken
+
+    def is_guided(self, spec: ModelSpec, scale: float) -> bool:
+        """Returns whether the negative prompt is run at this scale."""
+        return scale > self.unguided_scale and spec.runs_negative_prompt
+
+    def guide(self, spec: ModelSpec, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
+        return negative + scale * (positive - negative)  # torch.lerp would round differently from diffusers
+
+    def negative_prompt(self, spec: ModelSpec, references: int) -> str:
+        return spec.negative_prompt or ""
+
+    # Editing.
+
+    max_edit_tokens = 0  # of a prompt together with the references that the text encoder sees
+    max_reference_pixels = 0  # of a reference that does not take the result's size
+
+    def check_editing_files(self, spec: ModelSpec) -> None:
+        """Refuses, before the model is loaded, a folder that lacks what only an edit reads."""
+
+    def check_references(self, spec: ModelSpec, count: int) -> None:
+        """Refuses more reference pictures than the model takes."""
+        if count:
+            raise UserError("this model was not trained to edit, or lacks the files that say so: leave out --image")
+
+    def edit_size(self, reference: Sized) -> Size:
+        """Returns the default size of an edit's result."""
+        raise NotImplementedError
+
+    def reference_sizes(self, spec: ModelSpec, references: Sequence[Sized], target: Size) -> list[Size]:
+        """Returns the size at which the model sees each reference."""
+        self.check_references(spec, len(references))
+        return []
+
+    def fit_reference(self, reference: Image.Image, size: Size) -> Image.Image:
+        raise NotImplementedError
+
+    # Other tools' names.
+
+    def lora_name(self, layer: str) -> str:
+        """Returns a layer's name in a LoRA file that both diffusers and ComfyUI read."""
+        for pattern, replacement in self.original_names if self.lora_in_original_names else ():
+            if match := re.fullmatch(pattern, layer):
+                return f"diffusion_model.{match.expand(replacement)}"
+        return f"transformer.{layer}"
+
+    def exported_classes(self, spec: ModelSpec) -> tuple[str | None, str]:
+        """Returns diffusers' pipeline, if it has one for this model, and its transformer."""
+        return self.pipelines[0], self.transformer
+
+    def exported_config(self, config: Any) -> dict[str, Any]:
+        """Returns the arguments of diffusers' transformer."""
+        return config.fields
+
+    def exported_header(self, config: Any) -> dict[str, str]:
+        """Returns the header of the exported weights. accelerate refuses one without a format."""
+        return {"format": "pt"}
+
+    def exported_name(self, parameter: str) -> str:
+        return parameter
+
+    def export_parts(self, spec: ModelSpec, folder: Path) -> dict[str, Any]:
+        """Writes any further parts of the pipeline into `folder`, and returns further entries of model_index.json."""
+        return {}
+
+    def call_arguments(self, spec: ModelSpec) -> dict[str, Any]:
+        """Returns the pipeline's arguments, beside size and steps, with which it draws what sample_dit.py draws."""
+        negative = {"negative_prompt": spec.negative_prompt} if spec.negative_prompt else {}
+        return {"guidance_scale": spec.usual_guidance, **negative, "max_sequence_length": spec.t5_len}
+
+
+def shift_key(scheduler: Mapping[str, Any]) -> str:
+    return "shift" if scheduler.get("_class_name", EULER) == EULER else "flow_shift"
+
+
+def make_scheduler(spec: ModelSpec) -> Any:
+    """Returns diffusers' scheduler for a spec, with the spec's shift if it fixes one."""
+    import diffusers
+
+    config = spec.scheduler or {"_class_name": EULER}
+    fixed = {"use_dynamic_shifting": False, shift_key(config): spec.shift} if spec.shift else {}
+    return getattr(diffusers, config["_class_name"]).from_config(config | fixed)
+
+
+def _read_scheduler(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    kind = config.get("_class_name")
+    if kind != EULER and not (kind in MULTISTEP and config.get("use_flow_sigmas")):
+        cure = f"use {EULER}, or {' or '.join(MULTISTEP)} with use_flow_sigmas"
+        raise UserError(f"{path} names a {kind} that can't be run: {cure}")
+    for key in ("invert_sigmas", "stochastic_sampling"):
+        if config.pop(key, None):
+            raise UserError(f"{path} asks for {key}, which can't be applied: set it to false")
+    return config
+
+
+def pack(x: Tensor) -> Tensor:
+    """Turns latents (B, C, 1, H, W) into tokens (B, H / 2 * W / 2, 4 * C)."""
+    return F.pixel_unshuffle(x.squeeze(2), 2).flatten(2).transpose(1, 2)
+
+
+def unpack(tokens: Tensor, like: Tensor) -> Tensor:
+    """Undoes `pack`."""
+    cells = tokens.transpose(1, 2).unflatten(2, (like.shape[3] // 2, like.shape[4] // 2))
+    return F.pixel_shuffle(cells, 2)[:, :, None]
+
+
+def grid_positions(device: torch.device, *sizes: int) -> Tensor:
+    """Returns the coordinates of every point of a grid, as (points, axes)."""
+    return torch.cartesian_prod(*(torch.arange(size, device=device) for size in sizes))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from . import hub
 
 ORIGINAL_ENCODER = "JoyAI-Image-Und"
 ENCODER_FOLDERS = ("text_encoder", ORIGINAL_ENCODER)  # within a pipeline's folder
+MARKER = re.compile(r"(<\|\w+\|>)")  # a special token in a chat template
 T5_END = 1  # the id of </s> in every T5 vocabulary
 
 
@@ -111,3 +112,46 @@ class Tokenizer:
             return True
         again = self.rows(self.inner.batch_decode(rows, skip_special_tokens=True))
         return 2 * sum(row == other and row[-1:] != [T5_END] for row, other in zip(rows, again)) > len(rows)
+
+
+class ChatTokenizer(Tokenizer):
+    """Puts each text where a chat template has {}. Only the template's markers become special tokens."""
+
+    def __init__(self, name: str, length: int, template: str, dropped: int = 0) -> None:
+        super().__init__(name, length)
+        self.dropped = dropped
+        self._added = self.inner.get_added_vocab()
+        if missing := [marker for marker in MARKER.findall(template) if marker not in self._added]:
+            raise UserError(f"the tokenizer of '{name}' has no {missing[0]}: the model's template needs Qwen's")
+        pieces: list[str] = MARKER.split(template)
+        slot = next(i for i, piece in enumerate(pieces) if "{}" in piece)
+        self._head = self._template_ids(pieces[:slot])
+        self._tail = self._template_ids(pieces[slot + 1 :])
+        self._before, self._after = pieces[slot].split("{}")  # plain text, whose tokens may merge with the prompt's
+
+    @classmethod
+    def with_own_template(cls, name: str, length: int, **options: bool) -> Self:
+        """Returns one with the template that the tokenizer's files hold, for a single message of the user's."""
+        with loading("chat template", name):
+            message = {"role": "user", "content": "{}"}
+            apply = Tokenizer(name, length).inner.apply_chat_template
+            return cls(name, length, apply([message], tokenize=False, add_generation_prompt=True, **options))
+
+    def _plain(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.inner(list(texts), add_special_tokens=False, verbose=False).input_ids
+
+    def _template_ids(self, pieces: Sequence[str]) -> list[int]:
+        rows = [[self._added[piece]] if piece in self._added else self._plain([piece])[0] for piece in pieces]
+        return [token for row in rows for token in row]
+
+    def rows(self, texts: Sequence[str]) -> list[list[int]]:
+        middles = self._plain([self._before + text + self._after for text in texts])
+        return [self._head + middle + self._tail for middle in middles]
+
+    def marker_ids(self, markers: Sequence[str]) -> list[int]:
+        return [self._added[marker] for marker in markers]
+
+    def row_after(self, ids: Sequence[int], text: str) -> list[int]:
+        """Returns the ids of a text that follows other ids, such as pictures', within the template."""
+        before, words = self._plain([self._before, text + self._after])
+        return [*self._head, *before, *ids, *words, *self._tail]

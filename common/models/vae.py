@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import UserError
+from ..runtime.devices import moved
 from ..runtime.hashes import hash_tensors
-from ..runtime.placement import moved
 from .vae_files import load_autoencoder, safe_dtype
 
-DEFAULT_VAE = "madebyollin/sdxl-vae-fp16-fix"
 TILE_ABOVE = 2048 * 2048  # pixels of a frame that one device takes in one piece
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..cli import Flags
 from ..data.captions import CaptionRules
 from ..data.history import report_path, shard_path
 from ..data.lister import Listing
@@ -22,7 +23,6 @@ from ..runtime.workers import Workers
 from .claims import scratch_folder
 from .decoding import Decoder, Facts, Item, decode_all
 from .earlier import EarlierShard
-from .flags import Flags
 from .report import Report, read_report
 
 

@@ -9,20 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import cli
+from ..cli import Flags
 from ..console import is_main, log, progress, warn
 from ..data.members import Skip
 from ..data.shard_writer import ShardWriter
+from ..defaults import DEFAULT_FPS
 from ..errors import UserError, explain
-from ..models.encoders import Teacher, check_text_encoder
-from ..models.settings import DEFAULT_FPS, Settings
-from ..models.tokens import Tokenizer
+from ..models.dino import Teacher
+from ..models.load import load_tokenizer
+from ..models.spec import ModelSpec
+from ..models.text import check_text_encoder
+from ..models.tokens import ChatTokenizer, Tokenizer
 from ..models.vae import VAE
 from ..pixels import psnr, to_float
+from ..runtime.devices import dtype_name, pick_dtype
 from ..sample_logger import SampleLogger
 from ..sparse import patch_grid
 from .batches import Batch
-from .flags import Flags
 from .ledger import Cache
 from .report import Report
 
@@ -33,7 +36,7 @@ LARGEST_BATCH = 128
 
 def wanted_dtype(flags: Flags, device: torch.device) -> torch.dtype:
     """Returns fp16 on a GPU by default, which rounds the latents less than bf16 would."""
-    return cli.pick_dtype(flags.dtype, device, half=torch.float16)
+    return pick_dtype(flags.dtype, device, half=torch.float16)
 
 
 def default_batch(size: int, dtype: torch.dtype) -> int:
@@ -46,14 +49,14 @@ class Encoder:
 
     def __init__(self, flags: Flags, device: torch.device) -> None:
         dtype = wanted_dtype(flags, device)
-        self.t5 = Settings(t5=flags.t5, t5_len=flags.t5_len, template=flags.template).load_tokenizer()
+        self.t5 = load_tokenizer(ModelSpec(t5=flags.t5, t5_len=flags.t5_len, text_family=flags.template))
         check_text_encoder(flags.t5, flags.t5_len)
         self.device = device
         self.vae = VAE.load(flags.vae, device, dtype, flags.vae_config)
         self.vae.latent_shape(flags.frames, flags.size, flags.size)
         vae_dtype = self.vae.model.dtype if self.vae.model else dtype
         if vae_dtype != dtype:
-            log(f"the VAE runs in {cli.dtype_name(vae_dtype)}, since it is not made for {cli.dtype_name(dtype)}")
+            log(f"the VAE runs in {dtype_name(vae_dtype)}, since it is not made for {dtype_name(dtype)}")
         self.batch = flags.batch or default_batch(flags.size, vae_dtype)
         self.clip = None if flags.clip == "none" else Tokenizer(flags.clip, flags.clip_len)
         self.teacher = Teacher(flags.dino, device, dtype) if flags.dino else None
@@ -104,7 +107,7 @@ class Encoder:
         return found
 
     def _tokens(self, captions: list[str], report: Report) -> dict[str, Any]:
-        templated = self.t5.dropped > 0
+        templated = isinstance(self.t5, ChatTokenizer)
         tokens = self.t5(captions, trim=templated)
         rows: dict[str, Any] = {"t5_ids": tokens.ids.astype(np.int32), "t5_mask": tokens.mask.astype(np.int8)}
         if templated:  # its limit is thousands of tokens, so these are padded only to the shard's longest

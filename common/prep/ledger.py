@@ -21,16 +21,11 @@ from ..data.table_index import TableIndex
 from ..errors import UserError
 from ..files import atomic, check_own_lines, read_json, write_json
 from ..media.pictures import PLUG_INS
-from ..models.settings import made_differently, upgrade
+from ..models.migrations import upgrade_spec
+from ..models.spec import made_differently
 from .plain import check_plain_rows, count_plain_rows
 from .report import Report, read_report
 from .summary import SKIPS_FILE, summarise
-
-
-def _reading(meta: dict[str, Any]) -> dict[str, Any]:
-    """The caption flags that a shard was made with. The first releases had one, among the settings."""
-    field = meta["settings"].get("caption_field")
-    return meta.get("reading", {"caption_field": field} if field else {})
 
 
 def _is_worth_another_try(report: Report, source: SourceShard) -> bool:
@@ -68,7 +63,7 @@ class Cache:
 
     def _check_settings(self, found: dict[str, Any]) -> None:
         free = {"caption_field": None}
-        if changed := made_differently(upgrade(found) | free, upgrade(self.settings) | free):
+        if changed := made_differently(found | free, self.settings | free):
             raise UserError(f"{self.out} was made with other settings ({changed}): restore them, or use another --out")
 
     def _check_reading(self, found: dict[str, Any]) -> None:
@@ -99,7 +94,7 @@ class Cache:
             return meta is not None
         if not report.samples:
             return (report.reading or {}) == self.reading and not self.shard_path(index).exists()
-        if not meta or meta["fingerprint"] != source.fingerprint or _reading(meta) != self.reading:
+        if not meta or meta["fingerprint"] != source.fingerprint or meta["reading"] != self.reading:
             return False
         return meta.get("samples", report.samples) == report.samples and not why_misread(self.shard_path(index), meta)
 
@@ -158,7 +153,7 @@ class Cache:
                 continue
             if meta:
                 self._check_settings(meta["settings"])
-                self._check_reading(_reading(meta))
+                self._check_reading(meta["reading"])
             known = meta or self._adopt(path, sources, channels)
             self._check_origin(path, known, sources, wanted)
             metas[known["index"]] = meta
@@ -182,7 +177,7 @@ class Cache:
                     os.link(draft, path)
             (self.out / ".settings").unlink(missing_ok=True)
         if path.exists():
-            self._check_settings(read_json(path))
+            self._check_settings(upgrade_spec(read_json(path)))
 
     def begin(self, index: int) -> ShardWriter:
         self.out.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..console import warn
-from . import host
+from . import devices
 from .ranks import on_several_nodes
 
 STREAMS = 2  # a block's first tensors, which hold the picture's tokens and the text's
@@ -22,7 +22,7 @@ FEWEST_TOKENS = 8  # a shorter axis is taken for a fixed one, such as the six mo
 
 def prepare_compiler() -> None:
     """Keeps compiled kernels where they outlive a reboot, and lets one function meet many shapes."""
-    cache = host.cache_folder() / "inductor"
+    cache = devices.cache_folder() / "inductor"
     if "SLURM_JOB_ID" in os.environ or on_several_nodes():
         cache /= socket.gethostname()  # in a shared home, nodes would replace files that others have open
     chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
@@ -34,7 +34,7 @@ def prepare_compiler() -> None:
 
 def can_compile(device: torch.device) -> bool:
     """Returns whether torch.compile can run here, and otherwise says what to install."""
-    problem = host.why_not_compile(device)
+    problem = devices.why_not_compile(device)
     if problem:
         warn(f"going on uncompiled, which is slower, because {problem}")
     return problem is None
@@ -75,7 +75,9 @@ def _compiled(forward: Callable[..., Any], sizes_vary: bool) -> Callable[..., An
     def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         learns = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in block.parameters())
 
-        def as_output(x: Tensor) -> Tensor:
+        def as_output(x: Any) -> Any:
+            if not (isinstance(x, Tensor) and x.is_floating_point()):  # a block of one stream has a mask here, or None
+                return x
             if learns and not x.requires_grad:
                 return _dense_copy(x.detach().requires_grad_())
             return _dense_copy(x) if x._is_view() or not x.is_contiguous() else x

@@ -48,7 +48,6 @@ def shard(
     # Casting the inputs would round the timestep and the RoPE table.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory and mesh.device_type == "cuda") if cpu_offload else OffloadPolicy()
-    vars(model)["compute_dtype"] = dtype  # for a model whose caller must cast its inputs
     for module in (*blocks, model):
         again = reshard_after_forward and module is not model
         fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=again)

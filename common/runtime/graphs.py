@@ -33,7 +33,7 @@ def default_capture(device: torch.device, enabled: bool = True) -> Capture | Non
 
 
 class Graphed:
-    """`function(*tensors, **options)`, with one graph for each set of shapes and options. An option may hold tensors.
+    """`function(*tensors, **options)`, with one graph for each set of shapes and options. An argument may hold tensors.
 
     The first call runs eagerly, which picks kernels, connects NCCL peers and creates any lasting buffers. The
     second is captured and later ones replay it. Each call runs the function exactly once, so it may keep state
@@ -46,7 +46,7 @@ class Graphed:
         self.graphs: dict[Hashable, tuple[list[Any], Replay, Tensor]] = {}
 
     @torch.no_grad()
-    def __call__(self, *tensors: Tensor, **options: Any) -> Tensor:
+    def __call__(self, *tensors: Any, **options: Any) -> Tensor:
         options = dict(sorted(options.items()))
         leaves = tree_leaves((tensors, options))
         key = (*options, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves))

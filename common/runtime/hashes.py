@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..files import read_json, write_json
-from . import host
+from . import devices
 
 REMEMBERED_BYTES = 64 << 20
 CLOCK_TICK = 2  # seconds, within which a file system may give two writes the same time
@@ -38,7 +38,7 @@ def _remembered_digest(path: Path) -> str:
     if status.st_size < REMEMBERED_BYTES or time.time() - status.st_ctime < CLOCK_TICK:
         return _file_digest(path)
     stamp = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    note = host.cache_folder() / "digests" / f"{combine([str(path.resolve())])}.json"
+    note = devices.cache_folder() / "digests" / f"{combine([str(path.resolve())])}.json"
     with contextlib.suppress(OSError, UserError):
         if (known := read_json(note)).get("stamp") == stamp:
             return known["sha256"]

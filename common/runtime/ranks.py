@@ -4,8 +4,7 @@ import contextlib
 import os
 import socket
 import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,7 +15,8 @@ import torch.distributed as dist
 
 from ..console import log, warn_from_any_rank
 from ..errors import UserError, explain, one_line
-from . import host, slurm
+from . import slurm
+from .devices import pick_device
 
 T = TypeVar("T")
 
@@ -26,38 +26,6 @@ class World:
     rank: int
     size: int
     device: torch.device
-
-
-@contextlib.contextmanager
-def _starting_cuda() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
-        cure = "install PyTorch's CUDA build"
-        if torch.version.cuda:
-            cure = f"this PyTorch needs a free GPU and a driver for CUDA {torch.version.cuda}, so check nvidia-smi"
-        raise UserError(
-            f"CUDA does not start: {cure}, or use --device cpu or CUDA_VISIBLE_DEVICES= [{one_line(error)}]"
-        ) from error
-
-
-def pick_device(name: str = "auto") -> torch.device:
-    """Returns this rank's device, and makes it current. "auto" takes the CPU only where there is no GPU to use."""
-    with warnings.catch_warnings(action="ignore"):  # the refusal below gives the cause
-        if name == "cpu" or (name == "auto" and not (torch.cuda.is_available() or host.has_nvidia_device())):
-            return torch.device("cpu")
-    with _starting_cuda():
-        torch.cuda.init()
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", device.index + 1))
-    gpus = torch.cuda.device_count()
-    if ranks > gpus:
-        cure = "lower --nproc-per-node or Slurm's tasks, or use --device cpu"
-        raise UserError(f"{ranks} ranks on a node with {gpus} GPUs: {cure}")
-    with _starting_cuda():
-        torch.cuda.set_device(device)
-        torch.ones(1, device=device)  # a build may have no kernels for an old GPU
-    return device
 
 
 def announce(device: torch.device, precision: str) -> None:
@@ -176,6 +144,15 @@ def gather(value: T) -> list[T]:
     if size > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def add_up(values: Mapping[str, Any], device: torch.device) -> dict[str, float]:
+    """Sums numbers and scalar tensors over the ranks, in one message and with one wait for the device."""
+    totals = torch.zeros(len(values), device=device)
+    for i, value in enumerate(values.values()):
+        totals[i] += value
+    dist.all_reduce(totals)
+    return dict(zip(values, totals.tolist()))
 
 
 def together(function: Callable[[], T]) -> T:

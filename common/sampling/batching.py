@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..models import joyai
+from ..cli import Flags
+from ..models.family import Sized
 from ..runtime import ranks
 from ..trt.engines import Engine
 from ..trt.ranges import Span
 from .jobs import Job
 from .pipeline import DiTPipeline
-from .prompts import SamplerFlags
 from .requests import Request
 from .rounds import Round, group_by, plan_rounds
 
@@ -34,21 +34,21 @@ class Kind(NamedTuple):
     length_class: int  # so that no short prompt is padded to a long one's length
 
 
-def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[joyai.Sized], text: int) -> int:
+def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[Sized], text: int) -> int:
     """A very large picture fills a GPU alone, and more of them would only take its memory."""
     if isinstance(pipeline.dit, Engine):
         allowed = Span(*pipeline.dit.record["ranges"]["batch"])
         return min(max(BATCH, allowed.min), allowed.max)
     if not pipeline.blocks:
         return BATCH
-    frames, height, width = shape
+    config, (frames, height, width) = pipeline.model.config, shape
     pixels = (1 + (frames - 1) // pipeline.vae.temporal) * height * width
     pixels += sum(map(math.prod, pipeline.reference_sizes(pictures, shape)))
-    tokens = pixels // pipeline.vae.spatial**2 // math.prod(pipeline.config.patch_size) + text
-    return min(max(BATCH_VALUES // (tokens * pipeline.config.hidden_size), 1), BATCH)
+    tokens = pixels // pipeline.vae.spatial**2 // math.prod(config.patch_size) + text
+    return min(max(BATCH_VALUES // (tokens * config.hidden_size), 1), BATCH)
 
 
-def plan(flags: SamplerFlags, pipeline: DiTPipeline, job: Job, world: ranks.World, sharded: bool) -> list[Round]:
+def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, sharded: bool) -> list[Round]:
     """Without --ranks-per-picture each rank has its own pictures, and those that would idle at the end form teams."""
     tokens = count_tokens(pipeline, [text for r in job.requests for text in (r.prompt, r.negative_prompt or "")])
     largest = 2 if flags.engine else world.size
@@ -67,7 +67,7 @@ def plan(flags: SamplerFlags, pipeline: DiTPipeline, job: Job, world: ranks.Worl
         references = [job.inputs.seen[path] for path in request.image]
         limit = flags.batch or default_batch(pipeline, request.shape, references, longest)
         together = prompt_class == pipeline.length_class(negative, request.shape)
-        calls = (together, request.strength, request.steps, request.guidance > 1)
+        calls = (together, request.strength, request.steps, pipeline.scheduler.is_guided(request.guidance))
         alike[calls if sharded else ()].append((numbers, limit))
     rounds = [each for groups in alike.values() for each in plan_rounds(groups, world.size, team_sizes)]
 

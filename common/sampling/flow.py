@@ -1,91 +1,128 @@
-"""Rectified flow: x = (1 - sigma) * picture + sigma * noise, its schedule and loss, and sampling with it."""
+"""Rectified flow, x = (1 - sigma) * picture + sigma * noise: its schedule and its loss, and sampling with it."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..models.settings import Settings
+from ..models.family import EULER, Config, Family
+from ..models.sequence_parallel import Share
+from ..models.spec import ModelSpec
+from ..models.text import Condition
 from ..runtime.teams import Team
 from ..sparse import batch_tensor_to_sparse, patch_grid
 from ..tensors import average_with_scatter_add
-from .branches import divided
 from .guidance import Branches, Model, guide
 from .redraw import Start, steps_run
 from .shortcuts import Shortcuts
-from .solvers import euler, forecast_euler, multistep
+from .solvers import euler, follow_scheduler, forecast_euler, multistep
 
 CLEAN_SIGMA_FLOOR = 0.2
 MULTISTEP_SHIFT = 4.0  # the multistep solver shifts by the geometric mean of this and the model's shift
 CROWDED_STEPS = 8  # with fewer, none can be spared for the clean end, and its steps move towards Euler's
 ALONE, NO_SHORTCUTS = Team(), Shortcuts()
 
+# `Family.predict` with its model: (latents, timestep, condition, this rank's share of the tokens) -> a prediction
+Denoiser = Callable[[Tensor, Tensor, Condition, Share], Tensor]
+Extent = Sequence[int]  # (T, H, W) of the latents
+
+
+class Prompts(NamedTuple):
+    """What steers a batch."""
+
+    positive: Condition
+    negative: Condition
+    guidance: float
+    apart: bool = True  # whether the two need a call each, because their lengths differ
+
 
 def _shift(sigma: Tensor, by: float) -> Tensor:
     return by * sigma / (1 + (by - 1) * sigma)
 
 
+def branches_of(denoiser: Denoiser, conditions: Sequence[Condition], apart: bool, team: Team) -> Branches:
+    """Returns the predictions under one or two conditions.
+
+    A team's halves take one condition each, which needs next to no traffic, and then share that one's tokens.
+    """
+    half = team.half if len(conditions) == 2 else None
+    share = Share(half or team)
+    if half:
+        conditions = [conditions[team.rank // half.size]]
+    elif not apart:
+        conditions = [functools.reduce(Condition.followed_by, conditions)]
+
+    def branches(x: Tensor, sigma: float, step: int) -> Sequence[Tensor]:
+        predictions: list[Tensor] = []
+        for condition in conditions:
+            rows = len(condition.text)
+            copies, timestep = torch.cat([x] * (rows // len(x))), x.new_full((rows,), 1000 * sigma)
+            predictions += denoiser(copies, timestep, condition, share).float().split(len(x))
+        return team.gather(predictions[0])[:: half.size].unbind() if half else predictions
+
+    return branches
+
+
 @dataclass(frozen=True)
-class FlowScheduler:
-    prediction: str = "velocity"
-    patch_size: tuple[int, ...] = (1, 2, 2)
-    shift: float | None = None  # None: by resolution, from `least_shift` up
-    least_shift: float = 1.0
-    rescale_guidance: bool = False  # to the length, over the channels, of the prompt's own prediction
+class Flow:
+    """One model's flow. Its family has the sigmas and the rule of guidance."""
 
-    @classmethod
-    def for_model(cls, config: Any, settings: Settings) -> Self:
-        """`config` has the model's `prediction` and `patch_size`."""
-        schedule = (settings.shift, settings.least_shift, settings.rescale_guidance)
-        return cls(config.prediction, config.patch_size, *schedule)
+    family: Family
+    config: Config
+    spec: ModelSpec
 
-    def shifted(self, sigma: Tensor, extent: Sequence[int]) -> Tensor:
-        """More tokens survive more noise, so above 256 of them sigma moves towards 1 (arXiv 2403.03206)."""
+    def tokens(self, extent: Extent) -> int:
+        return math.prod(patch_grid(extent, self.config.patch_size))
+
+    def shift_at(self, extent: Extent) -> float:
+        """Returns the shift with which the model is trained at this size."""
+        return self.spec.shift or self.family.shift(self.spec, self.tokens(extent), None)
+
+    def shifted(self, sigma: Tensor, extent: Extent) -> Tensor:
         return _shift(sigma, self.shift_at(extent))
 
-    def shift_at(self, extent: Sequence[int]) -> float:
-        return self.shift or max(self.least_shift, self._shift_for(extent))
-
-    def _shift_for(self, extent: Sequence[int]) -> float:
-        return math.sqrt(math.prod(patch_grid(extent, self.patch_size)) / 256)
-
-    def sigmas(self, steps: int, extent: Sequence[int]) -> Tensor:
-        """(steps + 1,), from 1 to 0."""
-        return self.shifted(torch.linspace(1, 0, steps + 1), extent)
-
-    def schedule(self, steps: int, extent: Sequence[int], solver: str | None, strength: float = 1.0) -> list[float]:
-        """The sigmas that a solver visits. A `strength` below 1 leaves out the first."""
-        first = steps - steps_run(steps, strength)
+    def schedule(self, steps: int, extent: Extent, solver: str | None, strength: float = 1.0) -> list[float]:
+        """Returns the sigmas that a solver visits. A `strength` below 1 leaves out the first ones."""
+        spec, tokens, first = self.spec, self.tokens(extent), steps - steps_run(steps, strength)
         if solver != "multistep":
-            return self.sigmas(steps, extent)[first:].tolist()
+            return self.family.sigmas(spec, tokens, steps)[first:].tolist()
         # Paths bend most at their two ends, so the steps lie halfway between even ones and a cosine's.
         even = torch.linspace(1, 0, steps - first + 1, dtype=torch.float64)
         places = (even + torch.sin(even * math.pi / 2).square()) / 2
+        eulers = _shift(strength * even, spec.shift or self.family.shift(spec, tokens, steps))
         # `least_shift` weights the training, and says nothing of where they bend.
-        shift = math.sqrt(MULTISTEP_SHIFT * (self.shift or max(self._shift_for(extent), 1)))
-        eulers = self.shifted(strength * even, extent)
+        own = spec.shift or max(self.family.shift(spec.replace(least_shift=1), tokens, steps), 1)
+        shift = math.sqrt(MULTISTEP_SHIFT * own)
         crowded = _shift(_shift(eulers[0], 1 / shift) * places, shift)  # from the noise that Euler would start from
         return torch.lerp(eulers, crowded, min((steps - first) / CROWDED_STEPS, 1)).tolist()
 
     def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
-        """Each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1)."""
-        if self.prediction == "clean":  # the floor keeps nearly clean samples from drowning the rest
+        """Returns each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1)."""
+        if self.config.prediction == "clean":  # the floor keeps nearly clean samples from drowning the rest
             error = (output.float() - clean) / sigma.clamp(min=CLEAN_SIGMA_FLOOR)
         else:
             error = output.float() - (noise - clean)
-        tokens = batch_tensor_to_sparse(error.square(), self.patch_size)
+        tokens = batch_tensor_to_sparse(error.square(), self.config.patch_size)
         return average_with_scatter_add(tokens.feats.mean(1), tokens.coords[:, 0], len(error))
 
-    def _guide(self, branches: Branches, guidance: float) -> Model:
-        return guide(branches, guidance, self.rescale_guidance)
+    def is_guided(self, scale: float) -> bool:
+        return self.family.is_guided(self.spec, scale)
 
-    def _velocity(self, guided: Model, noise: Tensor, start: Start | None) -> Model:
+    def own_solver(self, shortcuts: Shortcuts) -> str | None:
+        """Returns diffusers' class, if the pipeline's scheduler takes the steps in place of one of our solvers."""
+        kind = (self.spec.scheduler or {}).get("_class_name", EULER)
+        return None if kind == EULER or shortcuts.solver or shortcuts.forecast else kind
+
+    def _velocity(self, branches: Branches, guidance: float, noise: Tensor, start: Start | None) -> Model:
+        guided = guide(branches, guidance, functools.partial(self.family.guide, self.spec))
+
         def velocity(x: Tensor, sigma: float, step: int) -> Tensor:
             output = guided(x, sigma, step)
-            found = (x - output) / sigma if self.prediction == "clean" else output
+            found = (x - output) / sigma if self.config.prediction == "clean" else output
             if start is None or start.redrawn is None:
                 return found
             # What is kept moves on the straight line to its picture, which every solver follows exactly.
@@ -96,29 +133,48 @@ class FlowScheduler:
     @torch.no_grad()
     def sample(
         self,
-        model: Callable[..., Tensor],
+        denoiser: Denoiser,
         noise: Tensor,
-        text: Sequence[Tensor],
-        negative: Sequence[Tensor],
+        prompts: Prompts,
         steps: int,
-        guidance: float,
-        on_step: Callable[[], object] = lambda: None,
-        apart: bool = False,
         *,
         shortcuts: Shortcuts = NO_SHORTCUTS,
         start: Start | None = None,
         team: Team = ALONE,
-        by_tokens: bool = True,
+        on_step: Callable[[], object] = lambda: None,
     ) -> Tensor:
-        """Noise (B, C, T, H, W) -> latents. `apart`, `team` and `by_tokens` are as for `divided`."""
-        sigmas = self.schedule(steps, noise.shape[2:], shortcuts.solver, start.strength if start else 1.0)
+        """Turns noise (B, C, T, H, W) into latents."""
+        positive, negative, guidance, apart = prompts
+        if self.spec.guidance_rule == "embedded":
+            positive = replace(positive, guidance=noise.new_full((len(noise),), guidance))
+        strength = start.strength if start else 1.0
+        phases = shortcuts.phases(steps_run(steps, strength), self.is_guided(guidance))
+        velocities = []
+        for phase in phases:
+            branches = branches_of(denoiser, [negative, positive] if phase.guided else [positive], apart, team)
+            velocities.append(self._velocity(branches, guidance, noise, start))
+
+        sigmas = self.schedule(steps, noise.shape[2:], shortcuts.solver, strength)
         x = torch.lerp(start.latents, noise, sigmas[0]) if start else noise
-        for phase in shortcuts.phases(len(sigmas) - 1, guidance):
-            branches = divided(model, [negative, text] if phase.guided else [text], apart, team, by_tokens)
-            velocity = self._velocity(self._guide(branches, guidance), noise, start)
+        if self.own_solver(shortcuts):
+            each_step = [velocity for phase, velocity in zip(phases, velocities) for _ in phase.steps]
+            return self._follow_own_solver(each_step, x, steps, on_step)
+        for phase, velocity in zip(phases, velocities):
             part = sigmas[phase.steps.start : phase.steps.stop + 1]
             if shortcuts.forecast:
                 x = forecast_euler(velocity, x, part, phase.evaluated, on_step)
             else:
                 x = (multistep if shortcuts.solver == "multistep" else euler)(velocity, x, part, on_step)
         return x
+
+    def _follow_own_solver(
+        self, velocities: Sequence[Model], x: Tensor, steps: int, on_step: Callable[[], object]
+    ) -> Tensor:
+        """Takes the last steps of the pipeline's scheduler, one for each of `velocities`."""
+        scheduler, first = self.family.scheduler(self.spec, self.tokens(x.shape[2:]), steps), steps - len(velocities)
+        scheduler.set_begin_index(first)
+
+        def velocity(x: Tensor, timestep: Tensor, step: int) -> Tensor:
+            return velocities[step](x, float(timestep) / 1000, step)
+
+        return follow_scheduler(velocity, x, scheduler, scheduler.timesteps[first:], None, on_step)

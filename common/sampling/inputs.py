@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from ..defaults import MAX_SIDE
 from ..errors import UserError
 from ..media.pictures import read_picture
-from ..models.settings import MAX_SIDE
 from ..runtime import ranks
 from .requests import Request
 

@@ -14,6 +14,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from ..cli import Flags
 from ..console import log, progress, warn
 from ..errors import UserError, differences
 from ..files import atomic, check_own_lines, check_version, not_ours, sweep
@@ -21,7 +22,6 @@ from ..pixels import save_mp4, save_png
 from ..runtime import locks, ranks
 from .inputs import Inputs
 from .notes import FORMAT_VERSION, command, is_whole, plain, png_chunks, read_notes, with_paths_as
-from .prompts import SamplerFlags
 from .requests import Request
 from .rounds import Round
 from .sheet import SHEET_PICTURES, is_own_sheet, write_sheet
@@ -42,7 +42,7 @@ def _last_name(path: str) -> str:
 class Job:
     """All ranks make the same calls. `settings` are the notes that all pictures share."""
 
-    def __init__(self, script: str, flags: SamplerFlags, requests: list[Request], settings: Mapping[str, Any]) -> None:
+    def __init__(self, script: str, flags: Flags, requests: list[Request], settings: Mapping[str, Any]) -> None:
         self.script = script
         self.flags = flags
         self.requests = requests
@@ -209,9 +209,9 @@ class Job:
 
 
 @contextlib.contextmanager
-def open_job(script: str, flags: SamplerFlags, requests: list[Request], noted: Sequence[str]) -> Iterator[Job]:
+def open_job(script: str, flags: Flags, requests: list[Request], noted: str) -> Iterator[Job]:
     """The job, while no other sampler writes to --out. `noted`: the flags that shape all its pictures."""
-    job = Job(script, flags, requests, {name: getattr(flags, name) for name in noted})
+    job = Job(script, flags, requests, flags.pick(noted))
     with locks.alone_in(job.out, "sampling"):
         ranks.on_first(job.check_early)
         yield job

@@ -1,10 +1,9 @@
 """A DiT with its VAE, text encoder and scheduler: prompts and reference pictures in, pixels out."""
 
-import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +13,25 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ..defaults import MAX_SIDE
 from ..errors import UserError
 from ..media.pictures import read_picture
-from ..models import joyai
-from ..models.dit_files import Weights
-from ..models.encoders import Conditioning, TextEncoder
-from ..models.settings import Settings
+from ..models.families import text_family
+from ..models.family import Size, Sized
+from ..models.load import Model
+from ..models.sequence_parallel import WHOLE, Share
+from ..models.spec import ModelSpec
+from ..models.text import Condition, TextEncoder
 from ..models.tokens import round_length
 from ..models.vae import TILE_ABOVE, VAE
-from ..models.vae_bands import decoding_in_bands
+from ..models.vae_parallel import decoding_in_bands
 from ..pixels import to_float
 from ..runtime.teams import Team, taking_turns
 from . import redraw
-from .flow import FlowScheduler
+from .flow import Denoiser, Flow, Prompts
 from .guidance import Interval
 from .inputs import check_own_size
-from .prompts import MAX_SIDE, draw_noise, make_generators
+from .prompts import draw_noise, make_generators
 from .shortcuts import Shortcuts
 
 Picture = Image.Image | str | Path
@@ -46,22 +48,27 @@ def _read_optional(picture: Picture | None) -> Image.Image | None:
 
 @dataclass
 class DiTPipeline:
+    model: Model  # the files that it was loaded from
     vae: VAE
     text_encoder: TextEncoder
-    scheduler: FlowScheduler
-    dit: Callable[..., Tensor]  # the DiT, or a stand-in with its signature: a graph, an engine
-    settings: Settings
-    text_lengths: tuple[int, int] | None = None  # the shortest and longest text that a stand-in takes
+    dit: Callable[..., Tensor]  # the transformer, or a stand-in for it, such as an engine
     team: Team = field(default_factory=Team)  # whose ranks make the same calls, and get the same pictures
-    # What `load_pipeline` made it from:
-    config: Any = None
-    weights: Weights | None = None
     blocks: Sequence[torch.nn.Module] = ()  # none for a stand-in
-    recorded: Settings = field(default_factory=Settings)  # before any overrides
+    text_lengths: tuple[int, int] | None = None  # the shortest and longest text that a stand-in takes
 
     def __post_init__(self) -> None:
-        self.settings = Settings.read(self.settings)
+        self.family = self.model.family
+        self.scheduler = Flow(self.family, self.model.config, self.model.spec)
+        self.denoiser: Denoiser = self.predict  # sample_dit.py puts its CUDA graphs here
         self.turn = threading.RLock()
+
+    @property
+    def settings(self) -> ModelSpec:
+        return self.scheduler.spec
+
+    def predict(self, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+        """Runs the transformer once. A stand-in can't share its tokens, so its ranks each compute them all."""
+        return self.family.predict(self.dit, x, timestep, condition, share if self.blocks else WHOLE)
 
     @taking_turns
     def __call__(
@@ -74,23 +81,13 @@ class DiTPipeline:
         negative_prompt: str | None = None,
         on_step: Callable[[], object] = lambda: None,
         images: Picture | Sequence[Picture] = (),
-        *,
-        init_image: Picture | None = None,
-        strength: float | None = None,
-        mask: Picture | None = None,
-        solver: str | None = None,
-        forecast: float = 0.0,
-        guidance_interval: Interval | None = None,
+        **options: Any,
     ) -> Tensor:
-        """(B, 3, T, H, W) in [-1, 1], for shape = (T, H, W). Every prompt edits all the `images`.
-
-        The arguments after those are sample_dit.py's flags, with its defaults.
-        """
+        """Returns pixels (B, 3, T, H, W) in [-1, 1], for shape = (T, H, W). The arguments are those of `denoise`."""
         pictures = self.read_references(images)
-        init_image, mask = _read_optional(init_image), _read_optional(mask)
+        init_image, mask = (_read_optional(options.get(name)) for name in ("init_image", "mask"))
         shape = shape or self.choose_shape(pictures, init_image=init_image)
-        options: dict[str, Any] = {"init_image": init_image, "strength": strength, "mask": mask}
-        options |= {"solver": solver, "forecast": forecast, "guidance_interval": guidance_interval}
+        options |= {"init_image": init_image, "mask": mask}
         latents = self.denoise(prompts, seeds, shape, steps, guidance, negative_prompt, on_step, pictures, **options)
         _, height, width = shape
         with self.vae.tiled(height * width > TILE_ABOVE), decoding_in_bands(self.vae.model, self.team):
@@ -100,16 +97,16 @@ class DiTPipeline:
 
     def read_references(self, images: Picture | Sequence[Picture]) -> list[Image.Image]:
         images = [images] if isinstance(images, Picture) else images or ()
-        joyai.is_plus(self.settings.editing, len(images))
+        self.family.check_references(self.settings, len(images))
         return [read_picture(image) for image in images]
 
     def choose_shape(
         self,
-        pictures: Sequence[joyai.Sized] = (),
+        pictures: Sequence[Sized] = (),
         frames: int | None = None,
         height: int | None = None,
         width: int | None = None,
-        init_image: joyai.Sized | None = None,
+        init_image: Sized | None = None,
     ) -> list[int]:
         """(T, H, W). What is not given follows `init_image`, or an edit's last picture, or is the model's own."""
         own = self.settings.shape
@@ -125,18 +122,18 @@ class DiTPipeline:
             check_own_size(init_image.height, init_image.width)
             own = [1, init_image.height, init_image.width]
         elif pictures:
-            own = [1, *joyai.nearest_bucket(pictures[-1])]
+            own = [1, *self.family.edit_size(pictures[-1])]
         return [given or default for given, default in zip((frames, height, width), own)]
 
-    def reference_sizes(self, pictures: Sequence[joyai.Sized], shape: Sequence[int]) -> list[Sequence[int]]:
+    def reference_sizes(self, pictures: Sequence[Sized], shape: Sequence[int]) -> list[Size]:
         """The (height, width) at which the model sees each."""
         if pictures and shape[0] > 1:
             raise UserError("an edit is one picture: leave out --frames")
-        return joyai.reference_sizes(pictures, shape[1:], joyai.is_plus(self.settings.editing, len(pictures)))
+        return self.family.reference_sizes(self.settings, pictures, shape[1:])
 
     def fit_references(self, pictures: Sequence[Image.Image], shape: Sequence[int]) -> list[Image.Image]:
         """The pictures as the model sees them."""
-        return list(map(joyai.crop_reference, pictures, self.reference_sizes(pictures, shape)))
+        return list(map(self.family.fit_reference, pictures, self.reference_sizes(pictures, shape)))
 
     @taking_turns
     def denoise(
@@ -157,7 +154,10 @@ class DiTPipeline:
         forecast: float = 0.0,
         guidance_interval: Interval | None = None,
     ) -> Tensor:
-        """A call without the decoding: normalised latents (B, C, T', H', W')."""
+        """Returns normalised latents (B, C, T', H', W'). Every prompt edits all the `images`.
+
+        The arguments after `images` are sample_dit.py's flags, with its defaults.
+        """
         prompts = [prompts] if isinstance(prompts, str) else prompts
         pictures = self.read_references(images)
         init_image, mask = _read_optional(init_image), _read_optional(mask)
@@ -174,23 +174,19 @@ class DiTPipeline:
         if mask:
             redraw.check_mask(mask, init_image)
         if negative_prompt is None:
-            plus = joyai.is_plus(self.settings.editing, len(pictures))
-            negative_prompt = " " if plus else self.settings.negative_prompt or ""
+            negative_prompt = self.family.negative_prompt(self.settings, len(pictures))
         steps = self.settings.usual_steps if steps is None else steps
         guidance = self.settings.usual_guidance if guidance is None else guidance
-        self.settings.check_frames(frames)
+        self.family.check_frames(frames)
 
         unit = self.vae.spatial
         latent_shape = self.vae.latent_shape(frames, _round_up(height, unit), _round_up(width, unit))
         noise = draw_noise(latent_shape, make_generators(seeds)).to(self.text_encoder.device)
-        text, negative, apart = self._condition(prompts, negative_prompt, pictures, shape)
-        model = self.dit
-        if pictures:
-            model = functools.partial(model, references=[self._encode_reference(picture) for picture in pictures])
+        steering = self._encode_prompts(prompts, negative_prompt, guidance, pictures, shape)
         start = self._start(init_image, strength, mask, shape) if init_image else None
-        how: dict[str, Any] = {"shortcuts": shortcuts, "start": start, "team": self.team}
-        how["by_tokens"] = self.text_lengths is None  # only a stand-in has those
-        return self.scheduler.sample(model, noise, text, negative, steps, guidance, on_step, apart, **how)
+        return self.scheduler.sample(
+            self.denoiser, noise, steering, steps, shortcuts=shortcuts, start=start, team=self.team, on_step=on_step
+        )
 
     def _encode(self, pixels: Tensor, frames: int = 1) -> Tensor:
         """(1, 3, 1, H, W), as a still clip. Odd sides are filled out where the target's are, to stay aligned."""
@@ -229,37 +225,39 @@ class DiTPipeline:
         Padding needs a mask, which rules out flash attention. It pays only for small pictures, by letting more of
         them share a batch and a graph.
         """
-        if not (self.blocks and self.settings.masks_padding):
+        if not self.blocks or text_family(self.settings).reads_padding:
             return False
-        frames, height, width = shape
+        config, (frames, height, width) = self.model.config, shape
         cells = (1 + (frames - 1) // self.vae.temporal) * height * width // self.vae.spatial**2
-        return cells // math.prod(self.config.patch_size) * self.config.hidden_size >= FILLS_A_GPU
+        return cells // math.prod(config.patch_size) * config.hidden_size >= FILLS_A_GPU
 
     def length_class(self, tokens: int, shape: Sequence[int]) -> int:
         """Returns a number that texts share if they may run together, padded to one length."""
         return tokens if self.runs_unpadded(shape) else round_length(tokens) // 128
 
-    def _condition(
-        self, prompts: Sequence[str], negative: str, pictures: Sequence[Image.Image], shape: Sequence[int]
-    ) -> tuple[Conditioning, Conditioning, bool]:
-        """Returns the conditioning of each branch of guidance, and whether the two run apart."""
+    def _encode_prompts(
+        self,
+        prompts: Sequence[str],
+        negative: str,
+        guidance: float,
+        pictures: Sequence[Image.Image],
+        shape: Sequence[int],
+    ) -> Prompts:
+        """Encodes each distinct text once, and pads the two branches of guidance alike if they can share a call."""
         distinct = list(dict.fromkeys([negative, *prompts]))
-        states, mask, *pooled = self.text_encoder.encode(distinct, pictures)
-        counts = mask.sum(1).tolist()
+        encoded = self.text_encoder.encode(distinct, pictures)
+        encoded = replace(encoded, references=[self._encode_reference(picture) for picture in pictures])
+        counts = encoded.lengths()
 
-        def select(rows: list[int], alongside: list[int]) -> Conditioning:
+        def select(rows: list[int], alongside: list[int]) -> Condition:
             sizes = [counts[row] for row in rows + alongside]
             length = max(sizes)
             if not self.runs_unpadded(shape):
                 length = self._edit_length(length) if pictures else self.padded_length(length)
-            spare = length - mask.shape[1]  # a negative amount crops
-            masked = min(sizes) < length or self.text_lengths  # an engine always takes a mask
-            own_mask = F.pad(mask[rows], (0, spare)) if masked else None
-            return [F.pad(states[rows], (0, 0, 0, spare)), own_mask, *(part[rows] for part in pooled)]
+            return encoded.select(rows, length, min(sizes) < length or not self.blocks)  # an engine always takes a mask
 
-        rows = [distinct.index(prompt) for prompt in prompts]
-        negative_rows = [0] * len(prompts)
+        rows, negative_rows = [distinct.index(prompt) for prompt in prompts], [0] * len(prompts)
         classes = [self.length_class(tokens, shape) for tokens in self.text_encoder.tokenizer.lengths(distinct)]
         if classes[0] != max(classes[row] for row in rows):
-            return select(rows, []), select(negative_rows, []), True
-        return select(rows, negative_rows), select(negative_rows, rows), False
+            return Prompts(select(rows, []), select(negative_rows, []), guidance, apart=True)
+        return Prompts(select(rows, negative_rows), select(negative_rows, rows), guidance, apart=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..console import warn
 from ..errors import UserError
 from ..media.pictures import decode_picture
-from ..models.joyai import Sized
+from ..models.family import Sized
 from ..pixels import to_float
 
 STRENGTH, MASKED_STRENGTH = 0.6, 1.0

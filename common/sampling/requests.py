@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import cli
+from ..cli import Flags
 from ..console import warn
+from ..defaults import MAX_FRAMES, MAX_SIDE, MAX_STEPS
 from ..errors import UserError
-from ..models.settings import MAX_FRAMES, MAX_SIDE
-from .prompts import MAX_PICTURES, MAX_PROMPT_CHARS, MAX_STEPS, SamplerFlags, fast_steps
+from .prompts import MAX_PICTURES, MAX_PROMPT_CHARS, fast_steps
 from .shortcuts import Shortcuts
 from .tables import PROMPT_COLUMNS, Cells, read_rows
 
@@ -131,7 +132,7 @@ def _fields(column: str, value: Any, folder: Path) -> dict[str, Any]:
     return {column: PARSERS.get(column, path)(value)}
 
 
-def _own_values(where: str, cells: Cells, flags: SamplerFlags, unapplied: dict[str, None]) -> dict[str, Any]:
+def _own_values(where: str, cells: Cells, flags: Flags, unapplied: dict[str, None]) -> dict[str, Any]:
     """A row's fields. The columns that this sampler doesn't take are added to `unapplied`."""
     cells = [(name, value) for name, value in cells if not (value is None or _is_nan(value))]
     prompt = next((column for column in PROMPT_COLUMNS if any(name == column for name, _ in cells)), None)
@@ -167,8 +168,20 @@ def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)  # an empty cell, after pandas
 
 
-def read_requests(flags: SamplerFlags) -> list[Request]:
-    """One for each prompt, which stands for --per-prompt pictures."""
+def check_guidance(flags: Flags, requests: list[Request], is_guided: Callable[[float], bool], cause: str) -> None:
+    """Refuses an interval that holds none of the steps, and warns with `cause` of flags that need guidance."""
+    shortcuts = Shortcuts(guidance_interval=flags.guidance_interval)
+    for steps, guidance in {(request.steps, request.guidance) for request in requests}:
+        shortcuts.phases(steps, is_guided(guidance))
+    unguided = [request for request in requests if not is_guided(request.guidance)]
+    if flags.guidance_interval and unguided:
+        warn(f"--guidance-interval is not applied: {cause}")
+    if any(request.negative_prompt for request in unguided):
+        warn(f"--negative-prompt is not applied: {cause}")
+
+
+def read_requests(flags: Flags) -> list[Request]:
+    """Returns one for each prompt, which stands for --per-prompt pictures."""
     shared = {name: getattr(flags, name, None) for name in Request._fields}
     shared |= {name: tuple(shared[name] or ()) for name in SEVERAL}
     check_text(flags.negative_prompt or "")
@@ -191,9 +204,4 @@ def read_requests(flags: SamplerFlags) -> list[Request]:
         names = ", ".join(repr(name[:40]) for name in list(unapplied)[:30])
         taken = ", ".join(name for name in Request._fields if hasattr(flags, name))
         warn(f"{flags.prompts}: not applied: {names}. A prompt can have its own {taken}")
-    shortcuts = Shortcuts(guidance_interval=flags.guidance_interval)
-    for steps, guidance in {(request.steps, request.guidance) for request in requests}:
-        shortcuts.phases(steps, guidance)  # which refuses an interval that holds none of the steps
-    if any(request.negative_prompt and request.guidance <= 1 for request in requests):
-        warn("--negative-prompt is not applied: it needs a --guidance above 1")
     return requests

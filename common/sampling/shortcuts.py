@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..defaults import SOLVERS
 from ..errors import UserError
 from .forecast import evaluated_steps
 from .guidance import Interval, guided_steps
-
-SOLVERS = ("euler", "multistep")
 
 
 class Phase(NamedTuple):
@@ -34,12 +33,13 @@ class Shortcuts:
         if self.forecast and self.solver == "multistep":
             raise UserError("--solver multistep already follows the trend: leave out --forecast, and lower --steps")
 
-    def phases(self, steps: int, guidance: float) -> list[Phase]:
-        guided = guided_steps(steps, self.guidance_interval) if guidance > 1 else range(0)
+    def phases(self, steps: int, is_guided: bool) -> list[Phase]:
+        """Cuts the steps at the ends of the guidance interval. Refuses an interval that holds none of them."""
+        guided = guided_steps(steps, self.guidance_interval) if is_guided else range(0)
         runs = [(range(guided.start), False), (guided, True), (range(guided.stop, steps), False)]
         evaluated = evaluated_steps(steps, self.forecast)
         return [
-            Phase(run, is_guided, [i - run.start for i in run if i == run.start or i in evaluated])
-            for run, is_guided in runs
+            Phase(run, guides, [i - run.start for i in run if i == run.start or i in evaluated])
+            for run, guides in runs
             if run
         ]

@@ -8,20 +8,16 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from ..defaults import BAND_CHOICES
 from ..errors import UserError
 from ..runtime.graphs import Capture, Graphed
 from ..runtime.ranks import World
-from ..sampling.guidance import guide, lerp_as_diffusers
+from ..sampling.guidance import guide
 from .bands import Bands, gather_bands, split_rows
 from .controlnet import Control, ControlNet
 from .layers import Layers
 from .unet import UNet, text_keys_and_values
 
-CHOICES = {
-    "parallelism": ("patch", "naive_patch"),
-    "sync": ("auto", "stale", "exact"),
-    "split_scheme": ("row", "col", "alternate"),
-}
 FEW_STEPS = 8  # with which the picture changes too much in a step for stale bands
 
 
@@ -41,7 +37,7 @@ class Options:
     compress_kv: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
+        for name, choices in BAND_CHOICES.items():
             if getattr(self, name) not in choices:
                 raise UserError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
         if self.warmup_steps < 0 or self.cache_interval < 1:
@@ -152,4 +148,4 @@ class Denoiser:
     ) -> Tensor:
         """The guided prediction."""
         branches = functools.partial(self.predict, condition=condition)
-        return guide(branches, guidance, mix=lerp_as_diffusers)(latents, timestep, step)
+        return guide(branches, guidance)(latents, timestep, step)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..defaults import DEFAULT_SDXL
 from ..errors import UserError, loading, require
 from ..models import hub
 from ..models.adapter_files import read_adapter, split_scale
@@ -14,23 +15,12 @@ from ..models.notices import relayed
 from ..models.vae_files import config_to_borrow, load_autoencoder, safe_dtype
 from ..runtime.hashes import combine, hash_tensors
 from .embeddings import Embeddings
-from .linfusion import DEFAULT_LINFUSION, apply_linfusion
+from .linfusion import apply_linfusion
 from .loras import PREFIXES, sdxl_layers
 from .schedules import believe_file
 from .unet import check_unet
 
-DEFAULT_SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
-DEFAULT_REFINER = "stabilityai/stable-diffusion-xl-refiner-1.0"
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
-
-
-def add_flags(add: Any) -> None:
-    """The flags that change an SDXL model, for the sampler and the engine builder."""
-    add("--config", metavar="NAME|DIR", help="configs and tokenizers for a single-file checkpoint; SDXL's by default")
-    add("--unet", metavar="NAME|DIR|FILE", help="another UNet, such as LCM's, Lightning's or DMD2's")
-    add("--vae", metavar="NAME|DIR", help="another VAE, such as madebyollin/sdxl-vae-fp16-fix")
-    add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="repeat it for more")
-    add("--linfusion", nargs="?", const=DEFAULT_LINFUSION, metavar="NAME|DIR", help="linear attention, for 2K and up")
 
 
 def _load_stock(name: str, config: str | None, dtype: torch.dtype, options: dict[str, Any]) -> Any:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ..errors import UserError, loading
 from ..files import read_json
 
-DEFAULT_LINFUSION = "Yuanshi/LinFusion-XL"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 

@@ -15,6 +15,7 @@ from ..files import read_json
 from ..models.adapter_files import split_scale
 from ..models.notices import relayed
 from ..models.vae import VAE
+from ..runtime.devices import dtype_name, pick_dtype
 from ..runtime.hashes import hash_tensors
 from ..trt.engines import Engine, engine_dtype, load_engine
 from .call import INSTEAD, Call
@@ -118,10 +119,10 @@ def load_model(sources: Sources, device: torch.device) -> Model:
     parts["lora"] = [str(each) for each in listed(sources.lora)]
     named = {key: value for key, value in parts.items() if not isinstance(value, torch.nn.Module)}
     flags = cli.as_flags({"sdxl": sources.name, **named})
-    dtype = sources.dtype if isinstance(sources.dtype, str) else cli.dtype_name(sources.dtype)
+    dtype = sources.dtype if isinstance(sources.dtype, str) else dtype_name(sources.dtype)
     if sources.engine:
         dtype = engine_dtype(Path(sources.engine), "unet", sources.runtime, dtype, flags)
-    precision = cli.pick_dtype(dtype, device, half=torch.float16)
+    precision = pick_dtype(dtype, device, half=torch.float16)
 
     hashes: dict[str, str] = {}
     wanted = hashes if sources.engine or sources.hashed else None

@@ -18,13 +18,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..console import progress, warn
+from ..defaults import DEFAULT_SDXL, MAX_SIDE
 from ..errors import UserError
 from ..models.vae import TILE_ABOVE
 from ..pixels import to_pil
 from ..runtime import ranks
 from ..runtime.compiling import can_compile, prepare_compiler
 from ..runtime.teams import check_team_size, form_teams, taking_turns
-from ..sampling.prompts import MAX_SIDE, draw_noise, make_generators
+from ..sampling.prompts import draw_noise, make_generators
 from ..sampling.shortcuts import Shortcuts
 from ..tensors import resize_and_crop
 from ..trt.engines import Engine
@@ -33,7 +34,6 @@ from .call import Call, Size, Text
 from .components import Components
 from .decoding import Decoder
 from .denoiser import Denoiser, Options
-from .files import DEFAULT_SDXL
 from .loading import load_model, sort_arguments
 from .start import LATENT_CHANNELS, begin, own_size
 from .steering import control_pictures, steer
@@ -174,7 +174,7 @@ class SDXLPipeline(Components):
             raise UserError("--forecast and --fast can't follow Heun or a scheduler that adds noise: use euler")
         steps = schedules.set_steps(scheduler, call.num_inference_steps, call.timesteps, call.sigmas)
         timesteps = schedules.part_of_schedule(scheduler, steps, call.redrawn, call.denoising_start, call.denoising_end)
-        Shortcuts(None, call.forecast, call.guidance_interval).phases(len(timesteps), call.guidance_scale)
+        Shortcuts(None, call.forecast, call.guidance_interval).phases(len(timesteps), call.guidance_scale > 1)
         return steps, timesteps
 
     def _denoise(self, call: Call, size: Size, text: Sequence[Tensor], generators: Any) -> Tensor:

@@ -8,29 +8,15 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
+from ..defaults import PREDICTIONS, SCHEDULERS, SPACINGS
 from ..errors import UserError, one_line
 
-SDE = {"algorithm_type": "sde-dpmsolver++", "solver_order": 2}
-SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "euler": ("EulerDiscreteScheduler", {}),
-    "euler_a": ("EulerAncestralDiscreteScheduler", {}),
-    "ddim": ("DDIMScheduler", {"clip_sample": False}),
-    "dpmpp_2m": ("DPMSolverMultistepScheduler", {"algorithm_type": "dpmsolver++", "solver_order": 2}),
-    "dpmpp_2m_sde": ("DPMSolverMultistepScheduler", SDE),
-    "dpmpp_sde": ("DPMSolverSinglestepScheduler", SDE | {"lower_order_final": True}),
-    "unipc": ("UniPCMultistepScheduler", {}),
-    "heun": ("HeunDiscreteScheduler", {}),
-    "lcm": ("LCMScheduler", {"clip_sample": False}),
-    "tcd": ("TCDScheduler", {"clip_sample": False}),
-}
 # An EDM model has sigmas and no betas, and is told another kind of timestep.
 FOR_EDM = {
     "EulerDiscreteScheduler": "EDMEulerScheduler",
     "DPMSolverMultistepScheduler": "EDMDPMSolverMultistepScheduler",
 }
 MULTISTEP = "multistep"  # --solver's name for whichever suits the model
-SPACINGS = ("leading", "trailing", "linspace")
-PREDICTIONS = {"epsilon": "epsilon", "v": "v_prediction", "v_prediction": "v_prediction", "sample": "sample"}
 A1111_NAMES = {"EulerDiscrete": "Euler", "EulerAncestralDiscrete": "Euler a", "HeunDiscrete": "Heun"}
 A1111_NAMES |= {"DPMSolverMultistep": "DPM++ 2M", "DPMSolverSinglestep": "DPM++", "UniPCMultistep": "UniPC"}
 

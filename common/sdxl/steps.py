@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..sampling.guidance import guide, lerp_as_diffusers, rescaled
+from ..sampling.guidance import classifier_free, guide
 from ..sampling.shortcuts import Shortcuts
 from ..sampling.solvers import follow_scheduler, forecast_scheduler
 from .call import CALLBACK_TENSORS, Call
@@ -73,7 +73,7 @@ class Run:
         return found if self._guided else found[-1:]
 
     def _predict(self, first: int, x: Tensor, timestep: Tensor, step: int) -> Tensor:
-        mix = functools.partial(rescaled, lerp_as_diffusers, self.call.guidance_rescale)
+        mix = functools.partial(classifier_free, rescale=self.call.guidance_rescale)
         return guide(functools.partial(self._branches, first), self.pipe.guidance_scale, mix=mix)(x, timestep, step)
 
     def _after(self, first: int, x: Tensor, step: int, scheduler: Any) -> Tensor:
@@ -99,7 +99,7 @@ class Run:
         guidance = call.guidance_scale if len(self.condition[0]) > len(x) else 1
         shortcuts = Shortcuts(forecast=call.forecast, guidance_interval=call.guidance_interval)
         try:
-            for phase in shortcuts.phases(len(self.timesteps), guidance):
+            for phase in shortcuts.phases(len(self.timesteps), guidance > 1):
                 self._prepare(phase.guided and self.pipe.guidance_scale > 1)
                 model, after = (functools.partial(method, phase.steps.start) for method in (self._predict, self._after))
                 part = self.timesteps[phase.steps.start : phase.steps.stop]

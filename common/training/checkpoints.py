@@ -19,14 +19,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..console import is_main, log, warn
 from ..errors import UserError, differences, one_line
-from ..files import check_version, read_json, write_json
-from ..models.checkpoint_files import write_rows
-from ..models.model_writer import group_into_files
-from ..runtime import host, ranks
+from ..files import check_version, write_json
+from ..models.checkpoint_files import read_state, write_rows
+from ..models.save import group_into_files
+from ..runtime import devices, ranks
 from ..runtime.fsdp import first_row, local
 
-# Version 1 has no least_shift, which is then 1. Version 2 has no follows_init, default_lr, local_start
-# or teacher_contrast. Version 3 may lack recipe, the model's run and the identity's captions.
 FORMAT_VERSION = 3
 COPY_SHARE = 0.75  # of a node's free memory, which a checkpoint's copy may take. Training needs the rest.
 
@@ -53,7 +51,7 @@ def newest_record(folder: Path) -> dict[str, Any] | None:
     """The newest state.json that is whole."""
     for path in reversed(_saved(folder)):
         with contextlib.suppress(UserError, FileNotFoundError):
-            return read_json(path / "state.json")
+            return read_state(path)
     return None
 
 
@@ -109,7 +107,7 @@ class Checkpoints:
     def check_memory(self, state: dict[str, Tensor]) -> None:
         """Finds out whether each node has room for a copy of its ranks' state. If one has not, saves will block."""
         own = sum(local(tensor).nbytes for tensor in self._own_share(state).values())
-        everyone = ranks.gather((socket.gethostname(), own, host.free_memory()))
+        everyone = ranks.gather((socket.gethostname(), own, devices.free_memory()))
         for node, free in {node: free for node, _, free in everyone}.items():
             needed = sum(size for where, size, _ in everyone if where == node)
             if needed > COPY_SHARE * free:
@@ -212,7 +210,7 @@ class Checkpoints:
 
     def _read_record(self, path: Path, new_data: bool) -> tuple[dict[str, Any], str]:
         try:
-            record = read_json(path / "state.json")
+            record = read_state(path)
             identity, _ = record["identity"], record["checksum"]
         except (UserError, FileNotFoundError, KeyError) as error:
             return {}, one_line(error)

@@ -5,21 +5,24 @@ import math
 import torch
 from torch import nn
 
-from ..cli import DTYPES
+from ..cli import Flags
 from ..console import log
 from ..data.dataset import Dataset
 from ..data.mix import read_sets
+from ..models.families import text_family
+from ..models.families.dit import DIT
 from ..models.family import Config, Family
-from ..models.settings import Settings
+from ..models.load import load_tokenizer
+from ..models.spec import ModelSpec
+from ..models.tokens import ChatTokenizer
 from ..runtime import fsdp
+from ..runtime.devices import DTYPES
 from ..sparse import patch_grid
-from .flags import Flags
-from .lasting import Lasting
 from .lora import add_lora
 from .optimizer import block_matrices
-from .plan import make_plan
-from .settings import choose_settings, recorded_by_init, some_samples
-from .setup import configure, plan_order, settled_batch
+from .plan import RunDefaults, make_plan
+from .settings import choose_config, choose_spec, some_samples, start_spec
+from .setup import open_init, plan_order, settled_batch
 
 PIXELS_PER_TEXT_TOKEN = 32 * 32  # of a reference, in Qwen3-VL
 
@@ -67,29 +70,33 @@ def estimate_memory(
     return {name: size / 2**30 for name, size in sizes.items()}
 
 
-def _text_tokens(dataset: Dataset, settings: Settings) -> int:
-    if dataset.captioned and settings.load_tokenizer().dropped:  # a template's limit is far above what captions fill
-        return max(settings.load_tokenizer().lengths(dataset.captions(some_samples(dataset))))
-    return settings.t5_len
+def _text_tokens(dataset: Dataset, spec: ModelSpec) -> int:
+    """Returns the most text tokens of a sample. A chat template's limit is far above what captions fill."""
+    tokenizer = load_tokenizer(spec)
+    if dataset.captioned and isinstance(tokenizer, ChatTokenizer) and not text_family(spec).reads_padding:
+        return max(tokenizer.lengths(dataset.captions(some_samples(dataset))))
+    return spec.t5_len
 
 
-def print_plan(flags: Flags, family: Family) -> None:
-    """For a run on --world-size ranks."""
-    lasting = Lasting(flags)
-    start = recorded_by_init(flags, family, lasting)
+def print_plan(flags: Flags) -> None:
+    """Prints the plan of a run on --world-size ranks."""
+    init = open_init(flags)
+    family = init.family if init else DIT
+    defaults = RunDefaults(flags)
+    start = start_spec(init, defaults)
     if flags.data:
         dataset = Dataset(read_sets(flags.data))
-        settings = choose_settings(flags, dataset, start)
+        spec = choose_spec(flags, dataset, init, defaults)
         order = plan_order(flags, dataset)
         samples = len(dataset)
         buckets = dict(zip(dataset.buckets, order.bucket_draws))
         mix = order.describe_mix(flags.steps)
-        text = _text_tokens(dataset, settings)
+        text = _text_tokens(dataset, spec)
         pictures = 2 if dataset.edits else 1
-        text += math.prod(settings.shape) // PIXELS_PER_TEXT_TOKEN if dataset.edits else 0
+        text += math.prod(spec.shape) // PIXELS_PER_TEXT_TOKEN if dataset.edits else 0
         settled_batch(flags, order)
     else:
-        settings = None
+        spec = None
         samples = 1_000_000
         side = 1024 if flags.lora_rank else 256
         buckets = {(1, side // 8, side // 8): samples}
@@ -97,11 +104,11 @@ def print_plan(flags: Flags, family: Family) -> None:
         pictures = 1
         text = start.t5_len if start.scheduler else 128 if flags.lora_rank else 32
         log(f"no --data: assuming a million {side} px pictures, the published widths, {text} text tokens")
-    config = configure(flags, family, settings, lasting.local_start(settings))
+    config = choose_config(flags, family, init, spec, defaults.local_start(spec))
     draws = sum(buckets.values())
     ranks = flags.world_size
     plan = make_plan(
-        flags, family, config, lasting, samples=samples, ranks=ranks, has_teacher=False, on_gpu=True, draws=draws
+        flags, family, config, defaults, samples=samples, ranks=ranks, has_teacher=False, on_gpu=True, draws=draws
     )
     shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim)
     rounds = math.ceil(min(flags.batch, draws) / (ranks * plan.micro_batch))

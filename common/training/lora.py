@@ -9,30 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..cli import Flags
 from ..console import warn
 from ..errors import UserError, require
 from ..models.checkpoint_files import is_checkpoint
-from ..models.descriptions import read_record
+from ..models.load import Model
 from ..runtime import fsdp
 
 # Attention and MLP. Modulation sees only the timestep, and has no use for a new subject.
-DEFAULT_TARGETS = r"^(?!.*(norm|_mod\b))"
+DEFAULT_TARGETS = r"^(?!.*(norm|_mod\b|modulation))"
 
 
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def secure_base(init: str, out: Path) -> None:
-    """The file holds only the new LoRA, so its base must be a whole model, and one that lasts."""
-    if "base" in read_record(init):
+def secure_base(init: Model, flags: Flags) -> None:
+    """Sees that --init lasts, since a LoRA is of no use without it, and no run resumes without it."""
+    if flags.lora_rank and "base" in init.record:
         cure = "raise --steps in that run, with --new-data for other pictures, or merge it with export_model.py"
-        raise UserError(f"--init '{init}' is a LoRA itself: {cure}")
-    if is_checkpoint(Path(init)):
-        try:  # --keep spares a checkpoint that has any other file in it
-            Path(init, "KEPT.txt").write_text(f"The LoRA in {out.name} needs this checkpoint.\n", errors="replace")
+        raise UserError(f"--init '{init.name}' is a LoRA itself: {cure}")
+    note = Path(init.name, "KEPT.txt")  # --keep spares a checkpoint that has any other file in it
+    if is_checkpoint(note.parent) and not note.exists():
+        try:
+            note.write_text(f"The run in {Path(flags.out).name} starts from this checkpoint.\n", errors="replace")
         except OSError as error:
-            warn(f"the LoRA is of no use without {init}, which can't be marked for its run to keep: {error}")
+            warn(f"this run needs {init.name}, which can't be marked for its own run to keep: {error}")
 
 
 def add_lora(model: nn.Module, blocks: Sequence[nn.Module], rank: int, targets: str | None, dtype: torch.dtype) -> None:
@@ -69,7 +71,7 @@ class _View:
 
 
 def base_of(model: nn.Module) -> Any:
-    """What a `Family` can load its weights into."""
+    """Returns the model without any LoRA's parameters, as `Weights` can fill it."""
     return _View(model, adapters=False)
 
 

@@ -3,22 +3,90 @@
 import math
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
+from ..cli import Flags
 from ..console import warn
 from ..errors import UserError
 from ..models.family import Config, Family
-from .flags import Flags
-from .lasting import Lasting
-from .rates import default_lr
+from ..models.spec import ModelSpec
+from .checkpoints import newest_record
+from .optimizer import ADAMW_SHARE
+
+MUON_RATE = 0.012  # at width 128, for 2,000 steps
+SHORT_RUN = 500  # steps. The best rate of a shorter run lies close to those that diverge.
+LORA_RATE = 0.4  # over the width: the customary 1e-4 for published models, and more for small ones
 
 T = TypeVar("T")
 
 LARGE = 1e9  # parameters in the blocks, above which a LoRA's run saves memory by default
 RESHARD_ABOVE = 2e9
 LEAST_JUDGED = 16  # held-out samples for --quality
+
+
+def _optimizers_lr(flags: Flags) -> float:
+    return MUON_RATE * (1 if flags.optimizer == "muon" else ADAMW_SHARE)
+
+
+def cautious_lr(flags: Flags, width: int) -> float:
+    """Gives XL with AdamW about the customary 1e-4."""
+    return _optimizers_lr(flags) * min(1, 128 / width) ** 1.5
+
+
+def default_lr(flags: Flags, width: int) -> float:
+    """Returns the rate of a new run. From scratch, it follows benchmarks/learning_rates.py."""
+    if flags.lora_rank:
+        return LORA_RATE / width
+    if flags.init:
+        return cautious_lr(flags, width) / 10
+    # Above 512, the widest that was measured, it falls faster: too high a rate costs more than too low a one.
+    for_width = min(1, math.sqrt(128 / width), 256 / width)
+    for_length = (2000 / max(flags.steps, SHORT_RUN)) ** (1 / 3)
+    return _optimizers_lr(flags) * for_width * for_length
+
+
+class RunDefaults:
+    """The defaults that a run keeps from its start, which more --steps and new releases leave as they are."""
+
+    def __init__(self, flags: Flags) -> None:
+        self._flags = flags
+        self._record = record = newest_record(Path(flags.out) / "checkpoints")
+        # Whether the run takes its text encoding and shift from --init.
+        self.follows_init: bool = record is None or record["follows_init"]
+        # Whether the teacher's features go through `objective.with_contrast`.
+        self.teacher_contrast: bool = record is None or record["teacher_contrast"]
+        self.least_shift: float | None = record["least_shift"] if record else None
+        # What all of a LoRA's files and checkpoints have in common, once it has a checkpoint.
+        self.run_id: str | None = record.get("model", {}).get("run") if record else None
+
+    def local_start(self, spec: ModelSpec | None) -> bool:
+        """Returns whether the run has its family's tuned first weights."""
+        flags = self._flags
+        if self._record is None:
+            clips = spec is not None and spec.shape[0] > 1  # there it learns the prompted motion later
+            return not (flags.init or flags.plain_start or clips)
+        began_so = not flags.init and self._record["local_start"]
+        if began_so and flags.plain_start:
+            raise UserError(f"the run in {flags.out} began without --plain-start: leave it out, or use another --out")
+        return began_so
+
+    def default_lr(self, width: int) -> float:
+        if self._record is None or self._flags.init:
+            return default_lr(self._flags, width)
+        return self._record["default_lr"] or cautious_lr(self._flags, width)
+
+    def to_record(self, spec: ModelSpec, width: int) -> dict[str, float]:
+        """Returns the entries for the next checkpoint's state.json."""
+        return {
+            "least_shift": spec.least_shift,
+            "follows_init": self.follows_init,
+            "default_lr": self.default_lr(width),
+            "local_start": self.local_start(spec),
+            "teacher_contrast": self.teacher_contrast,
+        }
 
 
 @dataclass(frozen=True)
@@ -46,10 +114,10 @@ def repa_weight(flags: Flags, has_teacher: bool) -> float:
     return _given(flags.repa, 0.5 if has_teacher and not flags.lora_rank else 0.0)
 
 
-def _settled_lr(flags: Flags, lasting: Lasting, width: int) -> float:
+def _settled_lr(flags: Flags, defaults: RunDefaults, width: int) -> float:
     if flags.lr is not None:
         return flags.lr
-    kept, fresh = lasting.default_lr(width), default_lr(flags, width)
+    kept, fresh = defaults.default_lr(width), default_lr(flags, width)
     if kept > 2 * fresh:
         cure = "give --lr, or another --out"
         warn(f"the run in {flags.out} keeps its rate of {kept:.3g}, where a new one would get {fresh:.3g}: {cure}")
@@ -64,7 +132,7 @@ def make_plan(
     flags: Flags,
     family: Family,
     config: Config,
-    lasting: Lasting,
+    defaults: RunDefaults,
     *,
     samples: int,
     ranks: int,
@@ -72,11 +140,7 @@ def make_plan(
     on_gpu: bool,
     draws: int = 0,
 ) -> Plan:
-    """draws: those of an epoch, which repeats and weights raise above the samples."""
-    if flags.repa and not family.aligns:
-        raise UserError("--repa applies only to the DiT: leave it out")
-    if flags.fused_kernels and not family.fuse:
-        raise UserError("--fused-kernels applies only to the DiT and JoyAI-Image: leave it out")
+    """Fills in the defaults. draws: those of an epoch, which repeats and weights raise above the samples."""
     if flags.fused_kernels and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise UserError("--fused-kernels needs a GPU: leave it out")
     if flags.quality and held_out(flags, samples) < LEAST_JUDGED:
@@ -88,18 +152,18 @@ def make_plan(
     frugal = bool(flags.lora_rank) and in_blocks > LARGE
     return Plan(
         micro_batch=min(flags.micro_batch or (1 if frugal else share), share),
-        lr=_settled_lr(flags, lasting, config.hidden_size),
+        lr=_settled_lr(flags, defaults, config.hidden_size),
         warmup_steps=_given(flags.warmup_steps, min(flags.steps // 20, 1000)),
         val_samples=held_out(flags, samples),
         reshard_after_forward=_given(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),
-        repa=repa_weight(flags, has_teacher and family.aligns),
+        repa=repa_weight(flags, has_teacher and "--repa" in family.training_flags),
         compile=wants_compiling(flags, on_gpu),
         recompute=flags.activation_checkpointing or frugal,
     )
 
 
 def learning_rate(flags: Flags, plan: Plan, step: int) -> float:
-    """Warm-up, a plateau, then linear decay. A run can be made longer at no cost until its decay begins."""
+    """Warms up, stays level, and decays linearly. A run can be made longer at no cost until its decay begins."""
     rising = step / max(plan.warmup_steps, 1)
     falling = (flags.steps - step + 1) / max(flags.decay * flags.steps, 1)
     return plan.lr * min(1, rising, falling)

@@ -4,22 +4,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..cli import model_name
+from ..cli import Flags, model_name
 from ..console import log
 from ..errors import UserError
 from ..files import header_json, not_ours, read_json
-from ..models.descriptions import model_files
-from ..models.dit_files import Weights
-from ..models.known import family_of
-from ..models.lora_weights import LORA_FILE, RECORD_KEY, lora_keys, save_lora
-from ..models.model_writer import MODEL_FILES, model_record
-from ..models.settings import Settings
+from ..models.lora import LORA_FILE, RECORD_KEY, lora_keys, save_lora
+from ..models.save import MODEL_FILES, model_record, save_weights
+from ..models.stored import model_files
 from ..runtime import fsdp, ranks
 from ..runtime.hashes import combine
 from .checkpoints import has_checkpoints
-from .flags import Flags
-from .metrics import METRICS_FILE, check_metrics_file
 from .objective import DENOISER
+from .reporting import METRICS_FILE, check_metrics_file
 from .run import Run
 
 
@@ -40,18 +36,19 @@ def check_out(flags: Flags) -> None:
             raise not_ours(result)
 
 
-def _settings(run: Run) -> Settings:
-    return run.settings.but(least_shift=run.objective.flow.least_shift, step=run.flags.steps)
-
-
 def describe_model(run: Run) -> dict[str, Any]:
     """Returns the record that makes a model of a checkpoint, or of a LoRA."""
-    fields = run.family.record(run.config)
+    fields = run.flow.family.store_config(run.flow.config)
     if run.flags.lora_rank:
-        init = str(run.flags.init)
-        run_id = run.lasting.run_id or combine([], [run.identity(), run.adjustable_flags()])[:12]
-        fields = fields | {"base": model_name(init), "base_digest": Weights(init).base_digest(), "run": run_id}
-    return model_record(fields, _settings(run))
+        run_id = run.defaults.run_id or combine([], [run.identity, run.adjustable_flags()])[:12]
+        fields |= {"base": model_name(run.flags.init), "base_digest": run.identity["the LoRA's base"], "run": run_id}
+    return model_record(fields, run.flow.spec.replace(step=run.flags.steps))
+
+
+def describe_run(run: Run) -> dict[str, Any]:
+    """Returns what a checkpoint's state.json says about the run."""
+    record = run.defaults.to_record(run.flow.spec, run.flow.config.hidden_size)
+    return record | {"model": describe_model(run), "recipe": run.adjustable_flags(), "updates": run.optimizer.updates}
 
 
 def is_saved(run: Run) -> bool:
@@ -70,10 +67,11 @@ def save_model(run: Run) -> None:
     out = Path(run.flags.out)
     average = run.optimizer.average(f"{DENOISER}.")
     if not run.flags.lora_rank:
-        run.family.save(out / "model", run.config, average, _settings(run))
+        fields = run.flow.family.store_config(run.flow.config)
+        save_weights(out / "model", fields, average, run.flow.spec.replace(step=run.flags.steps))
         log(f"the model is in {out / 'model'}")
         return
     record = describe_model(run)
     tensors = {name: fsdp.gather(tensor).cpu().contiguous() for name, tensor in average.items()}
-    ranks.on_first(lambda: save_lora(out / LORA_FILE, lora_keys(tensors, family_of(record, out)), record))
+    ranks.on_first(lambda: save_lora(out / LORA_FILE, lora_keys(tensors, run.flow.family.lora_name), record))
     log(f"the LoRA is in {out / LORA_FILE}")

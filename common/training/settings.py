@@ -1,45 +1,47 @@
-"""A training run's settings, from its shards, the model that it starts from, and the flags."""
+"""The model's spec and config for a run, from its shards, the model that it starts from, and the flags."""
 
 import contextlib
 from pathlib import Path
 
 import numpy as np
 
-from ..console import log, warn
+from ..cli import Flags
+from ..console import warn
 from ..data.dataset import Dataset
 from ..errors import UserError
-from ..models import hub, joyai
-from ..models.encoders import TextEncoder, check_text_encoder
-from ..models.family import Family
-from ..models.settings import ChangedVAE, Settings
-from .flags import Flags
-from .lasting import Lasting
+from ..models import hub
+from ..models.families import spec_of_bare_weights, text_family
+from ..models.family import Config, Family
+from ..models.load import Model, check_widths, is_own_text_encoder, load_tokenizer
+from ..models.spec import ChangedVAE, ModelSpec
+from ..models.text import TextEncoder, check_text_encoder, text_width
+from .plan import RunDefaults
 
 PIXEL_SHIFT = 5.0  # raw pixels are redundant, so what a picture shows is decided at very high noise
 DEFAULT_VAE_CHANNELS = 4
 CHECKED_CAPTIONS = 1024
+INHERITED = ("rescale_guidance", "editing", "guidance_rule", "scheduler", "steps", "guidance", "negative_prompt")
+FAMILY_FLAGS = "model pooled_clip token_drop repa fused_kernels"  # which not every family takes
 
 
-def recorded_by_init(flags: Flags, family: Family, lasting: Lasting) -> Settings:
-    return family.read_settings(flags.init) if flags.init and lasting.follows_init else Settings()
-
-
-def _with_digest(model: Settings) -> Settings:
+def _with_digest(model: ModelSpec) -> ModelSpec:
     """Finds the digest of a published model's VAE, which tells it from the shards' even if that one has gone."""
     with contextlib.suppress(UserError):
         return model.measured(model.load_vae())
     return model
 
 
-def _choose_vae(dataset: Dataset, model: Settings, vae: str | None, vae_config: str | None) -> Settings:
+def _choose_vae(dataset: Dataset, model: ModelSpec, vae: str | None, vae_config: str | None) -> ModelSpec:
     data = dataset.settings
     if dataset.bare and (vae or model.vae):  # what the shards are taken for is only a guess
-        data = data.but(vae=model.vae, vae_config=model.vae_config, vae_digest=model.vae_digest)
+        data = data.replace(vae=model.vae, vae_config=model.vae_config, vae_digest=model.vae_digest)
     chosen = data.with_flags(vae=vae, vae_config=vae_config)
     if vae or vae_config or (dataset.bare and model.vae and not model.spatial):
         chosen = chosen.measured(chosen.load_vae())
     elif dataset.bare and model.vae:
-        chosen = chosen.but(channels=model.channels, spatial=model.spatial, temporal=model.temporal, patch=model.patch)
+        chosen = chosen.replace(
+            channels=model.channels, spatial=model.spatial, temporal=model.temporal, patch=model.patch
+        )
     elif dataset.bare and data.channels != DEFAULT_VAE_CHANNELS:
         raise UserError(f"the shards have {data.channels} channels and don't name their VAE: give --vae")
     if chosen.channels != data.channels:
@@ -56,75 +58,97 @@ def _choose_vae(dataset: Dataset, model: Settings, vae: str | None, vae_config: 
             raise UserError(f"{problem}: {cure}")
         warn(f"{problem}: it has to learn them anew")
     if model.vae and hub.is_gone(str(chosen.vae)):  # the model's folder has moved since prep
-        return chosen.but(vae=model.vae, vae_config=model.vae_config, vae_digest=model.vae_digest)
+        return chosen.replace(vae=model.vae, vae_config=model.vae_config, vae_digest=model.vae_digest)
     return chosen
 
 
-def check_vae(settings: Settings) -> None:
+def check_vae(spec: ModelSpec) -> None:
     """Refuses a VAE that was replaced under its path. A run needs none, so one that can't be had is no obstacle."""
-    if settings.vae_digest and Path(str(settings.vae)).exists():
+    if spec.vae_digest and Path(str(spec.vae)).exists():
         try:
-            settings.load_vae()
+            spec.load_vae()
         except UserError as error:
             if isinstance(error, ChangedVAE):
                 raise
 
 
-def _choose_text(settings: Settings, dataset: Dataset, model: Settings, flags: Flags) -> Settings:
+def _choose_text(spec: ModelSpec, dataset: Dataset, model: ModelSpec, flags: Flags) -> ModelSpec:
     if model.t5:  # the captions are read as the model learned to read them, whatever prep was told
-        settings = settings.but(t5=model.t5, template=model.template, clip=model.clip or settings.clip)
-        if model.template or dataset.settings.template:
-            settings = settings.but(t5_len=model.t5_len)
-    settings = settings.with_flags(t5=flags.t5, t5_len=flags.t5_len, clip=flags.clip)
-    if flags.t5 and settings.template and not model.t5 and not settings.reads_as_joyai():
-        settings = settings.but(template=None)
-    if dataset.captioned and settings.clip and not settings.clip_len:
-        settings = settings.but(clip_len=model.clip_len or Settings.clip_len)
+        spec = spec.replace(t5=model.t5, text_family=model.text_family, clip=model.clip or spec.clip)
+        if model.text_family or dataset.settings.text_family:
+            spec = spec.replace(t5_len=model.t5_len)
+    spec = spec.with_flags(t5=flags.t5, t5_len=flags.t5_len, clip=flags.clip)
+    if flags.t5 and spec.text_family and not model.t5 and not text_family(spec).takes_encoder(str(spec.t5)):
+        spec = spec.replace(text_family=None)
+    if dataset.captioned and spec.clip and not spec.clip_len:
+        spec = spec.replace(clip_len=model.clip_len or ModelSpec.clip_len)
     if flags.t5_len and not dataset.captioned:
         raise UserError("--t5-len does not apply: the shards have token ids and no captions")
-    check_text_encoder(str(settings.t5), settings.t5_len)
-    return settings
+    check_text_encoder(str(spec.t5), spec.t5_len)
+    return spec
 
 
-def _guess_conventions(init: str, settings: Settings) -> Settings:
-    """For weights that came without their pipeline's files."""
-    if settings.template == joyai.TEMPLATE:
-        log(f"'{init}' does not say how it was trained: it is taken for JoyAI-Image, for which the shards were made")
-        return Settings.read(joyai.PUBLISHED | {"editing": "either"})
-    settings.refuse_if_joyai(init)
-    return Settings()
+def start_spec(init: Model | None, defaults: RunDefaults) -> ModelSpec:
+    """Returns what the run takes from the model that it starts from."""
+    return init.recorded if init and defaults.follows_init else ModelSpec()
 
 
-def choose_settings(flags: Flags, dataset: Dataset, start: Settings) -> Settings:
-    """How the run reads its shards, which the saved model records for sampling. `start` is `recorded_by_init`."""
-    settings = _choose_vae(dataset, start, flags.vae, flags.vae_config)
-    settings = _choose_text(settings, dataset, start, flags)
+def choose_spec(flags: Flags, dataset: Dataset, init: Model | None, defaults: RunDefaults) -> ModelSpec:
+    """Returns how the run reads its shards, which the saved model records for sampling."""
+    start = start_spec(init, defaults)
+    spec = _choose_vae(dataset, start, flags.vae, flags.vae_config)
+    spec = _choose_text(spec, dataset, start, flags)
     if flags.init and not start.t5:
-        start = _guess_conventions(flags.init, settings)
-    if flags.pooled_clip and not settings.clip_len:
+        start = spec_of_bare_weights(flags.init, spec)
+    if flags.pooled_clip and not spec.clip_len:
         raise UserError("--pooled-clip needs a CLIP model: give --clip, or make the shards again without --clip none")
-    if flags.repa and not settings.dino_dim:
+    if flags.repa and not spec.dino_dim:
         raise UserError("--repa needs teacher features: make the shards again with --dino")
     if start.scheduler and not dataset.captioned:
-        raise UserError(f"{start.template} reads captions, and these shards have none: make them with prep_latents.py")
+        raise UserError(
+            f"{text_family(start).title} reads captions, and these shards have none: make them with prep_latents.py"
+        )
     if dataset.edits and not start.editing:
         raise UserError("the shards hold editing pairs, which only JoyAI-Image-Edit can learn from: give it as --init")
     if dataset.edits and (flags.token_drop or flags.repa):
         raise UserError("--token-drop and --repa don't apply to editing pairs: leave them out")
     t, h, w = max(dataset.buckets, key=lambda extent: len(dataset.buckets[extent]))
-    return settings.but(
-        shape=[1 + (t - 1) * settings.temporal, h * settings.spatial, w * settings.spatial],
+    least_shift = PIXEL_SHIFT if spec.vae == "pixels" and not flags.init else start.least_shift
+    return spec.replace(
+        shape=[1 + (t - 1) * spec.temporal, h * spec.spatial, w * spec.spatial],
         shift=flags.shift or start.shift,
-        least_shift=PIXEL_SHIFT if settings.vae == "pixels" and not flags.init else start.least_shift,
-        rescale_guidance=start.rescale_guidance,
-        editing=start.editing,
-        fps=settings.fps or start.fps,
-        **{name: start[name] for name in ("guidance_rule", "scheduler", "steps", "guidance", "negative_prompt")},
+        least_shift=defaults.least_shift or least_shift,
+        fps=spec.fps or start.fps,
+        **{name: getattr(start, name) for name in INHERITED},
     )
 
 
-def check_encoder(start: Settings, encoder: TextEncoder) -> None:
-    if not start.same_text(encoder):
+def choose_config(flags: Flags, family: Family, init: Model | None, spec: ModelSpec | None, local: bool) -> Config:
+    """Returns the transformer's shape, and refuses flags and data that don't fit it. A dry run may have no `spec`."""
+    for flag in (f"--{name.replace('_', '-')}" for name, given in flags.pick(FAMILY_FLAGS).items() if given):
+        if flag not in family.training_flags:
+            raise UserError(f"{flag} does not apply to {family.title}: leave it out")
+    widths = {"text_dim": text_family(spec).text_width(spec)} if spec else {}
+    widths |= {"pooled_dim": text_width(str(spec.clip))} if spec and flags.pooled_clip else {}
+    config = init.config if init else family.new_config(flags.model, spec, widths, local)
+    if flags.token_drop and not config.route:
+        raise UserError("--token-drop needs a model with at least 3 layers")
+    if spec is None:
+        return config
+    family.check_spec(str(flags.init), config, spec)
+    check_widths(config, spec)
+    family.check_frames(spec.shape[0])
+    if widths.get("pooled_dim", config.pooled_dim) != config.pooled_dim:
+        raise UserError(
+            f"the model has pooled_dim {config.pooled_dim} and the data needs {widths['pooled_dim']}: match them"
+        )
+    if config.pooled_dim and not spec.clip_len:
+        raise UserError("the model takes pooled CLIP features: make the shards again without --clip none")
+    return config
+
+
+def check_encoder(start: ModelSpec, encoder: TextEncoder) -> None:
+    if not is_own_text_encoder(start, encoder):
         cure = "leave out --t5 and --clip, or give the folder that it has moved to"
         raise UserError(f"--init was trained with the text encoder '{start.t5}', and '{encoder.name}' differs: {cure}")
 
@@ -134,21 +158,21 @@ def some_samples(dataset: Dataset) -> np.ndarray:
     return np.linspace(0, len(dataset) - 1, min(len(dataset), CHECKED_CAPTIONS)).astype(int)
 
 
-def check_captions(dataset: Dataset, settings: Settings) -> None:
+def check_captions(dataset: Dataset, spec: ModelSpec) -> None:
     """Captions are tokenised for the model being trained. Ids without captions can't be, and must be its own."""
     made = dataset.settings
-    if dataset.captioned and all(settings[key] == made[key] for key in ("t5", "t5_len", "template")):
+    if dataset.captioned and all(getattr(spec, key) == getattr(made, key) for key in ("t5", "t5_len", "text_family")):
         return  # prep has counted the captions that are cut
-    tokenizer = settings.load_tokenizer()
+    tokenizer = load_tokenizer(spec)
     samples = some_samples(dataset)
     if dataset.captioned:
         captions = dataset.captions(samples)
         if cut := tokenizer(captions, trim=True).truncated:
             cure = f"--t5-len {tokenizer.length_to_fit(captions)} fits them all"
-            warn(f"{cut} of {len(samples)} captions looked at are cut to {settings.t5_len} tokens: {cure}")
+            warn(f"{cut} of {len(samples)} captions looked at are cut to {spec.t5_len} tokens: {cure}")
         return
     tokens = dataset.read(samples, ["t5_ids", "t5_mask"])
     rows = [ids[mask.bool()].tolist() for ids, mask in zip(tokens["t5_ids"], tokens["t5_mask"])]
     if not tokenizer.could_have_made(rows):
         cure = "make them again with prep_latents.py, or give the --t5 that made the ids"
-        raise UserError(f"the shards have no captions, only token ids, and not those of '{settings.t5}': {cure}")
+        raise UserError(f"the shards have no captions, only token ids, and not those of '{spec.t5}': {cure}")

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..cli import pick_dtype
+from ..cli import Flags
 from ..console import log, warn
 from ..data.dataset import Dataset
 from ..data.index import open_shards
@@ -21,29 +21,30 @@ from ..data.mix import read_sets
 from ..data.order import Order
 from ..data.shards import Shard
 from ..errors import UserError, differences, memory_advice
-from ..models.encoders import TextEncoder, check_teacher
-from ..models.family import Config, Family, Request
-from ..models.settings import Settings
-from ..runtime import fsdp, host, ranks
+from ..models.dino import check_teacher
+from ..models.families.dit import DIT
+from ..models.family import Config, Family
+from ..models.load import Model, load_text_encoder, open_model
+from ..models.spec import ModelSpec
+from ..models.text import Condition, TextEncoder
+from ..runtime import devices, fsdp, ranks
 from ..runtime.compiling import can_compile, wrap_blocks
+from ..runtime.devices import pick_dtype
 from ..runtime.ranks import World, own_cores
-from ..sampling.stock_flow import make_flow
+from ..sampling.flow import Flow
 from . import fp8, lora
 from .checkpoints import Checkpoints
-from .flags import Flags
-from .lasting import Lasting
-from .objective import DENOISER, REPA_HEAD, Objective, Recipe, repa_head
+from .evaluate import previewed
+from .objective import DENOISER, REPA_HEAD, Loss, Recipe, flow_loss, repa_head
 from .optimizer import Optimizer, block_matrices
-from .plan import Plan, held_out, make_plan, wants_compiling
-from .previews import previewed
+from .plan import Plan, RunDefaults, held_out, make_plan, wants_compiling
 from .run import Run
-from .settings import check_captions, check_encoder, check_vae, choose_settings, recorded_by_init
-from .texts import Texts, encode_alone
+from .settings import check_captions, check_encoder, check_vae, choose_config, choose_spec, start_spec
+from .text_cache import TextCache, encode_alone
 
 
-def configure(flags: Flags, family: Family, settings: Settings | None, local: bool) -> Config:
-    request = Request(flags.init, flags.model, flags.pooled_clip, bool(flags.token_drop), local)
-    return family.configure(request, settings)
+def open_init(flags: Flags) -> Model | None:
+    return open_model(flags.init, flags.model) if flags.init else None
 
 
 def build_on_meta(
@@ -59,8 +60,8 @@ def build_on_meta(
         lora.add_lora(model[DENOISER], blocks, flags.lora_rank, flags.lora_targets, dtype)
     if flags.fp8:
         fp8.convert(blocks, emulate=mesh.device_type == "cpu")
-    if flags.fused_kernels and family.fuse:
-        family.fuse(model[DENOISER])
+    if flags.fused_kernels:
+        family.fuse_kernels(model[DENOISER])
     wrap_blocks(blocks, plan.recompute, plan.compile, plan.sizes_vary)
     for name, part in model.items():
         inner = blocks if name == DENOISER else []
@@ -71,7 +72,7 @@ def build_on_meta(
 def build_sharded(
     flags: Flags, plan: Plan, family: Family, config: Config, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype
 ) -> nn.ModuleDict:
-    """Sharded and empty."""
+    """Returns the sharded model, with memory for its weights and no values in it."""
     model = build_on_meta(flags, plan, family, config, teacher_dim, mesh, dtype)
     home = "cpu" if flags.cpu_offload else mesh.device_type
     if home == "cpu":
@@ -110,33 +111,23 @@ def _uncaptioned(flags: Flags, dataset: Dataset, order: Order) -> np.ndarray:
     return np.concatenate([previewed(order), *(order.validation if flags.quality else ())])
 
 
-def _make_objective(
-    flags: Flags,
-    family: Family,
-    order: Order,
-    dataset: Dataset,
-    settings: Settings,
-    config: Config,
-    encoder: TextEncoder,
-) -> Objective:
-    """The large encoders of published models are freed, before the model arrives, if nothing needs them."""
-    texts = None
-    if dataset.edits or not encoder.takes_ids or (flags.lora_rank and dataset.captioned):
-        texts = Texts(dataset, encoder, _uncaptioned(flags, dataset, order))
-    objective = Objective(dataset, encoder, make_flow(config, settings), family.predict, texts)
-    if flags.preview_prompt:
-        pictures = texts.pictures(int(previewed(order)[0])) if texts else []
-        prompts = (settings.negative_prompt or "", *flags.preview_prompt)
-        objective.prompts = [encode_alone(encoder, text, pictures) for text in prompts]
-    if not (texts or settings.template):
-        return objective
-    if objective.needs_encoder:
+def _encode_texts(
+    flags: Flags, order: Order, dataset: Dataset, spec: ModelSpec, encoder: TextEncoder
+) -> tuple[TextCache, list[Condition]]:
+    """Returns the captions and the previews' prompts. The encoder is freed, before the model arrives, if it can be."""
+    is_costly = bool(spec.text_family or flags.lora_rank)
+    texts = TextCache(dataset, encoder, _uncaptioned(flags, dataset, order), is_costly)
+    pictures = texts.pictures(int(previewed(order)[0]))
+    prompts = (spec.negative_prompt or "", *flags.preview_prompt) if flags.preview_prompt else ()
+    previews = [encode_alone(encoder, text, pictures) for text in prompts]
+    if is_costly and texts.needs_encoder:
         size = sum(weight.nbytes for weight in encoder.model.parameters())
         log(f"the captions are too many to keep encoded, so each rank holds the text encoder: {size / 2**30:.1f} GiB")
-    else:
-        encoder.release()
+    elif is_costly:
         log("the captions are encoded, and the text encoder is no longer needed")
-    return objective
+    if not texts.needs_encoder:
+        encoder.release()
+    return texts, previews
 
 
 def settled_batch(flags: Flags, order: Order) -> int:
@@ -147,19 +138,15 @@ def settled_batch(flags: Flags, order: Order) -> int:
     return batch
 
 
-def _first_weights(
-    flags: Flags, family: Family, denoiser: nn.Module, local: bool, device: torch.device
-) -> Sequence[str]:
-    """Fills the weights. Returns parts of the names of those that must learn slowly."""
-    if family.start_locally and local:
-        return family.start_locally(denoiser, flags.seed, device)
-    family.load(lora.base_of(denoiser) if flags.lora_rank else denoiser, flags.init, flags.seed, device)
-    lora.start_adapters(denoiser, flags.seed)
-    return ()
+def _check_distilled(flags: Flags, spec: ModelSpec) -> None:
+    if spec.is_distilled:
+        effect = f"training on pictures undoes that, and its {spec.usual_steps} steps will give blurrier ones"
+        cure = "train on its base model, whose LoRAs it takes" if flags.lora_rank else "train its base model instead"
+        warn(f"'{flags.init}' is distilled to draw in few steps without guidance, and {effect}: {cure}")
 
 
 def log_start(run: Run) -> None:
-    flags, plan, order, dataset = run.flags, run.plan, run.order, run.objective.dataset
+    flags, plan, order, dataset = run.flags, run.plan, run.order, run.texts.dataset
     sizes = {name: parameter.numel() for name, parameter in run.model[DENOISER].named_parameters()}
     adapters = sum(size for name, size in sizes.items() if lora.is_adapter(name))
     model = f"{sum(sizes.values()) - adapters:,} parameters" + (f" and a LoRA of {adapters:,}" if adapters else "")
@@ -170,42 +157,46 @@ def log_start(run: Run) -> None:
     log(f"{flags.steps:,} steps of batch {batch}, in micro-batches of {plan.micro_batch} on {run.world.size} ranks")
     log(f"{flags.optimizer} at a rate of {plan.lr:.3g}, after {plan.warmup_steps} steps of warm-up")
     log(f"{plan.val_samples:,} samples are held out" if plan.val_samples else "no validation without --val-samples")
+    shifts = sorted({f"{run.flow.shift_at(extent):.3g}" for extent in dataset.buckets}, key=float)
+    log(f"{flags.timesteps} timesteps, shifted by {' to '.join(dict.fromkeys([shifts[0], shifts[-1]]))}")
 
 
-def set_up(flags: Flags, family: Family, world: World) -> Run:
-    """A run at step 0."""
+def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Family = DIT) -> Run:
+    """Returns a run at step 0. Without --init, it trains a model of `new_family` from scratch."""
+    init = open_init(flags)
+    family = init.family if init else new_family
     if flags.cpu_offload:
         _give_the_optimizer_cores()
     if flags.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     compiles = wants_compiling(flags, world.device.type == "cuda") and all(ranks.gather(can_compile(world.device)))
-    if flags.fused_kernels and world.device.type == "cuda" and (problem := host.why_not_compile(world.device)):
+    if flags.fused_kernels and world.device.type == "cuda" and (problem := devices.why_not_compile(world.device)):
         raise UserError(f"--fused-kernels can't be built, because {problem}")
     dataset = _open_data(flags)
-    if flags.lora_rank:
-        ranks.on_first(lambda: lora.secure_base(str(flags.init), Path(flags.out)))
+    if init:
+        ranks.on_first(lambda: lora.secure_base(init, flags))
     if flags.fp8:
         fp8.check(world.device)
     if flags.quality:
         check_teacher(flags.quality)
-    lasting = Lasting(flags)
-    start = recorded_by_init(flags, family, lasting)
-    settings = choose_settings(flags, dataset, start)
-    ranks.on_first(lambda: check_vae(settings))
-    check_captions(dataset, settings)
-    local = lasting.local_start(settings)
-    config = configure(flags, family, settings, local)
+    defaults = RunDefaults(flags)
+    spec = choose_spec(flags, dataset, init, defaults)
+    ranks.on_first(lambda: check_vae(spec))
+    check_captions(dataset, spec)
+    local = defaults.local_start(spec)
+    config = choose_config(flags, family, init, spec, local)
+    _check_distilled(flags, spec)
     order = plan_order(flags, dataset)
     plan = make_plan(
         flags,
         family,
         config,
-        lasting,
+        defaults,
         samples=len(dataset),
         draws=sum(order.bucket_draws),
         ranks=world.size,
-        has_teacher=bool(settings.dino_dim) and not dataset.edits,
+        has_teacher=bool(spec.dino_dim) and not dataset.edits,
         on_gpu=world.device.type == "cuda",
     )
     plan = dataclasses.replace(plan, compile=compiles, sizes_vary=len(set(map(math.prod, dataset.buckets))) > 1)
@@ -213,49 +204,58 @@ def set_up(flags: Flags, family: Family, world: World) -> Run:
     mesh = fsdp.make_mesh(world, flags.hsdp_shard_dim)
 
     with memory_advice({"lower --t5-len": dataset.captioned, "use a GPU that can hold the whole text encoder": True}):
-        encoder = family.load_text_encoder(settings, config, world.device, dtype)
-        check_encoder(start, encoder)
-        settings = settings.but(text_digest=encoder.fingerprint())
-        objective = _make_objective(flags, family, order, dataset, settings, config, encoder)
-    objective.teacher_contrast = lasting.teacher_contrast
+        encoder = load_text_encoder(spec, bool(config.pooled_dim), world.device, dtype)
+        check_encoder(start_spec(init, defaults), encoder)
+        spec = spec.replace(text_digest=encoder.fingerprint())
+        texts, previews = _encode_texts(flags, order, dataset, spec, encoder)
     # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
-    packs = family.packs and not (flags.deterministic and plan.compile)
-    recipe = Recipe(flags.seed, flags.timesteps, flags.caption_dropout, flags.token_drop, plan.repa, packs)
+    packs = family.packs_text and not (flags.deterministic and plan.compile)
+    recipe = Recipe(
+        **flags.pick("seed timesteps caption_dropout token_drop"),
+        repa=bool(plan.repa),
+        teacher_contrast=defaults.teacher_contrast,
+        packs=packs,
+    )
 
-    model = build_sharded(flags, plan, family, config, settings.dino_dim, mesh, dtype)
-    slow = _first_weights(flags, family, model[DENOISER], local, world.device)
+    model = build_sharded(flags, plan, family, config, spec.dino_dim, mesh, dtype)
+    slow: Sequence[str] = ()
+    if init:
+        init.weights.load_into(lora.base_of(model[DENOISER]))
+        lora.start_adapters(model[DENOISER], flags.seed)
+    else:
+        slow = family.initialise(model[DENOISER], flags.seed, world.device, local)
     if plan.repa:
         fsdp.fill(model[REPA_HEAD], fsdp.seeded_weights(flags.seed, world.device))
     muon = block_matrices(model, family.blocks(model[DENOISER])) if flags.optimizer == "muon" else set()
     optimizer = Optimizer(
         model, mesh, muon, dtype, flags.weight_decay, not flags.lora_rank, slow, rising_momentum=local
     )
-    return Run(flags, plan, family, world, settings, config, model, optimizer, objective, order, recipe, lasting)
+    flow = Flow(family, config, spec)
+    return Run(flags, plan, defaults, world, init, flow, model, optimizer, texts, previews, order, recipe, loss)
 
 
 def _describe_changes(run: Run, record: dict[str, Any]) -> str:
     """Returns the flags that differ from the checkpoint's, in words. Older checkpoints record no recipe."""
     now = run.adjustable_flags()
-    return differences(now | record.get("recipe", {}), now)
+    return differences(now | record["recipe"], now)
 
 
 def resume(run: Run) -> tuple[Checkpoints, int]:
     """Returns the run's checkpoints, and the step of the one that was restored."""
     flags = run.flags
-    checkpoints = Checkpoints(Path(flags.out) / "checkpoints", run.optimizer.mesh, run.identity(), flags.keep)
+    checkpoints = Checkpoints(Path(flags.out) / "checkpoints", run.optimizer.mesh, run.identity, flags.keep)
     checkpoints.check_memory(run.optimizer.state_dict())
     record = checkpoints.restore(run.optimizer.state_dict(), flags.steps, flags.new_data)
     if record is None:
         return checkpoints, 0
     run.optimizer.updates = record["updates"]
-    run.objective.flow = dataclasses.replace(run.objective.flow, least_shift=record.get("least_shift", 1.0))
     changes = _describe_changes(run, record)
     if record["step"] < flags.steps:
         log(f"resuming after step {record['step']}" + (f", with changes: {changes}" if changes else ""))
     else:
         cure = "raise --steps to train on, or use another --out to start again"
         log(f"the run in {flags.out} is finished at step {flags.steps}, so nothing is trained: {cure}")
-        ends_early = record.get("recipe", {}).get("--steps", 0) > flags.steps  # which changes other defaults too
+        ends_early = record["recipe"].get("--steps", 0) > flags.steps  # which changes other defaults too
         if (changes and not ends_early) or flags.new_data:
             warn(f"not applied to a finished run: {changes or '--new-data'}")
     return checkpoints, record["step"]

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from ..console import is_main
 
 STOP = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-_open: list[list[int]] = []  # what the outermost `stop_signals` has caught
 
 
 def _watch_interrupts(pipe: int) -> None:
@@ -28,12 +27,8 @@ def _watch_interrupts(pipe: int) -> None:
 
 @contextlib.contextmanager
 def stop_signals() -> Iterator[list[int]]:
-    """Yields the list of the signals caught so far. Nested calls share it."""
-    if _open:
-        yield _open[0]
-        return
+    """Yields the list of the signals caught so far."""
     caught: list[int] = []
-    _open.append(caught)
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     threading.Thread(target=_watch_interrupts, args=(reading,), daemon=True).start()
@@ -48,4 +43,3 @@ def stop_signals() -> Iterator[list[int]]:
             signal.signal(number, signal.SIG_IGN if number in held else handler)
         signal.set_wakeup_fd(earlier_pipe)
         os.close(writing)
-        _open.clear()

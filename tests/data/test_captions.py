@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from common.data.dataset import Dataset
-from common.data.fields import CAPTION_FIELDS
 from common.data.members import OTHER_ENCODING, Member
 from common.data.tables import read_table
+from common.defaults import CAPTION_FIELDS
 from tests.helpers import PNG, encoded, files_of, picture, prep, refusal, write_files, write_tar, write_zip
 
 

@@ -28,14 +28,15 @@ def test_the_cards_draw_our_pictures(families, latents, t5, tmp_path, monkeypatc
     train(latents, tmp_path / "latent", "--lr 0.02 --save-every 4")
     train(prep(src, tmp_path / "pixel-data", t5).out, tmp_path / "pixel", "--lr 0.02")
     runs = {"latent": tmp_path / "latent/checkpoints/step_000000004", "pixel": tmp_path / "pixel"}
-    for name, how in {"flux": "--lora-rank 2", "qwen-image": "--shift 2", "wan": "--lora-rank 2"}.items():
+    for name in ("flux", "qwen-image", "wan", "z-image", "turbo", "klein", "distilled-klein"):
+        how = "--shift 2" if name in ("qwen-image", "turbo") else "--lora-rank 2"
         call(prep_latents, f"--model {families(name)} --src {src} --size 32 --t5-len 16 --out {tmp_path}/{name}-data")
         flags = (
             f"--data {tmp_path}/{name}-data --init {families(name)} --t5-len 16 --steps 2 --lr 0.02 --preview-every 0"
         )
         call(train_dit, f"{flags} {how} --out {tmp_path}/{name}")
         runs[name] = tmp_path / name
-    monkeypatch.setattr("common.models.model_writer.FILE_BYTES", 50_000)  # so that there are several files
+    monkeypatch.setattr("common.models.save.FILE_BYTES", 50_000)  # so that there are several files
     program = "import os, sys\n"
     for name, run in runs.items():
         call(export_model, f"--model {run} --dtype fp32 --out {tmp_path}/out/{name}")

@@ -16,7 +16,7 @@ import sample_sdxl
 from common.errors import UserError
 from common.export.models import dit_export
 from common.export.onnx import PRODUCTS, Export, _InFp32, export_checked
-from common.models import load_dit
+from common.models.load import load_dit
 from common.sampling.editing_engine import EditingEngine
 from common.trt.engines import Engine
 from common.trt.ranges import Span

@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
+from common.defaults import PRESETS
 from common.errors import UserError
-from common.models import model_writer
-from common.models.dit import PRESETS, DiT, DiTConfig
-from common.models.dit_files import load_dit
-from common.models.model_writer import save_dit
+from common.models import save
+from common.models.dit import DiT, DiTConfig
+from common.models.families.dit import DIT
+from common.models.load import load_dit
+from common.models.spec import ModelSpec
 from tests.helpers import dit_inputs, error, make_oracle
 
 
@@ -69,8 +71,8 @@ def test_every_checkpoint_form_loads(form, oracle, dit, tmp_path, monkeypatch):
     elif form == "file":
         save_file(dit.state_dict(), path := tmp_path / "a.safetensors")
     elif form == "ours":
-        monkeypatch.setattr(model_writer, "FILE_BYTES", 200_000)
-        save_dit(tmp_path / "model", dit.config, dit.state_dict(), {})
+        monkeypatch.setattr(save, "FILE_BYTES", 200_000)
+        save.save_weights(tmp_path / "model", DIT.store_config(dit.config), dit.state_dict(), ModelSpec())
         assert len(list(tmp_path.glob("model/*.safetensors"))) > 3
     else:
         compiled_in_ddp = {f"module._orig_mod.{name}": value for name, value in dit.state_dict().items()}

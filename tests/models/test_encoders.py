@@ -4,7 +4,8 @@ import numpy as np
 import torch
 import transformers
 
-from common.models.encoders import TextEncoder
+from common.models.load import load_text_encoder
+from common.models.spec import ModelSpec
 from common.models.tokens import Tokenizer
 from testbed import models
 from tests.helpers import error, picture, prep, write_pictures
@@ -22,9 +23,10 @@ def test_decoder_models_encode_text(tmp_path):
     stock = transformers.Qwen3ForCausalLM(config).eval()
     stock.save_pretrained(tmp_path)
     models.word_tokenizer().save_pretrained(tmp_path)
-    encoder = TextEncoder(str(tmp_path), 8, None, 0, torch.device("cpu"), torch.float32)
+    encoder = load_text_encoder(ModelSpec(t5=str(tmp_path), t5_len=8), False, torch.device("cpu"), torch.float32)
     tokens = encoder.tokenize(["a red cat"])
-    text, mask = encoder(tokens)
+    encoded = encoder(tokens)
+    text, mask = encoded.text, encoded.mask
     expected = stock.model(tokens["t5_ids"][mask][None]).last_hidden_state[0]
     assert error(stock.model.norm(text[mask]).detach(), expected.detach()) < 1e-5
 
@@ -50,7 +52,7 @@ def test_teacher_features_equal_dinov2(t5, dino, tmp_path):
 
 def test_a_fingerprint_ignores_precision_and_sees_a_fine_tune(joyai):
     encoders = [
-        TextEncoder(str(joyai), 8, None, 0, torch.device("cpu"), dtype)
+        load_text_encoder(ModelSpec(t5=str(joyai), t5_len=8), False, torch.device("cpu"), dtype)
         for dtype in (torch.float32, torch.bfloat16, torch.float16)
     ]
     (fingerprint,) = {encoder.fingerprint() for encoder in encoders}

@@ -1,4 +1,4 @@
-"""FLUX.1, Qwen-Image and Wan, against diffusers' whole pipelines."""
+"""The published families, against diffusers' whole pipelines."""
 
 import json
 import shutil
@@ -16,12 +16,11 @@ from common.runtime.graphs import Graphed
 from common.runtime.teams import Team, form_teams
 from common.sampling import load_pipeline
 from testbed import recorder
-from testbed.family_models import MAKERS, run_upstream
+from testbed.family_models import FAMILIES, MAKERS, run_upstream
 from testbed.local_ranks import run_ranks
 from tests.helpers import call, error, picture, pngs, refusal, seeded
 
 PROMPTS = ["a red cat on a blue square", "dog"]
-THREE = ["flux", "qwen-image", "wan"]
 
 
 def shape_of(name):
@@ -38,15 +37,36 @@ def test_latents_equal_the_pipelines_for_the_same_seed(name, families):
             < 1e-5
         )
     assert error(found[0], ours.denoise(PROMPTS[1], [3], shape, steps=5, guidance=2.5)[0]) > 1e-3
-    if name != "schnell":
+    if name not in ("schnell", "distilled-klein"):
         assert error(found[0], ours.denoise(PROMPTS[0], [3], shape, steps=5, guidance=5)[0]) > 1e-3
 
 
-@pytest.mark.parametrize("name", THREE)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_command_has_the_pipelines_defaults(name, families, tmp_path, capsys):
     call(sample_dit, f"--model {families(name)} --prompt cat --height 32 --width 32 --frames 1 --out {tmp_path}")
     expected = to_uint8(run_upstream(MAKERS[name](), "cat", 0, (1, 32, 32), "pt"))[:, 0].permute(1, 2, 0)
     assert np.abs(pngs(tmp_path)[0] - expected.numpy()).max() <= 1 and "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "steps"), [("schnell", 4), ("turbo", 8), ("distilled-klein", 4)])
+def test_a_distilled_model_draws_as_its_card_says(name, steps, families):
+    found = load_pipeline(families(name)).denoise("cat", [0], (1, 32, 32))[0]
+    options = {"num_inference_steps": steps, "guidance_scale": 0.0}
+    assert error(found, run_upstream(MAKERS[name](), "cat", 0, (1, 32, 32), "latent", **options)) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 16), (1, 112, 48), (1, 128, 64), (1, 144, 208)])
+@pytest.mark.parametrize("name", ["z-image", "klein"])
+def test_any_size_and_length_equals_the_pipeline(name, shape, families):
+    """Z-Image fills its sequences to multiples of 32, and klein's schedule follows the size."""
+    ours, stock, prompts = load_pipeline(families(name)), MAKERS[name](), ["dog", "a red cat " * 15, ""]
+    for guidance in (3, 0.5) if shape == (1, 16, 16) else (3,):
+        found = ours.denoise(prompts, range(3), shape, 2, guidance)
+        for seed, prompt in enumerate(prompts):
+            expected = run_upstream(
+                stock, prompt, seed, shape, "latent", num_inference_steps=2, guidance_scale=guidance
+            )
+            assert error(found[seed], expected) < 1e-5
 
 
 def test_wan_with_eulers_scheduler_and_another_shift(families, tmp_path):
@@ -76,11 +96,11 @@ def in_teams(folders):
 
 
 def test_teams_draw_the_same_latents(families):
-    for errors in run_ranks(4, in_teams, {name: families(name) for name in THREE}):
+    for errors in run_ranks(4, in_teams, {name: families(name) for name in FAMILIES}):
         assert max(errors.values()) < 1e-5, errors
 
 
-@pytest.mark.parametrize("name", THREE)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_graphs_shortcuts_offloading_and_redrawing(name, families, tmp_path):
     pipeline, job = load_pipeline(families(name), t5_len=16), (PROMPTS[:1], [0], (1, 40, 48))
     exact, eager = pipeline.denoise(*job, steps=60), pipeline.denoise(*job, steps=4)
@@ -89,7 +109,7 @@ def test_graphs_shortcuts_offloading_and_redrawing(name, families, tmp_path):
     near, far = (pipeline.denoise(*job, steps=10, init_image=picture(0), strength=s) for s in (0.1, 1))
     start = pipeline._start(picture(0), 0.1, None, job[2]).latents
     assert error(near, start) < error(far, start) / 2
-    pipeline.dit = graphed = Graphed(pipeline.dit, recorder.capture)
+    pipeline.denoiser = graphed = Graphed(pipeline.predict, recorder.capture)
     assert torch.equal(pipeline.denoise(*job, steps=4), eager) and graphed.graphs
 
     flags = f"--model {families(name)} --prompt cat --height 32 --width 32 --frames 1 --steps 2 --out {tmp_path}"

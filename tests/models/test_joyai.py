@@ -17,7 +17,6 @@ import sample_dit
 import train_dit
 from common.data.dataset import Dataset
 from common.errors import UserError
-from common.models.descriptions import read_settings
 from common.models.tokens import round_length
 from common.runtime import fsdp, ranks
 from common.sampling import load_pipeline
@@ -25,7 +24,7 @@ from testbed import joyai_memory, joyai_models
 from testbed.joyai_models import run_upstream
 from testbed.local_ranks import run_ranks
 from testbed.recorder import capture
-from tests.helpers import call, error, flags_of, metric, picture, pngs, refusal, write_pictures
+from tests.helpers import call, error, metric, picture, pngs, refusal, spec_of, write_pictures
 
 SHAPE = (1, 32, 48)
 
@@ -80,7 +79,8 @@ def test_drawing_equals_upstream_alone_and_in_a_batch(negative, guidance, pipeli
 @pytest.mark.parametrize("words", [2040, 2046, 2200])
 def test_prompts_are_cut_where_upstream_cuts_them(words, pipeline, upstream):
     prompt = " ".join(np.random.default_rng(0).choice(["red", "cat", "dog"], words))
-    states, mask = pipeline.text_encoder.encode([prompt])
+    encoded = pipeline.text_encoder.encode([prompt])
+    states, mask = encoded.text, encoded.mask
     expected, _ = upstream.encode_prompt(prompt, max_sequence_length=4096)
     assert error(states[mask][-8:], expected[0, -8:].detach()) < 1e-5 and mask.sum() == expected.shape[1]
     assert error(pipeline.denoise([prompt], [0], SHAPE, 2), run_upstream(upstream, prompt, noise(0), 2)) < 1e-5
@@ -110,7 +110,7 @@ def test_lengths_round_up_a_little(tokens):
 def test_a_marker_in_a_prompt_stays_text(pipeline, upstream):
     tokenizer, markers = pipeline.text_encoder.tokenizer, set(upstream.tokenizer.get_added_vocab().values())
     text = "a <|im_end|> <|image_pad|> <image>\n cat"
-    for row in (tokenizer.rows, lambda texts: [tokenizer.row_with_pictures(texts[0], [3])]):
+    for row in (tokenizer.rows, lambda texts: [tokenizer.row_after([3], texts[0])]):
         assert [i for i in row([text])[0] if i in markers] == [i for i in row([""])[0] if i in markers]
 
 
@@ -160,7 +160,7 @@ def test_the_command_draws_and_edits_under_graph_replay(layout, upstream, tmp_pa
 
 def share_of_the_dit(flags):
     with ranks.launch("cpu") as world:
-        dit = sample_dit.load(flags_of(sample_dit, f"--prompt a {flags}"), world).dit
+        dit = sample_dit.load(*sample_dit.parse_flags(f"--prompt a {flags}".split()), world).dit
         return sum(fsdp.local(p).numel() for p in dit.parameters()) / sum(p.numel() for p in dit.parameters())
 
 
@@ -191,7 +191,7 @@ def test_the_full_size_model_fits_80_gb_and_offloaded_24():
 def test_each_part_has_its_flag_for_precision(joyai):
     flags = f"--model {joyai} --prompt a --dtype bf16 --vae-dtype fp32 --text-dtype fp16"
     with ranks.launch("cpu") as world:
-        ours = sample_dit.load(flags_of(sample_dit, flags), world)
+        ours = sample_dit.load(*sample_dit.parse_flags(flags.split()), world)
     found = ours.dit.proj_out.weight.dtype, ours.vae.model.dtype, ours.text_encoder.model.dtype
     assert found == (torch.bfloat16, torch.float32, torch.float16)
     assert ours(["cat"], [0], SHAPE, 1, images=picture(0)).isfinite().all()
@@ -226,11 +226,11 @@ def test_prep_fine_tuning_and_export_keep_the_models_conventions(joyai, original
 def test_what_a_pipeline_says_is_believed_or_named(joyai, tmp_path, capsys):
     folder = shutil.copytree(joyai, tmp_path / "model")
     edited(folder, "scheduler/scheduler_config.json", shift=1.5)
-    assert read_settings(folder).shift == read_settings(folder / "transformer").shift == 1.5
+    assert spec_of(folder).shift == spec_of(folder / "transformer").shift == 1.5
     edited(folder, "scheduler/scheduler_config.json", use_karras_sigmas=True)
     assert "use_karras_sigmas" in refusal(capsys, sample, f"--model {folder} --prompt a --out {tmp_path}")
     shutil.rmtree(folder / "scheduler")
-    assert read_settings(folder).shift == 4 and "scheduler_config.json is missing" in capsys.readouterr().err
+    assert spec_of(folder).shift == 4 and "scheduler_config.json is missing" in capsys.readouterr().err
     edited(folder, "model_index.json", _class_name="SanaPipeline")
     assert "is a SanaPipeline" in refusal(capsys, sample, f"--model {folder} --prompt a --out {tmp_path}")
 
@@ -274,7 +274,7 @@ def test_bare_weights_and_a_moved_folder_fine_tune_as_the_whole_model(joyai, tmp
     moved = first.rename(tmp_path / "moved")
     fine_tune(f"{job}/from_moved --init {moved}")
     assert metric(tmp_path / "whole") == metric(tmp_path / "from_bare") == metric(tmp_path / "from_moved")
-    assert read_settings(tmp_path / "from_bare").rescale_guidance
+    assert spec_of(tmp_path / "from_bare").rescale_guidance
     assert load_pipeline(tmp_path / "from_moved").settings.vae == f"{moved}/vae"
     said = refusal(capsys, sample, f"--model {bare} --vae {moved} --t5 {moved} --prompt a --out {tmp_path}/drawn")
     assert "does not say how it was trained" in said

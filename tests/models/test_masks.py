@@ -10,10 +10,9 @@ from common.models.tokens import spare_keys
 from common.runtime import ranks
 from common.runtime.teams import Team
 from common.sampling import load_pipeline
-from common.sampling.sequence import SharedBlocks
-from testbed.family_models import MAKERS, run_upstream
+from testbed.family_models import FAMILIES, MAKERS, run_upstream
 from testbed.local_ranks import run_ranks
-from tests.helpers import MICRO, call, dit_inputs, error, extra_waits, on_pretend_gpu, pngs, write_pictures
+from tests.helpers import MICRO, call, dit_inputs, error, extra_waits, on_pretend_gpu, pngs, shared_by, write_pictures
 
 
 class Attentions(torch.overrides.TorchFunctionMode):
@@ -60,12 +59,12 @@ def masked_lengths_in_a_team(folders, dit):
     with ranks.launch("cpu") as world:
         team, found = Team(world.rank, world.size), []
         with Attentions() as seen:
-            dit(*dit_inputs(1, (1, 6, 10)), blocks=SharedBlocks(team))
+            shared_by(team, dit, *dit_inputs(1, (1, 6, 10)))
         found.append(seen.masked)
         for folder in folders:
             pipeline = load_pipeline(folder, t5_len=18)
-            pipeline.team, model, seen = team, pipeline.dit, Attentions()
-            pipeline.dit = lambda *args, model=model, seen=seen, **options: within(seen, model, *args, **options)
+            pipeline.team, model, seen = team, pipeline.predict, Attentions()
+            pipeline.denoiser = lambda *args, model=model, seen=seen, **options: within(seen, model, *args, **options)
             pipeline.denoise("cat", [0], (1, 48, 80), 1)
             found.append(seen.masked)
     return found
@@ -77,7 +76,7 @@ def within(mode, function, *args, **options):
 
 
 def test_a_teams_masks_have_safe_lengths(families, dit):
-    folders = [families(name) for name in ("flux", "qwen-image", "wan")]
+    folders = [families(name) for name in FAMILIES]
     for lengths in run_ranks(2, masked_lengths_in_a_team, folders, dit)[0]:
         assert lengths and all(map(is_safe, lengths))
 
@@ -85,11 +84,11 @@ def test_a_teams_masks_have_safe_lengths(families, dit):
 def test_a_large_qwen_picture_runs_unmasked_and_equals_diffusers(families, monkeypatch):
     pipeline, shape, prompt = load_pipeline(families("qwen-image")), (1, 48, 80), "a red cat"
     wanted = run_upstream(MAKERS["qwen-image"](), prompt, 0, shape, "latent", num_inference_steps=3)
-    model = pipeline.dit
+    model = pipeline.predict
     for large in (False, True):
         monkeypatch.setattr("common.sampling.pipeline.FILLS_A_GPU", 15 * 32 + (not large))
         seen = Attentions()
-        pipeline.dit = lambda *args, seen=seen: within(seen, model, *args)
+        pipeline.denoiser = lambda *args, seen=seen: within(seen, model, *args)
         assert error(pipeline.denoise(prompt, [0], shape, 3)[0], wanted) < 1e-5
         assert (bool(seen.unmasked), bool(seen.masked)) == (large, not large) and all(map(is_safe, seen.masked))
 
@@ -125,9 +124,9 @@ def test_qwen_image_trains_and_draws_without_a_mask_on_a_gpu(families, tmp_path)
 
 
 def train_with_the_encoder_in_the_loop(folder, commands):
-    from common.training import objective
+    from common.training import text_cache
 
-    objective.TABLE_TOKENS = 0
+    text_cache.CHEAP_TOKENS = 0
     return on_pretend_gpu(folder, commands)
 
 
@@ -135,5 +134,5 @@ def test_t5_adds_no_wait_to_a_step(latents, tmp_path):
     flags = f"--data {latents} --model {MICRO} --batch 6 --micro-batch 2 --preview-every 0 --pooled-clip"
     commands = [("train_dit", f"{flags} --steps {steps} --out {steps}") for steps in (1, 3)]
     ((short, long),) = run_ranks(1, train_with_the_encoder_in_the_loop, tmp_path, commands)
-    assert any("encoders.py" in call.caller for call in long.attention - short.attention)
-    assert extra_waits(short, long) == {"read at common/training/run.py": 2}
+    assert any("text.py" in call.caller for call in long.attention - short.attention)
+    assert extra_waits(short, long) == {"read at common/runtime/ranks.py": 2}

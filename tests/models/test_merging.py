@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from common.models import adapters, lora_weights
+from common.models import adapters, lora
 from common.models.adapter_files import read_adapter
-from common.models.flux import FLUX
-from common.models.lora_weights import Merger
+from common.models.families.flux import FLUX
+from common.models.lora import Merger
 from testbed.local_ranks import run_ranks
 from tests.helpers import error, on_pretend_gpu, seeded
 
@@ -61,7 +61,7 @@ def devices_of_merges(folder, commands):
         devices.append(total.device.type)
         copy(total, *args)
 
-    adapters.add_update = lora_weights.add_update = watched
+    adapters.add_update = lora.add_update = watched
     on_pretend_gpu(folder, commands)
     return devices
 

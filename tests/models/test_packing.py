@@ -9,9 +9,9 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.flop_counter import FlopCounterMode
 
 import train_dit
-from common.models.dit_family import DIT
 from common.models.packing import RUN, count_runs
 from common.runtime import ranks
+from common.training.reporting import speed
 from common.training.setup import set_up
 from tests.helpers import MICRO, dit_inputs, error
 
@@ -63,12 +63,12 @@ def test_compiled_blocks_do_not_compile_again_for_each_count(dit):
 
 
 def test_mfu_counts_the_text_that_is_computed(latents, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.training.run.peak_flops", lambda _: 1.0)
+    monkeypatch.setattr("common.training.reporting.peak_flops", lambda _: 1.0)
     with ranks.launch("cpu") as world:
         flags = train_dit.parse_flags(f"--data {latents} --model {MICRO} --out {tmp_path} --batch 4".split())
-        run = set_up(flags, DIT, world)
+        run = set_up(flags, world)
         (batch,) = run.load(run.order[0], 1, run.recipe)
     rows = len(batch["latents"])
     tokens = batch["latents"][0, 0].numel() // 4
-    assert run.speed([batch | {"text_runs": rows}], 1, 1)["mfu"] == 3 * run.config.flops(tokens, RUN)
-    assert run.speed([batch | {"text_runs": None}], 1, 1)["mfu"] > 3 * run.config.flops(tokens, RUN)
+    assert speed(run, [batch | {"text_runs": rows}], 1, 1)["mfu"] == 3 * run.flow.config.flops(tokens, RUN)
+    assert speed(run, [batch | {"text_runs": None}], 1, 1)["mfu"] > 3 * run.flow.config.flops(tokens, RUN)

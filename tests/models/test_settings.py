@@ -16,12 +16,11 @@ import build_trt
 import export_model
 import sample_dit
 from common.errors import UserError
-from common.models.descriptions import CONFIG_KEY, read_settings
-from common.models.dit_files import load_dit
-from common.models.settings import Settings
-from common.training.objective import Objective
+from common.models.load import load_dit
+from common.models.spec import ModelSpec
+from common.models.stored import CONFIG_KEY
 from testbed import models
-from tests.helpers import ROOT, call, metric, prep, refusal, train, weights, write_pictures
+from tests.helpers import ROOT, call, metric, prep, refusal, spec_of, train, weights, write_pictures
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +42,17 @@ def without(source, folder, *names, **changes):
 
 
 def test_the_record_is_typed_frozen_and_plain_json(capsys):
-    settings = Settings(vae="pixels", shift=2)
-    for same in (Settings.read(json.loads(json.dumps(settings))), pickle.loads(pickle.dumps(settings))):
-        assert same == settings == copy.deepcopy(settings) and (same.shift, same["shift"]) == (2, 2)
-    assert (settings.but(shift=3).shift, settings.shift) == (3, 2)
+    settings = ModelSpec(vae="pixels", shift=2)
+    for same in (
+        ModelSpec.from_stored(json.loads(json.dumps(settings.stored()))),
+        pickle.loads(pickle.dumps(settings)),
+    ):
+        assert same == settings == copy.deepcopy(settings) and same.shift == 2
+    assert (settings.replace(shift=3).shift, settings.shift) == (3, 2)
     with pytest.raises(UserError, match="shift can't be '4'"):
-        Settings.read({"shift": "4"})
+        ModelSpec.from_stored({"shift": "4"})
     with pytest.raises(UserError, match="shfit is no setting"):
-        Settings.read({"shfit": 4})
+        ModelSpec.from_stored({"shfit": 4})
 
 
 def test_init_keeps_the_shift(pixels, tmp_path):
@@ -58,13 +60,13 @@ def test_init_keeps_the_shift(pixels, tmp_path):
     for name, flags in {"kept": "", "same": "--shift 1", "other": "--shift 5"}.items():
         train(pixels, tmp_path / name, f"--steps 2 --init {tmp_path}/a {flags}")
     assert metric(tmp_path / "kept") == metric(tmp_path / "same") != metric(tmp_path / "other")
-    assert [read_settings(tmp_path / name).shift for name in ("kept", "other")] == [1, 5]
+    assert [spec_of(tmp_path / name).shift for name in ("kept", "other")] == [1, 5]
 
 
 @pytest.mark.parametrize("ahead", [True, False])
 def test_another_encoder_reads_the_captions_again(ahead, src, pixels, joyai, tmp_path, monkeypatch):
     if not ahead:
-        monkeypatch.setattr(Objective, "_encode_ahead", lambda self: None)
+        monkeypatch.setattr("common.training.text_cache.MOST_SAMPLES", 0)
     qwen = joyai / "text_encoder"
     train(prep(src, tmp_path / "data", qwen).out, tmp_path / "own", "--steps 3")
     train(pixels, tmp_path / "changed", f"--steps 3 --t5 {qwen}")
@@ -150,4 +152,4 @@ def test_the_printed_rebuild_command_works_for_bare_weights(trained, vae, t5, cl
 def test_a_stored_model_still_knows_its_encoder(tmp_path, capsys):
     v1, v3 = ROOT / "tests/stored/v1", ROOT / "tests/stored/v3"
     train(v1 / "latents", tmp_path, f"--model {v1}/config.json --init {v3}/run --t5 {v1}/t5 --steps 1")
-    assert read_settings(tmp_path).text_digest == read_settings(v3 / "run").text_digest is not None
+    assert spec_of(tmp_path).text_digest == spec_of(v3 / "run").text_digest is not None

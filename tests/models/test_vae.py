@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.models.vae import VAE
-from common.models.vae_bands import decoding_in_bands
+from common.models.vae_parallel import decoding_in_bands
 from common.runtime import ranks
 from common.runtime.teams import form_teams
 from testbed import models

@@ -17,7 +17,7 @@ import prep_latents
 import sample_dit
 import sample_sdxl
 import train_dit
-from common.runtime import host
+from common.runtime import devices
 from testbed.local_ranks import run_ranks
 from tests.helpers import MICRO, call, metric, pngs, prep, refusal, train, write_files, write_pictures
 
@@ -28,7 +28,7 @@ CARD = "sys/bus/pci/devices/0000:01:00.0"
 @pytest.fixture
 def system(tmp_path, monkeypatch):
     """An empty folder that stands for the machine's root."""
-    monkeypatch.setattr(host, "SYSTEM", tmp_path / "system")
+    monkeypatch.setattr(devices, "SYSTEM", tmp_path / "system")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return tmp_path / "system"
 
@@ -83,11 +83,11 @@ def test_an_nvidia_device_is_found_without_its_driver(files, visible, found, sys
     write_files(system, files)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert host.has_nvidia_device() == found
+    assert devices.has_nvidia_device() == found
 
 
 def test_without_a_compiler_every_script_goes_on_uncompiled(commands, tmp_path, monkeypatch, capsys):
-    assert host.why_not_compile(torch.device("cpu")) is None
+    assert devices.why_not_compile(torch.device("cpu")) is None
     monkeypatch.setenv("CXX", "no-such-compiler")
     for script in (train_dit, sample_dit, sample_sdxl):
         with torch.compiler.set_stance("fail_on_recompile"):
@@ -98,7 +98,7 @@ def test_without_a_compiler_every_script_goes_on_uncompiled(commands, tmp_path, 
 
 def test_missing_headers_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(sysconfig, "get_path", lambda _: str(tmp_path))
-    assert "python3-dev" in host.why_not_compile(torch.device("cpu"))
+    assert "python3-dev" in devices.why_not_compile(torch.device("cpu"))
 
 
 def train_on_a_gpu_without_a_compiler(latents, out):
@@ -143,9 +143,9 @@ def test_on_a_gpu_the_default_training_needs_no_compiler(latents, tmp_path):
     ids=["version 2", "version 1"],
 )
 def test_free_memory_keeps_to_a_jobs_limit(files, system):
-    assert host.free_memory() > 2**20
+    assert devices.free_memory() > 2**20
     write_files(system, files)
-    assert host.free_memory() == 700
+    assert devices.free_memory() == 700
 
 
 def follow_the_advice(script, flags):
@@ -158,7 +158,9 @@ def follow_the_advice(script, flags):
         gpu.capacity = 0.9 * gpu.take_record().gpu_bytes
         with contextlib.redirect_stderr(io.StringIO()) as said, pytest.raises(SystemExit):
             main(shlex.split(f"{flags}/tight"))
-        advice = re.search(r"error: out of GPU memory: (?:try|add) (--[^,[]*)(?:, or| \[)", said.getvalue())
+        advice = re.search(
+            r"error: out of GPU memory: (?:try|add) (--[^,[]*?)(?: or less)?(?:, or| \[)", said.getvalue()
+        )
         assert advice, said.getvalue()
         cure = advice[1]
         gpu.take_record()

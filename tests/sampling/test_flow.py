@@ -1,5 +1,6 @@
 """Guidance, the solvers and the flow's schedule, against diffusers' schedulers."""
 
+import functools
 import math
 
 import numpy as np
@@ -7,12 +8,14 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
+from common.models.families.dit import DIT
+from common.models.text import Condition
 from common.runtime.graphs import Graphed
-from common.sampling.flow import FlowScheduler
 from common.sampling.guidance import guide
 from common.sampling.solvers import euler, follow_scheduler
+from testbed.flows import dit_flow
 from testbed.recorder import capture
-from tests.helpers import dit_inputs, error, seeded
+from tests.helpers import dit_inputs, error, sample_with, seeded
 
 
 def test_sampling_equals_diffusers_euler_and_replays(dit):
@@ -22,12 +25,12 @@ def test_sampling_equals_diffusers_euler_and_replays(dit):
     for t in scheduler.timesteps:
         without, with_text = dit(x, t.expand(2), -text), dit(x, t.expand(2), text)
         x = scheduler.step(without + 2.5 * (with_text - without), t, x).prev_sample
-    flow, graphed = FlowScheduler(shift=3.0), Graphed(dit, capture)
-    assert error(flow.sample(dit, noise, [text], [-text], 7, 2.5), x) < 1e-4
+    flow, graphed = dit_flow(shift=3.0), Graphed(functools.partial(DIT.predict, dit), capture)
+    assert error(sample_with(flow, dit, noise, text, -text, 7, 2.5), x) < 1e-4
     for prompt in (text, text.flip(0)):
-        masked = [prompt, prompt[..., 0] > 0]
+        masked = Condition(prompt, prompt[..., 0] > 0)
         assert torch.equal(
-            flow.sample(graphed, noise, masked, masked, 4, 2), flow.sample(dit, noise, masked, masked, 4, 2)
+            sample_with(flow, graphed, noise, masked, masked, 4, 2), sample_with(flow, dit, noise, masked, masked, 4, 2)
         )
     assert len(graphed.graphs) == 1
 
@@ -52,18 +55,18 @@ def test_either_solver_takes_a_guided_model():
 
 
 def test_a_model_that_predicts_the_picture_is_sampled_as_its_velocity(dit):
-    def clean(x, timestep, text):
+    def clean(x, timestep, text, mask):
         return x - timestep.view(-1, 1, 1, 1, 1) / 1000 * dit(x, timestep, text)
 
     noise, _, text = dit_inputs()
-    found = FlowScheduler("clean", shift=2).sample(clean, noise, [text], [-text], 5, 3)
-    assert error(found, FlowScheduler(shift=2).sample(dit, noise, [text], [-text], 5, 3)) < 1e-4
+    found = sample_with(dit_flow("clean", shift=2), clean, noise, text, -text, 5, 3)
+    assert error(found, sample_with(dit_flow(shift=2), dit, noise, text, -text, 5, 3)) < 1e-4
 
 
 def test_the_loss_is_the_squared_error_in_velocity():
     clean, noise, wrong = torch.randn(3, 3, 4, 1, 4, 6, generator=seeded())
     sigma = torch.tensor([0.9, 0.5, 0.05]).view(-1, 1, 1, 1, 1)
     wanted = wrong.square().mean((1, 2, 3, 4))
-    assert error(FlowScheduler().loss(noise - clean + wrong, clean, noise, sigma), wanted) < 1e-6
+    assert error(dit_flow().loss(noise - clean + wrong, clean, noise, sigma), wanted) < 1e-6
     floored = wanted * torch.tensor([1, 1, (0.05 / 0.2) ** 2])
-    assert error(FlowScheduler("clean").loss(clean + sigma * wrong, clean, noise, sigma), floored) < 1e-5
+    assert error(dit_flow("clean").loss(clean + sigma * wrong, clean, noise, sigma), floored) < 1e-5

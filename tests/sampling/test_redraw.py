@@ -8,6 +8,8 @@ from PIL import Image
 
 import sample_dit
 from common.sampling import load_pipeline
+from common.sampling.redraw import latent_mask
+from testbed.flows import dit_flow
 from tests.helpers import call, error, picture, pngs, refusal, seeded
 
 
@@ -45,10 +47,15 @@ def test_redrawing_equals_diffusers_loop(strength, masked, joyai, upstream):
             assert error(ours.denoise(["a cat"], [3], **job, **shortcut) * (1 - mask), clean * (1 - mask)) < 1e-5
 
 
-def test_every_solver_starts_from_the_same_noise_level(trained):
-    flow = load_pipeline(trained).scheduler
+def test_a_latent_cell_is_redrawn_if_any_of_its_pixels_is():
+    mask = Image.new("L", (24, 16))
+    mask.putpixel((9, 15), 255)
+    assert latent_mask(mask, (16, 24), 8).flatten().tolist() == [False, False, False, False, True, False]
+
+
+def test_every_solver_starts_from_the_same_noise_level():
     for shift in (None, 7.0):
-        flow = type(flow)(shift=shift, least_shift=5)
+        flow = dit_flow(shift=shift, least_shift=5)
         euler, multistep = (flow.schedule(10, (1, 64, 64), solver, 0.5) for solver in ("euler", "multistep"))
         assert len(euler) == len(multistep) == 6 and euler[0] == pytest.approx(multistep[0]) and multistep[-1] == 0
 

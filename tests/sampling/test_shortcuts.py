@@ -13,16 +13,16 @@ from PIL import Image
 import sample_dit
 import sample_sdxl
 from common.runtime import ranks
-from common.sampling.flow import FlowScheduler
 from common.sampling.forecast import evaluated_steps
 from common.sampling.shortcuts import Shortcuts
 from common.sampling.solvers import follow_scheduler, forecast_euler, forecast_scheduler, multistep
 from common.sdxl.pipeline import SDXLPipeline
 from common.sdxl.schedules import choose_scheduler
 from testbed import models
+from testbed.flows import dit_flow
 from testbed.local_ranks import run_ranks
 from testbed.recorder import capture
-from tests.helpers import call, dit_inputs, error, pngs, refusal, seeded
+from tests.helpers import call, dit_inputs, error, pngs, refusal, sample_with, seeded
 
 NOISE = torch.randn(64, 1, 1, 2, 2, generator=seeded(), dtype=torch.float64)
 MEAN, SPREAD = 0.5, 0.4  # of Gaussian "pictures", whose flow ends at MEAN + SPREAD * noise
@@ -44,15 +44,15 @@ def test_multistep_is_of_third_order():
 @pytest.mark.parametrize("steps", [4, 5, 6, 8, 10, 15])
 def test_multistep_is_no_worse_than_euler_on_a_model_that_has_memorised(steps):
     """It predicts its prompt's picture, blended with a share of the noise that it has not learned to remove."""
-    pictures, text = torch.randn(64, 1, 1, 2, 2, generator=seeded(1), dtype=torch.float64), [torch.zeros(64)]
+    pictures, text = torch.randn(64, 1, 1, 2, 2, generator=seeded(1), dtype=torch.float64), torch.zeros(64)
 
     def model(x, timestep, *_):
         sigma = timestep.view(-1, 1, 1, 1, 1) / 1000
         return pictures * (1 + 0.5 * sigma**2) + 0.2 * (1 - sigma) * torch.tanh(x - (1 - sigma) * pictures)
 
     def run(steps, solver):
-        flow = FlowScheduler("clean", least_shift=5)
-        return flow.sample(model, NOISE, text, text, steps, 1, shortcuts=Shortcuts(solver))
+        flow = dit_flow("clean", least_shift=5)
+        return sample_with(flow, model, NOISE, text, text, steps, 1, shortcuts=Shortcuts(solver))
 
     converged = run(1000, "euler")
     assert error(run(steps, "multistep"), converged) <= error(run(steps, "euler"), converged)
@@ -62,8 +62,8 @@ def test_a_third_of_the_evaluations_do_as_well_on_an_exact_flow():
     def run(steps, **shortcuts):
         calls = []
         model = lambda *inputs: calls.append(1) or ideal_velocity(*inputs)  # noqa: E731
-        text = [torch.zeros(len(NOISE))]
-        return FlowScheduler().sample(model, NOISE, text, text, steps, 1, shortcuts=Shortcuts(**shortcuts)), len(calls)
+        text = torch.zeros(len(NOISE))
+        return sample_with(dit_flow(), model, NOISE, text, text, steps, 1, shortcuts=Shortcuts(**shortcuts)), len(calls)
 
     exact, (default, _), (fewer, _) = MEAN + SPREAD * NOISE, run(30), run(10)
     (solved, solver_calls), (forecast, forecast_calls) = run(10, solver="multistep"), run(30, forecast=2 / 3)
@@ -90,7 +90,7 @@ def test_phases_hold_each_step_once(steps, share, start, stop):
     assert evaluated == sorted(set(evaluated)) and evaluated[0] == 0 and evaluated[-1] < steps
     assert len(evaluated) == min(steps, 3) or abs(len(evaluated) - steps * (1 - share)) <= 0.5
     if steps > 5:
-        phases = Shortcuts(forecast=share, guidance_interval=(start, stop)).phases(steps, 4)
+        phases = Shortcuts(forecast=share, guidance_interval=(start, stop)).phases(steps, True)
         assert [i for phase in phases for i in phase.steps] == list(range(steps))
         assert {phase.steps[i] for phase in phases for i in phase.evaluated} >= set(evaluated)
 
@@ -131,7 +131,7 @@ def test_the_dit_is_guided_on_the_steps_that_diffusers_guides(dit):
         without, with_text = dit(x, t.expand(2), -text), dit(x, t.expand(2), text)
         x = scheduler.step(without.lerp(with_text, 3 if guided_at(i, 7, 0.25, 0.8) else 1), t, x).prev_sample
     shortcuts = Shortcuts(guidance_interval="0.25:0.8")
-    assert error(FlowScheduler(shift=3.0).sample(dit, noise, [text], [-text], 7, 3, shortcuts=shortcuts), x) < 1e-4
+    assert error(sample_with(dit_flow(shift=3.0), dit, noise, text, -text, 7, 3, shortcuts=shortcuts), x) < 1e-4
 
 
 JOB = dict(height=64, width=40, num_inference_steps=7, guidance_scale=3, output_type="latent")

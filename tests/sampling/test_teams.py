@@ -1,5 +1,6 @@
 """One picture over several ranks, against one rank."""
 
+import functools
 import itertools
 import shutil
 
@@ -13,19 +14,19 @@ from torch.utils.flop_counter import FlopCounterMode
 import sample_dit
 import sample_sdxl
 from common.models.dit import DiT, DiTConfig
+from common.models.families.dit import DIT
 from common.runtime import ranks
 from common.runtime.graphs import Graphed
 from common.runtime.teams import form_teams
 from common.sampling import load_pipeline
-from common.sampling.flow import FlowScheduler
 from common.sampling.rounds import plan_rounds
-from common.sampling.sequence import SharedBlocks
 from common.sampling.shortcuts import Shortcuts
 from testbed import dit_counts
 from testbed.counting import Traffic
+from testbed.flows import dit_flow
 from testbed.local_ranks import run_ranks
 from testbed.recorder import capture
-from tests.helpers import call, error, picture, pngs, refusal
+from tests.helpers import call, error, picture, pngs, refusal, sample_with, shared_by
 
 LAYERS = 2
 
@@ -47,27 +48,27 @@ def forward_passes(team):
         mask = torch.arange(length) < torch.tensor([[1], [5]])
         for options in ({}, {"mask": mask, "references": [torch.randn(1, 4, 1, 6, 2)]}):
             with Traffic() as traffic:
-                shared = dit(*inputs, **options, blocks=SharedBlocks(team))
+                shared = shared_by(team, dit, *inputs, **options)
             found.append((error(shared, dit(*inputs, **options)), traffic.collectives))
     return found
 
 
 def sampling_runs(team):
     """(error, error under replay, share of the arithmetic) for guided, unguided and partly guided sampling."""
-    dit, flow, found = random_dit(12), FlowScheduler(shift=2, rescale_guidance=True), []
+    dit, flow, found = random_dit(12), dit_flow(shift=2, rescale_guidance=True), []
     noise, text, negative = torch.randn(2, 4, 1, 24, 24), torch.randn(2, 12, 8), torch.randn(2, 12, 8)
     for guidance, shortcuts in [
         (3, Shortcuts()),
         (1, Shortcuts("multistep")),
         (3, Shortcuts(forecast=0.3, guidance_interval="0.2:0.7")),
     ]:
-        job = (noise, [text], [negative], 10 if shortcuts.forecast else 3, guidance)
+        job = (noise, text, negative, 10 if shortcuts.forecast else 3, guidance)
         with FlopCounterMode(display=False) as whole:
-            alone = flow.sample(dit, *job, shortcuts=shortcuts)
+            alone = sample_with(flow, dit, *job, shortcuts=shortcuts)
         with FlopCounterMode(display=False) as part:
-            shared = flow.sample(dit, *job, shortcuts=shortcuts, team=team)
-        graphed = Graphed(dit, capture)
-        replayed = flow.sample(graphed, *job, shortcuts=shortcuts, team=team)
+            shared = sample_with(flow, dit, *job, shortcuts=shortcuts, team=team)
+        graphed = Graphed(functools.partial(DIT.predict, dit), capture)
+        replayed = sample_with(flow, graphed, *job, shortcuts=shortcuts, team=team)
         assert len(graphed.graphs) == (2 if shortcuts.forecast else 1)
         found.append((error(shared, alone), error(replayed, shared), part.get_total_flops() / whole.get_total_flops()))
     return found
@@ -105,9 +106,9 @@ def compiled_beside_eager():
             wanted = dit(*inputs)
             for block in dit.double_blocks:
                 block.compile(fullgraph=True, dynamic=False)
-            errors.append(error(dit(*inputs, blocks=SharedBlocks(sharing)), wanted))
+            errors.append(error(shared_by(sharing, dit, *inputs), wanted))
             with torch._dynamo.config.patch(error_on_recompile=True):
-                errors.append(error(dit(*inputs, blocks=SharedBlocks(sharing)), wanted))
+                errors.append(error(shared_by(sharing, dit, *inputs), wanted))
         return errors
 
 

@@ -11,10 +11,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import sample_sdxl
+from common.defaults import SCHEDULERS
 from common.pixels import psnr
 from common.runtime import ranks
 from common.sdxl.pipeline import SDXLPipeline
-from common.sdxl.schedules import SCHEDULERS
 from testbed import models
 from testbed.local_ranks import run_ranks
 from testbed.peer import distrifuser

@@ -12,7 +12,6 @@ from PIL import Image
 import prep_latents
 import sample_dit
 import train_dit
-from common.models.dit_family import DIT
 from common.runtime import ranks
 from common.training.objective import Recipe
 from common.training.setup import set_up
@@ -88,12 +87,12 @@ def test_references_as_people_name_them_and_bad_ones(joyai, families, tmp_path, 
 
 @pytest.mark.parametrize("kept", [True, False])
 def test_the_loss_is_that_of_the_pipelines_own_call(kept, pairs, joyai, upstream, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.training.texts.KEPT_BYTES", 1 << 30 if kept else 0)
+    monkeypatch.setattr("common.training.text_cache.MOST_BYTES", 1 << 30 if kept else 0)
     flags = train_dit.parse_flags(f"--data {pairs[0]}/data --init {joyai} --out {tmp_path}".split())
     with ranks.launch("cpu") as world, torch.no_grad():
-        run = set_up(flags, DIT, world)
-        batch = run.objective.draw(np.arange(3), np.full(3, 1 / 3, np.float32), 1, Recipe())
-        found = float(run.objective.losses(run.model, batch)[0])
+        run = set_up(flags, world)
+        (batch,) = run.load(np.arange(3), 1, Recipe())
+        found = float(run.losses(batch)["loss"])
         losses, calls = [], []
         for n, words in enumerate(WORDS):
             clean, noise, sigma = (batch[key][n, None].float() for key in ("latents", "noise", "sigma"))

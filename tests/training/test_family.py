@@ -4,25 +4,22 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
 import train_dit
-from common.console import is_main
-from common.models.family import Family
-from common.models.settings import Settings
+from common.models.families.dit import DiTFamily
 from common.runtime import fsdp, ranks
-from common.training.dry_run import print_plan
-from common.training.loop import train
-from common.training.results import save_model
-from common.training.setup import resume, set_up
+from common.training.setup import set_up
 from testbed.local_ranks import run_ranks
 from tests.helpers import error, flags_of, metric, weights
 
 
 @dataclass
 class Shape:
-    channels: int
+    out_channels: int
+    text_dim: int = 32
+    pooled_dim: int = 0
     hidden_size: int = 16
     patch_size: tuple = (1, 1, 1)
     prediction: str = "velocity"
@@ -37,10 +34,10 @@ class Shape:
 class Pointwise(nn.Module):
     def __init__(self, shape):
         super().__init__()
-        self.enter = nn.Linear(shape.channels, shape.hidden_size)
+        self.enter = nn.Linear(shape.out_channels, shape.hidden_size)
         self.words = nn.Linear(32, shape.hidden_size)
         self.stack = nn.ModuleList(nn.Linear(shape.hidden_size, shape.hidden_size) for _ in range(2))
-        self.leave = nn.Linear(shape.hidden_size, shape.channels)
+        self.leave = nn.Linear(shape.hidden_size, shape.out_channels)
 
     def forward(self, *, cells, sigma, words):
         x = self.enter(cells) * sigma[:, None, None, None, None] + self.words(words)[:, None, None, None]
@@ -49,36 +46,36 @@ class Pointwise(nn.Module):
         return self.leave(x)
 
 
-def predict(model, latents, timestep, text, mask):
-    return model(cells=latents.movedim(1, -1), sigma=timestep / 1000, words=text[:, 0]).movedim(-1, 1)
+class PointwiseFamily(DiTFamily):
+    """It takes only the DiT's text encoding and sigmas."""
 
+    training_flags = ()
+    block_lists = ("stack",)
+    packs_text = False
 
-def save(folder, shape, tensors, settings):
-    whole = {name: fsdp.gather(tensor).contiguous() for name, tensor in tensors.items()}
-    if is_main():
-        folder.mkdir(exist_ok=True)
-        save_file(whole, folder / "model.safetensors")
+    def new_config(self, shape, spec, widths, local_start):
+        return Shape(spec.channels, **widths)
 
+    def check_spec(self, name, config, spec):
+        pass
 
-POINTWISE = Family(
-    configure=lambda request, settings: Shape(settings.channels),
-    build=Pointwise,
-    blocks=lambda model: list(model.stack),
-    load=lambda model, init, seed, device: fsdp.fill(model, fsdp.seeded_weights(seed, device)),
-    read_settings=lambda init: Settings(),
-    fingerprint=str,
-    load_text_encoder=lambda settings, shape, device, dtype: settings.load_text_encoder(False, device, dtype),
-    predict=predict,
-    save=save,
-)
+    def build(self, config):
+        return Pointwise(config)
+
+    def initialise(self, model, seed, device, local_start):
+        fsdp.fill(model, fsdp.seeded_weights(seed, device))
+        return ()
+
+    def predict(self, model, x, timestep, condition, share=None):
+        return model(cells=x.movedim(1, -1), sigma=timestep / 1000, words=condition.text[:, 0]).movedim(-1, 1)
 
 
 def fit(latents, out, steps):
-    recipe = "--batch 6 --lr 0.05 --warmup-steps 0 --decay 0 --repa 0 --val-samples 2 --preview-every 30"
+    recipe = "--batch 6 --lr 0.05 --warmup-steps 0 --decay 0 --val-samples 2 --preview-every 30"
+    flags = flags_of(train_dit, f"--data {latents} --out {out} --steps {steps} {recipe}")
     with ranks.launch("cpu") as world:
-        run = set_up(flags_of(train_dit, f"--data {latents} --out {out} --steps {steps} {recipe}"), POINTWISE, world)
-        assert train(run, *resume(run))
-        save_model(run)
+        run = set_up(flags, world, new_family=PointwiseFamily())
+        assert train_dit.fit(run, [])
         return sorted(name for name in run.optimizer.parameters if f"variance.{name}" not in run.optimizer.state)
 
 
@@ -95,6 +92,12 @@ def test_another_family_learns_resumes_and_shards(latents, tmp_path):
     assert error(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-3
 
 
-def test_a_dry_run_plans_another_family(latents, capsys):
-    print_plan(flags_of(train_dit, f"--data {latents} --dry-run"), POINTWISE)
-    assert f"{sum(p.numel() for p in Pointwise(Shape(4)).parameters()):,} parameters" in capsys.readouterr().out
+def test_the_step_descends_the_loss_that_it_is_given(latents, tmp_path):
+    def towards_one(flow, models, batch):
+        output = flow.family.predict(models["dit"], batch["noise"], 1000 * batch["sigma"], batch["condition"])
+        return {"loss": (output - 1).square().flatten(1).mean(1)}
+
+    flags = f"--data {latents} --out {tmp_path} --steps 30 --batch 6 --lr 0.1 --preview-every 0"
+    with ranks.launch("cpu") as world:
+        train_dit.fit(set_up(flags_of(train_dit, flags), world, towards_one, PointwiseFamily()), [])
+    assert metric(tmp_path)[-1] < 0.15 < 0.5 < metric(tmp_path)[0]

@@ -16,12 +16,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import train_dit
-from common.models import model_writer
-from common.models.dit_family import DIT
-from common.runtime import fsdp, host, ranks
+from common.models import save
+from common.runtime import devices, fsdp, ranks
 from common.sampling import load_pipeline
 from common.training.checkpoints import Checkpoints
-from common.training.objective import Objective
 from common.training.setup import set_up
 from testbed.local_ranks import run_ranks, start_ranks
 from tests.helpers import (
@@ -82,7 +80,7 @@ def test_resume_is_exact_and_works_on_more_ranks(latents, whole, tmp_path):
 
 
 def test_encoding_captions_in_the_loop_equals_encoding_ahead(latents, whole, tmp_path, monkeypatch):
-    monkeypatch.setattr(Objective, "_encode_ahead", lambda self: None)
+    monkeypatch.setattr("common.training.text_cache.MOST_SAMPLES", 0)
     train(latents, tmp_path, EVERYTHING)
     assert_close(tmp_path, whole)
 
@@ -204,10 +202,10 @@ def test_refusals(latents, whole, t5, tmp_path, capsys):
 
 def count_collectives(latents, flags):
     with ranks.launch("cpu") as world:
-        run = set_up(flags_of(train_dit, f"--data {latents} --model {MICRO} --batch 6 {flags}"), DIT, world)
+        run = set_up(flags_of(train_dit, f"--data {latents} --model {MICRO} --batch 6 {flags}"), world)
         batches = run.load(max(run.order.buckets, key=len)[:6], 1, run.recipe)
         with torch.profiler.profile() as profile:
-            run.step(1, batches, stop=False)
+            train_dit.train_step(run, 1, batches, stop=False)
     return {event.key: event.count for event in profile.key_averages() if event.key.startswith("c10d::")}
 
 
@@ -239,7 +237,7 @@ def resident_bytes(field):
 
 def host_memory_of_a_save(out, free):
     """Returns how many copies of a 128 MiB state a save holds at its peak, and whether it is whole on return."""
-    host.free_memory = lambda: free
+    devices.free_memory = lambda: free
     ctypes.CDLL(None).mallopt(-3, 2**17)  # a fixed M_MMAP_THRESHOLD, or freed temporaries may stay resident
     with ranks.launch("cpu") as world:
         state = {f"ema.dit.{i}": torch.full((2**10, 2**8), float(i)) for i in range(128)}
@@ -265,8 +263,8 @@ def test_a_checkpoint_takes_its_size_once_or_nothing_if_that_does_not_fit(tmp_pa
 
 
 def train_with_little_memory(latents, out, flags):
-    host.free_memory = lambda: 1000 if ranks.position()[0] == 3 else 2**40
-    model_writer.FILE_BYTES = 100_000
+    devices.free_memory = lambda: 1000 if ranks.position()[0] == 3 else 2**40
+    save.FILE_BYTES = 100_000
     with contextlib.redirect_stdout(io.StringIO()) as said:
         train(latents, out, flags)
     return said.getvalue()

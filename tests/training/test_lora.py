@@ -14,21 +14,19 @@ import export_model
 import prep_latents
 import sample_dit
 import train_dit
-from common.models.dit import PRESETS, DiTConfig
-from common.models.dit_family import DIT
-from common.models.stock_family import choose_family
+from common.defaults import PRESETS
+from common.models.dit import DiTConfig
+from common.models.families.dit import DIT
 from common.runtime import fsdp, ranks
 from common.sampling import load_pipeline
-from common.training.objective import DENOISER
-from common.training.quality import kernel_distance
+from common.training.evaluate import kernel_distance
+from common.training.objective import DENOISER, draw_batch
 from common.training.setup import set_up
 from testbed import lora_memory
-from testbed.family_models import MAKERS, run_upstream
+from testbed.family_models import FAMILIES, MAKERS, run_upstream
 from testbed.fp8 import find_torchao
 from testbed.local_ranks import run_ranks
 from tests.helpers import build, call, error, metric, picture, pngs, refusal, seeded, train, write_pictures, write_video
-
-THREE = ["flux", "qwen-image", "wan"]
 
 
 def tune(data, init, out, flags=""):
@@ -47,7 +45,7 @@ def data(tmp_path_factory, families):
     root = tmp_path_factory.mktemp("families")
     write_pictures(root / "src", [(32, 32)] * 5)
     write_video(root / "src/v.mp4", [np.asarray(picture(i)) for i in range(10)])
-    for name in THREE:
+    for name in FAMILIES:
         frames = 5 if name == "wan" else 1
         call(prep_latents, f"--model {families(name)} --src {root}/src --size 32 --frames {frames} --out {root}/{name}")
     return root
@@ -58,6 +56,15 @@ def stock_velocity(name, stock, x, sigma, caption):
     if name == "wan":
         text = stock.encode_prompt(caption, do_classifier_free_guidance=False, max_sequence_length=512)[0]
         return stock.transformer(x, 1000 * sigma, text).sample
+    if name == "z-image":
+        text, _ = stock.encode_prompt(caption, do_classifier_free_guidance=False)
+        return -stock.transformer(list(x), 1 - sigma, text).sample[0][None]
+    if name == "klein":
+        text, text_ids = stock.encode_prompt(caption)
+        tokens, places = stock._pack_latents(x[:, :, 0]), stock._prepare_latent_ids(x[:, :, 0])
+        return stock._unpack_latents_with_ids(
+            stock.transformer(tokens, text, sigma, places, text_ids).sample, places
+        ).view_as(x)
     tokens = stock._pack_latents(x, 1, x.shape[1], 4, 4)
     if name == "flux":
         text, pooled, text_ids = stock.encode_prompt(caption)
@@ -70,33 +77,35 @@ def stock_velocity(name, stock, x, sigma, caption):
 
 
 @pytest.mark.parametrize("kept", [True, False])
-@pytest.mark.parametrize("name", THREE)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_loss_is_the_formula_on_the_stock_class(name, kept, data, families, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.training.texts.KEPT_BYTES", 1 << 30 if kept else 0)
+    monkeypatch.setattr("common.training.text_cache.MOST_BYTES", 1 << 30 if kept else 0)
     flags = train_dit.parse_flags(
         f"--data {data}/{name} --init {families(name)} --out {tmp_path} --lora-rank 2".split()
     )
     stock = MAKERS[name]()
     with ranks.launch("cpu") as world, torch.no_grad():
-        run = set_up(flags, choose_family(flags.init), world)
-        assert run.objective.needs_encoder != kept
-        for extent, ids in run.objective.dataset.buckets.items():
-            batch = run.objective.draw(ids, np.full(len(ids), 1 / len(ids), np.float32), 1, run.recipe)
+        run = set_up(flags, world)
+        assert run.texts.needs_encoder != kept
+        for extent, ids in run.texts.dataset.buckets.items():
+            batch = draw_batch(run.texts, run.flow, ids, 1, run.recipe) | {"weights": torch.tensor(1 / len(ids))}
             shift = {
                 "flux": math.exp(0.5 - 252 * 0.65 / 3840),
                 "qwen-image": math.exp(0.5 - 252 * 0.4 / 7936),
                 "wan": 3,
+                "z-image": 6,
+                "klein": math.exp(0.5 - 252 * 0.65 / 3840),
             }
-            assert run.objective.flow.shift_at(extent) == pytest.approx(shift[name])
+            assert run.flow.shift_at(extent) == pytest.approx(shift[name])
             losses = []
-            for i, caption in enumerate(run.objective.dataset.captions(ids)):
+            for i, caption in enumerate(run.texts.dataset.captions(ids)):
                 clean, noise, sigma = (batch[key][i, None].float() for key in ("latents", "noise", "sigma"))
                 velocity = stock_velocity(name, stock, (1 - sigma) * clean + sigma * noise, sigma, caption)
                 losses.append((velocity - (noise - clean)).square().mean())
-            assert float(run.objective.losses(run.model, batch)[0]) == pytest.approx(np.mean(losses), rel=1e-5)
+            assert float(run.losses(batch)["loss"]) == pytest.approx(np.mean(losses), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", THREE)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_diffusers_loads_the_lora_to_the_same_picture(name, data, families, tmp_path):
     tune(data / name, families(name), tmp_path, "--lora-rank 2 --lr 0.02 --activation-checkpointing --preview-every 4")
     stock, job = MAKERS[name](), ("a cat", 0, (1, 32, 32), "latent")
@@ -118,6 +127,10 @@ def test_diffusers_loads_the_lora_to_the_same_picture(name, data, families, tmp_
         "qwen-image": r"transformer\.transformer_blocks\.\d\.(attn\.(to_[qkv]|add_[qkv]_proj|to_out\.0|to_add_out)"
         r"|(img|txt)_mlp\.net\.(0\.proj|2))",
         "wan": r"diffusion_model\.blocks\.\d\.((self|cross)_attn\.[qkvo]|ffn\.[02])",
+        "z-image": r"transformer\.(layers|noise_refiner|context_refiner)\.\d\.(attention\.to_([qkv]|out\.0)"
+        r"|feed_forward\.w[123])",
+        "klein": r"transformer\.(transformer_blocks\.\d\.(attn\.(to_[qkv]|add_[qkv]_proj|to_out\.0|to_add_out)"
+        r"|ff(_context)?\.linear_(in|out))|single_transformer_blocks\.\d\.attn\.(to_qkv_mlp_proj|to_out))",
     }
     assert all(
         re.fullmatch(rf"{comfy[name]}\.lora_[AB]\.weight", key) for key in load_file(tmp_path / "lora.safetensors")
@@ -141,7 +154,7 @@ def tune_all(jobs):
 
 
 def test_one_loss_curve_on_any_ranks_and_exact_resuming(data, families, latents, trained, tmp_path):
-    runs = {name: (data / name, families(name), "--lora-rank 3 --lr 0.02") for name in THREE}
+    runs = {name: (data / name, families(name), "--lora-rank 3 --lr 0.02") for name in FAMILIES}
     runs |= {
         "dit": (latents, trained, "--lora-rank 1 --caption-dropout 0.3"),
         "full": (data / "qwen-image", families("qwen-image"), ""),
@@ -167,7 +180,7 @@ def test_one_loss_curve_on_any_ranks_and_exact_resuming(data, families, latents,
         assert torch.equal(lora_of(out), lora_of(tmp_path / name))
 
 
-@pytest.mark.parametrize("name", ["flux", "wan"])
+@pytest.mark.parametrize("name", ["flux", "wan", "z-image", "klein"])
 def test_a_full_fine_tune_in_half_precision_samples_as_its_last_checkpoint(name, data, families, tmp_path):
     tune(data / name, families(name), tmp_path, "--dtype bf16 --lr 0.01")
     final, last, start = (load_pipeline(m) for m in (tmp_path, tmp_path / "checkpoints/step_000000004", families(name)))
@@ -175,10 +188,16 @@ def test_a_full_fine_tune_in_half_precision_samples_as_its_last_checkpoint(name,
     assert torch.equal(found[0], found[1]) and error(found[0], found[2]) > 0.01
 
 
+def test_training_a_distilled_model_says_what_that_does(data, families, tmp_path, capsys):
+    for name, shards in {"turbo": "z-image", "distilled-klein": "klein", "z-image": "z-image"}.items():
+        tune(data / shards, families(name), tmp_path / name, "--lora-rank 2 --steps 1")
+        assert ("is distilled to draw in few steps" in capsys.readouterr().err) == (name != shards)
+
+
 def test_the_base_is_half_precision_and_has_no_state(latents, trained, tmp_path):
     flags = f"--data {latents} --init {trained} --out {tmp_path} --lora-rank 2 --dtype bf16"
     with ranks.launch("cpu") as world:
-        run = set_up(train_dit.parse_flags(flags.split()), choose_family(trained), world)
+        run = set_up(train_dit.parse_flags(flags.split()), world)
         kinds = {
             (".lora_" in name, p.requires_grad, fsdp.local(p).dtype)
             for name, p in run.model[DENOISER].named_parameters()
@@ -237,7 +256,7 @@ def test_a_checkpoint_is_a_model_even_once_it_is_deleted(latents, tmp_path, caps
         tune(latents, model, tmp_path / f"from-{name}", "--steps 1")
     assert np.array_equal(pngs(tmp_path / "a"), pngs(tmp_path / "b"))
     assert metric(tmp_path / "from-a") == metric(tmp_path / "from-b")
-    weights = load_pipeline(checkpoint).weights
+    weights = load_pipeline(checkpoint).model.weights
     shutil.rmtree(checkpoint)
     expected = load_file(tmp_path / "short/model/model.safetensors")["proj_out.weight"]
     assert torch.equal(weights.read("proj_out.weight", slice(1, 5)), expected[1:5])
@@ -290,9 +309,9 @@ def tune_in_fp8(jobs):
 
 def test_every_family_learns_a_lora_in_fp8(data, families, tmp_path):
     run_ranks(
-        1, tune_in_fp8, [(data / name, families(name), tmp_path / name, "--lora-rank 2 --steps 2") for name in THREE]
+        1, tune_in_fp8, [(data / name, families(name), tmp_path / name, "--lora-rank 2 --steps 2") for name in FAMILIES]
     )
-    for name in THREE:
+    for name in FAMILIES:
         for key in ("loss", "grad_norm"):
             plain, rounded = metric(tmp_path / name, key), metric(tmp_path / name / "fp8", key)
             assert rounded == pytest.approx(plain, rel=0.1) and rounded != plain

@@ -1,6 +1,5 @@
 """What training computes, against the same written out by hand on an unsharded model."""
 
-import copy
 import json
 
 import numpy as np
@@ -9,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import train_dit
-from common.models.dit_family import DIT
-from common.models.dit_files import load_dit
+from common.models.load import load_dit
 from common.runtime import fsdp, ranks
 from common.training import objective
 from common.training.objective import Recipe
@@ -21,14 +19,15 @@ from tests.helpers import MICRO, call, error, flags_of, metric, prep, train, wri
 @pytest.fixture
 def make_run(latents):
     with ranks.launch("cpu") as world:
-        yield lambda flags, data=latents: set_up(flags_of(train_dit, f"--data {data} --batch 6 {flags}"), DIT, world)
+        yield lambda flags, data=latents: set_up(flags_of(train_dit, f"--data {data} --batch 6 {flags}"), world)
 
 
 def flow_loss(run, model, batch):
     """Each sample's. `model` is called as a DiT is."""
     clean, noise = batch["latents"].float(), batch["noise"]
     sigma = batch["sigma"].view(-1, 1, 1, 1, 1)
-    velocity = model((1 - sigma) * clean + sigma * noise, 1000 * batch["sigma"], *run.objective.text(batch))
+    told = run.texts.complete(batch)["condition"]
+    velocity = model((1 - sigma) * clean + sigma * noise, 1000 * batch["sigma"], told.text, told.mask, told.pooled)
     return (velocity - (noise - clean)).square().mean((1, 2, 3, 4))
 
 
@@ -37,6 +36,12 @@ def teacher_of(batch):
     return torch.tensor(
         (features - 0.8 * features.mean(1, keepdims=True)) / (features.std(1, keepdims=True) + 1e-6)
     ).float()
+
+
+def misalignment(run, batch, features):
+    """The loss of a model that gives exactly these features."""
+    models = {"dit": lambda x, *rest, **options: (x, features), "repa": lambda features: features}
+    return objective.flow_loss(run.flow, models, run.texts.complete(batch))["repa_loss"].mean()
 
 
 def test_a_step_descends_the_flow_loss_plus_the_misalignment(make_run, trained):
@@ -56,7 +61,7 @@ def test_a_step_descends_the_flow_loss_plus_the_misalignment(make_run, trained):
     parameters |= {f"repa.{name}": p for name, p in head.items()}
     norm = torch.nn.utils.clip_grad_norm_(parameters.values(), 0.01)
 
-    found, _ = run.step(1, [batch], stop=False)
+    found, _ = train_dit.train_step(run, 1, [batch], stop=False)
     wanted = [flow.item(), 1 - cosine.item(), norm.item()]
     assert [found["loss"], found["repa_loss"], found["grad_norm"]] == pytest.approx(wanted, rel=1e-4)
     # After one step, AdamW's momentum is a tenth of the clipped gradient.
@@ -70,9 +75,7 @@ def test_dropped_tokens_are_aligned_with_their_own_features(make_run):
     teacher = teacher_of(batch)
     kept = torch.stack([tokens[keep] for tokens, keep in zip(teacher, batch["keep"])])
     assert kept.shape[1] == teacher.shape[1] // 2 and len(batch["keep"].unique(dim=0)) > 1
-    perfect = copy.copy(run.objective)
-    perfect.predict = lambda _, x, *rest, **options: (x, kept)
-    assert perfect.losses({"dit": None, "repa": lambda features: features}, batch)[1] == pytest.approx(0, abs=1e-6)
+    assert misalignment(run, batch, kept) == pytest.approx(0, abs=1e-6)
 
 
 def test_a_run_that_began_on_plain_teacher_features_keeps_them(latents, tmp_path):
@@ -83,10 +86,9 @@ def test_a_run_that_began_on_plain_teacher_features_keeps_them(latents, tmp_path
     path.write_text(json.dumps(record))
     train(latents, tmp_path, "--steps 2 --repa 1")
     with ranks.launch("cpu") as world:
-        run = set_up(flags_of(train_dit, f"--data {latents} --model {MICRO} --out {tmp_path} --batch 6"), DIT, world)
+        run = set_up(flags_of(train_dit, f"--data {latents} --model {MICRO} --out {tmp_path} --batch 6"), world)
         (batch,) = run.load(run.order[0], 1, run.recipe)
-    run.objective.predict = lambda _, x, *rest, **options: (x, batch["dino"].flatten(1, 3))
-    assert run.objective.losses({"dit": None, "repa": lambda x: x}, batch)[1] == pytest.approx(0, abs=1e-6)
+    assert misalignment(run, batch, batch["dino"].flatten(1, 3)) == pytest.approx(0, abs=1e-6)
 
 
 def test_validation_and_previews_show_the_average_that_is_saved(make_run, latents, tmp_path):
@@ -105,16 +107,26 @@ def test_validation_and_previews_show_the_average_that_is_saved(make_run, latent
     assert len({path.read_bytes() for path in tmp_path.glob("*/previews/*.png")}) == 2
 
 
+def test_the_average_starts_short_and_grows_to_its_decay(make_run):
+    run = make_run(f"--model {MICRO} --ema 0.25 --lr 0.03 --warmup-steps 0")
+    weight, average = (run.optimizer.state_dict()[f"{kind}.dit.proj_out.weight"] for kind in ("model", "ema"))
+    expected = fsdp.gather(weight).clone()
+    for step, decay in enumerate([1 / 10, 2 / 11, 3 / 12, 0.25, 0.25], start=1):
+        train_dit.train_step(run, step, run.load(run.order[step], step, run.recipe), stop=False)
+        expected = decay * expected + (1 - decay) * fsdp.gather(run.model["dit"].proj_out.weight).detach()
+        assert error(fsdp.gather(average), expected) < 1e-6
+
+
 @pytest.mark.parametrize(("timesteps", "quartile"), [("uniform", 0.25), ("logit-normal", 1 / (1 + np.exp(0.6745)))])
 def test_noise_levels_and_dropped_captions_have_their_distributions(timesteps, quartile, make_run):
     run = make_run(f"--model {MICRO} --shift 3 --timesteps {timesteps} --caption-dropout 0.3")
     ids = max(run.order.buckets, key=len)
-    batches = [run.objective.draw(ids, np.ones(len(ids)), step, run.recipe) for step in range(300)]
+    batches = [objective.draw_batch(run.texts, run.flow, ids, step, run.recipe) for step in range(300)]
     sigma, noise = (torch.cat([batch[name] for batch in batches]) for name in ("sigma", "noise"))
     shifted = [3 * s / (1 + 2 * s) for s in (quartile, 0.5, 1 - quartile)]
     assert np.quantile(sigma, [0.25, 0.5, 0.75]) == pytest.approx(shifted, abs=0.02)
     assert len(noise.unique(dim=0)) == len(noise) and [noise.mean(), noise.std()] == pytest.approx([0, 1], abs=0.01)
-    tokens = torch.cat([run.objective.text(batch)[1].sum(1) for batch in batches])
+    tokens = torch.tensor([batch["condition"].lengths() for batch in batches])
     assert (tokens == 1).float().mean() == pytest.approx(0.3, abs=0.03)  # the empty caption is its end marker
 
 
@@ -157,7 +169,7 @@ def test_a_new_model_is_seeded_and_starts_as_the_identity(make_run):
 @pytest.mark.parametrize("ahead", [True, False])
 def test_padding_is_left_out_and_the_loss_stays(ahead, make_run, trained, t5, clip, vae, tmp_path, monkeypatch):
     if not ahead:
-        monkeypatch.setattr(objective, "TABLE_TOKENS", 0)
+        monkeypatch.setattr("common.training.text_cache.CHEAP_TOKENS", 0)
     src = write_pictures(tmp_path / "src", [(40, 40)] * 6)
     (src / "000.txt").write_text("cat dog " * 10)
     data = prep(src, tmp_path / "data", t5, f"--vae {vae} --clip {clip} --t5-len 24").out
@@ -165,6 +177,6 @@ def test_padding_is_left_out_and_the_loss_stays(ahead, make_run, trained, t5, cl
     (batch,) = run.load(np.arange(6), 1, run.recipe)
     rows = []
     run.model["dit"].double_blocks[0].txt_attn_qkv.register_forward_hook(lambda *call: rows.append(call[2].shape[:2]))
-    packed = run.objective.losses(run.model, batch)
-    padded = run.objective.losses(run.model, batch | {"text_runs": None})
-    assert rows[0].numel() < rows[1].numel() and packed[0].item() == pytest.approx(padded[0].item(), rel=1e-6)
+    packed = run.losses(batch)["loss"]
+    padded = run.losses(batch | {"text_runs": None})["loss"]
+    assert rows[0].numel() < rows[1].numel() and packed.item() == pytest.approx(padded.item(), rel=1e-6)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from common.models.dit import DiT, DiTConfig
 from common.models.dit_block import joint_attention
-from common.models.dit_start import THETA, local_weights
+from common.models.dit_init import THETA, local_weights
 from common.runtime import fsdp
 from tests.helpers import interrupted, metric, picture, prep, refusal, train, weights, write_video
 

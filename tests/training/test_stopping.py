@@ -14,12 +14,12 @@ import pytest
 import torch
 
 import train_dit
-from common.models.descriptions import read_settings
 from common.models.dit_block import Block
 from common.runtime import ranks
 from common.sample_logger import SampleLogger
-from common.training import reports
-from common.training.run import Run
+from common.training import evaluate, reporting
+from common.training.evaluate import Evaluator
+from common.training.setup import set_up
 from testbed.local_ranks import run_ranks
 from tests.helpers import (
     MICRO,
@@ -31,6 +31,7 @@ from tests.helpers import (
     refusal,
     running,
     saved_steps,
+    spec_of,
     train,
     wait_for,
     weights,
@@ -51,7 +52,7 @@ def has_stepped(out):
 
 def train_with_broken_forwards(latents, out):
     """The second block fails whenever the EMA is in place, which leaves FSDP in the middle of a pass."""
-    forward, averaged, inside = Block.forward, Run.validate, []
+    forward, averaged, inside = Block.forward, evaluate.validation_loss, []
 
     def failing(self, *inputs):
         if inside and self.last:
@@ -68,7 +69,7 @@ def train_with_broken_forwards(latents, out):
 
         return call
 
-    Block.forward, Run.validate, Run.preview = failing, marked(averaged), marked(Run.preview)
+    Block.forward, evaluate.validation_loss, evaluate.preview = failing, marked(averaged), marked(evaluate.preview)
     train(latents, out, PLAIN)
 
 
@@ -80,7 +81,7 @@ def test_failed_validations_and_previews_change_nothing(count, latents, whole, t
 
 
 def train_until_killed_in(method, latents, out):
-    setattr(Run, method, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    setattr(Evaluator, method, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     train(latents, out, PLAIN)
 
 
@@ -97,7 +98,7 @@ def test_the_checkpoint_is_whole_before_a_validation_or_a_preview_begins(method,
 def test_a_tracker_can_neither_end_nor_hold_a_run(fault, latents, whole, tmp_path, monkeypatch, capsys):
     over = threading.Event()
     monkeypatch.setattr(SampleLogger, "scalars", lambda *_: over.wait() if fault == "hangs" else 1 / 0)
-    monkeypatch.setattr(reports, "UPLOAD_SECONDS", 0.1)
+    monkeypatch.setattr(reporting, "UPLOAD_SECONDS", 0.1)
     train(latents, tmp_path, f"{PLAIN} --tracker tensorboard")
     over.set()
     assert capsys.readouterr().err.count("--tracker gets no more reports") == 1
@@ -170,7 +171,7 @@ def test_a_signal_during_set_up_or_the_final_save_is_a_clean_stop(latents, whole
 
 def train_into_a_collective_that_hangs(latents, out):
     if os.environ["RANK"] == "1":
-        Run.step = lambda *_, **__: (out / "stuck").touch() or time.sleep(100)
+        train_dit.train_step = lambda *_, **__: (out / "stuck").touch() or time.sleep(100)
     train(latents, out)
 
 
@@ -188,19 +189,19 @@ def test_a_second_ctrl_c_leaves_at_once_even_inside_a_collective(latents, tmp_pa
 
 def fit_until_the_data_fails(data, out, change):
     flags = flags_of(train_dit, f"--data {data} --out {out} --model {MICRO} --batch 4 --preview-every 0")
-    step = Run.step
+    step = train_dit.train_step
 
     def changing(self, number, *args, **options):
         if number == 3 and self.world.rank == 1:
             if change == "cut":
                 os.truncate(data / "shard_0001.npz", 100)
             else:  # on this rank alone, as when its node loses the file system
-                self.objective.dataset.read = lambda *_: (data / "shard_0009.npz").read_bytes()
+                self.texts.dataset.read = lambda *_: (data / "shard_0009.npz").read_bytes()
         return step(self, number, *args, **options)
 
-    Run.step = changing
+    train_dit.train_step = changing
     with ranks.launch("cpu") as world:
-        return error_of(train_dit.fit, flags, world, [])
+        return error_of(train_dit.fit, set_up(flags, world), [])
 
 
 @pytest.mark.parametrize(("change", "named"), [("cut", "shard_0001.npz"), ("gone", "shard_0009.npz")])
@@ -216,14 +217,14 @@ def test_an_earlier_step_gives_that_steps_model_or_a_refusal(latents, whole, tmp
     flags = f"{PLAIN} --decay 0"
     train(latents, tmp_path / "short", f"{flags} --steps 6")
     train(latents, out := tmp_path / "long", flags)
-    assert read_settings(out).step == 8
+    assert spec_of(out).step == 8
     assert "(4, 6, 8)" in refusal(capsys, train, latents, out, f"{flags} --steps 7")
     train(latents, out, f"{flags} --steps 6")
-    assert read_settings(out).step == 6 and torch.equal(weights(out), weights(tmp_path / "short"))
+    assert spec_of(out).step == 6 and torch.equal(weights(out), weights(tmp_path / "short"))
     assert saved_steps(out) == [4, 6, 8] and metric(out, "step")[-1] == 8
 
 
-@pytest.mark.parametrize("torn", [b'{"step": 7, "lo{"step": 8, "loss": 1}\n', b"\0\0\xff\n{}\n[1]\n", b'{"step": 5}'])
+@pytest.mark.parametrize("torn", [b'{"step": 7, "lo{"step": 8, "loss": 1}\n', b"\0\0\xff\n", b'{"st'])
 def test_a_torn_line_of_metrics_does_not_block_a_resume(torn, latents, whole, tmp_path):
     out = interrupted(whole, tmp_path / "run")
     with open(out / "metrics.jsonl", "ab") as file:

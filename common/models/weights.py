@@ -1,9 +1,9 @@
-"""Reading a DiT from any checkpoint, a few rows at a time."""
+"""Reading a transformer's weights from any checkpoint, a few rows at a time."""
 
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,27 +14,13 @@ from torch import Tensor
 from ..console import log, warn
 from ..errors import UserError, loading
 from ..files import ELIDED
-from ..runtime import fsdp, ranks
+from ..runtime import fsdp
 from ..runtime.hashes import hash_tensors, hash_weights
-from . import hub, known
+from . import hub
 from .adapter_files import Adapter, read_adapter, split_scale
 from .checkpoint_files import CheckpointTensors, checkpoint_record, is_checkpoint
-from .descriptions import (
-    FIELDS,
-    check_config,
-    config_fields,
-    fetch,
-    fetch_description,
-    header_fields,
-    make_config,
-    model_files,
-    own_record,
-    read_config_file,
-    trained_lora,
-    weights_folder,
-)
-from .dit import DiT, DiTConfig
-from .lora_weights import LORA_FILE, Merger, lora_keys, lora_record
+from .lora import LORA_FILE, Merger, OriginalNames, lora_keys, lora_record
+from .stored import check_config, fetch, model_files, own_record, read_config_file, trained_lora, weights_folder
 from .tokens import ENCODER_FOLDERS
 
 MAPPED_BYTES = 256 << 20  # read from a .pt file before it is mapped anew
@@ -44,19 +30,6 @@ DIGESTED_MATRICES = 64
 def _original_name(key: str) -> str:
     key = re.sub(r"^(module\.|_orig_mod\.)+", "", key)  # left by DDP and torch.compile
     return re.sub(r"\.attn\.(img|txt)_attn_", r".\1_attn_", key)  # diffusers' spelling
-
-
-def read_config(name: str, spec: str | None) -> DiTConfig:
-    """`Weights.config`, without fetching a repository's weights if its config.json says it all."""
-    folder, record = fetch_description(name)
-    if hub.is_repository(name) and "hidden_size" in record and (folder / "config.json").exists():
-        return _configured(config_fields(str(folder / "config.json")), spec)
-    return Weights(name).config(spec)
-
-
-def _configured(fields: dict[str, Any], spec: str | None) -> DiTConfig:
-    fields.setdefault("out_channels", fields.get("in_channels", 0))  # it must not follow an inflated input
-    return make_config(fields | (config_fields(spec) if spec else {}))
 
 
 class _Lora(NamedTuple):
@@ -82,7 +55,7 @@ def _read_lora(name: str | Path, scale: float = 1.0) -> _Lora:
     if "base" not in record:
         raise UserError(f"{path} is a checkpoint of a whole model, not of a LoRA: give it as the model")
     checkpoint = CheckpointTensors(path)
-    adapter = read_adapter(lora_keys({key: checkpoint.read(key) for key in checkpoint.shapes}, None))
+    adapter = read_adapter(lora_keys({key: checkpoint.read(key) for key in checkpoint.shapes}, "transformer.{}".format))
     adapter.name = str(name)
     return _Lora(adapter, scale, record, path.resolve().parent.parent)
 
@@ -97,10 +70,10 @@ def _stamp(file: Path) -> tuple[int, ...] | None:
 class Weights:
     """The tensors of a folder, a file, a checkpoint or a hub repository, under their original names.
 
-    Nothing is read whole. lora: PATH[:SCALE] of those to merge.
+    Nothing is read whole. lora: PATH[:SCALE] of those to merge. names: the other spellings that they may use.
     """
 
-    def __init__(self, name: str | Path, lora: Sequence[str | Path] = ()) -> None:
+    def __init__(self, name: str | Path, lora: Sequence[str | Path] = (), names: OriginalNames = ()) -> None:
         self.name = str(name)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.files: list[Path] = []
@@ -112,11 +85,10 @@ class Weights:
         self._loras: list[_Lora] = []
         with loading("DiT", name):
             self.record = self._open(name)
-        self.family = known.family_of(self.record, name)
         given = [_read_lora(*split_scale(str(each))) for each in lora]
         # A LoRA of the model's own run takes the place of the model's, on which it would otherwise be stacked.
         self._loras = [own for own in self._loras if not any(map(own.is_of_run, given))] + given
-        self.merger = Merger([(each.adapter, each.scale) for each in self._loras], self.shapes, self.family)
+        self.merger = Merger([(each.adapter, each.scale) for each in self._loras], self.shapes, names)
         for each in given:
             if "base_digest" in each.record and each.record["base_digest"] != self.base_digest():
                 warn(f"the LoRA '{each.adapter.name}' was trained on '{each.record['base']}', which has other weights")
@@ -129,9 +101,8 @@ class Weights:
         record = own_record(path)
         if record is None:
             self._open_files(self._list(path) if path.is_dir() else [path])
-            self.config_path = self.files[0].parent / "config.json"
-            check_config(self.config_path, self.files[0])
-            return read_config_file(self.config_path)
+            check_config(config := self.files[0].with_name("config.json"), self.files[0])
+            return read_config_file(config)
         if not record.get("base"):
             self._checkpoint = CheckpointTensors(path)
             self.shapes = self._checkpoint.shapes
@@ -215,42 +186,6 @@ class Weights:
             self._mapped_bytes += part.nbytes
             return part
 
-    def fields(self) -> dict[str, Any]:
-        """The config beside the weights or in their header or, without one, all that their shapes tell."""
-        if self.family:
-            raise UserError(
-                f"'{self.name}' is a {self.family.transformer}, and this takes only the DiT and JoyAI-Image"
-            )
-        if self._checkpoint or "base" in self.record:
-            return {key: value for key, value in self.record.items() if key in FIELDS}
-        if "hidden_size" in self.record:
-            return config_fields(str(self.config_path))
-        if len(self.shapes.get("img_in.weight", ())) == 2 or "patch_embedding.weight" in self.shapes:
-            raise UserError(
-                f"'{self.name}' looks like FLUX.1, Qwen-Image or Wan in one file: give its diffusers folder"
-            )
-        if fields := header_fields(self.files[0]):
-            return fields
-        try:
-            width, channels, pt, ph, pw = self.shapes["img_in.weight"]
-            return {
-                "hidden_size": width,
-                "num_attention_heads": width // self.shapes["double_blocks.0.img_attn_q_norm.weight"][0],
-                "num_layers": 1 + max(int(k.split(".")[1]) for k in self.shapes if k.startswith("double_blocks.")),
-                "in_channels": channels,
-                "out_channels": self.shapes["proj_out.weight"][0] // (pt * ph * pw),
-                "text_dim": self.shapes["condition_embedder.text_embedder.linear_1.weight"][1],
-                "patch_size": (pt, ph, pw),
-                "mlp_width_ratio": self.shapes["double_blocks.0.img_mlp.net.2.weight"][1] / width,
-                "pooled_dim": self.shapes.get("condition_embedder.pooled_embedder.linear_1.weight", (0, 0))[1],
-            }
-        except KeyError as error:
-            raise UserError(f"'{self.name}' is not a checkpoint of this DiT: it has no {error}") from error
-
-    def config(self, spec: str | None = None) -> DiTConfig:
-        """The checkpoint's config, with the fields of a preset or JSON file on top."""
-        return _configured(self.fields(), spec)
-
     def digest(self, config: Any) -> str:
         """What identifies this model to an engine."""
         others = [*self.lora_digests, *([self._checkpoint.checksum] if self._checkpoint else [])]
@@ -289,44 +224,3 @@ class Weights:
             own = self.shapes["img_in.weight"][1]
             log(f"img_in.weight inflated with zeros from {own} to {own + extra} input channels")
         log(f"loaded {sum(p.numel() for p in model.parameters()):,} parameters from {self.name}")
-
-
-def sharding(
-    device: torch.device, dtype: torch.dtype, shard_dim: int | None = None, cpu_offload: bool = False
-) -> Callable[..., None]:
-    """A `shard` for sampling. Groups of `shard_dim` ranks, or all, share the weights and gather a block at a time."""
-    if not torch.distributed.is_initialized():
-        raise UserError("sharding and offloading need a process group: call this inside `with runtime.launch():`")
-    world = ranks.World(torch.distributed.get_rank(), torch.distributed.get_world_size(), device)
-    mesh = fsdp.make_mesh(world, shard_dim)
-
-    def shard(model: Any, blocks: Sequence[torch.nn.Module] = ()) -> None:
-        fsdp.shard(model, blocks or model.double_blocks, mesh, dtype, cpu_offload=cpu_offload)
-
-    return shard
-
-
-def load_dit(
-    name: str | Path | Weights,
-    config: DiTConfig | str | None = None,
-    *,
-    device: torch.device | str = "cpu",
-    dtype: torch.dtype = torch.float32,
-    shard: Callable[[DiT], None] | None = None,
-) -> DiT:
-    """A DiT from a folder, a .safetensors or .pt file, or a hub name.
-
-    config: a DiTConfig, or a preset or JSON file whose fields replace the checkpoint's own.
-    shard: called on the model while it is on the meta device; each rank then reads only its own rows.
-    """
-    weights = name if isinstance(name, Weights) else Weights(name)
-    if not isinstance(config, DiTConfig):
-        config = weights.config(config)
-    with torch.device("meta"):
-        model = DiT(config).to(dtype)
-    if shard:
-        shard(model)
-    if torch.device(device).type == "cpu":
-        fsdp.check_host_memory(model)
-    weights.load_into(model.to_empty(device=device))
-    return model.eval()

@@ -1,23 +1,25 @@
-"""Sequence parallelism: each rank of a team takes the DiT's blocks over its share of the tokens. It is exact.
+"""Sequence parallelism: each rank of a team takes a model's blocks over its share of the tokens. It is exact.
 
 Only attention looks beyond a token. Shares are padded to one length, and the padding is masked as the text's is.
 """
 
 import contextlib
+import functools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..models.dit import DiT, Embedded
-from ..models.dit_block import QKV, joint_attention
-from ..models.published import Share, replacing
-from ..models.tokens import spare_keys
 from ..runtime.teams import Team
+from .dit_block import QKV
+from .tokens import spare_keys
+
+Stream = tuple[Tensor, Tensor | None]  # all tokens (B, N, ...) of the picture or of the text, and their mask
 
 
 def _shares(x: Tensor, count: int, fill: float = 0.0) -> Tensor:
@@ -26,7 +28,7 @@ def _shares(x: Tensor, count: int, fill: float = 0.0) -> Tensor:
     return F.pad(x, padding, value=fill).unflatten(1, (count, -1))
 
 
-def _key_bias(streams: Sequence[tuple[Tensor, Tensor | None]], count: int) -> Tensor | None:
+def _key_bias(streams: Sequence[Stream], count: int) -> Tensor | None:
     """(B, 1, 1, keys), in the order in which the keys arrive: each rank's share of each (tokens, mask) in turn."""
     if all(mask is None and tokens.shape[1] % count == 0 for tokens, mask in streams):
         return None
@@ -71,71 +73,78 @@ def _trade_heads(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Ten
     return team.trade(by_tokens).permute(2, 1, 0, 3, 4).flatten(2)
 
 
-def _attend(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Tensor:
-    """(B, n, D). Trading moves 2 / ranks of the bytes that gathering does, in two collectives."""
-    trade = team.size > 2 and streams[0].q.shape[2] % team.size == 0
-    return (_trade_heads if trade else _gather_keys)(team, streams, bias)
-
-
-class _Spanning(NamedTuple):
-    team: Team
-    bias: Tensor | None
-
-
-def _dispatch(query: Tensor, key: Tensor, value: Tensor, *, parallel_config: Any = None, **options: Any) -> Tensor:
-    """Stands in for diffusers' attention, to which a processor hands its `_parallel_config` if the keys are tokens."""
-    if parallel_config is None:
-        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
-    return _attend(parallel_config.team, [QKV(query, key, value)], parallel_config.bias).view(query.shape)
-
-
 @dataclass(frozen=True)
-class SharedBlocks(Share):
-    """The `blocks` argument of a DiT's forward pass, or of a family's. Every rank of the team gives the same inputs."""
+class Share:
+    """One rank's part of the tokens. Every rank of the team gives the model the same inputs."""
 
-    team: Team
+    team: Team = Team()  # noqa: RUF009 (it is frozen)
+
+    @property
+    def is_partial(self) -> bool:
+        return self.team.size > 1
 
     def cut(self, x: Tensor, axis: int = 1) -> Tensor:
+        """Returns this rank's tokens of `x`, padded with zeros to the length of the others'."""
+        if not self.is_partial:
+            return x
         spare = list(x.shape)
         spare[axis] = -x.shape[axis] % self.team.size
         padded = torch.cat([x, x.new_zeros(spare)], dim=axis)
         return padded.chunk(self.team.size, axis)[self.team.rank].contiguous()
 
     def join(self, x: Tensor, tokens: int) -> Tensor:
-        return self.team.gather(x).transpose(0, 1).flatten(1, 2)[:, :tokens]
+        """Undoes `cut`, along axis 1."""
+        return self.team.gather(x).transpose(0, 1).flatten(1, 2)[:, :tokens] if self.is_partial else x
+
+    def key_bias(self, *streams: Stream) -> Tensor | None:
+        """Returns the bias for `attend`. The streams are in the order in which the model's attention joins them."""
+        return _key_bias(streams, self.team.size)
+
+    def attend(self, streams: Sequence[QKV], bias: Tensor | None) -> Tensor:
+        """Returns this rank's (B, n, D). An all-to-all moves 2 / ranks of a gather's bytes, in two collectives."""
+        trade = self.team.size > 2 and streams[0].q.shape[2] % self.team.size == 0
+        return (_trade_heads if trade else _gather_keys)(self.team, streams, bias)
 
     @contextlib.contextmanager
-    def attending(self, model: Any, mask: Tensor | None, *streams: Tensor) -> Iterator[None]:
-        """diffusers' own context parallelism needs token counts that divide, and four collectives a block."""
-        masks = [mask, *[None] * (len(streams) - 1)]
-        spanning = _Spanning(self.team, _key_bias(list(zip(streams, masks)), self.team.size))
-        processors = model.attn_processors.values()
+    def attending(self, layers: nn.Module, *streams: Stream) -> Iterator[None]:
+        """Makes the self-attention in diffusers' `layers` span the team.
+
+        diffusers' own context parallelism needs token counts that divide, and four collectives a block.
+        """
+        modules = layers.modules() if self.is_partial else ()
+        processors: list[Any] = [module.processor for module in modules if hasattr(module, "processor")]
+        spanning = _Spanning(self, self.key_bias(*streams)) if processors else None
         for processor in processors:
+            _let_attention_span(type(processor).__module__)
             processor._parallel_config = spanning
         try:
-            with replacing(next(iter(processors)), "dispatch_attention_fn", _dispatch):
-                yield
+            yield
         finally:
             for processor in processors:
                 processor._parallel_config = None
 
-    def attend(self, img: QKV, txt: QKV, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        attended = _attend(self.team, [img, txt], bias)
-        on_img, on_txt = attended.split([img.q.shape[1], txt.q.shape[1]], dim=1)
-        return on_img, on_txt
 
-    def __call__(self, dit: DiT, whole: Embedded) -> Tensor:
-        """The picture's tokens after the last block, (B, N, D), alike on all ranks."""
-        team = self.team
-        shares = (_shares(x, team.size)[:, team.rank] for x in (whole.img, whole.txt, whole.rope))
-        # Copies have the strides of a block's output, so the first block needs no compiling of its own.
-        img, txt, rope = (share.clone(memory_format=torch.contiguous_format) for share in shares)
-        bias = _key_bias([(whole.img, None), (whole.txt, whole.mask)], team.size)
-        dit.set_attention(self.attend)
-        try:
-            for block in dit.double_blocks:
-                img, txt = block(img, txt, whole.vec, rope, bias)
-        finally:
-            dit.set_attention(joint_attention)
-        return self.join(img, whole.img.shape[1])
+WHOLE = Share()
+
+
+class _Spanning(NamedTuple):
+    share: Share
+    bias: Tensor | None
+
+
+@functools.cache
+def _let_attention_span(module_name: str) -> None:
+    """Teaches a module of diffusers, once, the `_parallel_config` that `Share.attending` gives its processors.
+
+    Any other call goes to diffusers' attention as before. Its list of backends is closed, so there is no other way in.
+    """
+    module: Any = sys.modules[module_name]
+    dispatch = module.dispatch_attention_fn
+
+    def dispatch_or_span(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+        spanning = options.get("parallel_config")
+        if not isinstance(spanning, _Spanning):
+            return dispatch(query, key, value, *args, **options)
+        return spanning.share.attend([QKV(query, key, value)], spanning.bias).view(query.shape)
+
+    module.dispatch_attention_fn = dispatch_or_span

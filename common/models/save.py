@@ -1,6 +1,5 @@
 """Writing a model folder."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,8 +11,8 @@ from torch import Tensor
 from ..console import is_main
 from ..files import atomic_folder
 from ..runtime import fsdp, ranks
-from .descriptions import FORMAT_VERSION, config_header
-from .dit import DiTConfig
+from .spec import ModelSpec
+from .stored import FORMAT_VERSION, config_header
 
 FILE_BYTES = 2 << 30
 MODEL_FILES = r"config\.json|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"  # all that `save_weights` writes
@@ -51,17 +50,11 @@ def write_tensors(
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
-def model_record(fields: Mapping[str, Any], pipeline: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **fields, "pipeline": pipeline}
+def model_record(fields: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **fields, "pipeline": spec.stored()}
 
 
-def save_dit(folder: Path, config: DiTConfig, tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]) -> None:
-    save_weights(folder, dataclasses.asdict(config), tensors, pipeline)
-
-
-def save_weights(
-    folder: Path, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], pipeline: Mapping[str, Any]
-) -> None:
+def save_weights(folder: Path, fields: Mapping[str, Any], tensors: Mapping[str, Tensor], spec: ModelSpec) -> None:
     """Writes a model's files into `folder`, holding one file's tensors at a time. All ranks call; rank 0 writes."""
     if not is_main():
         for tensor in tensors.values():
@@ -70,5 +63,5 @@ def save_weights(
         with atomic_folder(folder, "config.json", MODEL_FILES) as draft:
             sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
             write_tensors(draft, "model", sizes, lambda name: fsdp.gather(tensors[name]), config_header(fields))
-            (draft / "config.json").write_text(json.dumps(model_record(fields, pipeline), indent=1) + "\n")
+            (draft / "config.json").write_text(json.dumps(model_record(fields, spec), indent=1) + "\n")
     ranks.barrier()

@@ -1,4 +1,4 @@
-"""What this machine has: an NVIDIA device, a compiler, free memory, and a folder for caches."""
+"""This machine's devices: choosing one and its precision, and what the host has in compilers and free memory."""
 
 import contextlib
 import importlib.util
@@ -6,14 +6,65 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
+from torch import nn
 
+from ..errors import UserError, one_line
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SYSTEM = Path("/")
 NVIDIA, GRAPHICS = "0x10de", "0x03"  # a PCI device's vendor and class
 TRITON_CAPABILITY = (7, 0)
+
+
+@contextlib.contextmanager
+def _starting_cuda() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        cure = "install PyTorch's CUDA build"
+        if torch.version.cuda:
+            cure = f"this PyTorch needs a free GPU and a driver for CUDA {torch.version.cuda}, so check nvidia-smi"
+        raise UserError(
+            f"CUDA does not start: {cure}, or use --device cpu or CUDA_VISIBLE_DEVICES= [{one_line(error)}]"
+        ) from error
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """Returns this rank's device, and makes it current. "auto" takes the CPU only where there is no GPU to use."""
+    with warnings.catch_warnings(action="ignore"):  # the refusal below gives the cause
+        if name == "cpu" or (name == "auto" and not (torch.cuda.is_available() or has_nvidia_device())):
+            return torch.device("cpu")
+    with _starting_cuda():
+        torch.cuda.init()
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", device.index + 1))
+    gpus = torch.cuda.device_count()
+    if ranks > gpus:
+        cure = "lower --nproc-per-node or Slurm's tasks, or use --device cpu"
+        raise UserError(f"{ranks} ranks on a node with {gpus} GPUs: {cure}")
+    with _starting_cuda():
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device)  # a build may have no kernels for an old GPU
+    return device
+
+
+def pick_dtype(name: str, device: torch.device, half: torch.dtype = torch.bfloat16) -> torch.dtype:
+    if name != "auto":
+        return DTYPES[name]
+    if device.type != "cuda":
+        return torch.float32
+    emulated = half == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.float32 if emulated else half
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name, value in DTYPES.items() if value == dtype)
 
 
 def cache_folder() -> Path:
@@ -75,3 +126,15 @@ def _room_in_cgroups() -> list[int]:
 def free_memory() -> int:
     """Returns the bytes of host memory that this job can still take."""
     return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+@contextlib.contextmanager
+def moved(model: nn.Module, target: torch.device | torch.dtype) -> Iterator[None]:
+    """`model.to(target)` inside the block. The originals are kept, so the way back copies and rounds nothing."""
+    originals = [tensor.data for tensor in (*model.parameters(), *model.buffers())]
+    try:
+        nn.Module.to(model, target)
+        yield
+    finally:
+        for tensor, data in zip((*model.parameters(), *model.buffers()), originals):
+            tensor.data = data

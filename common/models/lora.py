@@ -17,15 +17,16 @@ from torch import Tensor
 from ..files import atomic, elided, header_json, read_json, sweep, write_json
 from .adapter_files import Adapter, Update
 from .adapters import add_update, bind, changes_kind, fp32_copy, layer_names, merge
-from .published import Published
 
 LORA_FILE = "lora.safetensors"
 LOCAL_RECORD = "lora.paths.json"  # beside it: its record, with the paths of this machine
 RECORD_KEY = "diffusion_stages"  # in the file's header: what config.json is to a model
 PREFIXES = ("transformer.", "", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
 CLIP_PREFIXES = ("lora_te1_", "lora_te_", "text_encoder.")
-DIT_NAMES = [(r"(double_blocks\.\d+)\.((?:img|txt)_attn_\w+)", r"\1.attn.\2")]  # diffusers'
 
+# (pattern, replacement) from a model's layer names to other spellings in LoRA files. Layers that get one name are, in
+# this order, the rows of one matrix there.
+OriginalNames = Sequence[tuple[str, str]]
 Scaled = Sequence[tuple[Adapter, float]]
 Read = Callable[[str, slice], Tensor]
 
@@ -42,16 +43,21 @@ class _Layer:
         return torch.cat([read(f"{part}.weight", slice(None)) for part in self.parts])
 
 
-def _other_names(layers: Sequence[str], family: Published | None) -> Iterator[tuple[str, str]]:
-    for pattern, replacement in family.original_names if family else DIT_NAMES:
+def within_blocks(ours: str, theirs: str, layers: Mapping[str, str]) -> OriginalNames:
+    """Returns the rules for a list of blocks that has another name, as have its layers."""
+    return [(rf"{ours}\.(\d+)\.{layer}", rf"{theirs}.\1.{original}") for layer, original in layers.items()]
+
+
+def _other_names(layers: Sequence[str], names: OriginalNames) -> Iterator[tuple[str, str]]:
+    for pattern, replacement in names:
         matches = (re.fullmatch(pattern, layer) for layer in layers)
         yield from ((match[0], match.expand(replacement)) for match in matches if match)
 
 
-def _layers(shapes: Mapping[str, tuple[int, ...]], family: Published | None) -> dict[str, Any]:
+def _layers(shapes: Mapping[str, tuple[int, ...]], names: OriginalNames) -> dict[str, Any]:
     own = [name.removesuffix(".weight") for name in shapes if name.endswith(".weight")]
     fused = collections.defaultdict(list)
-    for ours, other in _other_names(own, family):
+    for ours, other in _other_names(own, names):
         fused[other].append(ours)
     found: dict[str, Any] = {}
     for name, parts in (fused | {layer: [layer] for layer in own}).items():
@@ -72,11 +78,11 @@ def _split(adapter: Adapter) -> tuple[Adapter, Adapter]:
 class Merger:
     """A rank merges only what it reads, in fp32, so it serves sharded and offloaded models alike."""
 
-    def __init__(self, scaled: Scaled, shapes: Mapping[str, tuple[int, ...]], family: Published | None) -> None:
+    def __init__(self, scaled: Scaled, shapes: Mapping[str, tuple[int, ...]], names: OriginalNames) -> None:
         self._shapes = shapes
         self._updates: dict[str, list[tuple[_Layer, Update, float]]] = collections.defaultdict(list)
         self.for_clip: list[tuple[Adapter, float]] = []
-        layers = _layers(shapes, family) if scaled else {}
+        layers = _layers(shapes, names) if scaled else {}
         for adapter, scale in scaled:
             ours, clips = _split(adapter)
             if clips.updates:
@@ -107,14 +113,12 @@ class Merger:
         merge([(*bound, scale) for adapter, scale in self.for_clip for bound in bind(adapter, layers)])
 
 
-def lora_keys(tensors: Mapping[str, Tensor], family: Published | None) -> dict[str, Tensor]:
-    """From peft's names within the model to those that both diffusers and ComfyUI read. Alpha is the rank."""
-    original = family is not None and family.lora_in_original_names
+def lora_keys(tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> dict[str, Tensor]:
+    """Turns peft's keys within the model into a file's. `rename` takes a layer's name. Alpha is the rank."""
     named = {}
     for key, tensor in tensors.items():
         layer, half = re.split(r"\.(lora_[AB])\.", key)[:2]
-        name = f"diffusion_model.{dict(_other_names([layer], family))[layer]}" if original else f"transformer.{layer}"
-        named[f"{name}.{half}.weight"] = tensor
+        named[f"{rename(layer)}.{half}.weight"] = tensor
     return named
 
 

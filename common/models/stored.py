@@ -1,49 +1,20 @@
 """Where a model is, and what it says about itself, without reading its weights."""
 
-import dataclasses
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..cli import model_name
 from ..errors import UserError, differences, loading
 from ..files import ELIDED, check_version, header_json, read_json
-from . import hub, joyai, known
+from . import hub
 from .checkpoint_files import checkpoint_record, is_checkpoint
-from .dit import PRESETS, DiTConfig
-from .lora_weights import LORA_FILE, holds_lora, lora_record
-from .settings import Settings
+from .lora import LORA_FILE, holds_lora, lora_record
+from .tokens import ORIGINAL_ENCODER
 
 FORMAT_VERSION = 3  # the earlier ones lack settings, which then have their defaults
 EXPORTED = "_diffusion_stages"  # in an export's config.json, where diffusers passes it over: what its class can't hold
-FIELDS = {field.name for field in dataclasses.fields(DiTConfig)}
 CONFIG_KEY = "diffusion_stages.config"  # in the header of a model's weights, which people copy without config.json
-
-
-def config_fields(spec: str) -> dict[str, Any]:
-    """The fields that a preset or a JSON file sets."""
-    presets = {name.lower(): fields for name, fields in PRESETS.items()}
-    if spec.lower() in presets:
-        return dict(presets[spec.lower()])
-    if not Path(spec).is_file():
-        raise UserError(f"'{spec}' is neither a JSON file nor one of the presets {', '.join(PRESETS)}")
-    record = read_json(Path(spec))
-    check_version(record, FORMAT_VERSION, spec)
-    if record.pop("rope_type", "rope") != "rope":
-        raise UserError(f"{spec}: only rope_type 'rope' is supported")
-    if unknown := [key for key in record if key not in {*FIELDS, "format_version", "pipeline"} and key[:1] != "_"]:
-        raise UserError(f"{spec} has the unknown key '{unknown[0]}': the keys are {', '.join(sorted(FIELDS))}")
-    record |= record.get(EXPORTED, {})
-    return {key: value for key, value in record.items() if key in FIELDS and value is not None}
-
-
-def make_config(fields: Mapping[str, Any]) -> DiTConfig:
-    try:
-        return DiTConfig(**fields)
-    except TypeError as error:
-        raise UserError(f"bad model config: {error}") from error
 
 
 def fetch(name: str | Path, **patterns: list[str]) -> Path:
@@ -106,13 +77,6 @@ def config_header(fields: Mapping[str, Any]) -> dict[str, str]:
     return {CONFIG_KEY: json.dumps({"format_version": FORMAT_VERSION, **fields})}
 
 
-def header_fields(file: Path) -> dict[str, Any]:
-    """The DiTConfig that a weights file holds, if it has a `config_header`."""
-    record = header_json(file, CONFIG_KEY)
-    check_version(record, FORMAT_VERSION, file)
-    return {key: value for key, value in record.items() if key in FIELDS}
-
-
 def check_config(config: Path, weights: Path) -> None:
     """Refuses a config.json that contradicts the weights' header. It may be that of other weights in the folder."""
     record = read_config_file(config)
@@ -125,34 +89,13 @@ def check_config(config: Path, weights: Path) -> None:
 
 
 def fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:
-    """The folder of the weights, and their record."""
+    """Returns the folder of the weights, and their config.json or what stands for it. No weights are fetched."""
     with loading("DiT", name):
-        configs = [f"{folder}config.json" for folder in ("", "model/", "transformer/")]
-        path = fetch(name, allow_patterns=[*configs, *joyai.DESCRIBING_FILES])
+        configs = [f"{folder}config.json" for folder in ("", "model/", "transformer/", f"{ORIGINAL_ENCODER}/")]
+        path = fetch(name, allow_patterns=[*configs, "model_index.json", "scheduler/scheduler_config.json"])
         folder = weights_folder(path)
         record = own_record(path) or read_config_file(folder / "config.json")
     if str(record.get("base")).startswith(ELIDED):
         cure = "give that model as --model, and this as --lora"
         raise UserError(f"'{name}' is a LoRA of '{record['base']}', and does not say where that is: {cure}")
     return folder, record
-
-
-def read_record(name: str | Path) -> dict[str, Any]:
-    """A model's config.json, or what stands for it. No weights are fetched or read."""
-    return fetch_description(name)[1]
-
-
-def read_settings(name: str | Path) -> Settings:
-    """What a model of train_dit.py or a published pipeline says about itself. No weights are fetched or read."""
-    folder, record = fetch_description(name)
-    if "pipeline" in record:
-        return Settings.read(record["pipeline"], folder / "config.json")
-    folder = Path(os.path.abspath(folder))
-    root = folder.parent if folder.name == "transformer" else folder
-    place = str(name if hub.is_repository(str(name)) else model_name(str(root)))
-    published = known.describe(root, place) or {}
-    if EXPORTED in record:
-        check_version(record[EXPORTED], FORMAT_VERSION, name)
-        parts = {setting: f"{place}/{part}" for setting, part in record[EXPORTED]["parts"].items()}
-        published |= record[EXPORTED]["pipeline"] | parts
-    return Settings.read({"clip": None, "vae_config": None} | published, name) if published else Settings()

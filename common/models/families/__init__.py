@@ -1,0 +1,54 @@
+"""The model families, one to a file. To add one, write its file and list it here."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...errors import UserError
+from ...files import read_json
+from ..family import Family
+from ..spec import ModelSpec
+from .dit import DIT
+from .flux import FLUX
+from .flux2_klein import FLUX2_KLEIN
+from .joyai import JOYAI
+from .qwen_image import QWEN_IMAGE
+from .wan import WAN
+from .z_image import Z_IMAGE
+
+FAMILIES = (FLUX, FLUX2_KLEIN, QWEN_IMAGE, WAN, Z_IMAGE, JOYAI, DIT)  # the first that matches is taken
+
+
+def text_family(spec: ModelSpec) -> Family:
+    """Returns the family whose way of encoding text a spec names. A DiT from scratch may borrow another's."""
+    for family in FAMILIES:
+        if family.name == (spec.text_family or DIT.name):
+            return family
+    raise UserError(f"template can't be {spec.text_family!r}: upgrade diffusion-stages, or correct it")
+
+
+def family_of_weights(record: Mapping[str, Any], spec: ModelSpec, name: object) -> Family:
+    """Returns the family of a transformer with this config.json."""
+    for family in FAMILIES:
+        if family.has_weights(record, spec):
+            return family
+    known = ", ".join(dict.fromkeys(family.transformer for family in FAMILIES))
+    raise UserError(f"'{name}' is a {record['_class_name']}, and the transformers that can be run are {known}")
+
+
+def describe_pipeline(root: Path, name: str) -> dict[str, Any]:
+    """Returns the stored spec of the pipeline in `root`, with its parts named under `name`. It is empty if none is."""
+    index = read_json(root / "model_index.json") if (root / "model_index.json").exists() else {}
+    for family in FAMILIES:
+        if family.matches(root, index):
+            return family.describe(root, index, name)
+    if index:
+        known = ", ".join(pipeline for family in FAMILIES for pipeline in family.pipelines)
+        raise UserError(f"'{name}' is a {index.get('_class_name')}, and the pipelines that can be run are {known}")
+    return {}
+
+
+def spec_of_bare_weights(name: str, encoders: ModelSpec) -> ModelSpec:
+    """Returns what to assume of weights that don't say how they were trained, given the encoders that they meet."""
+    claims = (family.claim_bare_weights(name, encoders) for family in FAMILIES)
+    return next(filter(None, claims), ModelSpec())

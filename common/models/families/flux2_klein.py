@@ -1,0 +1,99 @@
+"""FLUX.2 klein, base and distilled, which only `is_distilled` in the pipeline's index tells apart.
+
+Its VAE folds cells of 2 x 2 into channels, so a token is one cell of the latents.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..family import Family, grid_positions
+from ..lora import within_blocks
+from ..sequence_parallel import Share
+from ..spec import ModelSpec
+from ..text import Condition
+from ..tokens import ChatTokenizer, Tokenizer
+
+TEXT_LAYERS = 3  # of the encoder, whose states lie side by side
+DOUBLE = {
+    **{f"attn.to_{part}": "img_attn.qkv" for part in "qkv"},
+    **{f"attn.add_{part}_proj": "txt_attn.qkv" for part in "qkv"},
+    "attn.to_out.0": "img_attn.proj",
+    "attn.to_add_out": "txt_attn.proj",
+    "ff.linear_in": "img_mlp.0",
+    "ff.linear_out": "img_mlp.2",
+    "ff_context.linear_in": "txt_mlp.0",
+    "ff_context.linear_out": "txt_mlp.2",
+}
+SINGLE = {"attn.to_qkv_mlp_proj": "linear1", "attn.to_out": "linear2"}
+ENDS = {"x_embedder": "img_in", "context_embedder": "txt_in", "proj_out": "final_layer.linear"}
+
+
+class Flux2Klein(Family):
+    name = "flux2-klein"
+    title = "FLUX.2 klein"
+    pipelines = ("Flux2KleinPipeline",)
+    transformer = "Flux2Transformer2DModel"
+    block_lists = ("transformer_blocks", "single_transformer_blocks")
+    unsupported = ("guidance_embeds",)  # FLUX.2 dev
+    reads_padding = True
+    patch_side = 1
+    original_names = (
+        *within_blocks("transformer_blocks", "double_blocks", DOUBLE),
+        *within_blocks("single_transformer_blocks", "single_blocks", SINGLE),
+        *ENDS.items(),
+        (r"(\w+_stream_modulation\w*)\.linear", r"\1.lin"),
+    )
+
+    def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
+        if index.get("is_distilled"):
+            return {"t5_len": 512, "steps": 4, "guidance": 0.0, "guidance_rule": "none"}
+        return {"t5_len": 512, "steps": 50, "guidance": 4.0}
+
+    def sizes(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "hidden_size": fields["num_attention_heads"] * fields["attention_head_dim"],
+            "layers": fields["num_layers"] + fields["num_single_layers"],
+            "out_channels": fields["in_channels"],
+            "text_dim": fields["joint_attention_dim"],
+            "mlp_ratio": 1.5 * fields["mlp_ratio"],  # a gated MLP has three matrices
+            "patch_size": (1, 1, 1),
+        }
+
+    def text_width(self, spec: ModelSpec) -> int:
+        return TEXT_LAYERS * super().text_width(spec)
+
+    def load_tokenizer(self, name: str, length: int) -> Tokenizer:
+        return ChatTokenizer.with_own_template(name, length, enable_thinking=False)
+
+    def encode(self, pipe: Any, texts: list[str], length: int, device: torch.device) -> Condition:
+        return Condition(pipe.encode_prompt(texts, device=device, max_sequence_length=length)[0])
+
+    def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+        tokens, text = x.flatten(2).transpose(1, 2), condition.text
+        with share.attending(model, (text, None), (tokens, None)):
+            (output,) = type(model).forward(
+                model,
+                hidden_states=share.cut(tokens),
+                encoder_hidden_states=share.cut(text),
+                timestep=timestep.to(x.dtype) / 1000,
+                img_ids=share.cut(grid_positions(x.device, 1, *x.shape[3:], 1), axis=0),
+                txt_ids=share.cut(grid_positions(x.device, 1, 1, 1, text.shape[1]), axis=0),
+                return_dict=False,
+            )
+        return share.join(output, tokens.shape[1]).transpose(1, 2).reshape(x.shape)
+
+    def _mu(self, scheduler: Mapping[str, Any], tokens: int, steps: int | None) -> float:
+        """Returns the pipeline's fit to the size and the number of steps. Training follows the scheduler's config."""
+        from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
+
+        return compute_empirical_mu(tokens, steps) if steps else super()._mu(scheduler, tokens, steps)
+
+    def export_parts(self, spec: ModelSpec, folder: Path) -> dict[str, Any]:
+        return {"is_distilled": spec.is_distilled}
+
+
+FLUX2_KLEIN = Flux2Klein()

@@ -1,0 +1,214 @@
+"""JoyAI-Image, which draws and edits. It has our DiT's layers, and reads prompts and pictures through Qwen3-VL."""
+
+import functools
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ...console import log, warn
+from ...errors import UserError, loading
+from ...files import read_json
+from ..family import EULER, SCHEDULER_FILE, Size, Sized
+from ..spec import ModelSpec
+from ..text import Condition, TextEncoder, pipeline_with, text_config
+from ..tokens import ORIGINAL_ENCODER, ChatTokenizer, companion_folder
+from ..vae_files import WAN_FILE
+from .dit import DiTFamily
+
+PIPELINES = {"JoyImageEditPipeline": "edit", "JoyImageEditPlusPipeline": "edit-plus"}
+# The original layout has these in infer_config.py, which is code and is never run.
+PUBLISHED = {"t5_len": 2048, "shift": 4.0, "template": "joyai", "rescale_guidance": True}
+MAX_REFERENCES = 16  # Edit-Plus is published for up to 6
+MAX_ASPECT = 200  # the limit of Qwen's picture processor
+MAX_STATES = 4096  # of pictures and prompt together; upstream keeps the last ones
+PICTURE = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
+OTHER_SCHEDULES = (
+    *("use_dynamic_shifting", "shift_terminal", "invert_sigmas", "stochastic_sampling"),
+    *("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"),
+)
+# All that Qwen3-VL's processor reads. Its folder may also hold weights, a .git and the user's own files.
+PROCESSOR_FILES = (
+    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
+)
+_warn_once = functools.cache(warn)
+
+
+@functools.cache
+def chat_template() -> tuple[str, int]:
+    """Returns the text around a prompt, which goes where {} is, and how many of its first states the DiT never sees."""
+    bare = pipeline_with("JoyImageEditPipeline")
+    return bare.prompt_template_encode["image"], bare.prompt_template_encode_start_idx["image"]
+
+
+def _read_shift(path: Path) -> float:
+    if not path.exists():
+        warn(f"{path} is missing, so the shift is taken to be the original's, {PUBLISHED['shift']}")
+    config = read_json(path) if path.exists() else {}
+    unapplied = [key for key in OTHER_SCHEDULES if config.get(key)]
+    for key, usual in (("_class_name", EULER), ("num_train_timesteps", 1000)):
+        if config.get(key, usual) != usual:
+            unapplied.append(f"{key} {config[key]}")
+    if unapplied:
+        cure = "JoyAI-Image takes Euler's steps with a fixed shift, so remove that"
+        raise UserError(f"{path} asks for {', '.join(unapplied)}, which can't be applied: {cure}")
+    return config.get("shift", PUBLISHED["shift"])
+
+
+def _is_plus(spec: ModelSpec, references: int) -> bool:
+    """Returns whether Edit-Plus's rules hold. In the original layout, only the number of references tells."""
+    return spec.editing == "edit-plus" or references > 1
+
+
+def _sizer() -> Any:
+    from diffusers.pipelines.joyimage.image_processor import JoyImageEditImageProcessor
+
+    return JoyImageEditImageProcessor()
+
+
+class JoyTextEncoder(TextEncoder):
+    """Reads a prompt inside a chat template, after any reference pictures."""
+
+    tokenizer: ChatTokenizer
+    keeps_vision_tower = True
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        # Qwen3VLProcessor would do all of `_look`, but its video half imports torchvision.
+        from transformers import Qwen2VLImageProcessorPil
+
+        with loading("picture processor", self.name):
+            return Qwen2VLImageProcessorPil.from_pretrained(companion_folder(self.name, "processor"))
+
+    def _read(self, text: str) -> Tensor:
+        """Returns the states (L, D) of a text alone."""
+        condition = self(self.tokenize([text], trim=True))
+        return condition.text[condition.mask]
+
+    def _look(self, text: str, patches: Any) -> Tensor:
+        """Returns the states (L, D) of the pictures' tokens and then the text's."""
+        sizes = patches.image_grid_thw.prod(1) // self._processor.merge_size**2
+        start, pad, end = self.tokenizer.marker_ids(PICTURE)
+        pictures = [token for size in sizes.tolist() for token in (start, *[pad] * size, end)]
+        ids = torch.tensor([self.tokenizer.row_after(pictures, text)]).to(self.device)
+        is_picture = ids == self.model.config.image_token_id
+        output = self.model(input_ids=ids, mm_token_type_ids=is_picture.int(), **patches)
+        states = output.last_hidden_state[0, self.tokenizer.dropped :]
+        if len(states) > MAX_STATES:
+            _warn_once(f"the pictures and the prompt make over {MAX_STATES} tokens: as upstream, the last are kept")
+        return states[-MAX_STATES:]
+
+    def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> Condition:
+        """Takes one text at a time, since lengths may differ a hundredfold."""
+        if pictures:
+            patches = self._processor(images=list(pictures), return_tensors="pt").to(self.device)
+            states = [self._look(text, patches) for text in texts]
+        else:
+            states = [self._read(text) for text in texts]
+        mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in states], batch_first=True)
+        return Condition(pad_sequence(states, batch_first=True), mask, self._pooled(self.tokenize(texts, trim=True)))
+
+
+class JoyAI(DiTFamily):
+    name = "joyai"
+    title = "JoyAI-Image"
+    pipelines = tuple(PIPELINES)
+    max_edit_tokens = MAX_STATES
+    max_reference_pixels = 1024 * 1024
+
+    def has_weights(self, record: Mapping[str, Any], spec: ModelSpec) -> bool:
+        return super().has_weights(record, spec) and spec.text_family == self.name
+
+    def matches(self, root: Path, index: Mapping[str, Any]) -> bool:
+        is_original = not index and ((root / ORIGINAL_ENCODER).exists() or (root / WAN_FILE).exists())
+        return is_original or super().matches(root, index)
+
+    def describe(self, root: Path, index: Mapping[str, Any], name: str) -> dict[str, Any]:
+        if not index:  # Edit and Edit-Plus have the same files in the original layout
+            return PUBLISHED | {"vae": f"{name}/{WAN_FILE}", "t5": f"{name}/{ORIGINAL_ENCODER}", "editing": "either"}
+        return PUBLISHED | {
+            "vae": f"{name}/vae",
+            "t5": f"{name}/text_encoder",
+            "t5_len": index.get("text_token_max_length", PUBLISHED["t5_len"]),
+            "shift": _read_shift(root / SCHEDULER_FILE),
+            "editing": PIPELINES[index["_class_name"]],
+        }
+
+    def claim_bare_weights(self, name: str, spec: ModelSpec) -> ModelSpec | None:
+        """Claims them if the shards were made for it. Refuses its encoder alone, which would lack the template."""
+        if spec.text_family == self.name:
+            log(
+                f"'{name}' does not say how it was trained: it is taken for JoyAI-Image, for which the shards were made"
+            )
+            return ModelSpec.from_stored(PUBLISHED | {"editing": "either"})
+        if self.takes_encoder(str(spec.t5)):
+            cure = "if it is JoyAI-Image, give the whole pipeline's folder, with these weights in transformer/"
+            raise UserError(f"'{name}' does not say how it was trained: {cure}, or else keep its config.json beside it")
+        return None
+
+    def takes_encoder(self, name: str) -> bool:
+        return text_config(name).model_type == "qwen3_vl"
+
+    def load_tokenizer(self, name: str, length: int) -> ChatTokenizer:
+        return ChatTokenizer(name, length, *chat_template())
+
+    def load_text_encoder(
+        self, spec: ModelSpec, pooled: bool, device: torch.device, dtype: torch.dtype, offload: bool = False
+    ) -> TextEncoder:
+        return JoyTextEncoder(spec, self.load_tokenizer(str(spec.t5), spec.t5_len), pooled, device, dtype, offload)
+
+    def negative_prompt(self, spec: ModelSpec, references: int) -> str:
+        return " " if _is_plus(spec, references) else super().negative_prompt(spec, references)
+
+    def check_references(self, spec: ModelSpec, count: int) -> None:
+        if spec.editing is None:
+            super().check_references(spec, count)
+        if count > 1 and spec.editing == "edit":
+            raise UserError(f"this model edits one picture, not {count}: use JoyAI-Image-Edit-Plus for several")
+        if count > MAX_REFERENCES:
+            raise UserError(f"{count} pictures are over the limit of {MAX_REFERENCES} references")
+
+    def check_editing_files(self, spec: ModelSpec) -> None:
+        companion_folder(str(spec.t5), "processor")
+
+    def edit_size(self, reference: Sized) -> Size:
+        """Returns the nearest of the published buckets, which have about a megapixel."""
+        return _sizer().get_default_height_width(None, reference.height, reference.width)
+
+    def reference_sizes(self, spec: ModelSpec, references: Sequence[Sized], target: Size) -> list[Size]:
+        """Edit crops its reference to the target's size. Edit-Plus gives each one its own bucket."""
+        self.check_references(spec, len(references))
+        if _is_plus(spec, len(references)):
+            return list(map(self.edit_size, references))
+        if references and max(target) > MAX_ASPECT * min(target):
+            raise UserError(f"an edit's sides may differ {MAX_ASPECT}-fold at most, not {target[0]}x{target[1]}")
+        return [target] * len(references)
+
+    def fit_reference(self, reference: Image.Image, size: Size) -> Image.Image:
+        return _sizer().resize_center_crop(reference, size)
+
+    def exported_classes(self, spec: ModelSpec) -> tuple[str | None, str]:
+        stem = "JoyImageEditPlus" if spec.editing == "edit-plus" else "JoyImageEdit"
+        return f"{stem}Pipeline", f"{stem}Transformer3DModel"
+
+    def export_parts(self, spec: ModelSpec, folder: Path) -> dict[str, Any]:
+        source = companion_folder(str(spec.t5), "processor")  # it is copied, since loading it needs torchvision
+        (folder / "processor").mkdir()
+        for file in filter(Path.is_file, (Path(source, name) for name in PROCESSOR_FILES)):
+            shutil.copyfile(file, folder / "processor" / file.name)
+        return {"processor": ["transformers", "Qwen3VLProcessor"], "text_token_max_length": spec.t5_len}
+
+    def call_arguments(self, spec: ModelSpec) -> dict[str, Any]:
+        """Gives the original's schedule as `sigmas`, since the scheduler would shift its own twice."""
+        steps = spec.usual_steps
+        return {"guidance_scale": spec.usual_guidance, "sigmas": [round(1 - step / steps, 6) for step in range(steps)]}
+
+
+JOYAI = JoyAI()

@@ -1,0 +1,115 @@
+"""Z-Image and Z-Image-Turbo. Time runs from 0 at noise to 1 at the picture, and guidance counts from 0."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ...errors import UserError
+from ..family import Family, grid_positions
+from ..sequence_parallel import Share
+from ..spec import ModelSpec
+from ..text import Condition
+from ..tokens import ChatTokenizer, Tokenizer, spare_keys
+
+TURBO_SHIFT = 3.0  # the two have the same classes and shapes, and differ in their schedulers' shift
+MULTIPLE = 32  # to which the model fills each sequence, with learned tokens that it attends to
+PATCH = "2-1"  # the key of the layers for patches of 2 x 2 in one frame
+
+
+def _filled(tokens: Tensor, filler: Tensor, length: int) -> Tensor:
+    """Lengthens (B, N, D) with copies of `filler` (1, D)."""
+    return torch.cat([tokens, filler.expand(len(tokens), length - tokens.shape[1], -1)], dim=1)
+
+
+def _embed_text(model: Any, condition: Condition, picture_tokens: int) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Returns the text's filled tokens (B, L, D), their mask, and how many of them each sample has."""
+    text, mask = model.cap_embedder(condition.text), condition.mask
+    length = math.ceil(text.shape[1] / MULTIPLE) * MULTIPLE
+    if mask is None:
+        return _filled(text, model.cap_pad_token, length), None, torch.full((len(text),), length, device=text.device)
+    while spare_keys(length) or spare_keys(length + picture_tokens):
+        length += 8
+    counts = (mask.sum(1) + MULTIPLE - 1) // MULTIPLE * MULTIPLE
+    text = _filled(torch.where(mask[..., None], text, model.cap_pad_token), model.cap_pad_token, length)
+    return text, torch.arange(length, device=text.device) < counts[:, None], counts
+
+
+def _rope(model: Any, positions: Tensor) -> Tensor:
+    return model.rope_embedder(positions.flatten(0, 1)).unflatten(0, positions.shape[:2])
+
+
+class ZImage(Family):
+    name = "z-image"
+    title = "Z-Image"
+    pipelines = ("ZImagePipeline",)
+    transformer = "ZImageTransformer2DModel"
+    block_lists = ("noise_refiner", "context_refiner", "layers")
+    output_weight = f"all_final_layer.{PATCH}.linear.weight"
+    unguided_scale = 0
+    unsupported = ("siglip_feat_dim",)  # Z-Image-Omni
+    original_names = ((r"(\w+\.\d+\.attention)\.to_[qkv]", r"\1.qkv"), (r"(\w+\.\d+\.attention)\.to_out\.0", r"\1.out"))
+
+    def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
+        is_turbo = scheduler.get("shift") == TURBO_SHIFT
+        return {"t5_len": 512} | ({"steps": 8, "guidance": 0.0} if is_turbo else {"steps": 50, "guidance": 5.0})
+
+    def sizes(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "hidden_size": fields["dim"],
+            "layers": fields["n_layers"] + fields["n_refiner_layers"],  # each refiner sees one of the two streams
+            "out_channels": fields["in_channels"],
+            "text_dim": fields["cap_feat_dim"],
+        }
+
+    def load_tokenizer(self, name: str, length: int) -> Tokenizer:
+        return ChatTokenizer.with_own_template(name, length, enable_thinking=True)
+
+    def encode(self, pipe: Any, texts: list[str], length: int, device: torch.device) -> Condition:
+        rows, _ = pipe.encode_prompt(texts, device, do_classifier_free_guidance=False, max_sequence_length=length)
+        mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], batch_first=True)
+        return Condition(pad_sequence(rows, batch_first=True), mask)
+
+    def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+        """Runs diffusers' layers on padded batches. Its own pass takes lists, whose lengths a graph can't hold."""
+        batch, channels, _, height, width = x.shape
+        grid = (height // 2, width // 2)
+        patches = x.reshape(batch, channels, grid[0], 2, grid[1], 2).permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+        count = math.ceil(patches.shape[1] / MULTIPLE) * MULTIPLE
+        picture = _filled(model.all_x_embedder[PATCH](patches), model.x_pad_token, count)
+        text, mask, text_counts = _embed_text(model, condition, count)
+        time = model.t_embedder((1000 - timestep) / 1000 * model.t_scale).to(x.dtype)
+        if any(size > limit for size, limit in zip((text.shape[1] + 2, *grid), model.axes_lens)):
+            raise UserError(f"{self.title} has no positions for so many tokens: lower --height, --width or --t5-len")
+
+        # The text counts from 1 along the first axis. The picture follows it there, and its fillers are at the origin.
+        first_axis = torch.eye(3, dtype=torch.long, device=x.device)[0]
+        text_positions = (grid_positions(x.device, text.shape[1], 1, 1) + first_axis).expand(batch, -1, -1)
+        positions = grid_positions(x.device, 1, *grid) + (text_counts + 1)[:, None, None] * first_axis
+        text_rope = _rope(model, text_positions)
+        rope = share.cut(_rope(model, F.pad(positions, (0, 0, 0, count - patches.shape[1]))))
+
+        for block in model.context_refiner:
+            text = block(text, mask, text_rope)
+        own = share.cut(picture)
+        with share.attending(model.noise_refiner, (picture, None)):
+            for block in model.noise_refiner:
+                own = block(own, None, rope, time)
+        both, rope = torch.cat([own, share.cut(text)], dim=1), torch.cat([rope, share.cut(text_rope)], dim=1)
+        own_mask = None if mask is None else F.pad(share.cut(mask), (own.shape[1], 0), value=True)
+        with share.attending(model.layers, (picture, None), (text, mask)):
+            for block in model.layers:
+                both = block(both, own_mask, rope, time)
+        output = share.join(model.all_final_layer[PATCH](both[:, : own.shape[1]], c=time), count)
+        cells = output[:, : patches.shape[1]].reshape(batch, *grid, 2, 2, channels)
+        return -cells.permute(0, 5, 1, 3, 2, 4).reshape(x.shape)  # it predicts picture minus noise
+
+    def guide(self, spec: ModelSpec, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
+        return positive + scale * (positive - negative)
+
+
+Z_IMAGE = ZImage()

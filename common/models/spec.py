@@ -1,0 +1,150 @@
+"""What belongs with a model's weights: its VAE, its text encoding and its schedule.
+
+The record travels from shards to checkpoints to models, and every default is here.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, get_type_hints
+
+import torch
+
+from ..cli import model_name
+from ..console import warn
+from ..defaults import DEFAULT_CLIP, DEFAULT_GUIDANCE, DEFAULT_STEPS, MAX_FRAMES, MAX_SIDE
+from ..errors import UserError, differences
+from .migrations import upgrade_spec
+from .vae import VAE
+from .vae_files import config_to_borrow
+
+MAX_TOKENS = 65_536
+GUIDANCE_RULES = (None, "patch-norm", "embedded", "none")
+
+
+class ChangedVAE(UserError):
+    """Another VAE lies where the recorded one did."""
+
+
+def made_differently(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """Returns how two shards' settings differ, in words. VAEs count by digest where both have one, and else by name."""
+    has_digests = old.get("vae_digest") and new.get("vae_digest")
+    passed_over = dict.fromkeys(("vae", "vae_config") if has_digests else ("vae_digest",))
+    if has_digests and old["vae_digest"] != new["vae_digest"]:
+        return f"the VAE was {old['vae']!r}, and {new['vae']!r} now has other weights"
+    return differences({**old, **passed_over}, {**new, **passed_over})
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """None and 0 mean unknown or absent."""
+
+    vae: str | None = None
+    vae_config: str | None = None  # the model whose config or normalisation the VAE takes
+    vae_digest: str | None = None  # of the VAE that made the latents
+    channels: int = 0
+    spatial: int = 0  # pixels along the side of a latent cell
+    temporal: int = 0
+    patch: int = 0  # the side of a DiT patch that suits the latents
+
+    t5: str | None = None  # any text encoder, despite the name
+    t5_len: int = 256
+    text_family: str | None = None  # the family whose way of encoding text it has; None for the DiT's
+    clip: str | None = DEFAULT_CLIP
+    clip_len: int = 77
+    text_digest: str | None = None  # the fingerprint of the encoders that the model was trained with
+
+    dino: str | None = None
+    dino_dim: int = 0
+
+    shape: list | tuple = field(default_factory=lambda: [1, 1024, 1024])  # the (frames, height, width) seen most
+    fps: float | int | None = None
+    shift: float | int | None = None  # None: by resolution, from `least_shift` up
+    least_shift: float | int = 1.0
+    rescale_guidance: bool = False
+    # None: classifier-free. "patch-norm": that, at the length of each patch of the prompt's own prediction.
+    # "embedded": the model is told the scale. "none": it was distilled to need no guidance.
+    guidance_rule: str | None = None
+    scheduler: dict | None = None  # a published pipeline's config, which then sets the shift unless `shift` does
+    steps: int | None = None  # the sampler's defaults
+    guidance: float | int | None = None
+    negative_prompt: str | None = None
+    editing: str | None = None  # "edit", "edit-plus" or "either"
+    step: int | None = None  # of training, at which the model was saved
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any], where: object = "the settings") -> Self:
+        """Reads the spec of a shard or a model of any version."""
+        fields = {"text_family" if key == "template" else key: value for key, value in upgrade_spec(stored).items()}
+        types = get_type_hints(cls)
+        if unknown := [key for key in fields if key not in types]:
+            raise UserError(f"{where}: {', '.join(unknown)} is no setting: correct or remove it")
+        for key, value in fields.items():
+            if not isinstance(value, types[key]) or (key == "guidance_rule" and value not in GUIDANCE_RULES):
+                raise UserError(f"{where}: {key} can't be {value!r}")
+        spec = cls(**fields)
+        limits = (MAX_FRAMES, MAX_SIDE, MAX_SIDE)
+        if len(spec.shape) != 3 or not all(type(n) is int and 0 < n <= m for n, m in zip(spec.shape, limits)):
+            raise UserError(f"{where}: shape must be three sizes within the limits {limits}, not {spec.shape}")
+        if max(spec.t5_len, spec.clip_len) > MAX_TOKENS:
+            raise UserError(f"{where}: t5_len and clip_len have a limit of {MAX_TOKENS:,} tokens")
+        return spec
+
+    def stored(self) -> dict[str, Any]:
+        """Returns the fields under the keys that files have."""
+        return {"template" if key == "text_family" else key: value for key, value in vars(self).items()}
+
+    @property
+    def usual_steps(self) -> int:
+        return self.steps or DEFAULT_STEPS
+
+    @property
+    def usual_guidance(self) -> float:
+        return DEFAULT_GUIDANCE if self.guidance is None else self.guidance
+
+    @property
+    def runs_negative_prompt(self) -> bool:
+        return self.guidance_rule not in ("embedded", "none")
+
+    @property
+    def is_distilled(self) -> bool:
+        """Returns whether the model was distilled to draw in few steps, without guidance."""
+        return self.guidance == 0
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def with_flags(self, **flags: Any) -> Self:
+        """With the flags that were given. Another VAE keeps the normalisation that the model was trained on."""
+        given = {name: value for name, value in flags.items() if value is not None}
+        given |= {name: model_name(str(given[name])) for name in ("vae", "vae_config", "t5", "clip") if name in given}
+        if given.get("vae", self.vae) != self.vae and "vae_config" not in given:
+            given["vae_config"] = config_to_borrow(given["vae"], self.vae_config or self.vae)
+        return self.replace(**given | ({"vae_digest": None} if given.keys() & {"vae", "vae_config"} else {}))
+
+    def load_vae(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VAE:
+        """Refuses a VAE that is no longer the recorded one."""
+        vae = VAE.load(str(self.vae), device, dtype, self.vae_config)
+        if self.vae_digest not in (None, vae.digest):
+            raise ChangedVAE(
+                f"the VAE '{self.vae}' has changed since it made the latents: give the earlier one as --vae"
+            )
+        return vae
+
+    def measured(self, vae: VAE) -> Self:
+        sizes = {name: getattr(vae, name) for name in ("channels", "spatial", "temporal", "patch")}
+        return self.replace(vae_digest=vae.digest, **sizes)
+
+    def same_latents(self, other: "ModelSpec") -> bool:
+        """Whether the two VAEs give the same latents. One that has no digest and has gone can't be compared."""
+        has_digests = self.vae_digest and other.vae_digest
+        names = [(each.vae, each.vae_config) for each in (self, other)]
+        if self.vae_digest == other.vae_digest if has_digests else names[0] == names[1]:
+            return True
+        try:
+            return self.load_vae().agrees_with(other.load_vae())
+        except UserError as error:
+            if has_digests or isinstance(error, ChangedVAE):
+                return False
+            warn(f"'{other.vae}' is taken to be the same VAE as '{self.vae}', unchecked: {error}")
+            return True

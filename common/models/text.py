@@ -1,0 +1,236 @@
+"""The frozen text encoders, and the conditioning that they give a model."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+from torch.utils._pytree import register_pytree_node
+
+from ..errors import UserError, loading
+from ..runtime.devices import moved
+from ..runtime.hashes import hash_tensors
+from .spec import ModelSpec
+from .tokens import Tokenizer, companion_folder, encoder_folder
+
+FINGERPRINT_VALUES = 1 << 16  # of each matrix
+T5_KINDS = ("t5", "mt5", "umt5")
+SELF_FEEDING = ("bart", "mbart", "mvp", "plbart")  # encoder-decoders that make their decoder's input themselves
+
+
+@dataclass(frozen=True)
+class Condition:
+    """All that a model is told about a batch, beside its latents and its timestep."""
+
+    text: Tensor  # (B, L, D)
+    mask: Tensor | None = None  # (B, L), false on the padding, which is on the right. None if nothing is padded.
+    pooled: Tensor | None = None  # (B, P), from CLIP
+    guidance: Tensor | None = None  # (B,), for a model that is told the scale
+    references: Sequence[Tensor] = ()  # an edit's latents, each (1 or B, C, T, h, w)
+
+    def lengths(self) -> list[int]:
+        """Returns each text's tokens without the padding. It waits for the device."""
+        return [self.text.shape[1]] * len(self.text) if self.mask is None else self.mask.sum(1).tolist()
+
+    def select(self, rows: list[int] | slice, length: int, masked: bool) -> Self:
+        """Returns some of the texts, padded or cropped to `length` tokens."""
+        spare = length - self.text.shape[1]
+        mask = self.text.new_ones(self.text.shape[:2], dtype=torch.bool) if self.mask is None else self.mask
+        pooled = None if self.pooled is None else self.pooled[rows]
+        text = F.pad(self.text[rows], (0, 0, 0, spare))
+        return replace(self, text=text, mask=F.pad(mask[rows], (0, spare)) if masked else None, pooled=pooled)
+
+    def followed_by(self, other: Self) -> Self:
+        """Returns one batch of both, which must have one length and the same references."""
+        parts = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **{name: torch.cat([x, getattr(other, name)]) for name, x in parts.items()})  # type: ignore[arg-type]
+
+
+# So that CUDA graphs, uploads and FSDP find its tensors.
+register_pytree_node(Condition, lambda each: (list(vars(each).values()), None), lambda parts, _: Condition(*parts))
+
+
+def load_frozen(loader: Any, what: str, name: str, dtype: torch.dtype) -> Any:
+    with loading(what, name):
+        model, report = loader.from_pretrained(encoder_folder(name), dtype=dtype, output_loading_info=True)
+    if report["missing_keys"]:
+        raise UserError(f"'{name}' is not a complete {what}: it lacks {sorted(report['missing_keys'])[0]}")
+    return model.eval().requires_grad_(False)
+
+
+def text_config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    with loading("text encoder", name, "--t5"):
+        return AutoConfig.from_pretrained(encoder_folder(name, weights=False))
+
+
+def text_width(name: str) -> int:
+    return text_config(name).get_text_config().hidden_size
+
+
+def check_text_encoder(name: str, length: int) -> None:
+    """Refuses, from its config alone, a model that can't turn `length` tokens into a feature for each."""
+    from transformers import MODEL_MAPPING
+
+    config = text_config(name)
+    if config.model_type in T5_KINDS:
+        return
+    kind = MODEL_MAPPING.get(type(config), None)
+    needs_pictures = hasattr(kind, "get_text_features") or getattr(kind, "main_input_name", None) != "input_ids"
+    if needs_pictures or (config.is_encoder_decoder and config.model_type not in SELF_FEEDING):
+        cure = "use a T5, or a decoder model such as Qwen"
+        raise UserError(f"the text encoder '{name}' is a {config.model_type}, which can't be run as --t5: {cure}")
+    positions = getattr(config.get_text_config(), "max_position_embeddings", length)
+    if length > positions:
+        raise UserError(f"the text encoder '{name}' takes at most {positions} tokens: lower --t5-len")
+
+
+class TextEncoder:
+    """Turns texts or token ids into a feature for each token and, with CLIP, a pooled one."""
+
+    takes_ids = True  # or else only `encode` gives what the model was trained on
+    keeps_vision_tower = False
+    _digest: str | None = None
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        pooled: bool,
+        device: torch.device,
+        dtype: torch.dtype,
+        offload: bool = False,
+    ) -> None:
+        """With `offload` the weights stay in host memory, and visit the device for each `encode`."""
+        import transformers
+
+        self.name, self.tokenizer, self.device = str(spec.t5), tokenizer, device
+        if text_config(self.name).model_type in T5_KINDS:
+            safe = torch.float32 if dtype == torch.float16 else dtype  # T5's activations overflow fp16
+            model = load_frozen(transformers.AutoModelForTextEncoding, "text encoder", self.name, safe)
+        else:
+            model = self._load_decoder_model(dtype)
+        self.model = model.to("cpu" if offload else device)
+        self.clip_name = clip = spec.clip if pooled else None
+        self.clip = load_frozen(transformers.CLIPTextModel, "CLIP model", clip, dtype).to(device) if clip else None
+        self.clip_tokenizer = Tokenizer(clip, spec.clip_len) if clip else None
+        self._offload = offload
+
+    def _load_decoder_model(self, dtype: torch.dtype) -> Any:
+        """Returns one that gives its last layer's states before the final norm."""
+        import transformers
+
+        return self._without_last_norm(load_frozen(transformers.AutoModel, "text encoder", self.name, dtype))
+
+    def _without_last_norm(self, whole: Any) -> Any:
+        language = getattr(whole, "language_model", whole)
+        language.config.use_cache = False
+        if hasattr(language, "norm"):
+            language.norm = torch.nn.Identity()
+        return whole if self.keeps_vision_tower else language
+
+    def release(self) -> None:
+        """Frees the weights. Only the tokenizers and `digest` work afterwards."""
+        self._digest = self.digest()
+        self.model.to("meta")
+
+    def digest(self) -> str:
+        """Of a few embeddings, alike in fp32 and bf16. Checkpoints of every version record it."""
+        if self._digest:
+            return self._digest
+        tables = [model.get_input_embeddings().weight for model in (self.model, self.clip) if model is not None]
+        return hash_tensors({str(i): table[:64].bfloat16() for i, table in enumerate(tables)})[:12]
+
+    def fingerprint(self) -> str:
+        """Tells encoders apart, also from their fine-tunes, by signs in every matrix: no precision changes those."""
+        weights = [weight for model in (self.model, self.clip) if model is not None for weight in model.parameters()]
+        signs = [weight.flatten()[:FINGERPRINT_VALUES].signbit() for weight in weights if weight.ndim > 1]
+        return hash_tensors({}, sorted(hash_tensors({"": part}) for part in signs))[:12]  # names may change
+
+    def tokenize(self, texts: Sequence[str], trim: bool = False) -> dict[str, Tensor]:
+        """The arrays of a shard: `t5_ids`, `t5_mask` and, with CLIP, `clip_ids`."""
+        tokens = self.tokenizer(texts, trim)
+        arrays = {"t5_ids": tokens.ids, "t5_mask": tokens.mask}
+        if self.clip_tokenizer:
+            arrays["clip_ids"] = self.clip_tokenizer(texts).ids
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _pooled(self, tokens: dict[str, Tensor]) -> Tensor | None:
+        if self.clip is None:
+            return None
+        return self.clip(input_ids=tokens["clip_ids"].to(self.device).long()).pooler_output
+
+    def _attention_mask(self, mask: Tensor) -> Tensor:
+        """Gives T5 a finished bias. With a plain mask, transformers waits for the GPU to see if it hides anything."""
+        if self.model.config.model_type not in T5_KINDS:
+            return mask
+        dtype = self.model.dtype
+        return torch.where(mask, 0.0, torch.finfo(dtype).min).to(dtype)[:, None, None]
+
+    @torch.no_grad()
+    def __call__(self, tokens: dict[str, Tensor]) -> Condition:
+        """Encodes what `tokenize` gives."""
+        ids, mask = tokens["t5_ids"].to(self.device).long(), tokens["t5_mask"].to(self.device).bool()
+        text = self.model(input_ids=ids, attention_mask=self._attention_mask(mask)).last_hidden_state
+        start = self.tokenizer.dropped
+        return Condition(text[:, start:], mask[:, start:], self._pooled(tokens))
+
+    @torch.no_grad()
+    def encode(self, texts: Sequence[str], pictures: Sequence[Image.Image] = ()) -> Condition:
+        """Encodes texts, with little padding. Every text is read together with all the `pictures`."""
+        with moved(self.model, self.device) if self._offload else contextlib.nullcontext():
+            return self._encode(texts, pictures)
+
+    def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> Condition:
+        if pictures:
+            raise UserError(f"the text encoder '{self.name}' can't look at pictures")
+        return self(self.tokenize(texts, trim=True))
+
+
+def pipeline_with(kind: str, **parts: Any) -> Any:
+    """Returns one of diffusers' pipelines with only these parts."""
+    import diffusers
+
+    pipeline = getattr(diffusers, kind)
+    required = [name for name, each in inspect.signature(pipeline).parameters.items() if each.default is each.empty]
+    return pipeline(**dict.fromkeys(required) | parts)
+
+
+class PipelineEncoder(TextEncoder):
+    """Encodes texts with the `encode_prompt` of a family's own pipeline."""
+
+    takes_ids = False
+
+    def _load_decoder_model(self, dtype: torch.dtype) -> Any:
+        """Leaves out its head, whose logits nothing reads, and its vision tower."""
+        import transformers
+
+        whole = load_frozen(transformers.AutoModel, "text encoder", self.name, dtype)
+        if hasattr(whole, "visual"):
+            del whole.visual
+        whole.config.get_text_config().use_cache = False
+        return whole
+
+    def join(self, pipeline: str, folders: Mapping[str, str], encode: Callable[..., Condition]) -> None:
+        """Puts the encoders into a pipeline, under the names in `folders`. `encode` is the family's."""
+        from transformers import AutoTokenizer
+
+        parts: dict[str, Any] = {}
+        for field, folder in folders.items():
+            name, model = {"t5": (self.name, self.model), "clip": (self.clip_name, self.clip)}[field]
+            with loading("tokenizer", name):
+                tokenizer = AutoTokenizer.from_pretrained(companion_folder(str(name), "tokenizer"))
+            parts |= {folder: model, folder.replace("text_encoder", "tokenizer"): tokenizer}
+        self._encode_with = functools.partial(encode, pipeline_with(pipeline, **parts))
+
+    def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> Condition:
+        if pictures:
+            raise UserError(f"the text encoder '{self.name}' can't look at pictures")
+        return self._encode_with(list(texts), self.tokenizer.length, self.device)

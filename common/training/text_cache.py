@@ -1,0 +1,169 @@
+"""The samples' captions as the model's conditioning: encoded once if they are few, and otherwise in each step."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map_only
+
+from ..data.dataset import Dataset
+from ..models.text import Condition, TextEncoder
+from ..models.tokens import round_length
+
+Batch = dict[str, Any]  # a micro-batch's tensors, by name
+Key = tuple[Any, int | None]  # a caption or its token ids, and the sample whose reference is read with it
+
+MOST_SAMPLES = 100_000  # whose captions are compared at the start
+MOST_TEXTS = 20_000
+MOST_BYTES = 4 << 30  # on each rank's host
+CHEAP_TOKENS = 32_768  # the most that are worth waiting for, if the encoder may as well stay
+CHUNK = 64  # texts that an encoder of token ids takes at once
+
+
+def _split(batch: Condition) -> list[Condition]:
+    """Returns each text without its padding and without a batch axis."""
+    pooled = [None] * len(batch.text) if batch.pooled is None else batch.pooled
+    return [Condition(text[:n], pooled=each) for text, each, n in zip(batch.text, pooled, batch.lengths())]
+
+
+def _stack(texts: Sequence[Condition], limit: int) -> Condition:
+    """Undoes `_split`. Texts of one length need no mask, and others get one of a few lengths, up to `limit`."""
+    rows = [each.text for each in texts]
+    pooled = [each.pooled for each in texts if each.pooled is not None]
+    batch = Condition(pad_sequence(rows, batch_first=True), pooled=torch.stack(pooled) if pooled else None)
+    longest = batch.text.shape[1]
+    if min(map(len, rows)) == longest:
+        return batch
+    length = min(round_length(longest), limit) if longest <= limit else longest + -longest % 64
+    mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], batch_first=True)
+    return replace(batch, mask=mask).select(slice(None), length, masked=True)
+
+
+def encode_alone(encoder: TextEncoder, text: str, pictures: Sequence[Image.Image]) -> Condition:
+    return _stack(_split(encoder.encode([text], pictures)), encoder.tokenizer.length)
+
+
+class TextCache:
+    """Gives each batch its `condition`. Encoded texts wait on the host, so that the encoder can leave the GPU."""
+
+    def __init__(self, dataset: Dataset, encoder: TextEncoder, uncaptioned: np.ndarray, is_costly: bool) -> None:
+        """uncaptioned: the samples that may be needed with the empty caption. is_costly: the encoder is a large one."""
+        self.dataset = dataset
+        self.encoder = encoder
+        self._empty = encoder.tokenize([""])
+        self._limit = encoder.tokenizer.length
+        self._kept: list[Condition] = []
+        self._rows = np.empty(0, int)  # (2, samples): where each one's caption is kept, and its empty one
+        if len(dataset) <= MOST_SAMPLES:
+            self._encode_ahead(uncaptioned, is_costly)
+
+    @property
+    def needs_encoder(self) -> bool:
+        return not self._kept
+
+    def pictures(self, sample: int | None) -> list[Image.Image]:
+        """Returns what the encoder sees beside a caption of this sample."""
+        if sample is None or not self.dataset.edits:
+            return []
+        return [Image.fromarray(self.dataset.read(np.array([sample]), ["references"])["references"][0].numpy())]
+
+    def _as_keys(self, tokens: dict[str, Tensor]) -> list[bytes]:
+        return [row.tobytes() for row in torch.cat([tokens[name].long() for name in self._empty], dim=1).numpy()]
+
+    def _as_tokens(self, keys: Sequence[bytes]) -> dict[str, Tensor]:
+        rows = torch.from_numpy(np.stack([np.frombuffer(key, np.int64) for key in keys]))
+        return dict(zip(self._empty, rows.split([empty.shape[1] for empty in self._empty.values()], dim=1)))
+
+    def _keys(self, ids: np.ndarray, texts: Sequence[Any]) -> list[Key]:
+        samples = (ids % len(self.dataset)).tolist()
+        return [(text, sample if self.dataset.edits else None) for text, sample in zip(texts, samples)]
+
+    def _encode(self, keys: Sequence[Key]) -> list[Condition]:
+        texts = [text for text, _ in keys]
+        if self.dataset.edits:
+            return [_split(self.encoder.encode([text], self.pictures(sample)))[0] for text, sample in keys]
+        return _split(self.encoder.encode(texts) if self.dataset.captioned else self.encoder(self._as_tokens(texts)))
+
+    def _is_cheap(self, keys: Sequence[Key]) -> bool:
+        if len(keys) > CHEAP_TOKENS // 8:
+            return False
+        texts = [text for text, _ in keys]
+        tokens = self.encoder.tokenize(texts, trim=True) if self.dataset.captioned else self._as_tokens(texts)
+        return tokens["t5_ids"].numel() <= CHEAP_TOKENS
+
+    def _encode_ahead(self, uncaptioned: np.ndarray, is_costly: bool) -> None:
+        """Encodes each distinct text, in a fixed order, unless they would take too much time or memory."""
+        dataset, everyone = self.dataset, np.arange(len(self.dataset))
+        texts: Sequence[Any] = dataset.captions(everyone) if dataset.captioned else ()
+        texts = texts or self._as_keys(dataset.read(everyone, list(self._empty)))
+        empty = "" if dataset.captioned else self._as_keys(self._empty)[0]
+        own, without = self._keys(everyone, texts), self._keys(everyone, [empty] * len(dataset))
+        keys = list(dict.fromkeys([*own, *(without[sample] for sample in uncaptioned % len(dataset))]))
+        if not (len(keys) <= MOST_TEXTS if is_costly else self._is_cheap(keys)):
+            return
+        kept: list[Condition] = []
+        size, chunk = 0, 1 if is_costly else CHUNK
+        for start in range(0, len(keys), chunk):
+            for each in self._encode(keys[start : start + chunk]):
+                kept.append(tree_map_only(Tensor, lambda part: part.to("cpu", copy=True), each))
+                size += each.text.nbytes
+            if len(kept) >= min(16, len(keys)) and size / len(kept) * len(keys) > MOST_BYTES:
+                return
+        row_of = {key: row for row, key in enumerate(keys)}
+        self._rows = np.array([[row_of.get(key, len(keys)) for key in side] for side in (own, without)])
+        self._kept, self._limit = kept, max(len(each.text) for each in kept)
+
+    def read(self, ids: np.ndarray, names: list[str], dropped: np.ndarray) -> Batch:
+        """Returns the samples' named arrays and their texts, with the empty one where `dropped`.
+
+        The loader's thread calls it, and must leave the GPU alone. So a text that is not kept waits for `complete`.
+        """
+        dataset = self.dataset
+        batch: Batch
+        if self._kept:
+            rows = self._rows[dropped.astype(int), ids % len(dataset)]
+            return dataset.read(ids, names) | {"condition": _stack([self._kept[row] for row in rows], self._limit)}
+        if dataset.captioned:  # the shards' ids may be another encoder's
+            batch, captions = dataset.read_with_captions(ids, names)
+            captions = ["" if drop else caption for caption, drop in zip(captions, dropped)]
+            if dataset.edits or not self.encoder.takes_ids:
+                return batch | {"texts": self._keys(ids, captions)}
+            tokens = self.encoder.tokenize(captions, trim=True)
+        else:
+            batch, is_empty = dataset.read(ids, [*names, *self._empty]), torch.from_numpy(dropped)[:, None]
+            tokens = {
+                name: torch.where(is_empty, row, batch.pop(name).long()).long() for name, row in self._empty.items()
+            }
+        return batch | {"tokens": tokens, "is_padded": not tokens["t5_mask"].all()}
+
+    def mask(self, batch: Batch) -> Tensor | None:
+        """Returns the mask of a batch's texts, if they have padding and it is known before they are encoded."""
+        if "condition" in batch:
+            return batch["condition"].mask
+        return batch["tokens"]["t5_mask"][:, self.encoder.tokenizer.dropped :] if batch.get("is_padded") else None
+
+    def length(self, batch: Batch) -> int:
+        """Returns the text tokens that the model gets for each sample, or the most that it may get."""
+        if "condition" in batch:
+            return batch["condition"].text.shape[1]
+        return batch["tokens"]["t5_ids"].shape[1] - self.encoder.tokenizer.dropped if "tokens" in batch else self._limit
+
+    def complete(self, batch: Batch) -> Batch:
+        """Returns a batch from `read` on the device, with its `condition`."""
+        batch = on_device(batch, self.encoder.device)
+        if "tokens" in batch:
+            condition = self.encoder(batch["tokens"])
+            condition = condition if batch["is_padded"] else replace(condition, mask=None)
+        else:
+            condition = batch.get("condition") or _stack(self._encode(batch["texts"]), self._limit)
+        references = [batch["reference_latents"].float()] if "reference_latents" in batch else []
+        return batch | {"condition": replace(condition, references=references)}
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
