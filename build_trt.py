@@ -79,7 +79,7 @@ from common.cli import Flags
 from common.console import escape, log, warn
 from common.export.models import dit_export, unet_export, vae_export
 from common.export.onnx import Export, export_checked
-from common.files import atomic, sweep, write_json
+from common.files import atomic, check_own_json, sweep, write_json
 from common.models.dit import DiT
 from common.models.load import open_model
 from common.models.vae import VAE
@@ -116,7 +116,7 @@ def build_engine(
     needed = stale(plan, decisive, flags.force)
     if needed:
         sweep(plan)
-        with atomic(plan) as draft:
+        with atomic(plan, follow=True) as draft:
             began = time.perf_counter()
             builder.build(onnx, record["inputs"], draft, plan.parent / "timing.cache", graphed="ranges" in record)
             record |= {"seconds": round(time.perf_counter() - began, 2), "bytes": draft.stat().st_size}
@@ -249,6 +249,7 @@ def build_sdxl(flags: Flags, builder: Builder | None, dtype: str) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     flags = make_parser().parse(argv)
     if flags.manifest:  # before anything can fail: a wrapper must never read an earlier run's
+        check_own_json(Path(flags.out, SUMMARY_FILE), "built")
         Path(flags.out, SUMMARY_FILE).unlink(missing_ok=True)
     device = pick_device(flags.device)
     flags = flags.replace(device=device)

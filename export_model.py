@@ -46,6 +46,8 @@ def check_model(flags: Flags, dtype: torch.dtype) -> Exported:
     family.exported_config(config)
     if weights.merger.for_clip and not config.pooled_dim:
         raise UserError(f"a LoRA changes a CLIP, and '{flags.model}' has none")
+    if flags.other_encoders:
+        model.spec = model.spec.replace(vae_digest=None)
     vae = model.load_vae()
     if not flags.other_encoders:
         model.check_encoders(

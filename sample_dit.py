@@ -78,7 +78,7 @@ from common.trt.engines import Engine, engine_dtype, load_engine
 OVERRIDES = "vae vae_config t5 t5_len clip shift editing"  # of what the model records
 # The flags that shape every picture, which its metadata keeps.
 NOTED = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
-NOTED += " other_encoders solver forecast guidance_interval"
+NOTED += " other_encoders solver guidance_interval"
 NO_NEGATIVE = "this model runs no negative prompt"
 
 
@@ -266,7 +266,8 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
             init_image=job.inputs.read_optional(first.init_image),
             mask=job.inputs.read_optional(first.mask),
             strength=first.strength,
-            **flags.pick("solver forecast guidance_interval"),
+            forecast=first.forecast,
+            **flags.pick("solver guidance_interval"),
         )
         return [to_pil(clip[:, 0]) if first.frames == 1 else to_uint8(clip).cpu() for clip in clips]
 

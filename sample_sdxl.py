@@ -93,7 +93,7 @@ from common.sdxl.text import Reading, count_windows
 MODEL_FLAGS = "config unet vae lora linfusion embedding controlnet prediction"
 SCHEDULE_FLAGS = "scheduler solver karras spacing"
 MODE_FLAGS = "parallelism sync warmup_steps split_scheme no_split_batch cache_interval compress_kv"
-CALL_FLAGS = "guidance_rescale forecast guidance_interval clip_skip prompt_weights two_pass"
+CALL_FLAGS = "guidance_rescale guidance_interval clip_skip prompt_weights two_pass"
 OTHER_FLAGS = "model compile engine timesteps first_pass_size second_pass_steps refiner refine_at"
 REFINER_SEEDS = 1_000_003  # added to a picture's seed, so that no noise is used twice
 
@@ -196,6 +196,7 @@ def arguments(flags: Flags, batch: Sequence[Request], read: Callable[[Path], Any
         "num_inference_steps": first.steps,
         "timesteps": whole_numbers(flags, "timesteps", ","),
         "guidance_scale": first.guidance,
+        "forecast": first.forecast,
         "image": first.init_image and read(first.init_image),
         "strength": first.strength if first.init_image or flags.two_pass else None,
         "mask_image": first.mask and read(first.mask),

@@ -60,9 +60,12 @@ def _behind_link(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file, which becomes `path` if the block succeeds. A link there is followed."""
-    target = _behind_link(path)
+def atomic(path: Path, follow: bool = False) -> Iterator[Path]:
+    """Yields a place to write a file, which becomes `path` if the block succeeds.
+
+    A link at `path` is replaced, since it may lead into another set. With `follow`, it says where a result belongs.
+    """
+    target = _behind_link(path) if follow else path
     with _scratch_for(target, path) as scratch:
         draft = scratch / path.name
         yield draft
@@ -79,7 +82,7 @@ def atomic_folder(folder: Path, last: str, replaced: str = "") -> Iterator[Path]
     """
     sweep(folder)
     if not folder.exists():
-        with atomic(folder) as draft:
+        with atomic(folder, follow=True) as draft:
             draft.mkdir()
             yield draft
         return
@@ -97,9 +100,9 @@ def atomic_folder(folder: Path, last: str, replaced: str = "") -> Iterator[Path]
 
 def sweep(path: Path) -> None:
     """Removes the drafts of `path` that a killed process left. Only the owner of `path` may call it."""
-    path = _behind_link(path)
-    for scratch in path.parent.glob(f".{path.name}.{'[0-9a-f]' * 8}.tmp"):
-        shutil.rmtree(scratch, ignore_errors=True)
+    for each in {path, _behind_link(path)}:
+        for scratch in each.parent.glob(f".{each.name}.{'[0-9a-f]' * 8}.tmp"):
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def elided(name: str) -> str:
@@ -128,20 +131,33 @@ def check_own_lines(path: Path, keys: Collection[str]) -> None:
                 raise not_ours(path)
 
 
+def check_own_json(path: Path, key: str) -> None:
+    """Refuses a file at `path` unless it holds a JSON object with `key`, by which we know our own."""
+    if path.exists() and not own_line(path.read_bytes(), [key]):
+        raise not_ours(path)
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as draft:
         draft.write_text(json.dumps(value, indent=1) + "\n")
 
 
+def _decoded(data: bytes, encoding: str) -> str | None:
+    with contextlib.suppress(UnicodeError):
+        return data.decode(encoding)
+    return None
+
+
 def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """Reads Unicode in any of its forms, with lines that end in \\n. `encoding` is for data that is none of them."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        try:
-            text = data.decode(encoding or "utf-8")
-        except UnicodeError:
-            raise NotText(f"it is not valid {encoding or 'UTF-8'}") from None
+    """Reads Unicode, with lines that end in \\n. `encoding` is for the files of a set that are not Unicode."""
+    form = json.detect_encoding(data)
+    text, named = _decoded(data, form), _decoded(data, encoding) if encoding else None
+    if text is None or (named and re.search("[\0-\x08]", text)):  # UTF-16 without its mark passes as control codes
+        text = named
+    elif named and form == "utf-8" and len(named) < len(data) and named != text and max(text) < "\u0800":
+        raise NotText(f"it is valid as both {encoding} and UTF-8")  # a few characters of two bytes may be either
+    if text is None:
+        raise NotText(f"it is not valid {encoding or 'UTF-8'}")
     return re.sub("\r+\n|\r", "\n", text).replace("\ufeff", "")
 
 

@@ -46,6 +46,11 @@ def psnr(a: Tensor, b: Tensor) -> float:
     return 10 * math.log10(4 / max(float((a.float() - b.float()).square().mean()), 4e-10))
 
 
+def is_marked_sheet(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return SHEET_MARK["Software"].encode() in file.read(256)
+
+
 def save_png(path: Path, image: Image.Image, notes: Mapping[str, Any] | None = None) -> None:
     """`notes` become text chunks: strings as they are, other values as JSON."""
     info = PngImagePlugin.PngInfo()

@@ -29,7 +29,7 @@ class Launch(NamedTuple):
 def block_and_inputs(preset: str, batch: int, fused: bool) -> tuple[Block, list[Tensor]]:
     """In bf16, on the default device."""
     config = DiTConfig(**PRESETS[preset])  # type: ignore[arg-type]
-    block = Block(config, last=False).bfloat16()
+    block = Block(config.hidden_size, config.num_attention_heads, config.mlp_width_ratio, last=False).bfloat16()
     block.fused = fused_block.run if fused else None
     streams = [torch.zeros(batch, rows, config.hidden_size).bfloat16().requires_grad_() for rows in (PICTURE, TEXT, 6)]
     rope = torch.zeros(1, PICTURE, 2, config.hidden_size // config.num_attention_heads)

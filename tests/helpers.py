@@ -34,7 +34,7 @@ import prep_latents
 import train_dit
 from common.data.members import Member, Skip, walk
 from common.errors import UserError
-from common.models.dit import DiTConfig, key_bias
+from common.models.dit import key_bias
 from common.models.dit_block import Block
 from common.models.families.dit import DIT
 from common.models.load import open_model
@@ -364,7 +364,7 @@ def compare_fused_block(
 
     torch.manual_seed(0)  # a shape has one result, whichever examples came before it
     generator, width = seeded(), heads * head
-    plain = Block(DiTConfig(width, heads, 2), last)
+    plain = Block(width, heads, 4.0, last)
     for parameter in plain.parameters():
         parameter.data += torch.randn(parameter.shape, generator=generator) / width
     streams = [torch.randn(batch, rows, width, generator=generator) + 0.5 for rows in (tokens, text, 6)]

@@ -3,7 +3,7 @@
 import pytest
 
 from common.errors import UserError
-from common.files import atomic, decode_text, read_text
+from common.files import NotText, atomic, decode_text, read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le"])
@@ -34,3 +34,23 @@ def test_no_encoding_is_guessed_and_a_named_one_leaves_unicode_alone(tmp_path):
         assert {decode_text(text.encode(each), saved) for each in (saved, "utf-8", "utf-16")} == {text}
     with pytest.raises(ValueError, match="not valid gbk"):
         decode_text(b"caf\xe9", "gbk")
+
+
+@pytest.mark.parametrize(
+    ("text", "saved", "given"),
+    [
+        ("кошка", "utf-16-le", "utf-16-le"),
+        ("красная кошка", "utf-16-le", "utf-16-le"),
+        ("café", "utf-8", "cp1252"),
+        ("红色的猫", "utf-8", "gbk"),
+        ("红色的猫", "gbk", "gbk"),
+        ("café", "utf-8-sig", "gbk"),
+    ],
+)
+def test_an_encoding_applies_to_the_files_that_are_not_unicode(text, saved, given):
+    assert decode_text(text.encode(saved), given) == text
+
+
+def test_bytes_that_are_valid_in_both_encodings_are_refused():
+    with pytest.raises(NotText, match="both gbk and UTF-8"):
+        decode_text("一只猫".encode("gbk"), "gbk")

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import build_trt
@@ -16,6 +17,7 @@ import sample_sdxl
 import train_dit
 from common.export import folders
 from common.runtime import locks
+from common.sampling.loading import load_pipeline
 from testbed.local_ranks import run_ranks
 from tests.helpers import (
     MICRO,
@@ -31,6 +33,7 @@ from tests.helpers import (
     train,
     weights,
     write_files,
+    write_pictures,
     write_video,
 )
 
@@ -211,3 +214,54 @@ def test_a_joyai_export_copies_only_the_processors_files(joyai, tmp_path):
     call(export_model, f"--model {joyai} --t5 {encoder} --out {tmp_path}/out")
     assert not holding(tmp_path / "out", "hf_secret") and not holding(tmp_path / "out", joyai)
     assert set(os.listdir(joyai / "processor")) <= set(os.listdir(tmp_path / "out/processor"))
+
+
+def test_prep_in_a_folder_of_links_leaves_the_set_that_they_lead_to(t5, tmp_path):
+    src = write_pictures(tmp_path / "src", [(32, 32)] * 2)
+    before = files_of(prep(src, tmp_path / "data", t5).out)
+    shutil.copytree(tmp_path / "data", tmp_path / "links", copy_function=os.symlink)
+    (src / "000.txt").write_text("green")
+    (preview := tmp_path / "links/preview_0000000.png").unlink()
+    preview.write_bytes(b"mine")
+    write_pictures(tmp_path / "more", [(32, 32)] * 3).joinpath("002.png").rename(src / "002.png")
+    assert prep(src, tmp_path / "links", t5, "--caption cat").captions["000"] == "green"
+    assert files_of(tmp_path / "data") == before and preview.read_bytes() == b"mine"
+
+
+def test_an_edited_index_stays_and_our_damaged_pictures_are_drawn_again(trained, tmp_path):
+    call(sample_dit, job := f"--model {trained} --prompt cat --per-prompt 3 {SMALL} --out {tmp_path}")
+    wanted, index = pngs(tmp_path), tmp_path / "index.jsonl"
+    index.write_text(index.read_text().replace('"prompt": "cat"', '"prompt": "a tabby"'))
+    os.truncate(tmp_path / "00001.png", 0)
+    os.truncate(tmp_path / "00002.png", 20)
+    call(sample_dit, job)
+    assert [json.loads(line)["prompt"] for line in index.read_text().splitlines()] == ["a tabby", "cat", "cat"]
+    assert np.abs(pngs(tmp_path) - wanted).max() <= 1
+
+
+def test_a_loras_run_opens_among_the_users_files_and_a_finished_run_mends_its_result(latents, trained, tmp_path):
+    base, run = shutil.copytree(trained, tmp_path / "base"), tmp_path / "run"
+    job = f"--data {latents} --lora-rank 2 --steps 2 --preview-every 0 --out {run} --init"
+    call(train_dit, f"{job} {base}")
+    wanted = load_pipeline(run).denoise("cat", [0], steps=2)
+    write_files(run, {"config.json": b"{}", "notes.pt": b"mine"})
+    call(train_dit, f"{job} {base.rename(tmp_path / 'moved')}")
+    assert torch.equal(load_pipeline(run).denoise("cat", [0], steps=2), wanted)
+
+    train(latents, tmp_path / "whole", "--steps 2")
+    before = weights(tmp_path / "whole")
+    os.truncate(tmp_path / "whole/model/model.safetensors", 100)
+    train(latents, tmp_path / "whole", "--steps 2")
+    assert torch.equal(weights(tmp_path / "whole"), before)
+
+
+def test_json_files_of_others_under_our_names_are_refused(latents, trained, t5, tmp_path, capsys):
+    theirs = dict.fromkeys(("lora.paths.json", "manifest.summary.json", "reports/shard_0000.json"), b'{"mine": 1}')
+    out, src = write_files(tmp_path / "out", theirs), write_pictures(tmp_path / "src", [(32, 32)])
+    for script, flags in [
+        (train_dit, f"--data {latents} --init {trained} --lora-rank 2"),
+        (build_trt, "--manifest absent.toml"),
+        (prep_latents, f"--src {src} --t5 {t5} --clip none --vae pixels"),
+    ]:
+        assert "was not written by this script" in refusal(capsys, call, script, f"{flags} --out {out}")
+    assert all((out / name).read_bytes() == data for name, data in theirs.items())

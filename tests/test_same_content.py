@@ -1,5 +1,6 @@
 """Two things are the same if their contents are, and a job that would mix different ones stops."""
 
+import copy
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -29,8 +30,10 @@ from tests.helpers import (
     refusal,
     same_arrays,
     train,
+    write_files,
     write_pictures,
     write_tar,
+    write_zip,
 )
 
 
@@ -213,3 +216,38 @@ def ask_for_different_pictures(trained, sdxl):
 
 def test_a_team_that_is_given_different_requests_gets_an_error(trained, sdxl):
     assert run_ranks(2, ask_for_different_pictures, trained, sdxl) == [["seeds", "images", "prompt", "latents"]] * 2
+
+
+def test_shards_without_a_digest_are_not_stamped_with_another_vaes(vae, t5, tmp_path, capsys, monkeypatch):
+    own, src = shutil.copytree(vae, tmp_path / "vae"), write_pictures(tmp_path / "src", [(32, 32)] * 5)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("common.models.vae._digest", lambda vae: None)
+        before = prep(src, tmp_path / "data", t5, f"--vae {own}").shards
+    same = prep(src, shutil.copytree(tmp_path / "data", tmp_path / "copy"), t5, f"--vae {own} --verify").shards
+    assert "vae_digest" in str(same[0]["meta"]) and np.allclose(same[0]["latents"], before[0]["latents"], atol=0.01)
+    torch.manual_seed(1)
+    models.sdxl_vae("tiny", scaling_factor=4.0).save_pretrained(own)
+    assert "gives other latents" in refusal(capsys, prep, src, tmp_path / "data", t5, f"--vae {own} --verify")
+
+
+def test_a_folder_within_another_gives_its_archives_and_no_picture_twice(t5, tmp_path):
+    outer, linked = write_pictures(tmp_path / "outer", [(32, 32)] * 2), write_pictures(tmp_path / "far", [(40, 40)] * 3)
+    (outer / "link").symlink_to(linked)
+    (outer / "zips").mkdir()
+    write_zip(outer / "zips/a.zip", [("z.png", encoded(picture(9))), ("z.txt", "dog")])
+    found = prep(linked, tmp_path / "data", t5, f"--src {outer} {outer}/zips").shards
+    assert sum(len(shard["latents"]) for shard in found) == 2 + 3 + 1
+
+
+def test_training_refuses_shards_in_which_one_row_captioned_several_pictures(t5, tmp_path, capsys):
+    for name in "ab":
+        write_files(tmp_path / name, {"0.png": encoded(picture(ord(name)))})
+    (tmp_path / "t.csv").write_text("file_name,caption\n0.png,cat\n")
+    flags = f"--src {tmp_path}/b --captions {tmp_path}/t.csv"
+    assert "several sources" in refusal(capsys, prep, tmp_path / "a", tmp_path / "data", t5, flags)
+    assert "went to several pictures" in refusal(capsys, train, tmp_path / "data", tmp_path / "run")
+
+
+def test_a_copy_of_a_pipeline_draws_the_same(trained):
+    pipeline = load_pipeline(trained)
+    assert torch.equal(copy.deepcopy(pipeline).denoise("cat", [0], steps=2), pipeline.denoise("cat", [0], steps=2))

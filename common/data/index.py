@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..files import atomic, read_json
 from ..runtime import ranks
 from ..runtime.hashes import hash_tensors
+from .members import ROW_USED_TWICE
 from .misread import why_misread
 from .mix import SHARDS
 from .open_files import allow_open_files, readers, stamp
@@ -96,6 +97,9 @@ def _check_whole(folder: Path, known: dict[str, Any]) -> None:
     for name, contents in known.items():
         if contents["misread"]:
             raise UserError(f"{folder / name} is from an earlier release, and {contents['misread']}: {cure}")
+    skips = folder / "skipped.jsonl"
+    if skips.is_file() and f'"reason": "{ROW_USED_TWICE}"'.encode() in skips.read_bytes():
+        raise UserError(f"some rows of --captions went to several pictures in {folder}, as {skips.name} lists: {cure}")
     numbers = {int(match[1]) for name in known if (match := re.fullmatch(r"shard_(\d{4,6})\.npz", name))}
     if not numbers:
         return

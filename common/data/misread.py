@@ -26,6 +26,8 @@ def why_misread(path: Path, meta: dict[str, Any]) -> str | None:
     notes = report.get("notes", {})
     if "not UTF-8" in notes:
         return "has captions that were not UTF-8, and were guessed to be cp1252"
+    if "UTF-8 despite --encoding" in notes:
+        return "has captions that were read as UTF-8 despite --encoding"
     if any(SHEET_NAMES.fullmatch(Path(name).name) for name in notes.get(FROM_TEMPLATE, ())):
         return "took a contact sheet for a picture"
     if any("quote" in str(skip[2:]) for skip in report.get("skipped", ())):

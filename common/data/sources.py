@@ -16,7 +16,7 @@ from . import parquet, tars
 from .captions import CaptionRules
 from .history import History, Made
 from .hub_files import HubFile, download, list_hub
-from .lister import Listing
+from .lister import Listing, Summary
 from .listing import list_once, part_is_current, part_path, read_part
 from .members import Skip, archive_kind
 from .pairing import pair, source_label
@@ -160,21 +160,6 @@ def local_folders(patterns: Sequence[str]) -> list[Path]:
     ]
 
 
-def _without_nested(places: Sequence[Path | str]) -> list[Path | str]:
-    """Leaves out a folder that the walk of another one reaches, whose pictures would be taken twice."""
-    folders = {place: place.resolve() for place in places if isinstance(place, Path) and place.is_dir()}
-    roots = set(folders.values())
-
-    def is_reached(folder: Path) -> bool:
-        outer = roots.intersection(folder.parents)
-        return any(not any(name.startswith(".") for name in folder.relative_to(root).parts) for root in outer)
-
-    inner = {place for place, folder in folders.items() if is_reached(folder)}
-    if inner:
-        log(f"{min(inner)} lies within another folder of --src, and is read as part of that")
-    return [place for place in places if place not in inner]
-
-
 class _Finder:
     def __init__(self, out: Path, shard_size: int, rules: CaptionRules, reuse: bool) -> None:
         self.out = out
@@ -182,6 +167,9 @@ class _Finder:
         self.rules = rules
         self.reuse = reuse
         self.history = History(out)
+        self._listings: dict[Path, tuple[Path, Summary]] = {}
+        self._nested: set[Path] = set()
+        self._taken: set[Path] = set()
 
     def _context(self, name: str) -> str:
         """What else decides an archive's samples. Which rows of --captions it uses is known only once it is open."""
@@ -189,14 +177,30 @@ class _Finder:
         label = source_label(name)
         return table + (f"+{label}" if self.rules.label_counts(label) else "")
 
+    def _list(self, root: Path) -> tuple[Path, Summary]:
+        if root not in self._listings:
+            self._listings[root] = list_once(root, self.out, self.shard_size, self.rules, self.reuse, self.history)
+        return self._listings[root]
+
+    def _find_nested(self, folders: Sequence[Path]) -> None:
+        """Notes each folder that the walk of another one reaches, whose pictures would be taken twice."""
+        for outer in folders if len(folders) > 1 else ():
+            if outer.resolve() not in self._nested:
+                self._nested |= {Path(each).resolve() for each in self._list(outer)[1].watched} - {outer.resolve()}
+        for folder in (folder for folder in folders if folder.resolve() in self._nested):
+            log(f"{folder} lies within another folder of --src, so its pictures are read as part of that")
+
     def _listed(self, root: Path) -> Iterator[SourceShard]:
-        store, summary = list_once(root, self.out, self.shard_size, self.rules, self.reuse, self.history)
+        store, summary = self._list(root)
         for archive in summary.archives:
             yield from self._local(Path(archive))
-        for number, fingerprint, size in summary.parts:
+        for number, fingerprint, size in () if root.resolve() in self._nested else summary.parts:
             yield FolderPart(f"{root.resolve()}#{number}", fingerprint, size, part_path(store, number, fingerprint))
 
     def _local(self, path: Path) -> Iterator[SourceShard]:
+        if path.resolve() in self._taken:
+            return
+        self._taken.add(path.resolve())
         if not (path.is_dir() or path.is_file()):
             raise UserError(f"cannot read {path} (not a regular file): restore or remove it")
         if path.is_dir() or archive_kind(path.name) == "zip":
@@ -219,11 +223,11 @@ class _Finder:
         places = [
             each for pattern in patterns for each in ([pattern] if pattern.startswith("hf://") else _paths(pattern))
         ]
-        places = _without_nested(places)
         paths = [place for place in places if isinstance(place, Path)]
         self.history.follow_moves(
             [str(path.resolve()) for path in paths if path.is_dir() or archive_kind(path.name) == "zip"]
         )
+        self._find_nested([path for path in paths if path.is_dir()])
         found = {}
         for place in places:
             for source in self._local(place) if isinstance(place, Path) else self._on_the_hub(place):

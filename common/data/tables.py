@@ -1,4 +1,4 @@
-"""The rows of a table of captions: CSV, JSONL, JSON or parquet, by its content. A bad row costs only itself."""
+"""Tables of captions or prompts: CSV, JSONL, JSON or parquet. A bad row is given as its error, and costs no other."""
 
 import contextlib
 import csv
@@ -7,7 +7,7 @@ import itertools
 import posixpath
 import re
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..console import log
@@ -37,11 +37,18 @@ class Row(NamedTuple):
         return plain_name(posixpath.join(self.folder, self.path))
 
 
-def _json_lines(text: str) -> Records:
+class Header(NamedTuple):
+    place: int  # among the lines
+    delimiter: str
+    names: list[str]
+
+
+def json_lines(text: str, ignored: str = " \t\n") -> Records:
+    """Yields the value on each line, without the `ignored` characters around it."""
     for number, line in enumerate(io.StringIO(text), start=1):
-        if line.strip("[], \t\n"):
+        if line.strip(ignored):
             try:
-                yield number, parse_nested(line.strip("[], \t\n"))  # also a line of a list that is broken elsewhere
+                yield number, parse_nested(line.strip(ignored))
             except ValueError as error:
                 yield number, error
 
@@ -59,7 +66,7 @@ def _json(text: str, fields: tuple[str, ...]) -> Records:
     try:
         whole = parse_nested(text)
     except ValueError:
-        return _json_lines(text)
+        return json_lines(text, "[], \t\n")  # also the lines of a list that is broken somewhere
     if not isinstance(whole, dict):
         return enumerate(whole, start=1)
     if all(isinstance(whole.get(key), list) for key in ("images", "annotations")):
@@ -73,18 +80,15 @@ def _json(text: str, fields: tuple[str, ...]) -> Records:
     return enumerate(records, start=1)
 
 
-def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """-> its place, the delimiter and the columns."""
-    for place, line in enumerate(lines[:HEADER_WITHIN]):
-        for delimiter in ",;\t|":
+def find_header(lines: Sequence[str], fits: Callable[[list[str]], bool], delimiters: str = ",;\t|") -> Header | None:
+    """Returns the first of `lines` whose columns fit, with any of the delimiters."""
+    for place, line in enumerate(lines):
+        for delimiter in delimiters:
             with contextlib.suppress(csv.Error):
-                header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                if len(header) > 1 and any(column(name) in NAME_FIELDS for name in header):
-                    return place, delimiter, header
-    if any("\0" in line for line in lines[:HEADER_WITHIN]):
-        raise ValueError("it holds NUL bytes: save it as UTF-8")
-    first = next((line.strip()[:100] for line in lines if line.strip()), "")
-    raise ValueError(f"it begins {first!r}, and needs a header with a file_name column and a caption column")
+                names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                if fits(list(map(column, names))):
+                    return Header(place, delimiter, names)
+    return None
 
 
 def _broken_row(line: str, delimiter: str) -> list[str]:
@@ -97,37 +101,53 @@ def _broken_row(line: str, delimiter: str) -> list[str]:
     return [quoted.replace('""', '"') or plain for quoted, plain in found]
 
 
-def csv_rows(lines: Sequence[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
+def _split_rows(lines: Sequence[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Yields each row from `lines[start]` on, or its error, with the number of its first line.
 
     A row that is valid CSV is read as the standard says, over as many lines as it has. Any other has one line.
     """
     while start < len(lines):
-        following = map(lines.__getitem__, range(start, len(lines)))
+        following = (re.sub('" +$', '"', lines[place]) for place in range(start, len(lines)))
         reader = csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            yield start + 1, next(reader)
+            cells = next(reader)
+            if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+                raise csv.Error  # a TSV's quotes are often text, and this one has swallowed rows
+            yield start + 1, cells
             start += reader.line_num
         except csv.Error:
             try:
                 yield start + 1, _broken_row(lines[start], delimiter)
             except csv.Error as error:
-                yield start + 1, error
+                yield start + 1, csv.Error(f"is not valid CSV ({error}): close its quotes, and double those within")
             start += 1
+
+
+def csv_records(lines: Sequence[str], header: Header) -> Records:
+    """Yields the rows below a header that are not empty, each as a list of (column, cell)."""
+    width, delimiter = len(header.names), header.delimiter
+    for number, cells in _split_rows(lines, header.place + 1, delimiter):
+        if isinstance(cells, csv.Error):
+            yield number, cells
+        elif any(cell.strip() for cell in cells[width:]):
+            yield number, csv.Error(f"has more cells than the header: put a text with {delimiter!r} in quotes")
+        elif any("\0" in cell for cell in cells):
+            yield number, csv.Error("holds NUL bytes")
+        elif any(cell.strip() for cell in cells):
+            yield number, list(zip(header.names, cells))
 
 
 def _csv(text: str) -> Records:
     lines = io.StringIO(text).readlines()
-    place, delimiter, header = _header(lines)
-    for number, cells in csv_rows(lines, place + 1, delimiter):
-        if isinstance(cells, csv.Error):
-            yield number, cells
-        elif any(cell.strip() for cell in cells[len(header) :]):
-            yield number, csv.Error(f"more cells than the header has: put a text with {delimiter!r} in quotes")
-        elif any("\0" in cell for cell in cells):
-            yield number, csv.Error("it holds NUL bytes")
-        elif any(cell.strip() for cell in cells):
-            yield number, {name: None if cell.strip() in MISSING else cell for name, cell in zip(header, cells)}
+    header = find_header(lines[:HEADER_WITHIN], lambda names: len(names) > 1 and bool({*names} & {*NAME_FIELDS}))
+    if header is None and any("\0" in line for line in lines[:HEADER_WITHIN]):
+        raise ValueError("it holds NUL bytes: save it as UTF-8")
+    if header is None:
+        first = next((line.strip()[:100] for line in lines if line.strip()), "")
+        raise ValueError(f"it begins {first!r}, and needs a header with a file_name column and a caption column")
+    for number, cells in csv_records(lines, header):
+        is_bad = isinstance(cells, csv.Error)
+        yield number, cells if is_bad else {name: None if cell.strip() in MISSING else cell for name, cell in cells}
 
 
 def parquet_rows(batch: Any) -> Iterator[Any]:

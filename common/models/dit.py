@@ -147,7 +147,10 @@ class DiT(nn.Module):
         )
         if config.pooled_dim:
             self.condition_embedder.pooled_embedder = _embedder(config.pooled_dim, d, nn.SiLU())
-        self.double_blocks = nn.ModuleList(Block(config, i == config.num_layers - 1) for i in range(config.num_layers))
+        shape = (config.hidden_size, config.num_attention_heads, config.mlp_width_ratio)
+        self.double_blocks = nn.ModuleList(
+            Block(*shape, last=i == config.num_layers - 1) for i in range(config.num_layers)
+        )
         self.proj_out = nn.Linear(d, config.out_channels * math.prod(config.patch_size))
 
     @staticmethod

@@ -1,16 +1,13 @@
 """One double-stream block of the DiT, with the parameter names of JoyAI-Image."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .packing import Packing
-
-if TYPE_CHECKING:
-    from .dit import DiTConfig
 
 EPS = 1e-6
 
@@ -112,13 +109,13 @@ class Block(nn.Module):
     attention: Attention = staticmethod(joint_attention)
     fused: Callable[..., tuple[Tensor, Tensor]] | None = None  # `fused_block.run`, in place of `forward`
 
-    def __init__(self, config: "DiTConfig", last: bool) -> None:
+    def __init__(self, width: int, heads: int, mlp_ratio: float, last: bool) -> None:
         super().__init__()
-        self.heads = config.num_attention_heads
+        self.heads = heads
         self.last = last
-        inner = int(config.hidden_size * config.mlp_width_ratio)
+        inner = int(width * mlp_ratio)
         for prefix in ("img", "txt"):
-            for name, layer in _new_stream(config.hidden_size, self.heads, inner)._asdict().items():
+            for name, layer in _new_stream(width, self.heads, inner)._asdict().items():
                 self.add_module(f"{prefix}_{name}", layer)
         if last:  # nothing reads its text output; those weights stay for the checkpoints' sake
             unused = self.stream("txt")

@@ -131,7 +131,7 @@ def _shared_record(record: Mapping[str, Any]) -> dict[str, Any]:
 def save_lora(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
     """The file is made to be shared, so its header has no paths. The whole record goes beside it."""
     sweep(path)
-    with atomic(path) as draft:
+    with atomic(path, follow=True) as draft:
         save_file(dict(tensors), draft, {"format": "pt", RECORD_KEY: json.dumps(_shared_record(record))})
         write_json(path.with_name(LOCAL_RECORD), record)
 

@@ -9,11 +9,12 @@ from ..errors import UserError, differences, loading
 from ..files import ELIDED, check_version, header_json, read_json
 from . import hub
 from .checkpoint_files import checkpoint_record, is_checkpoint
-from .lora import LORA_FILE, holds_lora, lora_record
+from .lora import LOCAL_RECORD, LORA_FILE, holds_lora, lora_record
 from .tokens import ORIGINAL_ENCODER
 
 FORMAT_VERSION = 3  # the earlier ones lack settings, which then have their defaults
 EXPORTED = "_diffusion_stages"  # in an export's config.json, where diffusers passes it over: what its class can't hold
+STEMS = ("model", "diffusion_pytorch_model")  # of the weights' files: ours and diffusers'
 CONFIG_KEY = "diffusion_stages.config"  # in the header of a model's weights, which people copy without config.json
 
 
@@ -35,7 +36,7 @@ def weights_folder(path: Path) -> Path:
 
 def model_files(folder: Path) -> list[Path]:
     """Returns the files of the weights in a folder, in which people also keep LoRAs and backups."""
-    for stem in ("model", "diffusion_pytorch_model"):
+    for stem in STEMS:
         if (folder / f"{stem}.safetensors.index.json").exists():
             return _indexed(folder / f"{stem}.safetensors.index.json")
         if (file := folder / f"{stem}.safetensors").exists():
@@ -54,11 +55,19 @@ def trained_lora(path: Path) -> Path:
     return path / LORA_FILE if path.is_dir() else path
 
 
+def _holds_model(folder: Path) -> bool:
+    """Tells a model's folder from a LoRA's run. People keep their own files in both."""
+    if weights_folder(folder) != folder or any(any(folder.glob(f"{stem}.safetensors*")) for stem in STEMS):
+        return True
+    is_run = (folder / LOCAL_RECORD).exists() or (folder / "checkpoints").is_dir()
+    return not is_run and ((folder / "config.json").exists() or bool(model_files(folder)))
+
+
 def own_record(path: Path) -> dict[str, Any] | None:
     """Returns the record of a checkpoint or of a LoRA's run. With `base`, its tensors are a LoRA of that model."""
     if is_checkpoint(path):
         record: dict[str, Any] | None = checkpoint_record(path)
-    elif path.is_dir() and (weights_folder(path) != path or (path / "config.json").exists() or model_files(path)):
+    elif path.is_dir() and _holds_model(path):
         record = None  # a model's folder, whatever LoRA lies in it
     else:
         record = lora_record(trained_lora(path))

@@ -40,10 +40,11 @@ class _Lora(NamedTuple):
 
     def is_of_run(self, other: "_Lora") -> bool:
         """Returns whether both come from one run, perhaps from different steps. Older records have no `run`."""
+        if self.folder is not None and self.folder == other.folder:
+            return True
         if self.record.get("run") and other.record.get("run"):
             return self.record["run"] == other.record["run"]
-        same_folder = self.folder is not None and self.folder == other.folder
-        return same_folder or hash_tensors(self.adapter.tensors) == hash_tensors(other.adapter.tensors)
+        return hash_tensors(self.adapter.tensors) == hash_tensors(other.adapter.tensors)
 
 
 def _read_lora(name: str | Path, scale: float = 1.0) -> _Lora:
@@ -87,7 +88,12 @@ class Weights:
             self.record = self._open(name)
         given = [_read_lora(*split_scale(str(each))) for each in lora]
         # A LoRA of the model's own run takes the place of the model's, on which it would otherwise be stacked.
-        self._loras = [own for own in self._loras if not any(map(own.is_of_run, given))] + given
+        if self._loras and any(map(self._loras[0].is_of_run, given)):
+            log(f"a --lora is of the same run as '{name}', so it takes the place of that run's LoRA")
+            self._loras = []
+        elif self._loras and given:
+            log(f"'{name}' is a LoRA itself, and --lora is added to it")
+        self._loras += given
         self.merger = Merger([(each.adapter, each.scale) for each in self._loras], self.shapes, names)
         for each in given:
             if "base_digest" in each.record and each.record["base_digest"] != self.base_digest():

@@ -15,11 +15,14 @@ from ..data.captions import Sample
 from ..data.history import BY_KEY, is_of_clips, sample_key
 from ..data.members import Skip
 from ..data.shards import Shard, is_sound, read_texts
+from ..errors import UserError
 from ..media.pictures import Unusable
 
 ENCODED = ("latents", "dino", "reference_latents", "references")
 AFTER_SOME_CLIPS = ("cut-off video", "gaps in video", "corrupt")
 DIGEST_CHARS = 16
+PROBES = 3
+SAME_VAE = 0.1  # the relative difference that precision and decoders may explain
 
 
 def digest_of(content: bytes | IO[bytes]) -> str:
@@ -48,6 +51,7 @@ class EarlierShard:
     def __init__(self, path: Path, skipped: list[Skip]) -> None:
         """skipped: those of its report."""
         self._by_digest: dict[str, Encoded] = {}
+        self._probes: dict[str, Encoded] = {}
         if not (path.exists() and is_sound(path)):
             return
         self._shard = Shard(path)
@@ -68,6 +72,21 @@ class EarlierShard:
         for key, encoded in by_key.items():
             encoded.skips = skips[key] if encoded.rate else []
             self._by_digest[encoded.digest] = encoded
+        # A shard that does not name its VAE's digest is about to, so a few of its files are encoded again, to compare.
+        settings = self._shard.meta.get("settings", {})
+        if not settings.get("vae_digest") and settings.get("vae") != "pixels":
+            spread = list(self._by_digest)[:: len(self._by_digest) // PROBES + 1]
+            self._probes = {digest: self._by_digest.pop(digest) for digest in spread}
+
+    def check(self, digest: str, key: str, latents: np.ndarray) -> None:
+        """Refuses fresh latents of a file that differ from those which the shard has of it."""
+        probe = self._probes.get(digest)
+        for ending, place in probe.rows if probe else ():
+            if key.endswith(ending):
+                stored = self.read(place)["latents"].astype(np.float32)
+                if np.linalg.norm(stored - latents) > SAME_VAE * np.linalg.norm(stored):
+                    cure = "give the VAE that made it, or use another --out"
+                    raise UserError(f"--vae gives other latents than {self._shard.path} holds: {cure}")
 
     def find(self, sample: Sample) -> Encoded | None:
         if not self._by_digest:

@@ -21,7 +21,7 @@ from ..models.spec import ModelSpec
 from ..models.text import check_text_encoder
 from ..models.tokens import ChatTokenizer, Tokenizer
 from ..models.vae import VAE
-from ..pixels import psnr, to_float
+from ..pixels import is_marked_sheet, psnr, to_float
 from ..runtime.devices import dtype_name, pick_dtype
 from ..sample_logger import SampleLogger
 from ..sparse import patch_grid
@@ -129,6 +129,9 @@ class Encoder:
         report = batch.report
         facts = batch.facts
         fresh = self._fresh_rows(batch, arrays)
+        for place, row in fresh.items():
+            if batch.earlier:
+                batch.earlier.check(facts[place].digest, batch.keys[place], row["latents"])
         kept = {place: batch.earlier.read(each.kept) for place, each in enumerate(facts) if batch.earlier and each.kept}
         encoded = fresh | kept
         places = sorted(encoded)
@@ -158,6 +161,9 @@ class Encoder:
     def preview(self, batch: Batch, out: Path) -> None:
         """Originals beside their reconstructions, so that a wrong VAE shows at once."""
         frames = batch.pixels.shape[1] - self.pairs
+        path = out / f"preview_{batch.index:07d}.{'png' if frames == 1 else 'mp4'}"
+        if path.exists() and not is_marked_sheet(path):
+            return log(f"no preview, since {path} is there already")
         originals = self.upload(batch.pixels[: 8 if frames == 1 else 1, :frames])
         try:
             latents = [self.vae.encode(x[None], at_once=self.batch).half() for x in originals]
@@ -169,7 +175,7 @@ class Encoder:
         rate = batch.facts[batch.fresh[0]].rate
         references = [self.upload(batch.pixels[: len(originals), 1:])] if self.pairs else []
         rows = torch.cat([*references, originals, decoded], dim=-1)
-        path = SampleLogger(out, fps=rate or DEFAULT_FPS).log("preview", rows, None, batch.index, labels)
+        SampleLogger(out, fps=rate or DEFAULT_FPS).log("preview", rows, None, batch.index, labels)
         log(f"reconstructions have {psnr(originals, decoded):.1f} dB PSNR: see {path}")
 
 

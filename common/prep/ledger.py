@@ -2,8 +2,8 @@
 
 import contextlib
 import importlib.util
-import json
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -19,7 +19,7 @@ from ..data.shards import DamagedShard, is_sound, read_contents
 from ..data.sources import SourceShard, Vacant
 from ..data.table_index import TableIndex
 from ..errors import UserError
-from ..files import atomic, check_own_lines, read_json, write_json
+from ..files import check_own_lines, read_json, write_json
 from ..media.pictures import PLUG_INS
 from ..models.migrations import upgrade_spec
 from ..models.spec import made_differently
@@ -171,11 +171,10 @@ class Cache:
         """The first writer fixes the folder's settings, so that jobs that start together can't mix them."""
         path = self.out / "settings.json"
         if not path.exists():
-            with atomic(self.out / ".settings") as draft:
-                draft.write_text(json.dumps(self.settings, indent=1))
+            with tempfile.TemporaryDirectory(prefix=".settings", dir=self.out) as scratch:
+                write_json(draft := Path(scratch, path.name), self.settings)
                 with contextlib.suppress(OSError):  # another job was first, or the file system has no links
                     os.link(draft, path)
-            (self.out / ".settings").unlink(missing_ok=True)
         if path.exists():
             self._check_settings(upgrade_spec(read_json(path)))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..data.members import NOTES, Skip
 from ..errors import UserError
-from ..files import read_json
+from ..files import not_ours, read_json
 
 
 @dataclass
@@ -46,5 +46,7 @@ def read_report(path: Path) -> Report | None:
         report = Report(**read_json(path))
     except (FileNotFoundError, UserError):  # a damaged one is made again, with its shard
         return None
+    except TypeError:
+        raise not_ours(path) from None
     report.skipped = [Skip(*skip) for skip in report.skipped]
     return report

@@ -65,7 +65,7 @@ class _Totals:
 
 def _write_skips(file: IO[str], source: str, skips: Iterable[Skip]) -> None:
     for skip in skips:
-        if skip.reason not in NOTES:
+        if skip.reason not in NOTES or skip.reason == ROW_USED_TWICE:  # training looks for that one
             print(json.dumps({"source": source, **skip._asdict()}, ensure_ascii=False), file=file)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -79,12 +80,22 @@ def _agree(a: Any, b: Any) -> bool:
     return a == b
 
 
+class Turn:
+    """The lock of a pipeline, whose copies each get their own."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Turn, ()
+
+
 def taking_turns(method: Callable[P, T]) -> Callable[P, T]:
     """Lets one thread at a time into a pipeline's method, since calls share tokenizers, schedulers and buffers."""
 
     @functools.wraps(method)
     def in_turn(*args: P.args, **kwargs: P.kwargs) -> T:
-        with args[0].turn:  # type: ignore[attr-defined]
+        with args[0].turn.lock:  # type: ignore[attr-defined]
             return method(*args, **kwargs)
 
     return in_turn

@@ -23,7 +23,7 @@ from .solvers import euler, follow_scheduler, forecast_euler, multistep
 
 CLEAN_SIGMA_FLOOR = 0.2
 MULTISTEP_SHIFT = 4.0  # the multistep solver shifts by the geometric mean of this and the model's shift
-CROWDED_STEPS = 8  # with fewer, none can be spared for the clean end, and its steps move towards Euler's
+MULTISTEP_FROM = 8  # steps. With fewer, guidance bends the path too much for a trend, and Euler's are taken.
 ALONE, NO_SHORTCUTS = Team(), Shortcuts()
 
 # `Family.predict` with its model: (latents, timestep, condition, this rank's share of the tokens) -> a prediction
@@ -88,17 +88,16 @@ class Flow:
     def schedule(self, steps: int, extent: Extent, solver: str | None, strength: float = 1.0) -> list[float]:
         """Returns the sigmas that a solver visits. A `strength` below 1 leaves out the first ones."""
         spec, tokens, first = self.spec, self.tokens(extent), steps - steps_run(steps, strength)
-        if solver != "multistep":
+        if solver != "multistep" or steps - first < MULTISTEP_FROM:
             return self.family.sigmas(spec, tokens, steps)[first:].tolist()
         # Paths bend most at their two ends, so the steps lie halfway between even ones and a cosine's.
         even = torch.linspace(1, 0, steps - first + 1, dtype=torch.float64)
         places = (even + torch.sin(even * math.pi / 2).square()) / 2
-        eulers = _shift(strength * even, spec.shift or self.family.shift(spec, tokens, steps))
+        start = torch.tensor(float(self.family.sigmas(spec, tokens, steps)[first]) if first else 1, dtype=even.dtype)
         # `least_shift` weights the training, and says nothing of where they bend.
         own = spec.shift or max(self.family.shift(spec.replace(least_shift=1), tokens, steps), 1)
         shift = math.sqrt(MULTISTEP_SHIFT * own)
-        crowded = _shift(_shift(eulers[0], 1 / shift) * places, shift)  # from the noise that Euler would start from
-        return torch.lerp(eulers, crowded, min((steps - first) / CROWDED_STEPS, 1)).tolist()
+        return [float(start), *_shift(_shift(start, 1 / shift) * places[1:], shift).tolist()]
 
     def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         """Returns each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1)."""
@@ -163,8 +162,10 @@ class Flow:
             part = sigmas[phase.steps.start : phase.steps.stop + 1]
             if shortcuts.forecast:
                 x = forecast_euler(velocity, x, part, phase.evaluated, on_step)
+            elif shortcuts.solver == "multistep" and len(sigmas) > MULTISTEP_FROM:
+                x = multistep(velocity, x, part, on_step)
             else:
-                x = (multistep if shortcuts.solver == "multistep" else euler)(velocity, x, part, on_step)
+                x = euler(velocity, x, part, on_step)
         return x
 
     def _follow_own_solver(

@@ -4,6 +4,7 @@ The files are the only record. Each holds its notes, and is done if they are tho
 """
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from torch import Tensor
 from ..cli import Flags
 from ..console import log, progress, warn
 from ..errors import UserError, differences
-from ..files import atomic, check_own_lines, check_version, not_ours, sweep
+from ..files import atomic, check_own_lines, check_version, not_ours, own_line, sweep
 from ..pixels import save_mp4, save_png
 from ..runtime import locks, ranks
 from .inputs import Inputs
@@ -82,6 +83,12 @@ class Job:
         own = self.path(int(path.stem)) if int(path.stem) < self.count else None
         return own is not None and own.stem == path.stem and (own.suffix == path.suffix or not settled)
 
+    @functools.cached_property
+    def _index(self) -> dict[str, bytes]:
+        """Returns each file's line in the index of an earlier run."""
+        lines = (self.out / INDEX).read_bytes().splitlines() if (self.out / INDEX).exists() else []
+        return {str(own_line(line, ["file"]).get("file")): line for line in lines}
+
     def _check_inputs(self) -> None:
         """Refuses a job that would replace its own prompts file or pictures."""
         out = self.out.resolve()
@@ -100,7 +107,8 @@ class Job:
     def _check_picture(self, path: Path, settled: bool) -> None:
         """Refuses a file that is in this job's way. settled: the model has been loaded, so every note is known."""
         found = read_notes(path)
-        if "command" not in found and self._would_write(path, settled):
+        is_damaged = not found and (not path.stat().st_size or path.name in self._index)
+        if "command" not in found and not is_damaged and self._would_write(path, settled):
             raise not_ours(path)
         if "command" not in found or self.flags.overwrite:
             return
@@ -132,7 +140,9 @@ class Job:
         for path in earlier:
             self._check_picture(path, settled=True)
         if not self.flags.overwrite:
-            return {int(path.stem) for path in earlier if self._would_write(path) and is_whole(path)}
+            return {
+                int(path.stem) for path in earlier if self._would_write(path) and read_notes(path) and is_whole(path)
+            }
         if kept := [path for path in earlier if not self._would_write(path)]:
             warn(f"{len(kept)} files of an earlier run, from {kept[0]} on, stay beside the new ones")
         return set()
@@ -191,9 +201,12 @@ class Job:
         self.seconds = time.perf_counter() - began
 
     def _write_index_and_sheet(self) -> None:
-        with atomic(self.out / INDEX) as draft, open(draft, "w") as index:
-            for path in map(self.path, range(self.count)):
-                print(json.dumps({"file": path.name} | read_notes(path)), file=index)
+        """The line of a picture that was not drawn again stays as it is, since people edit them into captions."""
+        drawn = set(self.missing)
+        with atomic(self.out / INDEX) as draft, open(draft, "wb") as index:
+            for number, path in enumerate(map(self.path, range(self.count))):
+                kept = None if number in drawn else self._index.get(path.name)
+                index.write((kept or json.dumps({"file": path.name} | read_notes(path)).encode()) + b"\n")
         shown = range(min(self.count, SHEET_PICTURES))
         write_sheet(self.out / SHEET, [self.path(i) for i in shown], [self.request(i).prompt for i in shown])
 

@@ -66,6 +66,8 @@ def load_pipeline(
         warn("--clip is not applied: this model takes no pooled CLIP features")
     if model.spec.editing and not model.recorded.editing:
         raise UserError("--editing does not apply: this model was not trained to edit")
+    if other_encoders:
+        model.spec = model.spec.replace(vae_digest=None)
     vae = model.load_vae(device, vae_dtype)
     encoder = load_text_encoder(model.spec, pooled, device, text_dtype, cpu_offload)
     if not other_encoders:

@@ -22,9 +22,9 @@ LABELS |= {"model_hash": "Model hash", "model": "Model", "strength": "Denoising 
 
 
 def _shared_path(name: str) -> str:
-    """Returns an absolute path as one from the working directory if it lies there, and else only its end."""
+    """Returns an absolute path as one from the working directory if that hides the user, and else only its end."""
     path, here = Path(name), Path.cwd()
-    if path.is_relative_to(here) and here not in Path.home().parents:
+    if path.is_relative_to(here) and Path.home().name not in path.relative_to(here).parts:
         return str(path.relative_to(here))
     return elided(name)
 

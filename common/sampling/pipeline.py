@@ -1,7 +1,6 @@
 """A DiT with its VAE, text encoder and scheduler: prompts and reference pictures in, pixels out."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,7 +25,7 @@ from ..models.tokens import round_length
 from ..models.vae import TILE_ABOVE, VAE
 from ..models.vae_parallel import decoding_in_bands
 from ..pixels import to_float
-from ..runtime.teams import Team, taking_turns
+from ..runtime.teams import Team, Turn, taking_turns
 from . import redraw
 from .flow import Denoiser, Flow, Prompts
 from .guidance import Interval
@@ -60,7 +59,7 @@ class DiTPipeline:
         self.family = self.model.family
         self.scheduler = Flow(self.family, self.model.config, self.model.spec)
         self.denoiser: Denoiser = self.predict  # sample_dit.py puts its CUDA graphs here
-        self.turn = threading.RLock()
+        self.turn = Turn()
 
     @property
     def settings(self) -> ModelSpec:

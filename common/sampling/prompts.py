@@ -18,17 +18,21 @@ def fast_steps(steps: int) -> int:
     return max(math.ceil(steps / 3), min(steps, FAST_STEPS))
 
 
+def fast_forecast(steps: int) -> float:
+    """Returns the share of so many steps that --fast forecasts."""
+    return round(1 - fast_steps(steps) / steps, 4)
+
+
 def settle_shortcuts(flags: Flags, keeps_solver: bool) -> Flags:
     """Checks them, and spells --fast as other flags, so that a picture's notes outlive a better --fast.
 
     keeps_solver: the user has chosen one. Its steps then stay, and two thirds of them are forecast.
     """
     if flags.fast:
-        evaluations = fast_steps(flags.steps)
         if (keeps_solver and flags.solver != "multistep") or flags.forecast:
-            flags = flags.replace(forecast=flags.forecast or round(1 - evaluations / flags.steps, 4))
+            flags = flags.replace(forecast=flags.forecast or fast_forecast(flags.steps))
         else:
-            flags = flags.replace(solver="multistep", steps=evaluations)
+            flags = flags.replace(solver="multistep", steps=fast_steps(flags.steps))
     Shortcuts(flags.solver, flags.forecast, flags.guidance_interval)  # which refuses what doesn't go together
     return flags
 

@@ -13,7 +13,7 @@ from ..cli import Flags
 from ..console import warn
 from ..defaults import MAX_FRAMES, MAX_SIDE, MAX_STEPS
 from ..errors import UserError
-from .prompts import MAX_PICTURES, MAX_PROMPT_CHARS, fast_steps
+from .prompts import MAX_PICTURES, MAX_PROMPT_CHARS, fast_forecast, fast_steps
 from .shortcuts import Shortcuts
 from .tables import PROMPT_COLUMNS, Cells, read_rows
 
@@ -38,6 +38,7 @@ class Request(NamedTuple):
     control_image: tuple[Path, ...] = ()
     steps: int = 0  # this and the next are the flags' unless the row has its own
     guidance: float = 0.0
+    forecast: float = 0.0  # no column: --fast makes it follow a row's own steps
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -49,6 +50,9 @@ class Request(NamedTuple):
         named = [*(("--image", path) for path in self.image), ("--init-image", self.init_image), ("--mask", self.mask)]
         named += [("--control-image", path) for path in self.control_image]
         return [(flag, path) for flag, path in named if path]
+
+
+COLUMNS = Request._fields[:-1]
 
 
 @contextlib.contextmanager
@@ -114,7 +118,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _fields(column: str, value: Any, folder: Path) -> dict[str, Any]:
+def _fields(key: str, value: Any, folder: Path) -> dict[str, Any]:
     """What one cell sets. Paths start at the prompts file's folder."""
 
     def path(name: Any) -> Path:
@@ -122,34 +126,32 @@ def _fields(column: str, value: Any, folder: Path) -> dict[str, Any]:
             raise ValueError("must be a file's name")
         return folder / name.strip()
 
-    if column == "size":
+    if key == "size":
         sides = re.split("[xX*×]", str(value))
         if len(sides) > 2:
             raise ValueError("must be WIDTHxHEIGHT")
         return {"width": _side(sides[0]), "height": _side(sides[-1])}
-    if column in SEVERAL:
-        return {column: tuple(map(path, value if isinstance(value, list) else [value]))}
-    return {column: PARSERS.get(column, path)(value)}
+    if key in SEVERAL:
+        return {key: tuple(map(path, value if isinstance(value, list) else [value]))}
+    return {key: PARSERS.get(key, path)(value)}
 
 
 def _own_values(where: str, cells: Cells, flags: Flags, unapplied: dict[str, None]) -> dict[str, Any]:
     """A row's fields. The columns that this sampler doesn't take are added to `unapplied`."""
     cells = [(name, value) for name, value in cells if not (value is None or _is_nan(value))]
-    prompt = next((column for column in PROMPT_COLUMNS if any(name == column for name, _ in cells)), None)
+    prompt = next((key for key in PROMPT_COLUMNS if any(name == key for name, _ in cells)), None)
     if prompt is None:
         raise UserError(f"{where} has no prompt: give it one, under `prompt`")
     own: dict[str, Any] = {}
     for name, value in cells:
-        column = (
-            "prompt" if name == prompt else re.sub(r"^((control_)?image)s?_?\d*$", r"\1", SPELLINGS.get(name, name))
-        )
-        if column != "size" and not (column in Request._fields and hasattr(flags, column)):
+        key = "prompt" if name == prompt else re.sub(r"^((control_)?image)s?_?\d*$", r"\1", SPELLINGS.get(name, name))
+        if key != "size" and not (key in COLUMNS and hasattr(flags, key)):
             unapplied[name] = None
             continue
-        if value == "" and column not in ("prompt", "negative_prompt"):
+        if value == "" and key not in ("prompt", "negative_prompt"):
             continue
         try:
-            fields = _fields(column, value, Path(flags.prompts or "").parent)
+            fields = _fields(key, value, Path(flags.prompts or "").parent)
         except UserError as error:
             raise UserError(f"{where}: {error}") from error
         except (ValueError, argparse.ArgumentTypeError) as error:
@@ -161,6 +163,8 @@ def _own_values(where: str, cells: Cells, flags: Flags, unapplied: dict[str, Non
                 raise UserError(f"{where} gives its {field} twice: keep one")
     if "steps" in own and flags.fast and flags.solver == "multistep":
         own["steps"] = fast_steps(own["steps"])
+    elif "steps" in own and flags.fast and flags.forecast == fast_forecast(flags.steps):
+        own["forecast"] = fast_forecast(own["steps"])
     return own
 
 
@@ -174,7 +178,7 @@ def check_guidance(flags: Flags, requests: list[Request], is_guided: Callable[[f
     for steps, guidance in {(request.steps, request.guidance) for request in requests}:
         shortcuts.phases(steps, is_guided(guidance))
     unguided = [request for request in requests if not is_guided(request.guidance)]
-    if flags.guidance_interval and unguided:
+    if flags.guidance_interval and len(unguided) == len(requests):
         warn(f"--guidance-interval is not applied: {cause}")
     if any(request.negative_prompt for request in unguided):
         warn(f"--negative-prompt is not applied: {cause}")
@@ -202,6 +206,6 @@ def read_requests(flags: Flags) -> list[Request]:
         raise UserError(f"{flags.prompts} holds no prompts: write one on each line")
     if unapplied:
         names = ", ".join(repr(name[:40]) for name in list(unapplied)[:30])
-        taken = ", ".join(name for name in Request._fields if hasattr(flags, name))
+        taken = ", ".join(name for name in COLUMNS if hasattr(flags, name))
         warn(f"{flags.prompts}: not applied: {names}. A prompt can have its own {taken}")
     return requests

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -24,7 +23,7 @@ from ..models.vae import TILE_ABOVE
 from ..pixels import to_pil
 from ..runtime import ranks
 from ..runtime.compiling import can_compile, prepare_compiler
-from ..runtime.teams import check_team_size, form_teams, taking_turns
+from ..runtime.teams import Turn, check_team_size, form_teams, taking_turns
 from ..sampling.prompts import draw_noise, make_generators
 from ..sampling.shortcuts import Shortcuts
 from ..tensors import resize_and_crop
@@ -63,7 +62,7 @@ class SDXLPipeline(Components):
     ) -> None:
         """`stock` is a diffusers StableDiffusionXLPipeline, whose modules are moved and tuned in place."""
         self.stock = stock
-        self.turn = threading.RLock()  # which `from_pipe` shares, with the weights
+        self.turn = Turn()  # which `from_pipe` shares, with the weights
         options = options or Options()
         self.options = dataclasses.replace(options, compile=options.compile and can_compile(world.device))
         self.team = form_teams(self.options.ranks_per_picture or world.size)

@@ -59,8 +59,8 @@ class RunDefaults:
         # Whether the teacher's features go through `objective.with_contrast`.
         self.teacher_contrast: bool = record is None or record["teacher_contrast"]
         self.least_shift: float | None = record["least_shift"] if record else None
-        # What all of a LoRA's files and checkpoints have in common, once it has a checkpoint.
-        self.run_id: str | None = record.get("model", {}).get("run") if record else None
+        # What all of a LoRA's files and checkpoints have in common, until it is given other data.
+        self.run_id: str | None = record.get("model", {}).get("run") if record and not flags.new_data else None
 
     def local_start(self, spec: ModelSpec | None) -> bool:
         """Returns whether the run has its family's tuned first weights."""

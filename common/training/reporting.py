@@ -92,7 +92,7 @@ class MetricsFile:
         if self._working:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-            with atomic(path) as draft, open(draft, "wb") as kept, open(path, "rb") as earlier:
+            with atomic(path, follow=True) as draft, open(draft, "wb") as kept, open(path, "rb") as earlier:
                 for line in earlier:
                     if not _is_torn(line) and own_line(line, OWN_KEYS).get("step", 0) <= step:
                         kept.write(line.removesuffix(b"\n") + b"\n")

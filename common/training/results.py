@@ -7,10 +7,10 @@ from typing import Any
 from ..cli import Flags, model_name
 from ..console import log
 from ..errors import UserError
-from ..files import header_json, not_ours, read_json
-from ..models.lora import LORA_FILE, RECORD_KEY, lora_keys, save_lora
+from ..files import check_own_json, header_json, not_ours, read_json
+from ..models.lora import LOCAL_RECORD, LORA_FILE, RECORD_KEY, lora_keys, save_lora
 from ..models.save import MODEL_FILES, model_record, save_weights
-from ..models.stored import model_files
+from ..models.weights import Weights
 from ..runtime import fsdp, ranks
 from ..runtime.hashes import combine
 from .checkpoints import has_checkpoints
@@ -24,6 +24,7 @@ def check_out(flags: Flags) -> None:
     out = Path(flags.out)
     check_metrics_file(out / METRICS_FILE)
     model, lora = out / "model", out / LORA_FILE
+    check_own_json(out / LOCAL_RECORD, "base_digest")
     if model.is_file():
         raise not_ours(model)
     results = [lora] if flags.lora_rank else [path for path in model.glob("*") if re.fullmatch(MODEL_FILES, path.name)]
@@ -54,12 +55,12 @@ def describe_run(run: Run) -> dict[str, Any]:
 def is_saved(run: Run) -> bool:
     """Returns whether --out holds the model or the LoRA of the run's last step already."""
     out = Path(run.flags.out)
-    if run.flags.lora_rank:
-        record = header_json(out / LORA_FILE, RECORD_KEY)
-    else:
-        is_whole = (out / "model/config.json").exists() and model_files(out / "model")
-        record = read_json(out / "model/config.json") if is_whole else {}
-    return record.get("pipeline", {}).get("step") == run.flags.steps
+    try:
+        record = Weights(out / LORA_FILE if run.flags.lora_rank else out / "model").record
+    except UserError:  # it is missing or damaged, or does not know where its base is
+        return False
+    is_placed = record.get("base") == describe_model(run).get("base")
+    return is_placed and record.get("pipeline", {}).get("step") == run.flags.steps
 
 
 def save_model(run: Run) -> None:

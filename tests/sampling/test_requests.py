@@ -9,6 +9,7 @@ from PIL import Image
 import sample_dit
 import sample_sdxl
 from common.errors import UserError
+from common.sampling.prompts import settle_shortcuts
 from common.sampling.requests import Request, read_requests
 from tests.helpers import call, flags_of, picture
 
@@ -118,3 +119,10 @@ def test_a_row_draws_what_its_flags_would(joyai, sdxl, tmp_path):
         call(script, f"{job} {own} {tmp_path}/a.png --out {out}/flags")
         assert Image.open(out / "rows/00001.png").size == (16, 16)
         assert np.array_equal(Image.open(out / "rows/00003.png"), Image.open(out / "flags/00001.png"))
+
+
+def test_a_tsvs_open_quote_swallows_no_rows_and_fast_follows_each_rows_steps(tmp_path):
+    (tmp_path / "p.tsv").write_text('prompt\tsteps\n"half open\t6\ncat\t30\na disk of 12"\t\n')
+    flags = sample_dit.make_parser().parse(f"--model x --prompts {tmp_path}/p.tsv --steps 12 --fast".split())
+    found = [(each.prompt, each.forecast) for each in read_requests(settle_shortcuts(flags, keeps_solver=True))]
+    assert found == [('"half open', 0), ("cat", 0.6667), ('a disk of 12"', 0.3333)]

@@ -58,6 +58,28 @@ def test_multistep_is_no_worse_than_euler_on_a_model_that_has_memorised(steps):
     assert error(run(steps, "multistep"), converged) <= error(run(steps, "euler"), converged)
 
 
+@pytest.mark.parametrize("guidance", [1, 4, 7])
+@pytest.mark.parametrize("steps", [4, 5, 7, 8, 10, 15])
+def test_multistep_is_no_worse_than_euler_on_a_guided_mixture(steps, guidance):
+    """The exact flow to four Gaussians, of which a prompt picks one."""
+    means = 0.7 * torch.randn(4, 64, generator=seeded(), dtype=torch.float64)
+    noise = torch.randn(32, 4, 1, 4, 4, generator=seeded(1), dtype=torch.float64)
+    picked = torch.where(torch.arange(4) == torch.arange(32)[:, None] % 4, 0.0, -1e30)
+
+    def model(x, timestep, prior, _):
+        sigma = float(timestep[0]) / 1000
+        variance, away = (0.3 * (1 - sigma)) ** 2 + sigma**2, x.flatten(1)[:, None] - (1 - sigma) * means
+        chances = (prior - away.square().sum(-1) / 2 / variance).softmax(1)
+        return (chances[..., None] * (means + (1 - sigma) * 0.09 / variance * away)).sum(1).view_as(x)
+
+    def run(steps, solver):
+        job = (model, noise, picked, 0 * picked, steps, guidance)
+        return sample_with(dit_flow("clean", shift=3), *job, shortcuts=Shortcuts(solver))
+
+    converged = run(400, "euler")
+    assert error(run(steps, "multistep"), converged) <= error(run(steps, "euler"), converged)
+
+
 def test_a_third_of_the_evaluations_do_as_well_on_an_exact_flow():
     def run(steps, **shortcuts):
         calls = []

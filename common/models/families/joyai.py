@@ -32,7 +32,7 @@ OTHER_SCHEDULES = (
     *("use_dynamic_shifting", "shift_terminal", "invert_sigmas", "stochastic_sampling"),
     *("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"),
 )
-# All that Qwen3-VL's processor reads. Its folder may also hold weights, a .git and the user's own files.
+# What the published Qwen3-VL's processor needs. Its folder may also hold weights, a .git and the user's own files.
 PROCESSOR_FILES = (
     *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
