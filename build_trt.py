@@ -77,8 +77,8 @@ from torch import Tensor
 
 from common.cli import Flags
 from common.console import escape, log, warn
-from common.export.models import dit_export, unet_export, vae_export
 from common.export.onnx import Export, export_checked
+from common.export.onnx_models import dit_export, unet_export, vae_export
 from common.files import atomic, check_own_json, sweep, write_json
 from common.models.dit import DiT
 from common.models.load import open_model
@@ -87,12 +87,19 @@ from common.runtime import locks, ranks
 from common.runtime.devices import DTYPES, dtype_name, pick_device, pick_dtype
 from common.runtime.hashes import hash_files
 from common.sdxl.conditions import size_count
-from common.sdxl.files import load_sdxl
-from common.trt.builder import Builder
-from common.trt.engines import TYPES, OnnxEngine
+from common.sdxl.load import load_sdxl
+from common.trt.build import Builder, Reference, verify
+from common.trt.engine import (
+    FORMAT_VERSION,
+    TYPES,
+    OnnxEngine,
+    check_own_files,
+    onnx_path,
+    read_record,
+    record_path,
+    stale,
+)
 from common.trt.manifest import SUMMARY_FILE, Component, read_manifest, summarise
-from common.trt.records import FORMAT_VERSION, check_own_files, onnx_path, read_record, record_path, stale
-from common.trt.verify import Reference, verify
 
 
 def check_flags(flags: Flags) -> None:

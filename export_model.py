@@ -27,8 +27,7 @@ import torch
 from common.cli import Flags
 from common.console import log, warn
 from common.errors import UserError
-from common.export.cards import write_card
-from common.export.folders import Exported, write_parts, write_transformer
+from common.export.diffusers import Exported, write_card, write_parts, write_transformer
 from common.files import atomic_folder, sweep
 from common.models.load import load_text_encoder, open_model
 from common.runtime import locks, ranks

@@ -90,10 +90,6 @@ cli.check_flags_first(__name__, make_parser)
 
 from common.cli import Flags
 from common.console import log, warn
-from common.data.captions import CaptionRules
-from common.data.fields import EDIT_FIELDS
-from common.data.sources import SourceShard, find_sources, local_folders
-from common.data.table_index import index_table
 from common.errors import UserError, memory_advice, require
 from common.models import hub
 from common.models.load import open_model
@@ -101,12 +97,16 @@ from common.models.spec import ModelSpec
 from common.models.vae import VAE
 from common.prep.batches import read_batches, start_workers
 from common.prep.claims import Claims
-from common.prep.decoding import Decoder, make_buckets
-from common.prep.encoder import Encoder, encode_all, wanted_dtype
-from common.prep.ledger import Cache
+from common.prep.decode import SampleDecoder, make_buckets
+from common.prep.encode import LatentEncoder, encode_all, wanted_dtype
+from common.prep.resume import ShardFolder
 from common.runtime import ranks, slurm
 from common.runtime.devices import dtype_name
-from common.runtime.prefetch import prefetch
+from common.runtime.workers import prefetch
+from common.sources.captions import CaptionRules
+from common.sources.find import SourceShard, find_sources, local_folders
+from common.sources.table_match import index_table
+from common.sources.tables import EDIT_FIELDS
 
 
 def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, ModelSpec | None]:
@@ -142,13 +142,13 @@ def check_other_vae(flags: Flags, model: ModelSpec, vae: VAE) -> None:
         warn(f"--vae gives other latents than '{model.vae}': a fine-tune has to learn them anew")
 
 
-def make_decoder(flags: Flags, vae: VAE, rules: CaptionRules) -> Decoder:
+def make_decoder(flags: Flags, vae: VAE, rules: CaptionRules) -> SampleDecoder:
     align = vae.spatial * vae.patch
     if flags.buckets and flags.size % align:
         raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {flags.size}")
     shapes = make_buckets(flags.size, align) if flags.buckets else [(flags.size, flags.size)]
     red, green, blue = flags.background
-    return Decoder(
+    return SampleDecoder(
         shapes, flags.min_size, flags.exact_decode, (red, green, blue), flags.frames, flags.fps, flags.pad_clips, rules
     )
 
@@ -200,7 +200,7 @@ def caption_flags(flags: Flags) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def log_rate(encoder: Encoder, seconds: float) -> None:
+def log_rate(encoder: LatentEncoder, seconds: float) -> None:
     """All ranks call it."""
     encoded, kept = map(sum, zip(*ranks.gather((encoder.encoded, encoder.kept))))
     again = f", and kept the latents of {kept:,}" if kept else ""
@@ -235,16 +235,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         ranks.launch(flags.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
     ):
         ranks.announce(world.device, dtype_name(wanted_dtype(flags, world.device)))
-        rules = ranks.on_first(lambda: caption_rules(flags))
-        sources, wanted = ranks.on_first(lambda: choose_sources(flags, rules))
-        encoder = Encoder(flags, world.device)
+        rules = ranks.on_rank_zero(lambda: caption_rules(flags))
+        sources, wanted = ranks.on_rank_zero(lambda: choose_sources(flags, rules))
+        encoder = LatentEncoder(flags, world.device)
         flags = flags.replace(batch=encoder.batch)
         if model:
             check_other_vae(flags, model, encoder.vae)
         decoder = make_decoder(flags, encoder.vae, rules)
-        cache = Cache(Path(flags.out), describe(flags, encoder.vae), len(sources), flags.verify, caption_flags(flags))
-        pending = ranks.on_first(lambda: cache.pending(sources, wanted, encoder.vae.channels))
-        cache.beside_plain = ranks.on_first(lambda: cache.beside_plain)
+        cache = ShardFolder(
+            Path(flags.out), describe(flags, encoder.vae), len(sources), flags.verify, caption_flags(flags)
+        )
+        pending = ranks.on_rank_zero(lambda: cache.pending(sources, wanted, encoder.vae.channels))
+        cache.beside_plain = ranks.on_rank_zero(lambda: cache.beside_plain)
         if len(pending) < len(wanted):
             log(f"{len(wanted) - len(pending)} are done already")
 
@@ -260,7 +262,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             mine = claims.wait_for_others()
         ranks.barrier()
         seconds = time.perf_counter() - began
-        ranks.on_first(lambda: cache.summarise(wanted, len(sources), rules.table))
+        ranks.on_rank_zero(lambda: cache.summarise(wanted, len(sources), rules.table))
         log_rate(encoder, seconds)
 
 

@@ -65,15 +65,14 @@ from common.runtime.devices import dtype_name, pick_dtype
 from common.runtime.graphs import Graphed, default_capture
 from common.runtime.hashes import combine
 from common.runtime.teams import check_team_size, form_teams
-from common.sampling import redraw
+from common.sampling import img2img
 from common.sampling.batching import plan
-from common.sampling.jobs import Job, open_job
-from common.sampling.loading import load_pipeline
+from common.sampling.job import Job, open_job
+from common.sampling.load import load_pipeline
 from common.sampling.pipeline import DiTPipeline
-from common.sampling.prompts import settle_shortcuts
-from common.sampling.requests import Request, check_guidance, naming, read_requests
-from common.sampling.shortcuts import Shortcuts
-from common.trt.engines import Engine, engine_dtype, load_engine
+from common.sampling.prompts import Request, check_guidance, naming, read_requests
+from common.sampling.shortcuts import Shortcuts, resolve_shortcuts
+from common.trt.engine import Engine, engine_dtype, load_engine
 
 OVERRIDES = "vae vae_config t5 t5_len clip shift editing"  # of what the model records
 # The flags that shape every picture, which its metadata keeps.
@@ -89,7 +88,7 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, Model]:
     model = open_model(first.model, first.config, first.lora, **first.pick(OVERRIDES))
     parser.set_defaults(steps=model.spec.usual_steps, guidance=model.spec.usual_guidance)
     flags = parser.parse(argv).replace(lora=tuple(first.lora))  # an empty tuple is left out of the metadata
-    return settle_shortcuts(flags, keeps_solver=flags.solver == "euler"), model
+    return resolve_shortcuts(flags, keeps_solver=flags.solver == "euler"), model
 
 
 def is_sharded(flags: Flags) -> bool:
@@ -174,10 +173,10 @@ def check_job(flags: Flags, model: Model, job: Job) -> None:
     for request in job.requests:
         if request.mask:
             with naming(request):
-                redraw.check_mask(job.inputs.seen[request.mask], job.inputs.seen.get(request.init_image))
+                img2img.check_mask(job.inputs.seen[request.mask], job.inputs.seen.get(request.init_image))
         if request.init_image:
             with naming(request):
-                steps = redraw.steps_run(request.steps, redraw.choose_strength(request.strength, bool(request.mask)))
+                steps = img2img.steps_run(request.steps, img2img.choose_strength(request.strength, bool(request.mask)))
                 Shortcuts(guidance_interval=flags.guidance_interval).phases(steps, is_guided(request.guidance))
     starts = [request for request in job.requests if request.strength is not None]
     if starts and not any(request.init_image for request in starts):
@@ -197,7 +196,7 @@ def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
         warn(f"{unknown} prompts hold characters that the text encoder does not know")
 
 
-def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
+def resolve(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
     """Gives the job what only the model knows: each picture's size, and the notes that identify it."""
     seen = job.inputs.seen
     model, spec = pipeline.model, pipeline.settings
@@ -209,7 +208,7 @@ def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) ->
         pipeline.family.check_frames(frames)
         pipeline.vae.latent_shape(frames, 0, 0)  # refuses a frame count that this VAE can't take
         pipeline.reference_sizes(references, (frames, height, width))  # and an edit that the model can't
-        strength = redraw.choose_strength(request.strength, bool(request.mask)) if request.init_image else None
+        strength = img2img.choose_strength(request.strength, bool(request.mask)) if request.init_image else None
         return request._replace(frames=frames, height=height, width=width, strength=strength)
 
     def identify() -> str:
@@ -224,8 +223,8 @@ def settle(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) ->
     elif flags.fps:
         warn("--fps is not applied: it needs --frames above 1")
     solver = pipeline.scheduler.own_solver(Shortcuts(flags.solver, flags.forecast))
-    job.settle(
-        model_hash=ranks.on_first(identify),
+    job.resolve(
+        model_hash=ranks.on_rank_zero(identify),
         encoder_hash=combine([str(spec.vae_digest), pipeline.text_encoder.fingerprint()])[:16],
         model_step=spec.step,
         shift=spec.shift,
@@ -289,7 +288,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             pipeline = load(flags, model, world)
         drawn = [request for request in requests if not request.image]  # an edit's prompt is not cut
         check_prompts(pipeline, list({text for r in drawn for text in (r.prompt, r.negative_prompt or "")}))
-        settle(flags, pipeline, job, world)
+        resolve(flags, pipeline, job, world)
         if compiles:
             compile_blocks(pipeline, job)
         with memory_advice(cures_for_drawing(flags, world, job)):

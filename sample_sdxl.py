@@ -78,12 +78,12 @@ from common.runtime import ranks, slurm
 from common.runtime.compiling import can_compile
 from common.runtime.devices import dtype_name, pick_dtype
 from common.runtime.hashes import combine
-from common.sampling import redraw
-from common.sampling.inputs import check_own_size
-from common.sampling.jobs import Job, open_job
-from common.sampling.prompts import settle_shortcuts
-from common.sampling.requests import Request, check_guidance, naming, read_requests
+from common.sampling import img2img
+from common.sampling.img2img import check_own_size
+from common.sampling.job import Job, open_job
+from common.sampling.prompts import Request, check_guidance, naming, read_requests
 from common.sampling.rounds import group_by, plan_rounds
+from common.sampling.shortcuts import resolve_shortcuts
 from common.sdxl import schedules
 from common.sdxl.call import Call, default_strength
 from common.sdxl.pipeline import SDXLPipeline
@@ -109,7 +109,7 @@ def whole_numbers(flags: Flags, name: str, separator: str, count: int | None = N
     return [int(word) for word in words]
 
 
-def settle_flags(flags: Flags) -> Flags:
+def resolve_flags(flags: Flags) -> Flags:
     timesteps = whole_numbers(flags, "timesteps", ",")
     if timesteps and flags.steps not in (STEPS, len(timesteps)):
         warn("--steps is not applied: --timesteps gives the steps")
@@ -117,10 +117,10 @@ def settle_flags(flags: Flags) -> Flags:
         warn("--refine-at is not applied: it needs --refiner")
     flags = flags.replace(steps=len(timesteps)) if timesteps else flags
     chosen = flags.scheduler or flags.karras or flags.spacing or timesteps or flags.solver == "euler"
-    return settle_shortcuts(flags, keeps_solver=bool(chosen))
+    return resolve_shortcuts(flags, keeps_solver=bool(chosen))
 
 
-def settle_request(flags: Flags, request: Request, job: Job) -> Request:
+def resolve_request(flags: Flags, request: Request, job: Job) -> Request:
     """With its strength and, where it has no size, that of its --init-image or first --control-image."""
     seen = job.inputs.seen
     if (request.height or 0) % 8 or (request.width or 0) % 8:
@@ -131,7 +131,7 @@ def settle_request(flags: Flags, request: Request, job: Job) -> Request:
         counts = f"{len(request.control_image)} for {len(flags.controlnet)}"
         raise UserError(f"give a --control-image for each --controlnet, not {counts}")
     if request.mask:
-        redraw.check_mask(seen[request.mask], seen.get(request.init_image))
+        img2img.check_mask(seen[request.mask], seen.get(request.init_image))
     if request.strength is None:
         request = request._replace(strength=default_strength(bool(request.mask)))
     followed = request.init_image or next(iter(request.control_image), None)
@@ -159,7 +159,7 @@ def load(flags: Flags) -> Iterator[list[SDXLPipeline]]:
         yield pipes
 
 
-def settle_job(flags: Flags, pipes: list[SDXLPipeline], job: Job) -> None:
+def resolve_job(flags: Flags, pipes: list[SDXLPipeline], job: Job) -> None:
     """Gives the job what only the model knows: its own size, and the notes that identify it."""
     pipe = pipes[0]
     job.requests = [r._replace(height=r.height or pipe.native, width=r.width or pipe.native) for r in job.requests]
@@ -171,7 +171,7 @@ def settle_job(flags: Flags, pipes: list[SDXLPipeline], job: Job) -> None:
     bands = pipe.bands(pipe.is_guided(least_guidance) and not flags.guidance_interval)
     if flags.compress_kv and bands == 1:
         warn("--compress-kv is not applied: these ranks make no bands")
-    job.settle(
+    job.resolve(
         model_hash=combine(digest for each in pipes for digest in each.hashes.values())[:16],
         dtype=dtype_name(pipe.dtype),
         runtime=flags.runtime if flags.engine else None,
@@ -238,7 +238,7 @@ def draw(flags: Flags, pipes: list[SDXLPipeline], job: Job, world: ranks.World) 
             latents = refiner(**for_refiner(call, latents), on_step=on_step).latents
         pixels = pipe.decode(latents)
         if call["mask_image"]:
-            pixels = redraw.paste(pixels[:, :, None], call["image"], call["mask_image"])[:, :, 0]
+            pixels = img2img.paste(pixels[:, :, None], call["image"], call["mask_image"])[:, :, 0]
         return [to_pil(picture) for picture in pixels]
 
     kinds = group_by(job.missing, kind_of)
@@ -267,7 +267,7 @@ def memory_cures(flags: Flags) -> dict[str, bool]:
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    flags = settle_flags(make_parser().parse(argv))
+    flags = resolve_flags(make_parser().parse(argv))
     requests = read_requests(flags)
     check_guidance(flags, requests, lambda scale: scale > 1, "it needs a --guidance above 1")
     if flags.strength is not None and not (flags.two_pass or any(request.init_image for request in requests)):
@@ -279,9 +279,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         flags = flags.replace(compile=flags.compile and can_compile(world.device))
         for i, request in enumerate(requests):
             with naming(request):
-                job.requests[i] = settle_request(flags, request, job)
+                job.requests[i] = resolve_request(flags, request, job)
         with memory_advice(memory_cures(flags)), load(flags) as pipes:
-            settle_job(flags, pipes, job)
+            resolve_job(flags, pipes, job)
             draw(flags, pipes, job, world)
 
 

@@ -253,11 +253,11 @@ def fit(run: Run, signals: list[int]) -> bool:
         if told_to_stop(signals):
             return False
         fps = run.flow.spec.fps or DEFAULT_FPS
-        reporter = ranks.together(lambda: Reporter(Path(flags.out) / "previews", flags.tracker, fps))
+        reporter = ranks.all_or_raise(lambda: Reporter(Path(flags.out) / "previews", flags.tracker, fps))
         with contextlib.closing(reporter), memory_advice(cures_for_steps(run) | cures_for_weights(flags, run.world)):
             if not train(run, checkpoints, start, reporter, signals):
                 return False
-    if start < flags.steps or not ranks.on_first(lambda: is_saved(run)):
+    if start < flags.steps or not ranks.on_rank_zero(lambda: is_saved(run)):
         save_model(run)
     return True
 
@@ -272,7 +272,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return
         with ranks.launch(flags.device) as world, locks.alone_in(Path(flags.out), "training", signals):
             ranks.announce(world.device, dtype_name(pick_dtype(flags.dtype, world.device)))
-            ranks.on_first(lambda: check_out(flags))
+            ranks.on_rank_zero(lambda: check_out(flags))
             with memory_advice(cures_for_weights(flags, world)):
                 run = None if told_to_stop(signals) else set_up(flags, world, flow_loss)
             finished = run is not None and fit(run, signals)

@@ -26,8 +26,8 @@ from common.models.text import Condition
 from common.pixels import contact_sheet, psnr, save_png, to_pil
 from common.sampling import DiTPipeline, load_pipeline
 from common.sampling.flow import Prompts
-from common.sampling.prompts import draw_noise, make_generators
 from common.sampling.shortcuts import Shortcuts
+from common.sampling.solvers import draw_noise, make_generators
 from testbed.flows import as_denoiser, dit_flow
 from testbed.peer import as_diffusers, cache_dit_dbcache
 

@@ -19,7 +19,7 @@ from common.models.vae_parallel import decoding_in_bands
 from common.runtime import ranks
 from common.runtime.teams import Team, form_teams
 from common.sampling.flow import Denoiser, Prompts
-from common.trt.engines import relative_error
+from common.trt.engine import relative_error
 from testbed.flows import as_denoiser, dit_flow
 from testbed.local_ranks import run_ranks
 from testbed.peer import as_diffusers, cache_dit_ulysses

@@ -23,7 +23,7 @@ from common.runtime.devices import pick_device
 from common.runtime.graphs import Graphed, default_capture
 from common.sampling.flow import Prompts
 from common.sampling.shortcuts import Shortcuts
-from common.trt.engines import relative_error
+from common.trt.engine import relative_error
 from testbed.dit_counts import count
 from testbed.flows import as_denoiser, dit_flow
 from testbed.peer import as_diffusers

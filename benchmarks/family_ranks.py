@@ -15,7 +15,7 @@ from benchmarks.timing import race, show
 from common.runtime import ranks
 from common.runtime.teams import Team, form_teams
 from common.sampling import load_pipeline
-from common.trt.engines import relative_error
+from common.trt.engine import relative_error
 from testbed import family_models
 from testbed.local_ranks import run_ranks
 from testbed.peer import cache_dit_pipeline

@@ -27,13 +27,13 @@ from common.runtime import ranks
 from common.runtime.devices import pick_dtype
 from common.runtime.graphs import Graphed, default_capture
 from common.sampling import load_pipeline
-from common.sampling.prompts import draw_noise, make_generators
+from common.sampling.solvers import draw_noise, make_generators
 from common.training.lora import DEFAULT_TARGETS
 from common.training.reporting import peak_memory_gib
 from common.training.results import save_model
 from common.training.run import Feed
 from common.training.setup import set_up
-from common.trt.engines import relative_error
+from common.trt.engine import relative_error
 from testbed import family_models
 
 PROMPT = "a photo of a red cat"

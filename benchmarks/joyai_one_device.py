@@ -15,9 +15,9 @@ from PIL import Image
 from benchmarks.timing import Turn, race, show
 from common.runtime.devices import pick_device
 from common.runtime.graphs import Graphed, default_capture
-from common.sampling.prompts import draw_noise, make_generators
+from common.sampling.solvers import draw_noise, make_generators
 from common.training.reporting import peak_memory_gib
-from common.trt.engines import relative_error
+from common.trt.engine import relative_error
 from testbed import joyai_models
 
 GPU = torch.cuda.is_available()

@@ -19,21 +19,21 @@ import psutil
 import torch
 
 from benchmarks.timing import show
-from common.data.captions import CaptionRules
 from common.data.dataset import Dataset
 from common.data.index import open_shards
 from common.data.order import Order
 from common.data.shard_writer import ShardWriter
-from common.data.sources import find_sources
 from common.defaults import PRESETS
 from common.models.dit import DiT, DiTConfig
 from common.models.families.dit import DIT
 from common.models.load import load_dit
 from common.models.save import save_weights
 from common.models.spec import ModelSpec
-from common.prep.decoding import make_buckets
+from common.prep.decode import make_buckets
 from common.runtime import fsdp, ranks
 from common.sdxl.pipeline import SDXLPipeline
+from common.sources.captions import CaptionRules
+from common.sources.find import find_sources
 from testbed import models
 from testbed.local_ranks import run_ranks
 

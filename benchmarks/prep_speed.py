@@ -32,13 +32,12 @@ from PIL import Image
 
 import prep_latents
 from benchmarks.timing import Turn, race, show
-from common.data.sources import find_sources
 from common.pixels import psnr, to_float
-from common.prep.batches import Batch
-from common.prep.decoding import Decoder
-from common.prep.ledger import Cache
-from common.runtime.prefetch import prefetch
-from common.runtime.workers import Workers
+from common.prep.batches import PixelBatch
+from common.prep.decode import SampleDecoder
+from common.prep.resume import ShardFolder
+from common.runtime.workers import Workers, prefetch
+from common.sources.find import find_sources
 from testbed import models
 from testbed.local_ranks import run_ranks
 
@@ -128,10 +127,10 @@ def usual_method(tar: Path) -> Iterator[np.ndarray]:
         yield from pool.map(decode, [data for name, data in members.items() if name.endswith(".jpg")])
 
 
-def batches(args: Any, workers: Workers, device: str = "cpu") -> Iterator[Batch]:
+def batches(args: Any, workers: Workers, device: str = "cpu") -> Iterator[PixelBatch]:
     rules = prep_latents.caption_rules(args)
     sources = dict(enumerate(find_sources(args.src, Path(args.out), args.shard_size, rules)))
-    decoder = Decoder([(256, 256)], exact=args.exact_decode, frames=args.frames, rules=rules)
+    decoder = SampleDecoder([(256, 256)], exact=args.exact_decode, frames=args.frames, rules=rules)
     return prefetch(prep_latents.read_batches(args, sources, decoder, torch.device(device), workers), 1)
 
 
@@ -220,7 +219,7 @@ def measure_gpu(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
         flags += f" --clip none --out {folder}/out"
         args, _ = prep_latents.parse_flags(flags.split())
         workers = prep_latents.start_workers(args)
-        encoder = prep_latents.Encoder(args, torch.device("cuda:0"))
+        encoder = prep_latents.LatentEncoder(args, torch.device("cuda:0"))
         x = torch.randn(128, 3, 256, 256, device="cuda", dtype=torch.float16)
 
         def bare() -> None:
@@ -229,7 +228,7 @@ def measure_gpu(turn: Turn = contextlib.nullcontext) -> dict[str, Any]:
 
         def job() -> None:
             prep_latents.encode_all(
-                batches(args, workers, "cuda:0"), encoder, Cache(folder / "out", {}, 3, False, {}), 3
+                batches(args, workers, "cuda:0"), encoder, ShardFolder(folder / "out", {}, 3, False, {}), 3
             )
 
         with turn(), contextlib.closing(workers):

@@ -20,7 +20,7 @@ from common.runtime import ranks
 from common.runtime.devices import pick_device
 from common.sdxl.denoiser import Options
 from common.sdxl.pipeline import SDXLPipeline
-from common.trt.engines import relative_error
+from common.trt.engine import relative_error
 from testbed import models
 
 GPU = torch.cuda.is_available()

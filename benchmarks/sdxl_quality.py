@@ -20,7 +20,7 @@ from common.pixels import contact_sheet, psnr, save_png, to_float
 from common.runtime import ranks
 from common.runtime.devices import pick_dtype
 from common.sdxl.denoiser import Options
-from common.sdxl.files import load_sdxl
+from common.sdxl.load import load_sdxl
 from common.sdxl.pipeline import SDXLPipeline
 from testbed.local_ranks import run_ranks
 from testbed.peer import distrifuser

@@ -13,7 +13,7 @@ from benchmarks.timing import race, show
 from common.runtime import ranks
 from common.sdxl.denoiser import Options
 from common.sdxl.pipeline import SDXLPipeline
-from common.trt.engines import relative_error
+from common.trt.engine import relative_error
 from testbed import models
 from testbed.local_ranks import run_ranks
 from testbed.peer import distrifuser

@@ -14,7 +14,7 @@ from benchmarks.fashion import CLASSES
 from benchmarks.timing import race
 from common.runtime import ranks
 from common.sdxl.denoiser import Options
-from common.sdxl.files import load_sdxl
+from common.sdxl.load import load_sdxl
 from common.sdxl.pipeline import SDXLPipeline
 from common.sdxl.schedules import MULTISTEP, choose_scheduler
 from testbed.local_ranks import run_ranks

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from common.runtime import ranks
 from common.sdxl.bands import Bands, split_rows
-from common.sdxl.denoiser import Denoiser, Options
+from common.sdxl.denoiser import BandDenoiser, Options
 from common.sdxl.layers import Layers, decode
 from testbed import models
 from testbed.counting import FusedAttention, Memory, Traffic
@@ -32,7 +32,7 @@ def count(
             if linfusion:
                 models.add_linfusion(unet)
             half = dist.new_group(list(range(bands)))
-            denoiser = Denoiser(unet, (side, side), True, world, half, how, None)
+            denoiser = BandDenoiser(unet, (side, side), True, world, half, how, None)
             condition = denoiser.condition(
                 torch.empty(2, 77, 2048).half(), torch.empty(2, 1280).half(), torch.empty(2, 6)
             )

@@ -32,7 +32,6 @@ from safetensors.torch import load_file, save_file
 import build_trt
 import prep_latents
 import train_dit
-from common.data.members import Member, Skip, walk
 from common.errors import UserError
 from common.models.dit import key_bias
 from common.models.dit_block import Block
@@ -43,7 +42,8 @@ from common.models.text import Condition
 from common.runtime import ranks
 from common.runtime.graphs import Graphed
 from common.sampling.flow import Prompts
-from common.trt.engines import relative_error
+from common.sources.members import Member, Skip, walk
+from common.trt.engine import relative_error
 from testbed.local_ranks import start_ranks
 from testbed.models import WORDS
 

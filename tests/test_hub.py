@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 
 import sample_dit
 import sample_sdxl
-from common.data.hub_files import list_hub
 from common.errors import UserError
+from common.sources.hub import list_hub
 from testbed.forked_commands import forked_commands
 from tests.helpers import (
     call,

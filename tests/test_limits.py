@@ -19,7 +19,7 @@ import build_trt
 import sample_dit
 import sample_sdxl
 from common import cli
-from common.data.patterns import count_names
+from common.sources.patterns import count_names
 from tests.helpers import (
     MICRO,
     PNG,

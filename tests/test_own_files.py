@@ -15,9 +15,9 @@ import prep_latents
 import sample_dit
 import sample_sdxl
 import train_dit
-from common.export import folders
+from common.export import diffusers
 from common.runtime import locks
-from common.sampling.loading import load_pipeline
+from common.sampling.load import load_pipeline
 from testbed.local_ranks import run_ranks
 from tests.helpers import (
     MICRO,
@@ -139,7 +139,7 @@ def test_an_export_notices_a_model_that_is_saved_meanwhile(latents, tmp_path, ca
 
     def after_training_on(*args):
         train(latents, tmp_path / "run", "--steps 3")
-        folders.write_transformer(*args)
+        diffusers.write_transformer(*args)
 
     monkeypatch.setattr(export_model, "write_transformer", after_training_on)
     said = refusal(capsys, call, export_model, f"--model {tmp_path}/run --out {tmp_path}/out")

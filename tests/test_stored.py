@@ -15,7 +15,7 @@ import train_dit
 from common.data.dataset import Dataset
 from common.models.load import open_model
 from common.models.weights import Weights
-from common.trt.engines import Engine
+from common.trt.engine import Engine
 from tests.helpers import ROOT, call, metric, picture, pngs, refusal, spec_of, train
 
 V1 = ROOT / "tests/stored/v1"

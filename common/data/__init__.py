@@ -1,1 +1,1 @@
-"""Users' files as captioned samples, and latent shards as a training set."""
+"""What training reads: latent shards, and the order of their samples."""

@@ -1,7 +1,11 @@
-"""A run's index of its shards. The ranks share the reading of the headers, and a restart reads one file."""
+"""Opening a folder's shards for a run, and refusing one that is incomplete or was misread.
+
+The ranks share the reading of the headers, and keep an index from which a restart reads one file.
+"""
 
 import contextlib
 import gzip
+import itertools
 import json
 import re
 import zlib
@@ -12,16 +16,55 @@ from typing import Any
 from ..console import log
 from ..errors import UserError
 from ..files import atomic, read_json
+from ..pixels import SHEET_NAMES
 from ..runtime import ranks
 from ..runtime.hashes import hash_tensors
-from .members import ROW_USED_TWICE
-from .misread import why_misread
-from .mix import SHARDS
 from .open_files import allow_open_files, readers, stamp
-from .shards import REMAKE, Shard, check_shapes, is_sound, read_contents
+from .shards import (
+    CAPTION_RULES,
+    FROM_TEMPLATE,
+    REMAKE,
+    ROW_USED_TWICE,
+    SHARDS,
+    Shard,
+    check_shapes,
+    is_sound,
+    read_contents,
+    read_texts,
+    report_path,
+)
+
+GARBLED = re.compile("[\x80-\xff]{3}")  # as Cyrillic or Chinese is, if it is read as cp1252
 
 HEADERS = "headers-3.json.gz"  # only a cache: another layout takes another name
 Contents = dict[str, Any]
+
+
+def why_misread(path: Path, meta: dict[str, Any]) -> str | None:
+    """Returns the reason to doubt a shard, from its report and, where that is too old to tell, its captions."""
+    if "index" not in meta or meta["caption_rules"] >= CAPTION_RULES:
+        return None
+    report: dict[str, Any] = {}
+    with contextlib.suppress(FileNotFoundError, UserError):
+        report = read_json(report_path(path.parent, meta["index"]))
+    notes = report.get("notes", {})
+    if "not UTF-8" in notes:
+        return "has captions that were not UTF-8, and were guessed to be cp1252"
+    if "UTF-8 despite --encoding" in notes:
+        return "has captions that were read as UTF-8 despite --encoding"
+    if any(SHEET_NAMES.fullmatch(Path(name).name) for name in notes.get(FROM_TEMPLATE, ())):
+        return "took a contact sheet for a picture"
+    if any("quote" in str(skip[2:]) for skip in report.get("skipped", ())):
+        return "has captions from a table whose quotes were misread"
+    if report and report.get("reading") is None:  # the first releases noted none of that
+        if meta["settings"].get("frames", 1) > 1:
+            return "has clips, which it read differently"
+        if meta["settings"].get("caption_field"):
+            return "may have captions from text files in place of --caption-field"
+    if report.get("reading") is None or "captions" in report["reading"]:  # nor did any release note it of --captions
+        captions = itertools.chain.from_iterable(read_texts(path, "captions").values())
+        return "has captions that look garbled" if any(map(GARBLED.search, captions)) else None
+    return None
 
 
 def list_shards(folder: Path) -> list[Path]:
@@ -119,14 +162,14 @@ def _check_whole(folder: Path, known: dict[str, Any]) -> None:
 def open_shards(folder: Path, index: Path, beside: int = 0, as_is: bool = False) -> list[Shard]:
     """All shards of `folder`, each with checksums. All ranks call it. beside: the shards that are open already."""
     rank, size = ranks.position()
-    known: dict[str, Any] = ranks.on_first(lambda: _survey(folder, index))
+    known: dict[str, Any] = ranks.on_rank_zero(lambda: _survey(folder, index))
     unread = [folder / name for name, contents in known.items() if contents is None]
     if unread:
-        for part in ranks.gather(ranks.together(lambda: _read_headers(unread[rank::size], index))):
+        for part in ranks.gather(ranks.all_or_raise(lambda: _read_headers(unread[rank::size], index))):
             known |= part
-        ranks.on_first(lambda: _write(index, known))
+        ranks.on_rank_zero(lambda: _write(index, known))
     if not as_is:
-        ranks.on_first(lambda: _check_whole(folder, known))
+        ranks.on_rank_zero(lambda: _check_whole(folder, known))
     allow_open_files(2 * (len(known) + beside) + 256)  # a shard, and perhaps its checksums
     shards = []
     for name, contents in known.items():

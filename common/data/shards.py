@@ -3,6 +3,7 @@
 import collections
 import errno
 import math
+import re
 import struct
 import zipfile
 import zlib
@@ -19,12 +20,28 @@ from ..models.migrations import upgrade_shard_meta
 from .open_files import KeptFile, OpenFile, stamp
 
 FORMAT_VERSION = 2
+SHARDS = "[!.]*.npz"
+CAPTION_RULES = 2  # in a shard's meta. Earlier ones guessed encodings, and misread some tables.
+FROM_TEMPLATE, ROW_USED_TWICE = "from the template", "row used twice"  # notes of prep's that training looks for
 REQUIRED = ("latents", "t5_ids", "t5_mask")
 # What training reads by rows, in the order of a shard's checksums.
 CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", "repeats", "reference_latents", "references")
 MAY_BE_COMPRESSED = ("captions", "keys")
 REMAKE = "run prep_latents.py again with --verify if that made it, or else restore it"
 SCAN_BYTES = 1 << 24
+
+
+def shard_path(out: Path, index: int) -> Path:
+    return out / f"shard_{index:04d}.npz"
+
+
+def report_path(out: Path, index: int) -> Path:
+    return out / "reports" / f"shard_{index:04d}.json"
+
+
+def shard_number(path: Path) -> int | None:
+    match = re.fullmatch(r"shard_([0-9]{4,7})", path.stem)
+    return int(match[1]) if match else None
 
 
 class DamagedShard(UserError):

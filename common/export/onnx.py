@@ -19,9 +19,8 @@ from ..console import log
 from ..errors import UserError, one_line, require
 from ..files import atomic_folder
 from ..runtime.devices import dtype_name
-from ..trt.engines import TOLERANCE, OnnxEngine, relative_error
+from ..trt.engine import FORMAT_VERSION, TOLERANCE, OnnxEngine, record_path, relative_error
 from ..trt.ranges import POINTS, Span, describe_interface, read_graph
-from ..trt.records import FORMAT_VERSION, record_path
 
 ONE_FILE_BYTES = 3 << 29  # of weights. Protobuf's limit is 2 GB.
 INLINE_BYTES = 1 << 14  # ONNX Runtime can't infer shapes from another file, and a Split's sizes grow with the layers

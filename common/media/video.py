@@ -1,4 +1,4 @@
-"""Videos, through PyAV, and animated pictures, as frames at their own rate or at another."""
+"""Decoding videos, through PyAV, and animated images into frames as a player shows them, at any rate."""
 
 import contextlib
 import itertools
@@ -7,12 +7,26 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, Protocol
 
+import numpy as np
 from PIL import Image, ImageSequence
 
 from ..errors import require
-from .frames import UNTAGGED, Screen
-from .metadata import SIDEWAYS, orientation, upright
-from .pictures import MAX_PIXELS, WHITE, Colour, Unusable, flatten
+from . import colour
+from .images import MAX_PIXELS, SIDEWAYS, WHITE, Colour, Unusable, flatten, orientation, upright
+
+# The signs of a display matrix's first two rows and columns -> the EXIF orientation that does the same.
+ORIENTATIONS = {
+    (1, 0, 0, 1): 1,
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+UNCONVERTIBLE = {8: "YCgCo", 10: "BT.2020 constant luminance", 14: "ICtCp"}  # matrices that FFmpeg refuses
+UNTAGGED = (2, 3)  # H.273's unspecified and reserved matrices
 
 SUFFIXES = {"mp4", "m4v", "mov", "mkv", "webm", "avi", "3gp", "flv", "wmv", "ogv"}
 SUFFIXES |= {"ts", "mts", "m2ts", "mpg", "mpeg", "vob"}
@@ -24,6 +38,76 @@ MAX_PAUSE_SECONDS = 3600  # in all, over the frames that stand for more than a s
 STREAMS = ("mpegts", "mpeg")  # they store no length, and may be several recordings end to end
 JOIN_SECONDS = 10  # in those, a longer jump is a join
 ROUNDING_SECONDS = 0.002  # of timestamps, which containers store in as little as 1/600 s
+
+
+def _matrix(frame: Any) -> str | None:
+    """None for the frame's own. Players take untagged HD for BT.709, and FFmpeg takes all for BT.601."""
+    if frame.colorspace in UNCONVERTIBLE:
+        raise Unusable("unsupported colours", UNCONVERTIBLE[frame.colorspace])
+    if frame.colorspace not in UNTAGGED:
+        return None
+    if frame.color_primaries == colour.BT2020:
+        return "BT2020"
+    return "ITU709" if frame.width >= 1280 or frame.height > 576 else "ITU601"
+
+
+def _has_alpha(frame: Any) -> bool:
+    return frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+
+
+class Screen:
+    """Shows the frames of one video, of which `first` is the first."""
+
+    def __init__(self, first: Any, pixel_aspect: float, background: Colour) -> None:
+        self._pixel_aspect = pixel_aspect
+        self._background = background
+        self._scaler = require("av").video.reformatter.VideoReformatter()
+        stored = first.side_data.get("DISPLAYMATRIX")
+        matrix = np.frombuffer(bytes(stored), np.int32)[[0, 1, 3, 4]] if stored else np.array([1, 0, 0, 1])
+        signs = tuple(np.sign(matrix).tolist())
+        self._orientation = ORIENTATIONS.get(signs, 1)
+        self._tilt = 0 if signs in ORIENTATIONS else first.rotation  # by an angle that is no right one
+
+    def _stored_size(self, frame: Any) -> tuple[int, int]:
+        return frame.height, max(round(frame.width * self._pixel_aspect), 1)
+
+    def _turned(self, size: tuple[int, int]) -> tuple[int, int]:
+        return size[::-1] if self._orientation in SIDEWAYS else size
+
+    def size(self, frame: Any) -> tuple[int, int]:
+        """(height, width), as shown."""
+        return self._turned(self._stored_size(frame))
+
+    def _reduced_size(self, frame: Any, cover: tuple[int, int] | None) -> tuple[int, int]:
+        size = self._stored_size(frame)
+        if not cover or self._tilt or _has_alpha(frame):  # scaling would mix in the colours under the alpha
+            return size
+        target = self._turned(cover)
+        scale = max(wanted / side for wanted, side in zip(target, size))
+        if scale >= 1:
+            return size
+        # An even margin, so that the crop takes whole pixels from the centre.
+        height, width = (
+            wanted + 2 * math.floor((side * scale - wanted) / 2 + 0.5) for wanted, side in zip(target, size)
+        )
+        return height, width
+
+    def show(self, frame: Any, cover: tuple[int, int] | None = None) -> Image.Image:
+        """cover: a (height, width) down to which the frame may be scaled before all else, which is far cheaper."""
+        height, width = self._reduced_size(frame, cover)
+        wide = colour.needs_conversion(frame.color_trc, frame.color_primaries)
+        alpha = _has_alpha(frame)
+        layout = ("rgba64le" if alpha else "rgb48le") if wide else ("rgba" if alpha else "rgb24")
+        flags = require("av").video.reformatter.Interpolation
+        method = flags.BICUBIC | flags.FULL_CHR_H_INT | flags.ACCURATE_RND
+        scaled = self._scaler.reformat(frame, width, height, layout, _matrix(frame), interpolation=method, threads=1)
+        pixels = scaled.to_ndarray()
+        rgb = colour.to_srgb(pixels[..., :3], frame.color_trc, frame.color_primaries) if wide else pixels[..., :3]
+        image = Image.fromarray(rgb)
+        if alpha:
+            opacity = Image.fromarray((pixels[..., 3] >> 8 * wide).astype(np.uint8))
+            image = Image.composite(image, Image.new("RGB", image.size, self._background), opacity)
+        return image.rotate(self._tilt, expand=True) if self._tilt else upright(image, self._orientation)
 
 
 class Timed(NamedTuple):

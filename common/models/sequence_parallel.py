@@ -64,13 +64,13 @@ def _gather_keys(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Ten
     return _attention(q, k, v, bias).transpose(1, 2).flatten(2)
 
 
-def _trade_heads(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Tensor:
+def _exchange_heads(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Tensor:
     """A rank takes all tokens of some heads, and hands the results back (Ulysses, arXiv 2309.14509)."""
     by_heads = _tokens_first(streams).unflatten(3, (team.size, -1)).movedim(3, 0)  # (ranks, n, B, 3, h, d)
-    q, k, v = team.trade(by_heads).flatten(0, 1).permute(2, 1, 3, 0, 4)  # each (B, h, ranks * n, d)
+    q, k, v = team.all_to_all(by_heads).flatten(0, 1).permute(2, 1, 3, 0, 4)  # each (B, h, ranks * n, d)
     attended = _attention(q, k, v, bias)
     by_tokens = attended.permute(2, 0, 1, 3).unflatten(0, (team.size, -1))  # (ranks, n, B, h, d)
-    return team.trade(by_tokens).permute(2, 1, 0, 3, 4).flatten(2)
+    return team.all_to_all(by_tokens).permute(2, 1, 0, 3, 4).flatten(2)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Share:
     def attend(self, streams: Sequence[QKV], bias: Tensor | None) -> Tensor:
         """Returns this rank's (B, n, D). An all-to-all moves 2 / ranks of a gather's bytes, in two collectives."""
         trade = self.team.size > 2 and streams[0].q.shape[2] % self.team.size == 0
-        return (_trade_heads if trade else _gather_keys)(self.team, streams, bias)
+        return (_exchange_heads if trade else _gather_keys)(self.team, streams, bias)
 
     @contextlib.contextmanager
     def attending(self, layers: nn.Module, *streams: Stream) -> Iterator[None]:

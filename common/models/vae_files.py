@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from ..console import log, warn
+from ..console import log, relayed, warn
 from ..errors import UserError, loading
 from ..files import read_json
 from . import hub
-from .notices import relayed
 from .tokens import ORIGINAL_ENCODER
 
 CLASSES = (

@@ -11,30 +11,29 @@ import torch
 from torch import Tensor
 
 from ..cli import Flags
-from ..data.captions import CaptionRules
-from ..data.history import report_path, shard_path
-from ..data.lister import Listing
-from ..data.members import Skip
-from ..data.sources import SourceShard
+from ..data.shards import report_path, shard_path
 from ..errors import UserError
 from ..runtime import ranks
-from ..runtime.prefetch import prefetch
-from ..runtime.workers import Workers
+from ..runtime.workers import Workers, prefetch
+from ..sources.captions import CaptionRules
+from ..sources.find import SourceShard
+from ..sources.listing import Listing
+from ..sources.members import Skip
 from .claims import scratch_folder
-from .decoding import Decoder, Facts, Item, decode_all
-from .earlier import EarlierShard
+from .decode import Facts, Item, SampleDecoder, decode_all
+from .previous_shard import PreviousShard
 from .report import Report, read_report
 
 
 @dataclass
-class Batch:
+class PixelBatch:
     index: int  # of the source shard
     report: Report
     room: Tensor  # uint8 (B, T, H, W, 3)
     keys: list[str] = field(default_factory=list)  # a batch with none closes its shard
     captions: list[str] = field(default_factory=list)
     facts: list[Facts] = field(default_factory=list)
-    earlier: EarlierShard | None = None
+    earlier: PreviousShard | None = None
     kept: int = 0  # how many of the items `earlier` has
 
     @property
@@ -90,12 +89,12 @@ def _begin_report(source: SourceShard, listing: Listing, rules: CaptionRules) ->
     return report
 
 
-def _open_earlier(out: Path, index: int) -> EarlierShard:
+def _open_previous(out: Path, index: int) -> PreviousShard:
     report = read_report(report_path(out, index))
-    return EarlierShard(shard_path(out, index), report.skipped if report else [])
+    return PreviousShard(shard_path(out, index), report.skipped if report else [])
 
 
-def _shape(item: Item, decoder: Decoder) -> tuple[int, ...]:
+def _shape(item: Item, decoder: SampleDecoder) -> tuple[int, ...]:
     """(T, H, W, 3)."""
     kept = item.facts.kept
     if not kept:
@@ -107,11 +106,11 @@ def _shape(item: Item, decoder: Decoder) -> tuple[int, ...]:
 def read_batches(
     flags: Flags,
     sources: dict[int, SourceShard],
-    decoder: Decoder,
+    decoder: SampleDecoder,
     device: torch.device,
     workers: Workers,
     claim: Callable[[int], bool] = lambda _: True,
-) -> Iterator[Batch]:
+) -> Iterator[PixelBatch]:
     """Fetches and decodes the sources that `claim` grants.
 
     A batch has one shape and one source, so its result never depends on other work.
@@ -131,8 +130,8 @@ def read_batches(
 
     for index, scratch, listing in prefetch(map(fetch, filter(claim, sources)), flags.prefetch):
         report = _begin_report(sources[index], listing, decoder.rules)
-        earlier = _open_earlier(Path(flags.out), index)
-        filling: dict[tuple[int, ...], Batch] = {}
+        earlier = _open_previous(Path(flags.out), index)
+        filling: dict[tuple[int, ...], PixelBatch] = {}
         for item in decode_all(decoder, listing[0], workers, count_workers(flags), earlier):
             if isinstance(item, Skip):
                 report.add(item)
@@ -140,9 +139,9 @@ def read_batches(
             shape = _shape(item, decoder)
             if shape not in filling:
                 room = allocate((max((flags.batch or 1) // shape[0], 1), *shape), device)
-                filling[shape] = Batch(index, report, room, earlier=earlier)
+                filling[shape] = PixelBatch(index, report, room, earlier=earlier)
             if filling[shape].add(item):
                 yield filling.pop(shape)
         shutil.rmtree(scratch, ignore_errors=True)
         yield from filling.values()
-        yield Batch(index, report, torch.empty(0))
+        yield PixelBatch(index, report, torch.empty(0))

@@ -1,12 +1,27 @@
-"""What became of one source shard."""
+"""What became of each source shard, and what prep tells of them all at its end."""
 
+import collections
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from ..data.members import NOTES, Skip
+from ..console import log, warn
+from ..data.shards import FROM_TEMPLATE, ROW_USED_TWICE, report_path
 from ..errors import UserError
-from ..files import not_ours, read_json
+from ..files import NAME_THE_ENCODING, atomic, not_ours, read_json
+from ..sources.members import FROM_FOLDER, LACKS_FIELD, NOTES, OTHER_ASPECT, OTHER_ENCODING, OTHER_PICTURES, Skip
+from ..sources.table_match import TableIndex
+
+SKIPS_FILE = "skipped.jsonl"
+NAMES_SHOWN = 10
+WARNINGS = {
+    OTHER_ENCODING: f"pictures are skipped for their caption's encoding: {NAME_THE_ENCODING}, and run again",
+    LACKS_FIELD: "samples lack --caption-field, and have their text file's caption",
+    OTHER_PICTURES: "source shards have another column of pictures, which is not read: --image-column chooses",
+    OTHER_ASPECT: "references have another aspect than their result, and are cropped to it",
+}
 
 
 @dataclass
@@ -50,3 +65,101 @@ def read_report(path: Path) -> Report | None:
         raise not_ours(path) from None
     report.skipped = [Skip(*skip) for skip in report.skipped]
     return report
+
+
+class _Totals:
+    def __init__(self) -> None:
+        self.samples = self.truncated = self.unknown = self.longest = 0
+        self.reasons = collections.Counter[str]()  # of skips and of notes
+        self.names: dict[str, list[str]] = collections.defaultdict(list)  # the first few of each
+        self.details: dict[str, str] = {}
+        self.repeats: dict[str, int] = {}
+
+    def add_skips(self, skips: Iterable[Skip]) -> None:
+        for name, reason, detail in skips:
+            self.reasons[reason] += 1
+            self.details.setdefault(reason, detail)
+            if len(self.names[reason]) < NAMES_SHOWN:
+                self.names[reason].append(name)
+
+    def add(self, report: Report) -> None:
+        self.samples += report.samples
+        self.truncated += report.truncated
+        self.unknown += report.unknown
+        self.longest = max(self.longest, report.longest)
+        self.repeats |= report.repeats
+        self.add_skips(report.skipped)
+        self.add_skips(Skip(name, reason) for reason in NOTES for name in report.notes.get(reason, ()))
+
+    def named(self, reason: str) -> str:
+        more = self.reasons[reason] - len(self.names[reason])
+        return ", ".join(dict.fromkeys(self.names[reason])) + (f" and {more:,} more, in reports/" if more else "")
+
+
+def _write_skips(file: IO[str], source: str, skips: Iterable[Skip]) -> None:
+    for skip in skips:
+        if skip.reason not in NOTES or skip.reason == ROW_USED_TWICE:  # training looks for that one
+            print(json.dumps({"source": source, **skip._asdict()}, ensure_ascii=False), file=file)
+
+
+def _gather(out: Path, wanted: range, sources: int, table: TableIndex | None) -> _Totals:
+    """The totals of `wanted`. It lists all the folder's skips."""
+    totals = _Totals()
+    missing = []
+    uses = collections.Counter[int]()
+    with atomic(out / SKIPS_FILE) as draft, open(draft, "w", encoding="utf-8", errors="backslashreplace") as file:
+        for index in range(sources):
+            report = read_report(report_path(out, index))
+            if report is None:
+                missing.append(index)
+                continue
+            _write_skips(file, report.source, report.skipped)
+            uses.update(report.rows)
+            if index in wanted:
+                totals.add(report)
+        if table:
+            skips = [*table.bad_rows(), *table.misused_rows(uses, complete=not missing)]
+            _write_skips(file, "--captions", skips)
+            totals.add_skips(skips)
+    if any(read_report(report_path(out, index)) for index in missing):
+        return _gather(out, wanted, sources, table)  # this list may have replaced another job's newer one
+    return totals
+
+
+def _cure(totals: _Totals) -> str:
+    if "unusable metadata" in totals.reasons:
+        return f"{totals.names['unusable metadata'][0]}: {totals.details['unusable metadata']}; "
+    if OTHER_ENCODING in totals.reasons:
+        return f"for each such caption, {NAME_THE_ENCODING}; "
+    if "no reference" in totals.reasons:
+        return "a reference has its result's name under --references, or its path in --reference-field; "
+    return "give --caption TEMPLATE, --captions TABLE or --caption-field; " if "no caption" in totals.reasons else ""
+
+
+def summarise(out: Path, wanted: range, sources: int, length: int | None, table: TableIndex | None) -> None:
+    """Fails if nothing came out. length: --t5-len."""
+    totals = _gather(out, wanted, sources, table)
+    listing = out / SKIPS_FILE
+    skipped = ", ".join(f"{n} {reason}" for reason, n in totals.reasons.most_common() if reason not in NOTES)
+    if not totals.samples:
+        for index in wanted:  # the next run will have other flags, and must look at these sources again
+            report_path(out, index).unlink(missing_ok=True)
+        raise UserError(f"no usable samples ({skipped or 'the sources are empty'}): {_cure(totals)}see {listing}")
+    log(f"{totals.samples:,} samples in {out}")
+    made = {FROM_TEMPLATE: "from --caption", FROM_FOLDER: "from their folder's name"}
+    origins = "".join(f", {totals.reasons[note]:,} {words}" for note, words in made.items() if totals.reasons[note])
+    log(f"captions: {totals.truncated:,} truncated, {totals.unknown:,} with unknown tokens{origins}")
+    if totals.repeats:
+        folders = ", ".join(f"{folder} {count} times" for folder, count in list(totals.repeats.items())[:NAMES_SHOWN])
+        tell = warn if len({*totals.repeats.values()}) > 1 else log  # as with numbered classes
+        tell(f"{len(totals.repeats)} folders are repeated in training, unless you give --no-repeats here: {folders}")
+    log(f"skipped: {skipped}; names in {listing}" if skipped else "skipped: nothing")
+    if totals.longest:
+        cure = f"--t5-len {totals.longest} fits them all; the shards keep whole captions, so train_dit.py takes it too"
+        warn(f"{totals.truncated:,} of {totals.samples:,} captions are cut to {length} tokens: {cure}")
+    for note, words in WARNINGS.items():
+        if totals.reasons[note]:
+            warn(f"{totals.reasons[note]:,} {words} ({totals.named(note)})")
+    if totals.reasons[ROW_USED_TWICE]:  # known only once every archive has been opened
+        problem = f"rows of --captions fit files of several sources ({totals.named(ROW_USED_TWICE)})"
+        raise UserError(f"{problem}: begin each path with its folder's or archive's name, and run again")

@@ -106,5 +106,5 @@ def alone_in(folder: Path, stage: str, signals: Sequence[int] = ()) -> Iterator[
     """Keeps other jobs of this stage out of `folder`. All ranks call it, and rank 0 holds the lock."""
     patience = PREDECESSOR_SECONDS if slurm.was_requeued() else 0
     with contextlib.ExitStack() as held:
-        ranks.on_first(lambda: held.enter_context(hold(folder / f".{stage}.lock", folder, patience, signals)))
+        ranks.on_rank_zero(lambda: held.enter_context(hold(folder / f".{stage}.lock", folder, patience, signals)))
         yield

@@ -155,7 +155,7 @@ def add_up(values: Mapping[str, Any], device: torch.device) -> dict[str, float]:
     return dict(zip(values, totals.tolist()))
 
 
-def together(function: Callable[[], T]) -> T:
+def all_or_raise(function: Callable[[], T]) -> T:
     """This rank's `function()`. If it fails on any rank it fails on all, so that they stay in step."""
     try:
         value = function()
@@ -167,10 +167,10 @@ def together(function: Callable[[], T]) -> T:
     return value
 
 
-def on_first(function: Callable[[], T]) -> T:
+def on_rank_zero(function: Callable[[], T]) -> T:
     """Rank 0's `function()`, or its failure, on every rank."""
     rank, size = position()
-    box: list[Any] = [together(function if rank == 0 else lambda: None)]
+    box: list[Any] = [all_or_raise(function if rank == 0 else lambda: None)]
     if size > 1:
         dist.broadcast_object_list(box, 0)
     return box[0]

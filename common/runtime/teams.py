@@ -44,7 +44,7 @@ class Team:
             dist.all_gather(list(whole), x.contiguous(), group=self.group)
         return whole
 
-    def trade(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor) -> Tensor:
         """x[i] goes to rank i, and entry i of the result is from rank i."""
         received = x.new_empty(x.shape)
         dist.all_to_all_single(received, x.contiguous(), group=self.group)

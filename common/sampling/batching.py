@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ..cli import Flags
 from ..models.family import Sized
 from ..runtime import ranks
-from ..trt.engines import Engine
+from ..trt.engine import Engine
 from ..trt.ranges import Span
-from .jobs import Job
+from .job import Job
 from .pipeline import DiTPipeline
-from .requests import Request
+from .prompts import Request
 from .rounds import Round, group_by, plan_rounds
 
 BATCH = 8

@@ -16,8 +16,8 @@ from ..models.text import Condition
 from ..runtime.teams import Team
 from ..sparse import batch_tensor_to_sparse, patch_grid
 from ..tensors import average_with_scatter_add
-from .guidance import Branches, Model, guide
-from .redraw import Start, steps_run
+from .guidance import Branches, Predictor, guide
+from .img2img import InitLatents, steps_run
 from .shortcuts import Shortcuts
 from .solvers import euler, follow_scheduler, forecast_euler, multistep
 
@@ -116,7 +116,7 @@ class Flow:
         kind = (self.spec.scheduler or {}).get("_class_name", EULER)
         return None if kind == EULER or shortcuts.solver or shortcuts.forecast else kind
 
-    def _velocity(self, branches: Branches, guidance: float, noise: Tensor, start: Start | None) -> Model:
+    def _velocity(self, branches: Branches, guidance: float, noise: Tensor, start: InitLatents | None) -> Predictor:
         guided = guide(branches, guidance, functools.partial(self.family.guide, self.spec))
 
         def velocity(x: Tensor, sigma: float, step: int) -> Tensor:
@@ -138,7 +138,7 @@ class Flow:
         steps: int,
         *,
         shortcuts: Shortcuts = NO_SHORTCUTS,
-        start: Start | None = None,
+        start: InitLatents | None = None,
         team: Team = ALONE,
         on_step: Callable[[], object] = lambda: None,
     ) -> Tensor:
@@ -169,7 +169,7 @@ class Flow:
         return x
 
     def _follow_own_solver(
-        self, velocities: Sequence[Model], x: Tensor, steps: int, on_step: Callable[[], object]
+        self, velocities: Sequence[Predictor], x: Tensor, steps: int, on_step: Callable[[], object]
     ) -> Tensor:
         """Takes the last steps of the pipeline's scheduler, one for each of `velocities`."""
         scheduler, first = self.family.scheduler(self.spec, self.tokens(x.shape[2:]), steps), steps - len(velocities)

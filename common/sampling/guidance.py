@@ -10,7 +10,7 @@ from ..cli import interval_bounds
 from ..errors import UserError
 
 # (x, noise level, step number) -> a prediction. The level is a sigma or a timestep, as the solver counts it.
-Model = Callable[[Tensor, Any, int], Tensor]
+Predictor = Callable[[Tensor, Any, int], Tensor]
 # The same -> the negative prompt's prediction and the prompt's; without guidance, the prompt's alone.
 Branches = Callable[[Tensor, Any, int], Sequence[Tensor]]
 Mix = Callable[[Tensor, Tensor, float], Tensor]  # (negative, positive, scale) -> the guided prediction
@@ -34,7 +34,7 @@ def classifier_free(negative: Tensor, positive: Tensor, scale: float, rescale: f
     return torch.lerp(mixed, mixed * (wanted / found), rescale)
 
 
-def guide(branches: Branches, scale: float, mix: Mix = classifier_free) -> Model:
+def guide(branches: Branches, scale: float, mix: Mix = classifier_free) -> Predictor:
     """Returns a model that mixes two branches' predictions, and passes a single one on."""
 
     def guided(x: Tensor, level: Any, step: int) -> Tensor:

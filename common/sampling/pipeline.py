@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..defaults import MAX_SIDE
 from ..errors import UserError
-from ..media.pictures import read_picture
+from ..media.images import read_picture
 from ..models.families import text_family
 from ..models.family import Size, Sized
 from ..models.load import Model
@@ -26,12 +26,12 @@ from ..models.vae import TILE_ABOVE, VAE
 from ..models.vae_parallel import decoding_in_bands
 from ..pixels import to_float
 from ..runtime.teams import Team, Turn, taking_turns
-from . import redraw
+from . import img2img
 from .flow import Denoiser, Flow, Prompts
 from .guidance import Interval
-from .inputs import check_own_size
-from .prompts import draw_noise, make_generators
+from .img2img import check_own_size
 from .shortcuts import Shortcuts
+from .solvers import draw_noise, make_generators
 
 Picture = Image.Image | str | Path
 FILLS_A_GPU = 2**23  # tokens times width of a picture that gains little from a batch: Qwen-Image from 840 px
@@ -92,7 +92,7 @@ class DiTPipeline:
         with self.vae.tiled(height * width > TILE_ABOVE), decoding_in_bands(self.vae.model, self.team):
             pixels = torch.cat([self.vae.decode(latent[None]) for latent in latents])
         pixels = pixels[..., :height, :width].clamp(-1, 1)
-        return redraw.paste(pixels, init_image, mask) if init_image and mask else pixels
+        return img2img.paste(pixels, init_image, mask) if init_image and mask else pixels
 
     def read_references(self, images: Picture | Sequence[Picture]) -> list[Image.Image]:
         images = [images] if isinstance(images, Picture) else images or ()
@@ -171,7 +171,7 @@ class DiTPipeline:
         pictures = self.fit_references(pictures, shape)
         shortcuts = Shortcuts(solver, forecast, guidance_interval)
         if mask:
-            redraw.check_mask(mask, init_image)
+            img2img.check_mask(mask, init_image)
         if negative_prompt is None:
             negative_prompt = self.family.negative_prompt(self.settings, len(pictures))
         steps = self.settings.usual_steps if steps is None else steps
@@ -199,14 +199,14 @@ class DiTPipeline:
 
     def _start(
         self, picture: Image.Image, strength: float | None, mask: Image.Image | None, shape: Sequence[int]
-    ) -> redraw.Start:
+    ) -> img2img.InitLatents:
         frames, *size = shape
         device = self.text_encoder.device
-        strength = redraw.choose_strength(strength, masked=mask is not None)
-        latents = self._encode(redraw.fit(picture, size), frames).to(device)
+        strength = img2img.choose_strength(strength, masked=mask is not None)
+        latents = self._encode(img2img.fit(picture, size), frames).to(device)
         if mask is None:
-            return redraw.Start(latents, strength)
-        return redraw.Start(latents, strength, redraw.latent_mask(mask, size, self.vae.spatial).to(device))
+            return img2img.InitLatents(latents, strength)
+        return img2img.InitLatents(latents, strength, img2img.latent_mask(mask, size, self.vae.spatial).to(device))
 
     def padded_length(self, tokens: int) -> int:
         """What the DiT computes for a text of so many tokens."""

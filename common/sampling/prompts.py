@@ -1,46 +1,271 @@
-"""The flags and the noise that the two samplers share."""
+"""What each picture of a job is to show: the flags, and over them the rows of a prompts file."""
 
+import argparse
+import contextlib
+import io
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
-
+from .. import cli
 from ..cli import Flags
-from .shortcuts import Shortcuts
+from ..console import warn
+from ..defaults import MAX_FRAMES, MAX_SIDE, MAX_STEPS
+from ..errors import UserError
+from ..files import NAME_THE_ENCODING, parse_nested, read_text
+from ..sources.tables import Records, column, csv_records, find_header, json_lines
+from .shortcuts import Shortcuts, fast_forecast, fast_steps
+
+MAX_BYTES = 64 << 20
+PROMPT_COLUMNS = ("prompt", "text", "caption")
+Cells = list[tuple[str, Any]]  # (column, value); a CSV may repeat a column
+Rows = Iterator[tuple[str, Cells]]  # each with its place, for messages
 
 MAX_PROMPT_CHARS = 20_000
 MAX_PICTURES = 10_000_000
-FAST_STEPS = 8  # evaluations, below which --fast does not go
+SPELLINGS = {"negative": "negative_prompt", "num_frames": "frames", "mask_image": "mask"}
+SPELLINGS |= {"num_inference_steps": "steps"} | dict.fromkeys(("guidance_scale", "cfg_scale", "cfg"), "guidance")
+SEVERAL = ("image", "control_image")  # columns that hold any number of files
 
 
-def fast_steps(steps: int) -> int:
-    """Returns the evaluations that --fast takes in place of so many steps."""
-    return max(math.ceil(steps / 3), min(steps, FAST_STEPS))
+def _lines(path: Path, text: str) -> Records:
+    if re.match(r'\s*\[?\s*\{.{0,1000}?"prompt"\s*:', text, re.DOTALL):  # some models take JSON as a prompt
+        warn(f"{path} looks like JSON, and is drawn as literal text: name it .jsonl to have its fields read")
+    return ((number, line) for number, line in enumerate(io.StringIO(text), start=1) if line.strip())
 
 
-def fast_forecast(steps: int) -> float:
-    """Returns the share of so many steps that --fast forecasts."""
-    return round(1 - fast_steps(steps) / steps, 4)
+def _json_cells(value: Any, where: str) -> Cells:
+    if isinstance(value, ValueError):
+        raise UserError(f"{where} is not valid JSON ({value}): write one object on each line")
+    if not isinstance(value, str | dict):
+        raise UserError(f'{where} is no prompt: write an object such as {{"prompt": "a fox"}}')
+    return [("prompt", value)] if isinstance(value, str) else [(column(name), cell) for name, cell in value.items()]
 
 
-def settle_shortcuts(flags: Flags, keeps_solver: bool) -> Flags:
-    """Checks them, and spells --fast as other flags, so that a picture's notes outlive a better --fast.
-
-    keeps_solver: the user has chosen one. Its steps then stay, and two thirds of them are forecast.
-    """
-    if flags.fast:
-        if (keeps_solver and flags.solver != "multistep") or flags.forecast:
-            flags = flags.replace(forecast=flags.forecast or fast_forecast(flags.steps))
-        else:
-            flags = flags.replace(solver="multistep", steps=fast_steps(flags.steps))
-    Shortcuts(flags.solver, flags.forecast, flags.guidance_interval)  # which refuses what doesn't go together
-    return flags
+def _json_rows(path: Path, text: str) -> Rows:
+    try:
+        whole = parse_nested(text)
+    except ValueError as error:
+        if text.lstrip().startswith("["):
+            raise UserError(f"{path} is not valid JSON: {error}") from error
+        return _numbered(f"{path}:", json_lines(text))  # pandas and datasets save JSONL under this suffix
+    return _numbered(f"{path}, entry ", enumerate(whole if isinstance(whole, list) else [whole], start=1))
 
 
-def make_generators(seeds: Sequence[int]) -> list[torch.Generator]:
-    return [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
+def _numbered(place: str, records: Records) -> Rows:
+    return ((f"{place}{number}", _json_cells(value, f"{place}{number}")) for number, value in records)
 
 
-def draw_noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> torch.Tensor:
-    """(len(generators), *shape) on the CPU, so that a picture depends on neither its batch nor the device."""
-    return torch.stack([torch.randn(tuple(shape), generator=generator) for generator in generators])
+def _csv_rows(path: Path, text: str) -> Rows:
+    lines = io.StringIO(text).readlines()
+    first = next((place for place, line in enumerate(lines) if line.strip() and not line.startswith("sep=")), 0)
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    header = find_header(lines[: first + 1], lambda names: bool({*names} & {*PROMPT_COLUMNS}), delimiters)
+    if header is None:
+        cure = "begin with a header, or name a file of plain lines .txt"
+        raise UserError(f"{path} has no `prompt` column in its first line: {cure}")
+    for number, cells in csv_records(lines, header):
+        if isinstance(cells, Exception):
+            raise UserError(f"{path}:{number} {cells}")
+        yield f"{path}:{number}", [(column(name), cell) for name, cell in cells if cell.strip()]
+
+
+def read_rows(path: Path, encoding: str | None) -> Rows:
+    """Yields the rows of a prompts file, whose suffix tells its kind."""
+    text, kind = read_text(path, MAX_BYTES, encoding, NAME_THE_ENCODING), path.suffix.lower()
+    if kind in (".csv", ".tsv"):
+        return _csv_rows(path, text)
+    if kind == ".json":
+        return _json_rows(path, text)
+    return _numbered(f"{path}:", json_lines(text) if kind in (".jsonl", ".ndjson") else _lines(path, text))
+
+
+class Request(NamedTuple):
+    """The fields are flags, and the columns of a prompts file. A sampler takes those that it has flags for."""
+
+    prompt: str
+    seed: int  # of a prompt's first picture; the others count on from it
+    negative_prompt: str | None = None
+    height: int | None = None
+    width: int | None = None
+    frames: int | None = None
+    image: tuple[Path, ...] = ()
+    init_image: Path | None = None
+    strength: float | None = None
+    mask: Path | None = None
+    control_image: tuple[Path, ...] = ()
+    steps: int = 0  # this and the next are the flags' unless the row has its own
+    guidance: float = 0.0
+    forecast: float = 0.0  # no column: --fast makes it follow a row's own steps
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """(frames, height, width), once the sampler has settled them."""
+        return self.frames or 1, self.height or 0, self.width or 0
+
+    def pictures(self) -> list[tuple[str, Path]]:
+        """(flag, file) for each picture that it is given."""
+        named = [*(("--image", path) for path in self.image), ("--init-image", self.init_image), ("--mask", self.mask)]
+        named += [("--control-image", path) for path in self.control_image]
+        return [(flag, path) for flag, path in named if path]
+
+
+COLUMNS = Request._fields[:-1]
+
+
+@contextlib.contextmanager
+def naming(request: Request) -> Iterator[None]:
+    """Says which prompt a refusal is about."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{error} (for the prompt {request.prompt[:40]!r})") from error
+
+
+def check_text(text: str) -> str:
+    if len(text) > MAX_PROMPT_CHARS:
+        raise UserError(f"the prompt {text[:40]!r}... is over {MAX_PROMPT_CHARS} characters: shorten it")
+    if "\0" in text:
+        raise UserError(f"the prompt {text[:40]!r} holds a NUL character: remove it")
+    if text.encode(errors="replace").decode() != text:
+        raise UserError(f"the prompt {text[:40]!r} is not valid UTF-8: set the terminal to UTF-8")
+    return text
+
+
+def _string(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text")
+    return value
+
+
+def _text(value: Any) -> str:
+    return check_text(" ".join(_string(value).split()))  # as prep does captions
+
+
+def _whole(parse: Callable[[str], int]) -> Callable[[Any], int]:
+    def read(value: Any) -> int:
+        digits = re.fullmatch(r"(-?\d{1,20})(\.0*)?", str(value).strip())  # pandas writes 7.0 in a column with gaps
+        if not digits:
+            raise ValueError("must be a whole number")
+        return parse(digits[1])
+
+    return read
+
+
+def _decimal(parse: Callable[[str], float]) -> Callable[[Any], float]:
+    def read(value: Any) -> float:
+        try:
+            return parse(str(value).replace(",", "."))  # as spreadsheets write it in much of the world
+        except ValueError:
+            raise ValueError("must be a number") from None
+
+    return read
+
+
+_side = _whole(cli.number(int, 1, MAX_SIDE))
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "prompt": _text,
+    "negative_prompt": _text,
+    "seed": _whole(cli.seed),
+    "height": _side,
+    "width": _side,
+    "frames": _whole(cli.number(int, 1, MAX_FRAMES)),
+    "steps": _whole(cli.number(int, 1, MAX_STEPS)),
+    "strength": _decimal(cli.fraction),
+    "guidance": _decimal(cli.number(float, 0)),
+}
+
+
+def _fields(key: str, value: Any, folder: Path) -> dict[str, Any]:
+    """What one cell sets. Paths start at the prompts file's folder."""
+
+    def path(name: Any) -> Path:
+        if "\0" in _string(name):
+            raise ValueError("must be a file's name")
+        return folder / name.strip()
+
+    if key == "size":
+        sides = re.split("[xX*×]", str(value))
+        if len(sides) > 2:
+            raise ValueError("must be WIDTHxHEIGHT")
+        return {"width": _side(sides[0]), "height": _side(sides[-1])}
+    if key in SEVERAL:
+        return {key: tuple(map(path, value if isinstance(value, list) else [value]))}
+    return {key: PARSERS.get(key, path)(value)}
+
+
+def _own_values(where: str, cells: Cells, flags: Flags, unapplied: dict[str, None]) -> dict[str, Any]:
+    """A row's fields. The columns that this sampler doesn't take are added to `unapplied`."""
+    cells = [(name, value) for name, value in cells if not (value is None or _is_nan(value))]
+    prompt = next((key for key in PROMPT_COLUMNS if any(name == key for name, _ in cells)), None)
+    if prompt is None:
+        raise UserError(f"{where} has no prompt: give it one, under `prompt`")
+    own: dict[str, Any] = {}
+    for name, value in cells:
+        key = "prompt" if name == prompt else re.sub(r"^((control_)?image)s?_?\d*$", r"\1", SPELLINGS.get(name, name))
+        if key != "size" and not (key in COLUMNS and hasattr(flags, key)):
+            unapplied[name] = None
+            continue
+        if value == "" and key not in ("prompt", "negative_prompt"):
+            continue
+        try:
+            fields = _fields(key, value, Path(flags.prompts or "").parent)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from error
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            raise UserError(f"{where}: {name} is {value!r:.40}, and {error}") from error
+        for field, found in fields.items():
+            if field in SEVERAL:
+                own[field] = own.get(field, ()) + found
+            elif own.setdefault(field, found) != found:
+                raise UserError(f"{where} gives its {field} twice: keep one")
+    if "steps" in own and flags.fast and flags.solver == "multistep":
+        own["steps"] = fast_steps(own["steps"])
+    elif "steps" in own and flags.fast and flags.forecast == fast_forecast(flags.steps):
+        own["forecast"] = fast_forecast(own["steps"])
+    return own
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)  # an empty cell, after pandas
+
+
+def check_guidance(flags: Flags, requests: list[Request], is_guided: Callable[[float], bool], cause: str) -> None:
+    """Refuses an interval that holds none of the steps, and warns with `cause` of flags that need guidance."""
+    shortcuts = Shortcuts(guidance_interval=flags.guidance_interval)
+    for steps, guidance in {(request.steps, request.guidance) for request in requests}:
+        shortcuts.phases(steps, is_guided(guidance))
+    unguided = [request for request in requests if not is_guided(request.guidance)]
+    if flags.guidance_interval and len(unguided) == len(requests):
+        warn(f"--guidance-interval is not applied: {cause}")
+    if any(request.negative_prompt for request in unguided):
+        warn(f"--negative-prompt is not applied: {cause}")
+
+
+def read_requests(flags: Flags) -> list[Request]:
+    """Returns one for each prompt, which stands for --per-prompt pictures."""
+    shared = {name: getattr(flags, name, None) for name in Request._fields}
+    shared |= {name: tuple(shared[name] or ()) for name in SEVERAL}
+    check_text(flags.negative_prompt or "")
+    unapplied: dict[str, None] = {}
+    rows: Any = ({"prompt": check_text(text)} for text in flags.prompt or ())
+    if flags.prompts and not flags.prompt:
+        rows = (
+            _own_values(where, cells, flags, unapplied) for where, cells in read_rows(flags.prompts, flags.encoding)
+        )
+    requests: list[Request] = []
+    for own in rows:
+        number = len(requests) * flags.per_prompt
+        if number + flags.per_prompt > MAX_PICTURES:
+            job = f"these prompts, times --per-prompt {flags.per_prompt:,}, are"
+            raise UserError(f"{job} over the limit of {MAX_PICTURES:,} pictures: split the job")
+        requests.append(Request(**shared | {"seed": flags.seed + number} | own))
+    if not requests:
+        raise UserError(f"{flags.prompts} holds no prompts: write one on each line")
+    if unapplied:
+        names = ", ".join(repr(name[:40]) for name in list(unapplied)[:30])
+        taken = ", ".join(name for name in COLUMNS if hasattr(flags, name))
+        warn(f"{flags.prompts}: not applied: {names}. A prompt can have its own {taken}")
+    return requests

@@ -1,12 +1,16 @@
-"""The ways to fewer evaluations, as both samplers offer them."""
+"""The ways to fewer evaluations, as both samplers offer them, and what --fast stands for."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..cli import Flags
 from ..defaults import SOLVERS
 from ..errors import UserError
-from .forecast import evaluated_steps
 from .guidance import Interval, guided_steps
+from .solvers import evaluated_steps
+
+FAST_STEPS = 8  # evaluations, below which --fast does not go
 
 
 class Phase(NamedTuple):
@@ -43,3 +47,27 @@ class Shortcuts:
             for run, guides in runs
             if run
         ]
+
+
+def fast_steps(steps: int) -> int:
+    """Returns the evaluations that --fast takes in place of so many steps."""
+    return max(math.ceil(steps / 3), min(steps, FAST_STEPS))
+
+
+def fast_forecast(steps: int) -> float:
+    """Returns the share of so many steps that --fast forecasts."""
+    return round(1 - fast_steps(steps) / steps, 4)
+
+
+def resolve_shortcuts(flags: Flags, keeps_solver: bool) -> Flags:
+    """Checks them, and spells --fast as other flags, so that a picture's notes outlive a better --fast.
+
+    keeps_solver: the user has chosen one. Its steps then stay, and two thirds of them are forecast.
+    """
+    if flags.fast:
+        if (keeps_solver and flags.solver != "multistep") or flags.forecast:
+            flags = flags.replace(forecast=flags.forecast or fast_forecast(flags.steps))
+        else:
+            flags = flags.replace(solver="multistep", steps=fast_steps(flags.steps))
+    Shortcuts(flags.solver, flags.forecast, flags.guidance_interval)  # which refuses what doesn't go together
+    return flags

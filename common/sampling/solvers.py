@@ -1,22 +1,85 @@
 """Solvers: plain functions that take a model from noise to a sample."""
 
 import collections
+import copy
 import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .forecast import forecast, through
-from .guidance import Model
+from .guidance import Predictor
+
+State = TypeVar("State")
+CROWDING = 2.0  # above 1, evaluations lie closer together at the start, where the composition is decided
 
 After = Callable[[Tensor, int, Any], Tensor]  # (x after a step, that step, the scheduler) -> the x to go on from
 
 
-def euler(velocity: Model, x: Tensor, sigmas: Sequence[float], on_step: Callable[[], object] = lambda: None) -> Tensor:
+def through(points: Sequence[tuple[float, Any]], at: float) -> Any:
+    """The polynomial through `points`, in Lagrange's form."""
+    places = [place for place, _ in points]
+    return sum(value * math.prod((at - b) / (a - b) for b in places if b != a) for a, value in points)
+
+
+def evaluated_steps(steps: int, share: float) -> list[int]:
+    """The steps that run the model if `share` of them are forecast. No data decides, so all ranks agree."""
+    count = max(round(steps * (1 - share)), min(steps, 3))
+    spare = steps - count
+    return [i + round(spare * (i / (count - 0.5)) ** CROWDING) for i in range(count)]
+
+
+def forecast(
+    evaluate: Callable[[State, int], Tensor],
+    advance: Callable[[State, int, Tensor], State],
+    state: State,
+    steps: range,
+    evaluated: Sequence[int],
+    on_step: Callable[[], object] = lambda: None,
+) -> State:
+    """Returns the state after `steps`, of which only the first and those among `evaluated` run the model.
+
+    A gap is crossed twice. The line through the last two predictions leads to the next step that is evaluated. With
+    that one known, the gap is crossed again on the parabola through all three, which costs no evaluation.
+
+    evaluate: the model's prediction at a step.
+    advance: the solver's step with a prediction. It may change the state that it is given.
+    """
+    known: collections.deque[tuple[float, Tensor]] = collections.deque(maxlen=3)
+
+    def cross(state: State, gap: range, points: int) -> State:
+        for step in gap:
+            state = advance(state, step, through(list(known)[-points:], step))
+        return state
+
+    gap = range(0)
+    for step in steps:
+        if known and step not in evaluated:
+            gap = range(gap.start, step + 1)
+        else:
+            prediction = evaluate(cross(copy.deepcopy(state), gap, 2) if gap else state, step)
+            known.append((step, prediction))
+            state = advance(cross(state, gap, 3), step, prediction)
+            gap = range(step + 1, step + 1)
+        on_step()
+    return cross(state, gap, 2)
+
+
+def make_generators(seeds: Sequence[int]) -> list[torch.Generator]:
+    return [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
+
+
+def draw_noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> torch.Tensor:
+    """(len(generators), *shape) on the CPU, so that a picture depends on neither its batch nor the device."""
+    return torch.stack([torch.randn(tuple(shape), generator=generator) for generator in generators])
+
+
+def euler(
+    velocity: Predictor, x: Tensor, sigmas: Sequence[float], on_step: Callable[[], object] = lambda: None
+) -> Tensor:
     """Follows dx / dsigma from the first of `sigmas` to the last."""
     for step, (sigma, following) in enumerate(itertools.pairwise(sigmas)):
         x = x + (following - sigma) * velocity(x, sigma, step)
@@ -49,7 +112,7 @@ def _cross(x: Tensor, pictures: Sequence[tuple[float, Tensor]], start: float, en
 
 
 def multistep(
-    velocity: Model, x: Tensor, sigmas: Sequence[float], on_step: Callable[[], object] = lambda: None
+    velocity: Predictor, x: Tensor, sigmas: Sequence[float], on_step: Callable[[], object] = lambda: None
 ) -> Tensor:
     """Follows the flow with one evaluation a step, as `euler` does, but to third order (UniPC, arXiv 2302.04867).
 
@@ -68,7 +131,7 @@ def multistep(
 
 
 def forecast_euler(
-    velocity: Model,
+    velocity: Predictor,
     x: Tensor,
     sigmas: Sequence[float],
     evaluated: Sequence[int],
@@ -86,7 +149,7 @@ def forecast_euler(
 
 
 def follow_scheduler(
-    model: Model,
+    model: Predictor,
     x: Tensor,
     scheduler: Any,
     timesteps: Iterable[Tensor],
@@ -114,7 +177,7 @@ def _mixture(scheduler: Any, timestep: Tensor) -> tuple[float, float]:
 
 
 def forecast_scheduler(
-    model: Model,
+    model: Predictor,
     x: Tensor,
     scheduler: Any,
     timesteps: Tensor,

@@ -16,11 +16,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import UserError
-from .quantise import quantise, restore
+
+GROUP = 64  # channels of one token that share a scale: a head's
+LEVELS = 7  # on each side of zero
 
 LAYERS_PER_MESSAGE = 32  # stale exchanges that start together
 SMALL_BYTES = 1 << 17  # above this, packing a message costs more than sending it alone
 Swap = tuple[int, Tensor, Tensor]  # a peer, what to send it, and where its answer goes
+
+
+def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """(..., D) -> uint8 (..., groups, D / groups / 2), two codes in each, and scales (..., groups, 1) in x's dtype."""
+    grouped = x.unflatten(-1, (-1, math.gcd(x.shape[-1], GROUP)))
+    scales = grouped.abs().amax(-1, keepdim=True) / LEVELS
+    steps = grouped.float() / scales.float().clamp(min=1e-20)
+    low, high = (steps.round().clamp(-LEVELS, LEVELS) + LEVELS).to(torch.uint8).chunk(2, dim=-1)
+    return (low + 16 * high).contiguous(), scales.contiguous()
+
+
+def restore(codes: Tensor, scales: Tensor) -> Tensor:
+    steps = torch.cat([codes % 16, codes // 16], dim=-1).to(scales.dtype) - LEVELS
+    return (steps * scales).flatten(-2)
 
 
 def split_rows(rows: int, parts: int, unit: int = 1) -> list[int]:

@@ -1,5 +1,7 @@
 """What a diffusers script does to a pipeline between calls: reading and replacing its parts, `to`, embeddings."""
 
+import atexit
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -14,14 +16,16 @@ from ..errors import UserError
 from ..models.vae import VAE
 from ..models.vae_files import safe_dtype
 from ..runtime.compiling import can_compile, prepare_compiler
+from ..runtime.graphs import default_capture
+from ..runtime.ranks import World
 from ..runtime.teams import taking_turns
 from .call import Call, Text
 from .conditions import encode_text
 from .controlnet import check_controlnet
+from .denoiser import BandDenoiser, Options
 from .embeddings import ENCODERS, Embeddings
-from .lifetime import Lifetime
-from .loading import COMPONENTS, listed
-from .loras import LoraMethods
+from .load import COMPONENTS, listed
+from .lora import LoraMethods
 from .unet import check_unet, convert, tune
 
 OF_STOCK = (*COMPONENTS, "config", "image_processor", "vae_scale_factor", "components", "default_sample_size")
@@ -29,6 +33,42 @@ OF_STOCK = (*COMPONENTS, "config", "image_processor", "vae_scale_factor", "compo
 NOT_APPLIED = ("enable_xformers_memory_efficient_attention", "enable_attention_slicing", "enable_vae_slicing")
 NOT_APPLIED += ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "fuse_qkv_projections")  # type: ignore[assignment]
 PLAIN_PROCESSORS = ("AttnProcessor", "AttnProcessor2_0", "FusedAttnProcessor2_0", "XFormersAttnProcessor")
+
+
+class Lifetime:
+    stock: Any
+    world: World
+    options: Options
+
+    def _begin(self) -> None:
+        self._denoisers: dict[tuple[Any, ...], BandDenoiser] = {}
+        self._resources = contextlib.ExitStack()
+        self.capture = default_capture(self.world.device, self.options.cuda_graph)
+        atexit.register(self._release_graphs)
+
+    def _share(self) -> None:
+        """For a shallow copy, which has graphs and assigned parts of its own, and leaves the ranks to the original."""
+        self.stock = copy.copy(self.stock)
+        self._begin()
+
+    def _release_graphs(self) -> None:
+        while self._denoisers:
+            self._denoisers.popitem()[1].model.close()
+            if not self._denoisers and self.world.device.type == "cuda":  # a memory pool ends with its last graph
+                self.capture = default_capture(self.world.device, self.options.cuda_graph)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        if failure[0] is None or self.world.size == 1:  # after a failure the GPU may be waiting for a peer
+            self._release_graphs()
+        atexit.unregister(self._release_graphs)
+        self._resources.__exit__(*failure)
+
+    def close(self) -> None:
+        """Frees the graphs, and then the process group if `from_pretrained` made it. The other order hangs."""
+        self.__exit__(None, None, None)
 
 
 class Components(Lifetime, LoraMethods):

@@ -1,4 +1,4 @@
-"""What the UNet is told in a call: the text, and the sizes. With guidance, the negative prompt's rows come first."""
+"""What the UNet is told in a call, with the negative prompt's rows first, and which arguments are ignored."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import UserError
 from .call import Call, Size, Text
 from .embeddings import Embeddings
-from .text import Reading, count_windows, encode_prompt
+from .text import Reading, count_windows, encode_prompt, unread_syntax
 
 
 def _each(text: Text, name: str, count: int) -> list[Any]:
@@ -74,3 +74,17 @@ def time_ids(stock: Any, call: Call, size: Size, guided: bool) -> Tensor:
     if size_count(stock) == 5:
         own, negative = [*own[:4], call.aesthetic_score], [*negative[:4], call.negative_aesthetic_score]
     return torch.tensor([negative, own] if guided else [own], dtype=torch.float32).repeat_interleave(call.batch, 0)
+
+
+def unapplied(call: Call, guided: bool, steered: bool) -> dict[str, str]:
+    """A warning for each kind. steered: whether the pipeline has a ControlNet."""
+    given = (call.prompt, call.prompt_2, call.negative_prompt, call.negative_prompt_2)
+    texts = [text for each in given for text in ([each] if isinstance(each, str) else each or ())]
+    idle = {  # each with what it needs
+        "the negative prompt": (call.negative_prompt and not guided, "guidance, by a UNet that is not distilled"),
+        "--guidance-rescale": (call.guidance_rescale and not guided, "guidance"),
+        "--strength": (call.strength is not None and call.image is None and not call.two_pass, "--init-image"),
+        "controlnet_conditioning_scale": (call.controlnet_conditioning_scale and not steered, "a ControlNet"),
+    }
+    found = unread_syntax(texts, call.prompt_weights)
+    return found | {name: f"{name} is not applied: it needs {need}" for name, (unused, need) in idle.items() if unused}

@@ -64,7 +64,7 @@ class Options:
         return [(axis, split_rows(size[axis - 2], bands, unit)) for axis in axes]
 
 
-class Denoiser:
+class BandDenoiser:
     """For latents of one shape. It holds their stale activations and graphs, and serves any number of prompts.
 
     world: this rank's place in its team. `group` is the team's process group, and `half` that of its half.

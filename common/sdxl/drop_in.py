@@ -11,8 +11,8 @@ from PIL import Image
 
 from ..errors import UserError
 from .call import Size
+from .img2img import own_size
 from .pipeline import SDXLPipeline
-from .start import own_size
 
 PICTURES = ("image", "mask_image", "control_image")
 

@@ -24,20 +24,20 @@ from ..pixels import to_pil
 from ..runtime import ranks
 from ..runtime.compiling import can_compile, prepare_compiler
 from ..runtime.teams import Turn, check_team_size, form_teams, taking_turns
-from ..sampling.prompts import draw_noise, make_generators
 from ..sampling.shortcuts import Shortcuts
+from ..sampling.solvers import draw_noise, make_generators
 from ..tensors import resize_and_crop
-from ..trt.engines import Engine
+from ..trt.engine import Engine
 from . import conditions, schedules
 from .call import Call, Size, Text
 from .components import Components
-from .decoding import Decoder
-from .denoiser import Denoiser, Options
-from .loading import load_model, sort_arguments
-from .start import LATENT_CHANNELS, begin, own_size
-from .steering import control_pictures, steer
-from .steps import Run
-from .unapplied import unapplied
+from .conditions import unapplied
+from .controlnet import control_pictures, steer
+from .decode import Decoder
+from .denoiser import BandDenoiser, Options
+from .img2img import LATENT_CHANNELS, begin, own_size
+from .load import load_model, sort_arguments
+from .steps import SchedulerRun
 
 KEPT_SHAPES = 4  # latent shapes whose graphs and stale activations stay in memory
 
@@ -152,11 +152,11 @@ class SDXLPipeline(Components):
             tokens = windows * self.stock.tokenizer_2.model_max_length
             self.engines["unet"].admit(batch=batch, height=height, width=width, text_len=tokens)
 
-    def _denoiser(self, shape: Sequence[int], options: Options, noisy: bool, guided: bool) -> Denoiser:
+    def _denoiser(self, shape: Sequence[int], options: Options, noisy: bool, guided: bool) -> BandDenoiser:
         key = (*shape, guided, noisy, options)
         half = self.team.half.group if self.team.half else None
         how = (options, self.capture, self.engines.get("unet"), noisy, self.team.group, self._controlnets)
-        denoiser = self._denoisers.pop(key, None) or Denoiser(self.unet, shape[2:], guided, self.world, half, *how)
+        denoiser = self._denoisers.pop(key, None) or BandDenoiser(self.unet, shape[2:], guided, self.world, half, *how)
         self._denoisers[key] = denoiser
         if len(self._denoisers) > KEPT_SHAPES:
             self._denoisers.pop(next(iter(self._denoisers))).model.close()
@@ -200,7 +200,9 @@ class SDXLPipeline(Components):
         options = self.options.for_steps(steps)
         noisy = not schedules.follows_a_trend(scheduler, call.eta)
         denoiser_for = functools.partial(self._denoiser, shape, options, noisy)
-        run = Run(self, call, start, timesteps, [*text, sizes], steering, denoiser_for, self._all_can_be_bands(shape))
+        run = SchedulerRun(
+            self, call, start, timesteps, [*text, sizes], steering, denoiser_for, self._all_can_be_bands(shape)
+        )
 
         self._guidance_scale = call.guidance_scale
         self._interrupt = False
@@ -269,7 +271,7 @@ class SDXLPipeline(Components):
         first, second = call.in_two_passes()
         return [(first, small), (second, size)]
 
-    def _warn_of_unapplied(self, call: Call) -> None:
+    def _warn_of_ignored(self, call: Call) -> None:
         """Once for each kind, since a job makes many calls."""
         found = unapplied(call, self.is_guided(call.guidance_scale), bool(self._controlnets))
         for kind in found.keys() - self._warned:
@@ -308,7 +310,7 @@ class SDXLPipeline(Components):
         call = Call.read(more | {"strength": strength, "two_pass": two_pass, "output_type": output_type})
         self.team.check_same_call(vars(call))
         self._check_stock()
-        self._warn_of_unapplied(call)
+        self._warn_of_ignored(call)
         with self._scaled_loras((call.cross_attention_kwargs or {}).get("scale")):
             latents = self._draw(call)
         output = Output(self._output(latents, call.output_type), latents)

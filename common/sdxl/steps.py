@@ -12,10 +12,9 @@ from ..sampling.guidance import classifier_free, guide
 from ..sampling.shortcuts import Shortcuts
 from ..sampling.solvers import follow_scheduler, forecast_scheduler
 from .call import CALLBACK_TENSORS, Call
-from .controlnet import Control
-from .denoiser import Denoiser
-from .start import Start
-from .steering import Steering
+from .controlnet import Control, Steering
+from .denoiser import BandDenoiser
+from .img2img import InitState
 from .unet import guidance_embedding, text_keys_and_values
 
 
@@ -24,16 +23,16 @@ class Interrupted(Exception):
 
 
 @dataclass
-class Run:
+class SchedulerRun:
     """Every rank steps the whole latent alike."""
 
     pipe: Any  # whose `guidance_scale` and `interrupt` a callback may change
     call: Call
-    start: Start
+    start: InitState
     timesteps: Tensor
     condition: Sequence[Tensor]  # text, pooled text and sizes; with guidance, the negative prompt's rows come first
     steering: Sequence[Steering]
-    denoiser_for: Callable[[bool], Denoiser]  # for both branches, or for the prompt's alone
+    denoiser_for: Callable[[bool], BandDenoiser]  # for both branches, or for the prompt's alone
     can_drop_negative: bool  # whether the ranks can take the prompt alone; if not, the negative one is run and ignored
 
     def _prepare(self, guided: bool) -> None:

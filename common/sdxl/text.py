@@ -1,5 +1,6 @@
 """SDXL's two CLIP encoders, for prompts of any length up to a limit, with weights and embeddings."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,10 +9,49 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from . import emphasis
 from .embeddings import Embeddings
 
+STEP = 1.1  # what round brackets multiply by, and square ones divide by
+NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)"
+MARK = re.compile(rf"(\\[\\()\[\]]|[(\[\]]|(?::\s*{NUMBER}\s*)?\)|\bBREAK\b)")
+LOOKS_WEIGHTED = re.compile(rf":\s*{NUMBER}\s*\)|\bBREAK\b|\(\(")
+Fragment = tuple[str, float]
+
 MAX_WINDOWS = 8
+
+
+def parse_emphasis(text: str) -> list[list[Fragment]]:
+    """The sections between BREAKs, each as texts with their weights. A bracket left open runs to the end."""
+    texts: list[str | None] = []  # None for a BREAK
+    weights: list[float] = []
+    opened: dict[str, list[int]] = {"(": [], "[": []}
+
+    def multiply(start: int, factor: float) -> None:
+        weights[start:] = [weight * factor for weight in weights[start:]]
+
+    for i, piece in enumerate(MARK.split(text)):
+        mark = piece if i % 2 else ""
+        if mark in opened:
+            opened[mark].append(len(texts))
+        elif mark.endswith(")") and mark != "\\)" and opened["("]:
+            multiply(opened["("].pop(), float(mark[1:-1]) if mark != ")" else STEP)
+        elif mark == "]" and opened["["]:
+            multiply(opened["["].pop(), 1 / STEP)
+        elif piece:
+            texts.append(None if mark == "BREAK" else piece[1:] if mark.startswith("\\") else piece)
+            weights.append(1.0)
+    for bracket, factor in (("(", STEP), ("[", 1 / STEP)):
+        for start in opened[bracket]:
+            multiply(start, factor)
+
+    sections: list[list[Fragment]] = [[]]
+    for (is_break, weight), run in itertools.groupby(zip(texts, weights), lambda pair: (pair[0] is None, pair[1])):
+        pieces = [piece or "" for piece, _ in run]
+        if is_break:
+            sections += [[] for _ in pieces]
+        else:
+            sections[-1].append(("".join(pieces), weight))
+    return sections
 
 
 class Reading(NamedTuple):
@@ -56,7 +96,7 @@ def _tokens(encoder: _Encoder, text: str, weight: float, embeddings: Embeddings 
 def _windows(encoder: _Encoder, text: str, reading: Reading) -> list[list[_Token]]:
     room = encoder.tokenizer.model_max_length - 2
     windows = []
-    for section in emphasis.parse(text) if reading.weights else [[(text, 1.0)]]:
+    for section in parse_emphasis(text) if reading.weights else [[(text, 1.0)]]:
         tokens = [token for fragment in section for token in _tokens(encoder, *fragment, reading.embeddings)]
         windows += [tokens[i : i + room] for i in range(0, max(len(tokens), 1), room)]
     if len(windows) > MAX_WINDOWS:
@@ -121,6 +161,6 @@ def unread_syntax(texts: Iterable[str | None], weights: bool) -> dict[str, str]:
     if weights:
         checks[r"\[[^\[\]]*(\||:\s*[\d.]+\s*\])"] = "changes from step to step in A1111, and here it does not"
     else:
-        checks[emphasis.LOOKS_WEIGHTED.pattern] = "looks weighted, and is read as plain text: pass --prompt-weights"
+        checks[LOOKS_WEIGHTED.pattern] = "looks weighted, and is read as plain text: pass --prompt-weights"
     hits = [(words, text) for pattern, words in checks.items() for text in distinct if re.search(pattern, text)]
     return {words: f"the prompt {text[:60]!r} {words}" for words, text in reversed(hits)}

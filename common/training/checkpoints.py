@@ -175,7 +175,7 @@ class Checkpoints:
             return saved[::-1]
         steps = [_step(path) for path in saved]
         if last not in steps:
-            ranks.on_first(lambda: self._read_record(saved[-1], new_data=True))  # it may not be this run at all
+            ranks.on_rank_zero(lambda: self._read_record(saved[-1], new_data=True))  # it may not be this run at all
             cure = f"give one of its checkpoints' steps ({', '.join(map(str, steps))}), or more"
             raise UserError(f"this run is past --steps {last}: {cure}")
         return [saved[steps.index(last)]]
@@ -231,16 +231,16 @@ class Checkpoints:
 
     def _load(self, path: Path, state: dict[str, Tensor], new_data: bool) -> tuple[dict[str, Any], str]:
         """-> its record, and what is wrong with it."""
-        record, problem = ranks.on_first(lambda: self._read_record(path, new_data))
+        record, problem = ranks.on_rank_zero(lambda: self._read_record(path, new_data))
         if problem:
             return {}, problem
         try:
             dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(path)), process_group=self._group)
         except dcp.CheckpointException as error:
             causes = [cause for cause, _ in error.failures.values()]
-            ranks.together(lambda: _check_readable(path, causes))
+            ranks.all_or_raise(lambda: _check_readable(path, causes))
             return {}, one_line(causes[0])
         if self._checksum(state)[0] != record["checksum"]:
-            ranks.together(lambda: _check_readable(path, []))
+            ranks.all_or_raise(lambda: _check_readable(path, []))
             return {}, "its checksum differs"
         return record, ""

@@ -7,8 +7,7 @@ from torch import nn
 
 from ..cli import Flags
 from ..console import log
-from ..data.dataset import Dataset
-from ..data.mix import read_sets
+from ..data.dataset import Dataset, read_sets
 from ..models.families import text_family
 from ..models.families.dit import DIT
 from ..models.family import Config, Family
@@ -18,11 +17,11 @@ from ..models.tokens import ChatTokenizer
 from ..runtime import fsdp
 from ..runtime.devices import DTYPES
 from ..sparse import patch_grid
+from .config import choose_config, choose_spec, some_samples, start_spec
 from .lora import add_lora
 from .optimizer import block_matrices
 from .plan import RunDefaults, make_plan
-from .settings import choose_config, choose_spec, some_samples, start_spec
-from .setup import open_init, plan_order, settled_batch
+from .setup import effective_batch, open_init, plan_order
 
 PIXELS_PER_TEXT_TOKEN = 32 * 32  # of a reference, in Qwen3-VL
 
@@ -94,7 +93,7 @@ def print_plan(flags: Flags) -> None:
         text = _text_tokens(dataset, spec)
         pictures = 2 if dataset.edits else 1
         text += math.prod(spec.shape) // PIXELS_PER_TEXT_TOKEN if dataset.edits else 0
-        settled_batch(flags, order)
+        effective_batch(flags, order)
     else:
         spec = None
         samples = 1_000_000

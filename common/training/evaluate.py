@@ -27,7 +27,7 @@ from ..runtime import ranks
 from ..runtime.devices import pick_dtype
 from ..sample_logger import SampleLogger
 from ..sampling.flow import Prompts
-from ..sampling.prompts import draw_noise, make_generators
+from ..sampling.solvers import draw_noise, make_generators
 from .objective import DENOISER, Recipe
 from .run import Run
 from .text_cache import Batch, on_device
@@ -44,7 +44,7 @@ def validation_loss(run: Run) -> float:
     total = torch.zeros(1, device=run.world.device)
     with run.optimizer.averaged():
         for ids in run.order.validation:
-            for batch in ranks.together(functools.partial(run.load, ids, 0, Recipe(timesteps="uniform"))):
+            for batch in ranks.all_or_raise(functools.partial(run.load, ids, 0, Recipe(timesteps="uniform"))):
                 total += run.losses(batch)["loss"] * len(ids)
     dist.all_reduce(total)
     return total.item() / run.plan.val_samples
@@ -83,7 +83,7 @@ def _sample(run: Run, like: Tensor, seeds: Sequence[int], positive: Condition, n
 def draw_like(run: Run, ids: np.ndarray, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Returns latents that are drawn for the captions of the samples `ids`, and the samples' own."""
     names = ["latents", "reference_latents"] if run.texts.dataset.edits else ["latents"]
-    read = ranks.together(lambda: [run.texts.read(ids, names, np.full(len(ids), drop)) for drop in (False, True)])
+    read = ranks.all_or_raise(lambda: [run.texts.read(ids, names, np.full(len(ids), drop)) for drop in (False, True)])
     batch, uncaptioned = map(run.texts.complete, read)
     return _sample(run, batch["latents"], seeds, batch["condition"], uncaptioned["condition"]), batch["latents"]
 
@@ -118,7 +118,7 @@ def preview(run: Run, step: int, vae: VAE | None, logger: SampleLogger) -> None:
     """
     dataset, ids, prompts = run.texts.dataset, previewed(run.order), run.flags.preview_prompt
     names = ["latents", "reference_latents"] if dataset.edits else ["latents"]
-    stored = ranks.together(lambda: on_device(dataset.read(ids, names), run.world.device))
+    stored = ranks.all_or_raise(lambda: on_device(dataset.read(ids, names), run.world.device))
     references = [stored[name][:1].float() for name in names[1:]]
     texts = [dataclasses.replace(text, references=references) for text in run.previews]
     with run.optimizer.averaged():
@@ -159,7 +159,7 @@ class Evaluator:
                 raise
 
         with contextlib.suppress(Exception):
-            return ranks.together(told_at_once)
+            return ranks.all_or_raise(told_at_once)
         self._run.is_sound(batches)  # a whole forward pass frees the gathered weights that a broken one has left
         return None
 

@@ -114,7 +114,7 @@ def repa_weight(flags: Flags, has_teacher: bool) -> float:
     return _given(flags.repa, 0.5 if has_teacher and not flags.lora_rank else 0.0)
 
 
-def _settled_lr(flags: Flags, defaults: RunDefaults, width: int) -> float:
+def _choose_lr(flags: Flags, defaults: RunDefaults, width: int) -> float:
     if flags.lr is not None:
         return flags.lr
     kept, fresh = defaults.default_lr(width), default_lr(flags, width)
@@ -152,7 +152,7 @@ def make_plan(
     frugal = bool(flags.lora_rank) and in_blocks > LARGE
     return Plan(
         micro_batch=min(flags.micro_batch or (1 if frugal else share), share),
-        lr=_settled_lr(flags, defaults, config.hidden_size),
+        lr=_choose_lr(flags, defaults, config.hidden_size),
         warmup_steps=_given(flags.warmup_steps, min(flags.steps // 20, 1000)),
         val_samples=held_out(flags, samples),
         reshard_after_forward=_given(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),

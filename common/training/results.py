@@ -74,5 +74,5 @@ def save_model(run: Run) -> None:
         return
     record = describe_model(run)
     tensors = {name: fsdp.gather(tensor).cpu().contiguous() for name, tensor in average.items()}
-    ranks.on_first(lambda: save_lora(out / LORA_FILE, lora_keys(tensors, run.flow.family.lora_name), record))
+    ranks.on_rank_zero(lambda: save_lora(out / LORA_FILE, lora_keys(tensors, run.flow.family.lora_name), record))
     log(f"the LoRA is in {out / LORA_FILE}")

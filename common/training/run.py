@@ -17,7 +17,7 @@ from ..errors import UserError, explain
 from ..models.load import Model
 from ..models.text import Condition
 from ..runtime import fsdp, ranks
-from ..runtime.prefetch import prefetch
+from ..runtime.workers import prefetch
 from ..sampling.flow import Flow
 from .objective import Loss, Recipe, draw_batch
 from .optimizer import Optimizer
@@ -122,7 +122,7 @@ class Feed:
             return len(ids), run.load(ids, step, run.recipe)
 
         self._loader = prefetch(map(load, steps), ahead=2)
-        self._coming = ranks.together(lambda: next(self._loader))
+        self._coming = ranks.all_or_raise(lambda: next(self._loader))
         self.failure: Exception | None = None
 
     def take(self) -> tuple[int, list[Batch]]:
@@ -142,4 +142,4 @@ class Feed:
                 cause = explain(self.failure)
                 raise UserError(f"stopped and saved step {step}, because {cause}") if cause else self.failure
 
-        ranks.together(own)
+        ranks.all_or_raise(own)

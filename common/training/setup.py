@@ -15,9 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..cli import Flags
 from ..console import log, warn
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, read_sets
 from ..data.index import open_shards
-from ..data.mix import read_sets
 from ..data.order import Order
 from ..data.shards import Shard
 from ..errors import UserError, differences, memory_advice
@@ -34,12 +33,12 @@ from ..runtime.ranks import World, own_cores
 from ..sampling.flow import Flow
 from . import fp8, lora
 from .checkpoints import Checkpoints
+from .config import check_captions, check_encoder, check_vae, choose_config, choose_spec, start_spec
 from .evaluate import previewed
 from .objective import DENOISER, REPA_HEAD, Loss, Recipe, flow_loss, repa_head
 from .optimizer import Optimizer, block_matrices
 from .plan import Plan, RunDefaults, held_out, make_plan, wants_compiling
 from .run import Run
-from .settings import check_captions, check_encoder, check_vae, choose_config, choose_spec, start_spec
 from .text_cache import TextCache, encode_alone
 
 
@@ -87,7 +86,7 @@ def plan_order(flags: Flags, dataset: Dataset) -> Order:
 
 def _open_data(flags: Flags) -> Dataset:
     """The shards, with every row checked as it is read. All ranks call it, and share an index in --out."""
-    sets = ranks.on_first(lambda: read_sets(flags.data))
+    sets = ranks.on_rank_zero(lambda: read_sets(flags.data))
     folders = [folder for each in sets for folder in each.folders]
     index = Path(flags.out) / "index"
     shards: list[Shard] = []
@@ -130,7 +129,7 @@ def _encode_texts(
     return texts, previews
 
 
-def settled_batch(flags: Flags, order: Order) -> int:
+def effective_batch(flags: Flags, order: Order) -> int:
     batch = min(flags.batch, max(order.bucket_draws))
     if batch < flags.batch:
         why = f"a batch comes from one bucket, and the largest has {batch} samples"
@@ -153,7 +152,7 @@ def log_start(run: Run) -> None:
     log(f"{model}, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
     for line in order.describe_mix(flags.steps):
         log(line)
-    batch = settled_batch(flags, order)
+    batch = effective_batch(flags, order)
     log(f"{flags.steps:,} steps of batch {batch}, in micro-batches of {plan.micro_batch} on {run.world.size} ranks")
     log(f"{flags.optimizer} at a rate of {plan.lr:.3g}, after {plan.warmup_steps} steps of warm-up")
     log(f"{plan.val_samples:,} samples are held out" if plan.val_samples else "no validation without --val-samples")
@@ -175,14 +174,14 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
         raise UserError(f"--fused-kernels can't be built, because {problem}")
     dataset = _open_data(flags)
     if init:
-        ranks.on_first(lambda: lora.secure_base(init, flags))
+        ranks.on_rank_zero(lambda: lora.secure_base(init, flags))
     if flags.fp8:
         fp8.check(world.device)
     if flags.quality:
         check_teacher(flags.quality)
     defaults = RunDefaults(flags)
     spec = choose_spec(flags, dataset, init, defaults)
-    ranks.on_first(lambda: check_vae(spec))
+    ranks.on_rank_zero(lambda: check_vae(spec))
     check_captions(dataset, spec)
     local = defaults.local_start(spec)
     config = choose_config(flags, family, init, spec, local)

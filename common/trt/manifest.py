@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..files import parse_nested, read_text
-from .records import record_path
+from .engine import record_path
 
 OUTCOMES = ("built", "skipped", "missing", "failed")
 SUMMARY_FILE = "manifest.summary.json"

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from common.data import index
 from common.data.dataset import Dataset
 from common.data.index import open_shards
-from common.data.members import Member
 from common.data.shard_writer import ShardWriter
 from common.data.shards import DamagedShard, Shard, is_sound, read_contents
-from common.data.tars import list_tar
 from common.errors import UserError
 from common.runtime import ranks
+from common.sources.archives import list_tar
+from common.sources.members import Member
 from testbed.local_ranks import run_ranks
 from tests.helpers import (
     encoded,

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data.dataset import Dataset
-from common.data.mix import read_sets
+from common.data.dataset import Dataset, read_sets
 from common.data.order import Order, split_batch
 from common.errors import UserError
 

@@ -14,11 +14,11 @@ import build_trt
 import sample_dit
 import sample_sdxl
 from common.errors import UserError
-from common.export.models import dit_export
 from common.export.onnx import PRODUCTS, Export, _InFp32, export_checked
+from common.export.onnx_models import dit_export
 from common.models.load import load_dit
-from common.sampling.editing_engine import EditingEngine
-from common.trt.engines import Engine
+from common.sampling.load import EditingEngine
+from common.trt.engine import Engine
 from common.trt.ranges import Span
 from testbed import models
 from testbed.local_ranks import run_ranks

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import sample_dit
-from common.data.captions import CaptionRules
-from common.data.pairing import pair
 from common.pixels import psnr, save_mp4, to_float
-from common.prep.decoding import Decoder, decode_all
+from common.prep.decode import SampleDecoder, decode_all
 from common.runtime.workers import Workers
+from common.sources.captions import CaptionRules
+from common.sources.pairing import pair
 from testbed.videos import read_frames
 from tests.helpers import PNG, call, encoded, list_folder, picture, prep, train, write_files, write_video
 
@@ -32,7 +32,7 @@ def shown(path, fps=None):
 
 def items(folder, shape=(32, 32), **options):
     samples, _ = pair([list_folder(folder, folder / "out")[0]], CaptionRules())
-    return [item for sample in samples for item in Decoder([shape], **options)(sample)]
+    return [item for sample in samples for item in SampleDecoder([shape], **options)(sample)]
 
 
 def flat_video(path, signal, matrix, size=(32, 32), full=False, **tags):
@@ -240,9 +240,9 @@ def test_videos_are_decoded_in_the_workers_in_one_order(tmp_path, monkeypatch):
     for n in range(20):
         write_video(tmp_path / f"{n}.mkv", [grey(9 * n + i) for i in range(2 + n % 5 * 3)], "ffv1")
     samples, _ = pair([list_folder(tmp_path, tmp_path / "out")[0]], CaptionRules())
-    decoder = Decoder([(32, 32)], frames=2)
+    decoder = SampleDecoder([(32, 32)], frames=2)
     alone = list(decode_all(decoder, samples, Workers(0), 1))
     with contextlib.closing(Workers(4)) as workers:
-        monkeypatch.delattr(Decoder, "bucket")  # only this process loses it
+        monkeypatch.delattr(SampleDecoder, "bucket")  # only this process loses it
         np.testing.assert_equal(list(decode_all(decoder, samples, workers, 3)), alone)
     assert len(alone) == 4 * (1 + 3 + 4 + 6 + 7)  # clips, and the odd frames' skips

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from common.models.vae import VAE
-from common.sdxl.files import load_sdxl
+from common.sdxl.load import load_sdxl
 from testbed import models
 from tests.helpers import LDM_VAE, error, prep, refusal, rename, write_pictures
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.data.dataset import Dataset
-from common.data.history import History, Made
+from common.sources.history import History, Made
 from tests.helpers import (
     encoded,
     files_of,

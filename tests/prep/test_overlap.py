@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data import lister
-from common.data.captions import CaptionRules
-from common.data.pairing import pair
-from common.data.sources import find_sources
 from common.prep.claims import Claims
+from common.sources import listing
+from common.sources.captions import CaptionRules
+from common.sources.find import find_sources
+from common.sources.pairing import pair
 from testbed.local_ranks import run_ranks
 from tests.helpers import PNG, encoded, list_folder, picture, prep, same_arrays, write_files, write_pictures, write_tar
 
@@ -69,13 +69,13 @@ def test_listing_in_pieces_equals_pairing_the_whole_folder(tmp_path_factory, fil
     folder = write_files(root / "src", contents)
     samples, skips = pair([list_folder(folder, root / "out")[0]], CaptionRules(), root=str(folder))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lister, "PAIRED_AT_ONCE", 1)
+        patch.setattr(listing, "PAIRED_AT_ONCE", 1)
         parts = [source.listing for source in find_sources([str(folder)], root / "out", size, CaptionRules())]
     assert [part for part, _ in parts] == [samples[i : i + size] for i in range(0, len(samples), size)]
     assert [skip for _, left_out in parts for skip in left_out] == skips
 
 
-def settle(folder):
+def resolve(folder):
     for path in [folder, *folder.rglob("*")]:
         if path.is_dir() or path.name == "metadata.csv":
             os.utime(path, (1e9, 1e9))
@@ -84,8 +84,8 @@ def settle(folder):
 def test_array_jobs_share_one_listing_until_it_is_wrong_about_their_work(t5, tmp_path, monkeypatch):
     src, out, walks = write_pictures(tmp_path / "src/sub", [(32, 32)] * 6).parent, tmp_path / "out", []
     write_files(src, {"metadata.csv": b"file_name,text\nsub/000.png,first"})
-    settle(src)
-    monkeypatch.setattr(lister, "walk", lambda *a, walk=lister.walk, **k: walks.append(1) or walk(*a, **k))
+    resolve(src)
+    monkeypatch.setattr(listing, "walk", lambda *a, walk=listing.walk, **k: walks.append(1) or walk(*a, **k))
 
     def job(number):
         walks.clear()
@@ -97,17 +97,17 @@ def test_array_jobs_share_one_listing_until_it_is_wrong_about_their_work(t5, tmp
     assert job(0)[0] == 0
     assert job(2) == (1, prep(src, tmp_path / "whole", t5).captions)
     write_files(src, {"metadata.csv": b"file_name,text\nsub/000.png,again"})
-    settle(src)
+    resolve(src)
     assert job(0)[1]["sub/000"] == "again"
     write_files(src, {"sub/006.png": PNG, "sub/006.txt": b"new"})
-    settle(src)
+    resolve(src)
     assert job(3)[1]["sub/006"] == "new"
     assert len(list(out.glob("listings/*/*.gz"))) == 4
 
 
 def walks_of_a_rank(*args):
-    walks, walk = [], lister.walk
-    lister.walk = lambda *a, **k: walks.append(1) or walk(*a, **k)
+    walks, walk = [], listing.walk
+    listing.walk = lambda *a, **k: walks.append(1) or walk(*a, **k)
     prep(*args)
     return len(walks)
 
@@ -121,7 +121,7 @@ def test_one_rank_lists_for_all(t5, tmp_path):
 def test_a_folder_that_could_not_be_listed_once_is_listed_again(t5, tmp_path, monkeypatch):
     for name in "ab":
         write_pictures(tmp_path / "src" / name, [(32, 32)] * 2)
-    settle(tmp_path / "src")
+    resolve(tmp_path / "src")
 
     def scandir(path, scandir=os.scandir):
         if str(path).endswith("src/b"):

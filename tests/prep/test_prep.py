@@ -13,14 +13,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data.captions import CaptionRules
 from common.data.dataset import Dataset
-from common.data.pairing import pair
 from common.errors import UserError
 from common.models.vae import VAE
-from common.prep.decoding import Decoder, decode_all, make_buckets
-from common.prep.encoder import default_batch
+from common.prep.decode import SampleDecoder, decode_all, make_buckets
+from common.prep.encode import default_batch
 from common.runtime.workers import Workers
+from common.sources.captions import CaptionRules
+from common.sources.pairing import pair
 from testbed import models
 from testbed.counting import FusedAttention, Memory
 from testbed.local_ranks import run_ranks, start_ranks
@@ -72,7 +72,7 @@ def test_buckets(cells, align, height, width):
     size = cells * align
     shapes = make_buckets(size, align)
     assert all(h % align == w % align == 0 and abs(h * w - size**2) <= min(h, w) * align / 2 for h, w in shapes)
-    h, w = Decoder(shapes).bucket(height, width)
+    h, w = SampleDecoder(shapes).bucket(height, width)
     assert abs(np.log(h / w * width / height)) <= min(abs(np.log(a / b * width / height)) for a, b in shapes) + 1e-9
 
 
@@ -133,7 +133,10 @@ def test_ranks_array_jobs_and_restarts_give_the_same_shards(tars, t5, tmp_path):
 def test_workers_give_the_pictures_of_one_process_in_its_order(tmp_path):
     src = write_pictures(tmp_path, [(40, 40 + 3 * i) for i in range(40)])
     (src / "017.png").write_bytes(b"broken")
-    samples, decoder = pair([list_folder(src, tmp_path / "out")[0]], CaptionRules())[0], Decoder(make_buckets(256, 32))
+    samples, decoder = (
+        pair([list_folder(src, tmp_path / "out")[0]], CaptionRules())[0],
+        SampleDecoder(make_buckets(256, 32)),
+    )
     with contextlib.closing(Workers(3)) as workers:
         assert workers.call(os.getpid) != os.getpid()
         found = list(decode_all(decoder, samples, workers, 3))
@@ -143,7 +146,7 @@ def test_workers_give_the_pictures_of_one_process_in_its_order(tmp_path):
 def test_a_decoder_that_crashes_is_named_and_loses_nothing(t5, tmp_path, capsys, monkeypatch):
     src = write_pictures(tmp_path / "src", [(32, 32)] * 3)
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "bucket", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        patch.setattr(SampleDecoder, "bucket", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         said = refusal(capsys, prep, src, tmp_path / "out", t5)
     assert "died with status -9" in said and "000.png" in said
     assert len(prep(src, tmp_path / "out", t5).captions) == 3

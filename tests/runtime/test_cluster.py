@@ -102,11 +102,11 @@ def test_nccls_own_errors_keep_their_cause():
 
 def fail_on_rank_1():
     with ranks.launch("cpu") as world:
-        values = ranks.gather(ranks.together(lambda: world.rank)), ranks.on_first(lambda: 7 + world.rank)
+        values = ranks.gather(ranks.all_or_raise(lambda: world.rank)), ranks.on_rank_zero(lambda: 7 + world.rank)
         if world.rank == 0:
-            return values, error_of(ranks.together, lambda: None)
+            return values, error_of(ranks.all_or_raise, lambda: None)
         with pytest.raises(ZeroDivisionError):
-            ranks.together(lambda: 1 / 0)
+            ranks.all_or_raise(lambda: 1 / 0)
         return values, None
 
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from common.runtime.prefetch import prefetch
+from common.runtime.workers import prefetch
 from tests.helpers import wait_for
 
 

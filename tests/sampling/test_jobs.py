@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import sample_dit
 import sample_sdxl
-from common.sampling.notes import parameters
+from common.sampling.metadata import parameters
 from tests.helpers import call, picture, pngs, refusal, running, wait_for
 
 SCRIPTS = {"sample_dit.py": sample_dit, "sample_sdxl.py": sample_sdxl}

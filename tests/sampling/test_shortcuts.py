@@ -13,9 +13,8 @@ from PIL import Image
 import sample_dit
 import sample_sdxl
 from common.runtime import ranks
-from common.sampling.forecast import evaluated_steps
 from common.sampling.shortcuts import Shortcuts
-from common.sampling.solvers import follow_scheduler, forecast_euler, forecast_scheduler, multistep
+from common.sampling.solvers import evaluated_steps, follow_scheduler, forecast_euler, forecast_scheduler, multistep
 from common.sdxl.pipeline import SDXLPipeline
 from common.sdxl.schedules import choose_scheduler
 from testbed import models

@@ -11,8 +11,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import sample_sdxl
+from common.sdxl.bands import quantise, restore
 from common.sdxl.pipeline import SDXLPipeline
-from common.sdxl.quantise import quantise, restore
 from testbed import sdxl_counts
 from testbed.local_ranks import run_ranks
 from tests.helpers import call, error, picture, pngs, refusal, seeded

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import sample_sdxl
 from common.errors import UserError
-from common.sdxl.files import load_sdxl
+from common.sdxl.load import load_sdxl
 from common.sdxl.pipeline import SDXLPipeline
 from testbed import models
 from tests.helpers import LDM_UNET, LDM_VAE, call, error, pngs, refusal, rename, seeded, write_lora

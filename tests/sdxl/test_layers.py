@@ -17,7 +17,7 @@ from common.errors import UserError
 from common.runtime import ranks
 from common.sdxl import linfusion as linear
 from common.sdxl.bands import Bands, split_rows
-from common.sdxl.denoiser import Denoiser, Options
+from common.sdxl.denoiser import BandDenoiser, Options
 from common.sdxl.layers import Layers, moments, normalise
 from common.sdxl.text import encode_prompt
 from common.sdxl.unet import UNet, text_keys_and_values, tune
@@ -84,7 +84,7 @@ def traffic_of_one_step(linfusion):
     if linfusion:
         models.add_linfusion(unet)
     with ranks.launch("cpu") as world:
-        denoiser = Denoiser(unet, (96, 96), True, world, None, Options(split_batch=False), None)
+        denoiser = BandDenoiser(unet, (96, 96), True, world, None, Options(split_batch=False), None)
         condition = denoiser.condition(torch.ones(2, 7, 32), torch.ones(2, 16), torch.ones(2, 6))
         before = written_bytes()
         with Traffic() as traffic:

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from common.errors import UserError
 from common.runtime.hashes import hash_tensors
-from common.sdxl.files import hash_before_own_merge, load_sdxl
-from common.sdxl.loras import _original_name
+from common.sdxl.load import hash_before_own_merge, load_sdxl
+from common.sdxl.lora import _original_name
 from common.sdxl.pipeline import SDXLPipeline
 from testbed import models
 from tests.helpers import LDM_UNET, error, rename, seeded, write_lora

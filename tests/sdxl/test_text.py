@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from common.errors import UserError
-from common.sdxl.emphasis import parse
-from common.sdxl.files import load_sdxl
+from common.sdxl.load import load_sdxl
 from common.sdxl.pipeline import SDXLPipeline
-from common.sdxl.text import Reading, encode_prompt
+from common.sdxl.text import Reading, encode_prompt, parse_emphasis
 from tests.helpers import error, seeded
 
 JOB = dict(height=32, width=32, num_inference_steps=2, output_type="latent")
@@ -29,12 +28,12 @@ JOB = dict(height=32, width=32, num_inference_steps=2, output_type="latent")
     ],
 )
 def test_a1111s_syntax(text, wanted):
-    assert parse(text) == [[(piece, pytest.approx(weight)) for piece, weight in section] for section in wanted]
+    assert parse_emphasis(text) == [[(piece, pytest.approx(weight)) for piece, weight in section] for section in wanted]
 
 
 @given(st.text("ab ()[]\\:1.", max_size=30))
 def test_no_letter_is_lost(text):
-    kept = "".join(piece for section in parse(text) for piece, _ in section)
+    kept = "".join(piece for section in parse_emphasis(text) for piece, _ in section)
     assert [c for c in kept if c in "ab"] == [c for c in text if c in "ab"]
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from common.errors import UserError
-from common.trt.engines import TensorRTEngine, import_tensorrt, make_logger, platform_problem, start, torch_type
+from common.trt.engine import TensorRTEngine, import_tensorrt, make_logger, platform_problem, start, torch_type
 from common.trt.ranges import Graph, Span, resolve
 from tests.helpers import ROOT, build, needs_rtx, record, refusal
 

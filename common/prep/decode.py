@@ -1,0 +1,252 @@
+"""From a sample's bytes to pixels of a bucket's shape: prep's work on the host."""
+
+import contextlib
+import io
+import itertools
+import math
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..errors import UserError, one_line
+from ..media import images, video
+from ..media.images import WHITE, Colour, Unusable, decode_picture, open_picture
+from ..pixels import SHEET_MARK, SHEET_NAMES
+from ..runtime.workers import Workers, interleave
+from ..sources.captions import CaptionRules, Sample
+from ..sources.members import CONTACT_SHEET, OTHER_ASPECT, Member, Skip, suffix
+from ..temporal import split_temporal_dimension
+from ..tensors import resize_and_crop
+from .previous_shard import EncodedFile, Place, PreviousShard, digest_of
+
+MAX_PICTURE_BYTES = 256 << 20
+PIXELS_PER_CALL = 1 << 19  # that a worker returns at once
+OPEN_VIDEOS = 16
+SAME_ASPECT = 0.05
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a shard and its report record of an item."""
+
+    digest: str = ""  # of the file's bytes, followed by that of its reference's
+    repeats: int = 1
+    rate: float | None = None  # of a clip
+    notes: list[Skip] = field(default_factory=list)
+    kept: Place | None = None  # where the earlier shard has it; it then has no pixels
+
+
+class Item(NamedTuple):
+    key: str
+    caption: str
+    pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give; an edit's reference is a second frame
+    facts: Facts
+
+
+def _kept(sample: Sample, caption: str, facts: Facts, earlier: EncodedFile) -> Iterator[Item | Skip]:
+    facts = replace(facts, digest=earlier.digest, rate=earlier.rate)
+    for ending, place in earlier.rows:
+        yield Item(sample.key + ending, caption, np.empty(0), replace(facts, kept=place))
+        facts = replace(facts, notes=[])
+    for skip in earlier.skips:
+        yield skip._replace(name=sample.key + skip.name if skip.name else sample.media.name)
+
+
+def _open(media: Member) -> tuple[Image.Image, tuple[int, int], str]:
+    """A picture that is not yet decoded, its (height, width), and its file's digest."""
+    if media.size > MAX_PICTURE_BYTES:
+        raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
+    data = media.read()
+    image, size = open_picture(io.BytesIO(data))
+    image.decodermaxblock = len(data)  # in one piece: it is in memory already
+    return image, size, digest_of(data)
+
+
+def _is_contact_sheet(sample: Sample) -> bool:
+    """Returns whether this is a sampler's sheet or a preview, unless the user has given it a caption."""
+    name = posixpath.basename(sample.media.name)
+    if sample.sidecars or sample.listed_caption or not SHEET_NAMES.fullmatch(name):
+        return False
+    if name != "sheet.png":
+        return True
+    is_marked = SHEET_MARK["Software"].encode() in sample.media.head(256)
+    return is_marked or Path(sample.media.path).with_name("index.jsonl").exists()  # which older sheets have beside them
+
+
+def _as_unusable(error: Exception) -> Unusable:
+    """Decoders raise all kinds of things on damaged files. What is not the file's fault is raised again."""
+    if isinstance(error, Unusable):
+        return error
+    if isinstance(error, PermissionError):
+        return Unusable("unreadable", one_line(error))
+    of_disk = type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno
+    if of_disk or isinstance(error, UserError | MemoryError):
+        raise error
+    return Unusable("corrupt", one_line(error))
+
+
+@contextlib.contextmanager
+def _blaming(reference: Member) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        unusable = _as_unusable(error)
+        raise Unusable("unusable reference", f"{reference.name}: {unusable.reason}, {unusable.detail}") from error
+
+
+def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
+    """(height, width) of about size * size pixels, in multiples of `align`, from square to `max_aspect`."""
+    shapes = {(size, size)}
+    for short in range(size - align, 0, -align):
+        long = round(size * size / short / align) * align
+        if long / short > max_aspect:
+            break
+        shapes |= {(short, long), (long, short)}
+    return sorted(shapes)
+
+
+@dataclass(frozen=True)
+class SampleDecoder:
+    shapes: Sequence[tuple[int, int]]
+    min_size: int = 1
+    exact: bool = False
+    background: Colour = WHITE
+    frames: int = 1
+    fps: float | None = None
+    pad_clips: bool = False
+    rules: CaptionRules = field(default_factory=CaptionRules)
+
+    def __call__(self, sample: Sample, earlier: EncodedFile | None = None) -> Iterator[Item | Skip]:
+        """A picture, or each clip of a video, or why not."""
+        name = sample.media.name
+        try:
+            rules = self.rules
+            if _is_contact_sheet(sample):
+                raise Unusable(CONTACT_SHEET, "one of these scripts made it")
+            caption, notes = sample.read_caption(rules)
+            facts = Facts(repeats=rules.read_folder(sample.folder)[0] or 1, notes=notes)
+            if rules.pairs and not sample.reference:
+                where = f"of its name in {rules.references}" if rules.references else "where its row says"
+                raise Unusable("no reference", f"there is no picture {where}, or there are two")
+            if earlier:
+                yield from _kept(sample, caption, facts, earlier)
+            elif self._is_video(sample.media):
+                yield from self._video(sample, caption, facts)
+            else:
+                yield from self._picture(sample, caption, facts)
+        except Exception as error:
+            unusable = _as_unusable(error)
+            yield Skip(name, unusable.reason, unusable.detail)
+
+    def bucket(self, height: int, width: int) -> tuple[int, int]:
+        if min(height, width) < self.min_size:
+            raise Unusable("too small", f"{width}x{height}; see --min-size")
+        return min(self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
+
+    def _is_video(self, media: Member) -> bool:
+        """Files often have another format's suffix."""
+        head = media.head(images.SIGNATURE_BYTES)
+        if images.is_picture(head):
+            return False
+        return suffix(media.name) in video.SUFFIXES or bool(video.SIGNATURE.match(head))
+
+    def _picture(self, sample: Sample, caption: str, facts: Facts) -> Iterator[Item | Skip]:
+        image, size, digest = _open(sample.media)
+        if self.frames > 1 and video.is_animation(image):
+            movie = video.Animation(image, self.background)
+            yield from self._clips(movie, sample.key, caption, replace(facts, digest=digest))
+            return
+        shape = self.bucket(*size)
+        frames = [self._pixels(image, shape)]
+        if sample.reference:
+            with _blaming(sample.reference):
+                image, (height, width), other = _open(sample.reference)
+                self.bucket(height, width)  # which refuses a small one
+                frames.append(self._pixels(image, shape))
+            digest += other
+            if not math.isclose(height / width, size[0] / size[1], rel_tol=SAME_ASPECT):
+                facts = replace(facts, notes=[*facts.notes, Skip(sample.media.name, OTHER_ASPECT)])
+        del image  # the generator outlives the work, and would keep the full-size picture
+        yield Item(sample.key, caption, np.stack(frames), replace(facts, digest=digest))
+
+    def _pixels(self, image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
+        return decode_picture(image, shape, self.exact, self.background).numpy().transpose(1, 2, 0)
+
+    def _video(self, sample: Sample, caption: str, facts: Facts) -> Iterator[Item | Skip]:
+        if self.frames == 1:
+            raise Unusable("video without --frames")
+        with sample.media.open() as file:
+            facts = replace(facts, digest=digest_of(file))
+            file.seek(0)
+            with video.open_video(file, self.background) as movie:
+                yield from self._clips(movie, sample.key, caption, facts)
+
+    def _frames(self, movie: video.Movie) -> Iterator[np.ndarray]:
+        shape = self.bucket(*movie.size)
+        for frame, times in video.play(movie, self.fps):
+            image = movie.show(frame, None if self.exact else shape)
+            yield from itertools.repeat(resize_and_crop(image, shape).numpy().transpose(1, 2, 0), times)
+
+    def _clips(self, movie: video.Movie, name: str, caption: str, facts: Facts) -> Iterator[Item | Skip]:
+        frames = self._frames(movie)
+        for index in itertools.count():
+            run = list(itertools.islice(frames, self.frames))
+            if not run:
+                return
+            key = f"{name}#{index}"
+            if len(run) < self.frames and not self.pad_clips:
+                yield Skip(key, "short clip", f"the last {len(run)} frames; see --pad-clips")
+                return
+            order, _ = split_temporal_dimension(torch.arange(len(run)).view(1, 1, -1, 1, 1), self.frames)
+            pixels = np.stack([run[place] for place in order.flatten().tolist()])
+            yield Item(key, caption, pixels, replace(facts, rate=self.fps or movie.rate))
+            facts = replace(facts, notes=[])
+
+
+def _decode_part(decoder: SampleDecoder, jobs: Sequence[tuple[Sample, EncodedFile | None]]) -> list[Item | Skip]:
+    return [item for job in jobs for item in decoder(*job)]
+
+
+@contextlib.contextmanager
+def _naming(samples: Sequence[Sample], cure: str) -> Iterator[None]:
+    try:
+        yield
+    except ChildProcessError as error:
+        names = ", ".join(sample.media.name for sample in samples)
+        raise UserError(f"{error}: {cure} if memory ran out, or else check {names}") from error
+
+
+def decode_all(
+    decoder: SampleDecoder,
+    samples: Sequence[Sample],
+    workers: Workers,
+    at_once: int,
+    earlier: PreviousShard | None = None,
+) -> Iterator[Item | Skip]:
+    """What `decoder` makes of every sample, in an order that does not depend on `at_once`."""
+
+    def job(sample: Sample) -> tuple[Sample, EncodedFile | None]:
+        return sample, earlier.find(sample) if earlier else None
+
+    # Both are generators, so that the wait falls on one of interleave's threads.
+    def clip_by_clip(sample: Sample) -> Iterator[Item | Skip]:
+        with _naming([sample], f"ask for more, or open fewer videos with a --shard-size under {OPEN_VIDEOS},"):
+            yield from workers.iterate(decoder, *job(sample))
+
+    def several_pictures(part: Sequence[Sample]) -> Iterator[list[Item | Skip]]:
+        with _naming(part, "lower --workers"):
+            yield workers.call(_decode_part, decoder, list(map(job, part)))
+
+    if decoder.frames > 1:  # a thread for each video, since each waits for a process of its own
+        yield from interleave(clip_by_clip, samples, OPEN_VIDEOS, window=OPEN_VIDEOS)
+        return
+    size = min(max(PIXELS_PER_CALL // math.prod(decoder.shapes[0]), 1), 16)
+    parts = (samples[start : start + size] for start in range(0, len(samples), size))
+    for items in interleave(several_pictures, parts, at_once, window=2 * at_once):
+        yield from items

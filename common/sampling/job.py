@@ -1,0 +1,301 @@
+"""A sampler's job in --out: which pictures are missing, drawing them in rounds, and the index and sheet at the end.
+
+The files are the only record. Each holds its metadata, and is done if they are those that this job would give it.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+from torch import Tensor
+
+from ..cli import Flags
+from ..console import log, progress, warn
+from ..errors import UserError, differences, require
+from ..files import atomic, check_own_lines, check_version, not_ours, own_line, sweep
+from ..media.images import read_picture
+from ..pixels import SHEET_MARK, contact_sheet, save_mp4, save_png
+from ..runtime import locks, ranks
+from .metadata import FORMAT_VERSION, as_stored, command, is_whole, png_chunks, read_metadata, with_paths_as
+from .prompts import Request
+from .rounds import Round
+
+KEPT = 20  # decoded pictures, enough for one request's. A pipe can't be read twice.
+
+SHEET_PICTURES = 64
+TILE = (256, 256)
+STRIP_FRAMES = 4
+
+INDEX, SHEET = "index.jsonl", "sheet.png"
+# Notes that may change within a job: where a hashed file lies, and how the work is done.
+MAY_CHANGE = {"model", "config", "lora", "image", "init_image", "mask", "command"}
+MAY_CHANGE |= {"unet", "control_image", "ranks", "bands", "compile", "engine", "runtime", "format_version"}
+ENCODERS = {"vae", "vae_config", "t5", "clip", "other_encoders"}  # which encoder_hash stands for
+# (the team's size, the batch's requests, what to call after each step) -> a picture or a clip (3, T, H, W) for each
+Draw = Callable[[int, list[Request], Callable[[], object]], Iterable[Image.Image | Tensor]]
+
+
+class Seen(NamedTuple):
+    width: int
+    height: int
+    digest: str  # of the pixels, so a file may be moved or saved again
+
+
+class Inputs:
+    def __init__(self, requests: Iterable[Request]) -> None:
+        """All ranks call it, and each looks at its share of the files."""
+        self.read = functools.lru_cache(KEPT)(read_picture)
+        flags = {path: flag for request in requests for flag, path in request.pictures()}
+        rank, count = ranks.position()
+        mine = ranks.all_or_raise(lambda: {path: self._look(path, flags[path]) for path in list(flags)[rank::count]})
+        self.seen: dict[Path | None, Seen] = {
+            path: seen for share in ranks.gather(mine) for path, seen in share.items()
+        }
+
+    def _look(self, path: Path, flag: str) -> Seen:
+        try:
+            picture = self.read(path)
+        except UserError as error:
+            raise UserError(f"{flag}: {error}") from error
+        digest = hashlib.sha256(f"{picture.size}".encode() + picture.tobytes()).hexdigest()
+        return Seen(picture.width, picture.height, digest[:16])
+
+    def read_optional(self, path: Path | None) -> Image.Image | None:
+        return self.read(path) if path else None
+
+
+def _strip(path: Path) -> Image.Image:
+    """Frames from a clip's first to its last, side by side."""
+    with require("av").open(str(path)) as clip:
+        count = clip.streams.video[0].frames
+        chosen = set(np.linspace(0, count - 1, STRIP_FRAMES).round().astype(int))
+        frames = [frame.to_image() for i, frame in enumerate(clip.decode(video=0)) if i in chosen]
+    for frame in frames:
+        frame.thumbnail(TILE)
+    return Image.fromarray(np.hstack(frames))
+
+
+def _thumbnail(path: Path) -> Image.Image:
+    with PngImagePlugin.PngImageFile(path) as image:  # Image.open refuses the largest that we draw
+        image.thumbnail(TILE)
+        return image.copy()
+
+
+def is_own_sheet(path: Path, may_lack_mark: bool) -> bool:
+    """Returns whether a job wrote this file. may_lack_mark: the job was of a release whose sheets had no chunks."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError), PngImagePlugin.PngImageFile(path) as image:
+        is_bare = not image.info and image.mode == "RGB" and image.getpixel((0, 0)) == (255, 255, 255)
+        return SHEET_MARK.items() <= image.info.items() or (may_lack_mark and is_bare)
+    return False
+
+
+def write_sheet(path: Path, files: Sequence[Path], labels: Sequence[str]) -> None:
+    tiles = [_strip(file) if file.suffix == ".mp4" else _thumbnail(file) for file in files]
+    strips = any(file.suffix == ".mp4" for file in files)
+    save_png(path, contact_sheet(tiles, labels, columns=(len(tiles) + 15) // 16 if strips else 0), SHEET_MARK)
+
+
+def _last_name(path: str) -> str:
+    return Path(path).name
+
+
+class Job:
+    """All ranks make the same calls. `settings` are the metadata that all pictures share."""
+
+    def __init__(self, script: str, flags: Flags, requests: list[Request], settings: Mapping[str, Any]) -> None:
+        self.script = script
+        self.flags = flags
+        self.requests = requests
+        self.settings = dict(settings)
+        self.out = Path(flags.out)
+        self.count = len(requests) * flags.per_prompt
+        self.inputs = Inputs(requests)
+        self.missing: Sequence[int] = range(self.count)
+        self.seconds = 0.0
+
+    def request(self, number: int) -> Request:
+        row, copy = divmod(number, self.flags.per_prompt)
+        request = self.requests[row]
+        return request._replace(seed=request.seed + copy) if copy else request
+
+    def is_clip(self, number: int) -> bool:
+        return self.request(number).shape[0] > 1
+
+    def path(self, number: int) -> Path:
+        return self.out / f"{number:05d}.{'mp4' if self.is_clip(number) else 'png'}"
+
+    def metadata(self, number: int) -> dict[str, Any]:
+        request = self.request(number)
+        hashes = tuple(f"{flag[2:]} {self.inputs.seen[path].digest}" for flag, path in request.pictures())
+        metadata = as_stored(request._asdict() | {"input_hashes": hashes} | self.settings)
+        if not self.is_clip(number):
+            metadata.pop("fps", None)
+        return metadata | {
+            "command": command(self.script, metadata, vars(self.flags)),
+            "format_version": FORMAT_VERSION,
+        }
+
+    def _earlier(self) -> list[Path]:
+        return sorted(path for path in self.out.iterdir() if path.stem.isdecimal() and path.suffix in (".png", ".mp4"))
+
+    def _would_write(self, path: Path, settled: bool = True) -> bool:
+        """Returns whether a file in --out has one of this job's names. Until it is settled, either suffix counts."""
+        if not (path.stem.isdecimal() and path.suffix in (".png", ".mp4")):
+            return path.name in (INDEX, SHEET)
+        own = self.path(int(path.stem)) if int(path.stem) < self.count else None
+        return own is not None and own.stem == path.stem and (own.suffix == path.suffix or not settled)
+
+    @functools.cached_property
+    def _index(self) -> dict[str, bytes]:
+        """Returns each file's line in the index of an earlier run."""
+        lines = (self.out / INDEX).read_bytes().splitlines() if (self.out / INDEX).exists() else []
+        return {str(own_line(line, ["file"]).get("file")): line for line in lines}
+
+    def _check_inputs(self) -> None:
+        """Refuses a job that would replace its own prompts file or pictures."""
+        out = self.out.resolve()
+        for given in filter(None, [self.flags.prompts, *self.inputs.seen]):
+            if given.resolve().parent == out and self._would_write(given.resolve(), settled=False):
+                raise UserError(f"{given} is an input of this job, which would replace it: use another --out")
+
+    def _check_index_and_sheet(self) -> None:
+        index, sheet = self.out / INDEX, self.out / SHEET
+        check_own_lines(index, ("file", "command"))
+        if sheet.exists():
+            is_older = index.exists() and b'"format_version"' not in index.read_bytes()
+            if not is_own_sheet(sheet, may_lack_mark=is_older):
+                raise not_ours(sheet)
+
+    def _check_picture(self, path: Path, settled: bool) -> None:
+        """Refuses a file that is in this job's way. settled: the model has been loaded, so every note is known."""
+        found = read_metadata(path)
+        is_damaged = not found and (not path.stat().st_size or path.name in self._index)
+        if "command" not in found and not is_damaged and self._would_write(path, settled):
+            raise not_ours(path)
+        if "command" not in found or self.flags.overwrite:
+            return
+        check_version(found, FORMAT_VERSION, path)
+        if int(path.stem) >= self.count:
+            cause = f"this job ends at {self.count - 1:05d}"
+        else:
+            # A path counts by its last name, since the rest is not noted. The hashes tell like-named files apart.
+            found, wanted = (with_paths_as(_last_name, metadata) for metadata in (found, self.metadata(int(path.stem))))
+            known = found | wanted if settled else [key for key in wanted if key != "strength"]  # it may go unused
+            free = MAY_CHANGE | (ENCODERS if "encoder_hash" in found else {"encoder_hash", "other_encoders"})
+            keys = [key for key in known if key not in free]
+            cause = differences({key: found.get(key) for key in keys}, {key: wanted.get(key) for key in keys})
+        if cause:
+            cause = cause if len(cause) <= 300 else f"{cause:.300}..."
+            raise UserError(f"{path} is from an earlier run ({cause}): choose another --out, or pass --overwrite")
+
+    def check_early(self) -> None:
+        """Takes a quick look at --out, before the model is loaded."""
+        self._check_inputs()
+        self._check_index_and_sheet()
+        for path in self._earlier()[:1]:
+            self._check_picture(path, settled=False)
+
+    def _find_done(self) -> set[int]:
+        for name in ("[0-9]*.png", "[0-9]*.mp4", INDEX, SHEET):
+            sweep(self.out / name)
+        earlier = self._earlier()
+        for path in earlier:
+            self._check_picture(path, settled=True)
+        if not self.flags.overwrite:
+            return {
+                int(path.stem) for path in earlier if self._would_write(path) and read_metadata(path) and is_whole(path)
+            }
+        if kept := [path for path in earlier if not self._would_write(path)]:
+            warn(f"{len(kept)} files of an earlier run, from {kept[0]} on, stay beside the new ones")
+        return set()
+
+    def resolve(self, **settings: Any) -> None:
+        """Adds the metadata that only the loaded model knows, and finds what is missing. `requests` must have sizes."""
+        self.settings |= settings
+        done = ranks.on_rank_zero(self._find_done)
+        if done:
+            log(f"{len(done):,} of {self.count:,} are in {self.out} already")
+            self.missing = [number for number in range(self.count) if number not in done]
+
+    def _save(self, numbers: Sequence[int], results: Sequence[Image.Image | Tensor]) -> None:
+        for number, result in zip(numbers, results, strict=True):
+            metadata = self.metadata(number)
+            if isinstance(result, Tensor):
+                save_mp4(self.path(number), result, metadata["fps"], metadata)
+            else:
+                save_png(self.path(number), result, png_chunks(metadata))
+
+    def draw(self, rounds: Sequence[Round], draw: Draw, in_step: bool = False) -> None:
+        """in_step: a team without a batch draws one anyway, since the others need its share of the weights."""
+        rank, _ = ranks.position()
+        began = time.perf_counter()
+        done = self.count - len(self.missing)
+        saving: Future[None] | None = None
+        with (
+            progress(total=self.count, initial=done, unit="picture", unit_scale=True) as bar,
+            ThreadPoolExecutor(1) as writer,  # files are compressed while the next batch is drawn
+            ranks.patient_barrier() as barrier,
+        ):
+            for team_size, batches in rounds:
+                if team_size != rounds[0].team_size:  # these teams' ranks have been at other work until now
+                    barrier()
+                team, place = divmod(rank, team_size)
+                pictures = sum(map(len, batches))
+                done += pictures
+
+                steps = self.request(batches[min(team, len(batches) - 1)][0]).steps or self.flags.steps
+
+                def on_step(share: float = pictures / steps, end: int = done) -> None:
+                    bar.update(min(share, end - bar.n))
+
+                if team < len(batches):
+                    results = list(draw(team_size, [self.request(number) for number in batches[team]], on_step))
+                    if saving:
+                        saving.result()
+                    if place == 0:
+                        saving = writer.submit(self._save, batches[team], results)
+                elif in_step:
+                    draw(team_size, [self.request(batches[0][0])], on_step)
+                on_step(pictures)
+            if saving:
+                saving.result()
+            barrier()
+        self.seconds = time.perf_counter() - began
+
+    def _write_index_and_sheet(self) -> None:
+        """The line of a picture that was not drawn again stays as it is, since people edit them into captions."""
+        drawn = set(self.missing)
+        with atomic(self.out / INDEX) as draft, open(draft, "wb") as index:
+            for number, path in enumerate(map(self.path, range(self.count))):
+                kept = None if number in drawn else self._index.get(path.name)
+                index.write((kept or json.dumps({"file": path.name} | read_metadata(path)).encode()) + b"\n")
+        shown = range(min(self.count, SHEET_PICTURES))
+        write_sheet(self.out / SHEET, [self.path(i) for i in shown], [self.request(i).prompt for i in shown])
+
+    def finish(self) -> None:
+        ranks.on_rank_zero(self._write_index_and_sheet)
+        clips = any(request.shape[0] > 1 for request in self.requests)
+        drawn = len(self.missing)
+        rate = "none was missing"
+        if drawn:
+            each = self.seconds / drawn
+            rate = f"{drawn:,} drawn in {self.seconds:.1f} s, {1 / each:.3g} a second, {each:.3g} s each"
+        log(f"{self.count:,} {'clips' if clips else 'pictures'} in {self.out}: {rate}")
+
+
+@contextlib.contextmanager
+def open_job(script: str, flags: Flags, requests: list[Request], noted: str) -> Iterator[Job]:
+    """The job, while no other sampler writes to --out. `noted`: the flags that shape all its pictures."""
+    job = Job(script, flags, requests, flags.pick(noted))
+    with locks.alone_in(job.out, "sampling"):
+        ranks.on_rank_zero(job.check_early)
+        yield job
+        job.finish()

@@ -1,0 +1,1 @@
+"""What users bring: folders, archives, tables and hub datasets, as captioned samples."""

@@ -1,0 +1,159 @@
+"""A sample, and its caption: from a table, from a file beside it, or from its name."""
+
+import gzip
+import io
+import posixpath
+import re
+import string
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..data.shards import FROM_TEMPLATE
+from ..defaults import CAPTION_FIELDS
+from ..files import NotText, decode_text, parse_nested, refuse_nul
+from ..media.images import Unusable
+from .members import FROM_FOLDER, LACKS_FIELD, OTHER_ENCODING, Member, Skip, suffix
+from .table_match import TableIndex
+from .tables import EDIT_FIELDS, caption_of
+
+MAX_CAPTION_CHARS = 16_384
+MAX_SIDECAR_BYTES = 1 << 20
+CAPTION_SUFFIXES = ("txt", "caption", "json")
+KOHYA_FOLDER = re.compile(r"([1-9][0-9]{0,2})_(.*[^\W\d_].*)")  # not 001_dog, 2024_holiday or 12_25
+
+
+def text_suffix(name: str) -> str:
+    """WebDataset may compress any field: 0.txt.gz."""
+    return suffix(name.lower().removesuffix(".gz"))
+
+
+@dataclass(frozen=True)
+class CaptionRules:
+    """What the flags say about captions."""
+
+    fields: tuple[str, ...] = CAPTION_FIELDS
+    encoding: str | None = None
+    template: str | None = None
+    table: TableIndex | None = None
+    repeats: bool = True  # whether a folder called 10_name means what it does to kohya's scripts
+    image_column: str | None = None  # of a parquet file
+    references: Path | None = None  # for editing pairs: a parallel folder
+    reference_field: str | None = None  # or a column
+
+    @property
+    def chosen(self) -> bool:
+        """Whether --caption-field gave the field."""
+        return self.fields not in (CAPTION_FIELDS, EDIT_FIELDS)
+
+    @property
+    def pairs(self) -> bool:
+        return bool(self.references or self.reference_field)
+
+    def uses(self, placeholder: str) -> bool:
+        return any(name == placeholder for _, name, _, _ in string.Formatter().parse(self.template or ""))
+
+    def read_folder(self, folder: str) -> tuple[int | None, str]:
+        """'10_red fox' -> (10, 'red fox'); 'foxes' -> (None, 'foxes')."""
+        match = self.repeats and KOHYA_FOLDER.fullmatch(folder)
+        return (int(match[1]), match[2]) if match else (None, folder)
+
+    def label_counts(self, label: str) -> bool:
+        """Whether samples depend on their source's name, which may otherwise change freely."""
+        return self.uses("folder") or bool(self.read_folder(label)[0])
+
+    def reads_name(self, name: str) -> bool:
+        """Returns whether a file's name or its folder's may become part of its caption."""
+        return self.uses("name") or self.label_counts(posixpath.basename(posixpath.dirname(name)))
+
+    def names_field(self, sidecar: str) -> bool:
+        """As WebDataset's 0.recap and 0.recap.txt do."""
+        name = sidecar.lower().removesuffix(".gz")
+        return any(name.endswith((f".{field.lower()}", f".{field.lower()}.txt")) for field in self.fields)
+
+
+class Caption(NamedTuple):
+    text: str
+    notes: list[Skip]
+
+
+def _tidy(text: str) -> str:
+    # JSON can spell a NUL, or half a surrogate pair.
+    text = text.encode(errors="replace").decode().replace("\0", " ")
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def _sidecar_bytes(sidecar: Member) -> bytes:
+    data = sidecar.head(MAX_SIDECAR_BYTES + 1)
+    if suffix(sidecar.name) == "gz" and len(data) <= MAX_SIDECAR_BYTES:
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_SIDECAR_BYTES + 1)
+    if len(data) > MAX_SIDECAR_BYTES:
+        raise Unusable("too many bytes", f"{sidecar.name} is over {MAX_SIDECAR_BYTES:,}")
+    return data
+
+
+def _read_sidecar(sidecar: Member, rules: CaptionRules) -> str:
+    data = _sidecar_bytes(sidecar)
+    try:
+        text = refuse_nul(decode_text(data, rules.encoding))
+        if text_suffix(sidecar.name) == "json" and text.strip():
+            text = caption_of(parse_nested(text), rules.fields) or ""
+    except NotText as error:
+        raise Unusable(OTHER_ENCODING, f"{sidecar.name}: {error}") from error
+    except ValueError as error:
+        raise Unusable("unreadable caption", f"{sidecar.name}: {error}") from error
+    return _tidy(text)
+
+
+def _from_name(text: str) -> str:
+    """Tidies a caption that was made of a file's or a folder's name, which on Linux need not be text."""
+    if re.search("[\ud800-\udfff]", text):
+        raise Unusable("unreadable caption", "its name is not valid UTF-8: rename it")
+    return _tidy(text)
+
+
+@dataclass(slots=True)
+class Sample:
+    key: str
+    media: Member
+    sidecars: tuple[Member, ...]
+    listed_caption: str | None  # from a table
+    label: str = ""  # stands for the folder, where the media's name has none: the source's own name, or a class
+    row: int = 0  # the `row_mark` of its row in --captions
+    reference: Member | None = None  # the picture of which this one is an edit
+
+    @property
+    def folder(self) -> str:
+        return self.label or posixpath.basename(posixpath.dirname(self.media.name))
+
+    def _own_caption(self, rules: CaptionRules) -> Caption:
+        if listed := _tidy(self.listed_caption or ""):
+            return Caption(listed, [])
+
+        def lacks_field(sidecar: Member) -> bool:
+            return rules.chosen and text_suffix(sidecar.name) != "json" and not rules.names_field(sidecar.name)
+
+        for sidecar in sorted(self.sidecars, key=lacks_field):
+            if text := _read_sidecar(sidecar, rules):
+                return Caption(text, [Skip(sidecar.name, LACKS_FIELD)] if lacks_field(sidecar) else [])
+        return Caption("", [])
+
+    def read_caption(self, rules: CaptionRules) -> Caption:
+        text, notes = self._own_caption(rules)
+        repeats, folder = rules.read_folder(self.folder)
+        if rules.template and (not text or rules.uses("caption")):
+            name = posixpath.splitext(posixpath.basename(self.media.name))[0]
+            filled = _from_name(
+                rules.template.format(folder=folder, name=name, caption=text or (folder if repeats else ""))
+            )
+            text = filled if text or not rules.uses("caption") else filled.strip(" ,")
+            notes.append(Skip(self.media.name, FROM_TEMPLATE))
+        elif repeats and not text:
+            text = _from_name(folder)
+            notes.append(Skip(self.media.name, FROM_FOLDER))
+        if not text:
+            raise Unusable("no caption")
+        if len(text) > MAX_CAPTION_CHARS:
+            raise Unusable("caption too long", f"over {MAX_CAPTION_CHARS:,} characters")
+        return Caption(text, notes)
