@@ -74,7 +74,7 @@ from common.sampling.prompts import Request, check_guidance, naming, read_reques
 from common.sampling.shortcuts import Shortcuts, resolve_shortcuts
 from common.trt.engine import Engine, engine_dtype, load_engine
 
-OVERRIDES = "vae vae_config t5 t5_len clip shift editing"  # of what the model records
+OVERRIDES = "vae vae_config t5 t5_len clip shift editing"  # these flags override the model's spec
 # The flags that shape every picture, which its metadata keeps.
 NOTED = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
 NOTED += " other_encoders solver guidance_interval"
@@ -96,7 +96,7 @@ def is_sharded(flags: Flags) -> bool:
 
 
 def uses_graphs(flags: Flags) -> bool:
-    """FSDP's gathers and ONNX Runtime's host calls can't be captured."""
+    """Returns whether to use CUDA graphs, which can't capture FSDP's gathers or ONNX Runtime's host calls."""
     on_host = flags.engine and flags.runtime == "onnx"
     return not (flags.no_cuda_graph or is_sharded(flags) or flags.cpu_offload or on_host)
 
@@ -108,7 +108,7 @@ def open_engine(flags: Flags, model: Model, world: ranks.World) -> Engine:
     if (flags.ranks_per_picture or 1) > 2:
         raise UserError("an engine can't share its tokens: use --ranks-per-picture 1 or 2, or leave out --engine")
     source = cli.as_flags({"dit": flags.model} | flags.pick("config vae vae_config lora"))
-    model.own_dit()  # which refuses the other families
+    model.own_dit()  # this refuses the other families
     engine_dtype(flags.engine, "dit", flags.runtime, flags.dit_dtype or flags.dtype, source)
     return load_engine(flags.engine, "dit", flags.runtime, world.device, model.digest(), source)
 
@@ -197,7 +197,7 @@ def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
 
 
 def resolve(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
-    """Gives the job what only the model knows: each picture's size, and the notes that identify it."""
+    """Gives the job what only the model knows: each picture's size, and the metadata that identifies it."""
     seen = job.inputs.seen
     model, spec = pipeline.model, pipeline.settings
 
@@ -212,7 +212,7 @@ def resolve(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -
         return request._replace(frames=frames, height=height, width=width, strength=strength)
 
     def identify() -> str:
-        place = str(cli.model_name(flags.model))  # where a pipeline's parts lie too
+        place = str(cli.model_name(flags.model))  # a pipeline's parts lie there too
         recorded = {name: str(value).removeprefix(place) for name, value in model.recorded.stored().items() if value}
         return combine([model.digest()], recorded)[:16]
 
@@ -238,7 +238,7 @@ def resolve(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -
 def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
     rounds = plan(flags, pipeline, job, world, is_sharded(flags))
     teams = {size: form_teams(size) for size in sorted({each.team_size for each in rounds})}
-    graphed: dict[Hashable, Graphed] = {}  # for the present shapes alone, since a job may have thousands
+    graphed: dict[Hashable, Graphed] = {}  # it holds only the present shapes, since a job may have thousands
 
     def close_graphs() -> None:
         while graphed:
@@ -271,7 +271,7 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
         return [to_pil(clip[:, 0]) if first.frames == 1 else to_uint8(clip).cpu() for clip in clips]
 
     job.draw(rounds, draw_batch, in_step=is_sharded(flags))
-    close_graphs()  # not after a failure, when the GPU may be waiting for a peer
+    close_graphs()  # this is skipped after a failure, when the GPU may be waiting for a peer
 
 
 @cli.command

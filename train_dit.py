@@ -24,7 +24,7 @@ from typing import Any
 from common import cli
 from common.defaults import DEFAULT_DINO, DEFAULT_FPS, PRESETS, TRACKERS
 
-# For a few dozen pictures. Without a caption they would teach the model to draw their subject unasked.
+# These suit a few dozen pictures. Without a caption, those would teach the model to draw their subject unasked.
 LORA_DEFAULTS = {"steps": 1000, "batch": 4, "optimizer": "adamw", "caption_dropout": 0}
 LORA_DEFAULTS |= dict.fromkeys(("save_every", "val_every", "preview_every"), 250)
 
@@ -119,7 +119,7 @@ from common.training.setup import log_start, resume, set_up
 from common.training.signals import stop_signals
 from common.training.text_cache import Batch
 
-MAX_BAD_STEPS = 10  # in a row, with a loss that is not finite
+MAX_BAD_STEPS = 10  # the run ends after so many steps in a row with a loss that is not finite
 PROGRESS = "loss {loss:.4f}, {samples_per_second:,.1f} samples/s, {memory_gib:.1f} GiB"
 
 
@@ -140,7 +140,7 @@ def parse_flags(argv: Sequence[str] | None) -> Flags:
     for message in filter(mistakes.get, mistakes):
         raise UserError(message)
     if trains and flags.requeue:
-        slurm.job_id()  # which refuses to requeue outside Slurm
+        slurm.job_id()  # this refuses to requeue outside Slurm
     return flags
 
 

@@ -1,4 +1,4 @@
-"""The DiT, the VAEs and the text encoders, their files, and the settings that say which of them belong together."""
+"""The transformers, VAEs and text encoders, their files, and the spec that says which of them belong together."""
 
 from .load import load_dit
 

@@ -20,7 +20,7 @@ from ..files import read_json
 from . import hub
 
 PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
-# How a key ends, after its layer's name -> what we call that part.
+# Maps the end of a key, after its layer's name, to our name for that part.
 PARTS = {
     r"[._]lora(?:_linear_layer)?[._](?:down|A)(?:\.\w+)?\.weight": "down",
     r"[._]lora(?:_linear_layer)?[._](?:up|B)(?:\.\w+)?\.weight": "up",
@@ -31,13 +31,13 @@ PARTS = {
     r"\.lora_magnitude_vector(?:\.\w+)*": "magnitude",
     r"\.(?:diff|w_norm)": "diff",
     r"\.(?:diff_b|b_norm)": "diff_bias",
-    r"\.(alpha|dora_scale|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2))": None,  # as it is
+    r"\.(alpha|dora_scale|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2))": None,  # these keep their names
 }
 
 
 @dataclass
 class Update:
-    """One layer's tensors."""
+    """The tensors with which an adapter changes one layer."""
 
     parts: dict[str, Tensor] = field(default_factory=dict)
     factor: float | None = None  # alpha / rank, where a config gives it
@@ -46,9 +46,11 @@ class Update:
 @dataclass
 class Adapter:
     name: str
-    updates: dict[str, Update] = field(default_factory=lambda: collections.defaultdict(Update))  # by the file's names
-    embeddings: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # bundled: a word -> an encoder -> vectors
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # all, for hashing
+    updates: dict[str, Update] = field(
+        default_factory=lambda: collections.defaultdict(Update)
+    )  # by the file's layer names
+    embeddings: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # bundled ones, by word and then by encoder
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # all of the file's, for hashing
 
     @property
     def factors(self) -> list[float | None]:
@@ -56,7 +58,7 @@ class Adapter:
 
 
 def split_scale(text: str, flag: str = "--lora") -> tuple[str, float]:
-    """PATH[:SCALE] -> the two."""
+    """Splits PATH[:SCALE] into the path and the scale, which is 1 by default."""
     path, _, scale = text.rpartition(":")
     if not path or Path(text).exists():
         return text, 1.0
@@ -68,8 +70,8 @@ def split_scale(text: str, flag: str = "--lora") -> tuple[str, float]:
     raise UserError(f"{flag} {text}: write the scale as a number, such as {path}:0.8")
 
 
-def _choose(name: str, files: Iterable[str], components: Iterable[str]) -> list[str]:
-    """Of a folder's files, the one adapter, or PEFT's one for each component."""
+def _choose_files(name: str, files: Iterable[str], components: Iterable[str]) -> list[str]:
+    """Picks a folder's only adapter file, or the file that PEFT saved for each component."""
     weights = [file for file in sorted(files) if hub.is_weights_file(file) and not Path(file).name.startswith(".")]
     weights = [file for file in weights if file.lower().endswith(".safetensors")] or weights
     own = [file for file in weights if "/" not in file]
@@ -82,7 +84,7 @@ def _choose(name: str, files: Iterable[str], components: Iterable[str]) -> list[
 
 
 def _fetch(repository: str, file: str) -> Path:
-    """The file, and PEFT's config if that lies beside it."""
+    """Downloads the file, and PEFT's config if that lies beside it. Returns the file's path."""
     from huggingface_hub import snapshot_download
 
     wanted = [re.sub(r"([*?\[])", r"[\1]", file), str(Path(file).with_name(PEFT_CONFIG))]
@@ -90,13 +92,13 @@ def _fetch(repository: str, file: str) -> Path:
 
 
 def find_files(name: str, components: Iterable[str] = ()) -> list[Path]:
-    """For a file, a folder, OWNER/NAME or OWNER/NAME/FILE."""
+    """Returns the local adapter files for a file, a folder, OWNER/NAME or OWNER/NAME/FILE."""
     path = Path(name)
     if path.is_dir():
         inside = (str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern))
-        return [path / file for file in _choose(name, inside, components)]
+        return [path / file for file in _choose_files(name, inside, components)]
     if hub.is_repository(name):
-        return [_fetch(name, file) for file in _choose(name, hub.list_files(name), components)]
+        return [_fetch(name, file) for file in _choose_files(name, hub.list_files(name), components)]
     remote = re.fullmatch(f"({hub.REPOSITORY})/(.+)", name)
     if remote and not Path(remote[1]).exists():
         path = _fetch(*remote.groups())
@@ -106,7 +108,7 @@ def find_files(name: str, components: Iterable[str] = ()) -> list[Path]:
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """The contents, and the header's notes."""
+    """Returns a file's contents, and the metadata in its header."""
     if path.suffix.lower() != ".safetensors":
         return torch.load(path, map_location="cpu", weights_only=True), {}
     with safe_open(path, "pt") as opened:
@@ -114,7 +116,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _peft_factor(config: Mapping[str, Any], layer: str) -> float:
-    """A pattern is a regular expression for the end of a layer's name."""
+    """Returns a layer's alpha / rank by PEFT's config, whose patterns match the end of a layer's name."""
 
     def setting(patterns: str, default: float) -> float:
         matches = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", layer))
@@ -125,10 +127,10 @@ def _peft_factor(config: Mapping[str, Any], layer: str) -> float:
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _configs(path: Path, notes: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """PEFT's config for the keys of each prefix. diffusers keeps them in the header."""
+def _peft_configs(path: Path, metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """Returns PEFT's config for the keys of each prefix. diffusers keeps these configs in the header."""
     configs: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    for key, value in json.loads(notes.get("lora_adapter_metadata", "{}")).items():
+    for key, value in json.loads(metadata.get("lora_adapter_metadata", "{}")).items():
         component, dot, setting = key.rpartition(".")
         configs[component + dot][setting] = value
     if not configs and path.with_name(PEFT_CONFIG).is_file():
@@ -139,7 +141,7 @@ def _configs(path: Path, notes: Mapping[str, str]) -> dict[str, dict[str, Any]]:
 def add_tensors(
     adapter: Adapter, tensors: Mapping[str, Tensor], configs: Mapping[str, Mapping[str, Any]], component: str = ""
 ) -> None:
-    """component: what the keys belong to, if they don't say."""
+    """Sorts a file's tensors into the adapter. `component` is the model that they are for, if the keys don't say."""
     unknown = []
     for key, tensor in tensors.items():
         adapter.tensors[component + key] = tensor
@@ -166,16 +168,18 @@ def add_tensors(
 
 
 def read_adapter(source: str | Path | Mapping[str, Tensor], components: Iterable[str] = ()) -> Adapter:
-    """components: the models that it may be for. PEFT saves each one's adapter in a folder of that name."""
+    """Reads an adapter for the models named in `components`. PEFT saves each one's in a folder of that name."""
     adapter = Adapter("the tensors given" if isinstance(source, Mapping) else str(source))
     with loading("LoRA", adapter.name):
         if isinstance(source, Mapping):
             add_tensors(adapter, source, {})
         else:
             for path in find_files(str(source), components):
-                tensors, notes = read_tensors(path)
+                tensors, metadata = read_tensors(path)
                 by_folder = path.parent.name in components and path.stem == "adapter_model"
-                add_tensors(adapter, tensors, _configs(path, notes), f"{path.parent.name}." if by_folder else "")
+                add_tensors(
+                    adapter, tensors, _peft_configs(path, metadata), f"{path.parent.name}." if by_folder else ""
+                )
     if not adapter.tensors:
         raise UserError(f"the LoRA '{adapter.name}' is empty")
     return adapter

@@ -20,14 +20,17 @@ BESIDE_THE_WEIGHT = {"alpha", "up_bias", "diff_bias"}
 def layer_names(
     model: nn.Module, prefixes: Iterable[str], spellings: Callable[[str], Iterable[str]] = lambda name: [name]
 ) -> dict[str, nn.Module]:
-    """`Layers` for each module with a weight, under each prefix and each spelling of its name."""
+    """Returns `Layers` for each module with a weight, under each prefix and each spelling of its name."""
     modules = [(name, module) for name, module in model.named_modules() if hasattr(module, "weight")]
     names = [(spelling, module) for name, module in modules for spelling in spellings(name)]
     return {(prefix + name).replace(".", "_"): module for prefix in prefixes for name, module in names}
 
 
 def _product(up: Tensor, down: Tensor, core: Tensor | None) -> Tensor:
-    """(out, in * kernel) or, with a Tucker `core` (r, r, *kernel) and `up` as (r, out), (out, in, *kernel)."""
+    """Returns up @ down as (out, in * kernel).
+
+    With a Tucker `core` (r, r, *kernel), `up` is (r, out) and the result is (out, in, *kernel).
+    """
     if core is None:
         return up.flatten(1) @ down.flatten(1)
     return torch.einsum("ij...,io,jn->on...", core, up.flatten(1), down.flatten(1))
@@ -45,7 +48,7 @@ def _lokr(parts: dict[str, Tensor]) -> tuple[Tensor, int | None]:
 
 
 def _difference(parts: dict[str, Tensor]) -> tuple[Tensor, int | None]:
-    """The unscaled change of a weight, and the rank that divides alpha. It takes what it uses out of `parts`."""
+    """Returns a weight's unscaled change, and the rank that divides alpha. It pops what it uses from `parts`."""
     if "down" in parts:
         up, down, core = parts.pop("up"), parts.pop("down"), parts.pop("mid", None)
         return _product(up if core is None else up.flatten(1).T, down, core), len(down)
@@ -63,8 +66,8 @@ def _difference(parts: dict[str, Tensor]) -> tuple[Tensor, int | None]:
     return _lokr(parts)
 
 
-def _decomposed(weight: Tensor, parts: dict[str, Tensor]) -> Tensor:
-    """DoRA: the weight with the lengths that were trained. PEFT's are of outputs; LyCORIS's shape tells their axis."""
+def _apply_dora(weight: Tensor, parts: dict[str, Tensor]) -> Tensor:
+    """Rescales the weight to DoRA's trained lengths. PEFT's are per output; LyCORIS's shape tells their axis."""
     if "magnitude" in parts:
         lengths = parts.pop("magnitude").reshape(-1, *[1] * (weight.ndim - 1))
     elif "dora_scale" in parts:
@@ -87,7 +90,7 @@ def _weight_change(update: Update, weight: Tensor) -> Tensor:
     difference, rank = _difference(parts)
     if len(difference) != len(weight) or difference.numel() != weight.numel():
         raise ValueError(f"it makes {tuple(difference.shape)} for a weight of {tuple(weight.shape)}")
-    change = _decomposed(weight + _factor(update, rank) * difference.reshape(weight.shape), parts) - weight
+    change = _apply_dora(weight + _factor(update, rank) * difference.reshape(weight.shape), parts) - weight
     if parts:
         raise ValueError(f"{', '.join(parts)} is left over")
     return change
@@ -124,11 +127,11 @@ def add_update(
 
 
 def fp32_copy(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """Converts after the move, so that half as many bytes travel."""
+    """Returns a contiguous fp32 copy on `device`. It converts after the move, so that half as many bytes travel."""
     return tensor.to(device).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-def _check(update: Update, layer: Any) -> None:
+def _check_fits(update: Update, layer: Any) -> None:
     _weight_change(update, torch.empty(layer.weight.shape, device="meta"))  # shapes only
     bias = _bias_change(update)
     if bias is not None and getattr(layer.bias, "shape", None) != bias.shape:
@@ -145,7 +148,7 @@ def bind(adapter: Adapter, layers: Layers) -> Bound:
         try:
             if layer is None:
                 raise ValueError("it matches no layer")
-            _check(update, layer)
+            _check_fits(update, layer)
             bound.append((layer, update))
         except KeyError as error:
             problems.append(f"{name} (it lacks {error})")
@@ -180,7 +183,7 @@ def merge(scaled: Iterable[tuple[Any, Update, float]], originals: dict[Tensor, T
 
 
 class Merged:
-    """Adapters that come and go. The weights that they change are kept in host memory, so taking out is exact."""
+    """A set of merged adapters that can change. The original weights are kept on the host, so unmerging is exact."""
 
     def __init__(self) -> None:
         self._originals: dict[Tensor, Tensor] = {}
@@ -198,6 +201,6 @@ class Merged:
             self._originals = {}
 
     def keep(self) -> None:
-        """What is merged now stays for good."""
+        """Makes the present merge permanent, and frees the original weights."""
         self._originals = {}
         self._present = []

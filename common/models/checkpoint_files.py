@@ -45,19 +45,18 @@ def write_rows(file: Path, pieces: Mapping[str, tuple[int, Tensor]]) -> None:
 
 
 class CheckpointTensors:
-    """Its files stay mapped, so a run that goes on may delete them."""
+    """The EMA weights of a checkpoint. Its files stay mapped, so a run that goes on may delete them."""
 
     def __init__(self, path: Path) -> None:
         self.checksum = str(read_json(path / STATE)["checksum"])
-        self._pieces: dict[str, list[tuple[int, Any]]] = collections.defaultdict(list)  # first row, and the rows
+        self._pieces: dict[str, list[tuple[int, Any]]] = collections.defaultdict(list)  # (first row, the rows)
         for file in sorted(path.glob("shard-*.safetensors")):
             opened = safe_open(file, "pt")
             places = json.loads(opened.metadata()[PLACES])
             for key in opened.keys():  # noqa: SIM118
                 if key.startswith(AVERAGE):
-                    self._pieces[key.removeprefix(AVERAGE)].append(
-                        (places[key]["saved_offsets"][0], opened.get_slice(key))
-                    )
+                    first = places[key]["saved_offsets"][0]
+                    self._pieces[key.removeprefix(AVERAGE)].append((first, opened.get_slice(key)))
         self.shapes: dict[str, tuple[int, ...]] = {}
         for name, pieces in self._pieces.items():
             rows = 0

@@ -32,7 +32,7 @@ MAX_PATCH = 256
 
 @dataclass
 class DiTConfig:
-    """The names are those of diffusers' JoyImageEditTransformer3DModel, up to `theta`."""
+    """The DiT's shape. The fields up to `theta` are named as in diffusers' JoyImageEditTransformer3DModel."""
 
     hidden_size: int
     num_attention_heads: int
@@ -70,17 +70,17 @@ class DiTConfig:
 
     @property
     def route(self) -> range:
-        """The middle blocks, which dropped tokens go around."""
+        """Returns the middle blocks, which dropped tokens go around."""
         edge = max(1, self.num_layers // 8)
         return range(edge, self.num_layers - edge)
 
     @property
     def tap(self) -> int:
-        """The block whose output is aligned with a teacher's features."""
+        """Returns the block whose output is aligned with a teacher's features."""
         return self.num_layers // 3
 
     def flops(self, tokens: int, text: int, kept: int | None = None) -> float:
-        """Of the blocks, for one sample's forward pass. `kept` tokens go through the middle blocks."""
+        """Returns the blocks' operations in one sample's forward pass. `kept` tokens go through the middle blocks."""
         d, total = self.hidden_size, 0.0
         for i in range(self.num_layers):
             n = kept if kept is not None and i in self.route else tokens
@@ -89,7 +89,7 @@ class DiTConfig:
         return total
 
     def saved_widths(self) -> float:
-        """What a compiled block keeps of each token, in widths: its inputs, norms, q, k, v and the MLP's two layers."""
+        """Returns how many widths a compiled block keeps per token: inputs, norms, q, k, v and the MLP's two layers."""
         return 13 + 2 * self.mlp_width_ratio
 
 
@@ -110,7 +110,7 @@ class Embedded(NamedTuple):
 
 
 def key_bias(mask: Tensor | None, img: Tensor) -> Tensor | None:
-    """(B, 1, 1, N + L): minus infinity on the text's padding."""
+    """Returns an attention bias (B, 1, 1, N + L) that is minus infinity on the text's padding."""
     if mask is None:
         return None
     on_text = torch.where(mask.bool(), 0.0, -math.inf).to(img.dtype)
@@ -118,7 +118,7 @@ def key_bias(mask: Tensor | None, img: Tensor) -> Tensor | None:
 
 
 def rope_table(config: DiTConfig, grid: tuple[int, ...], device: torch.device, first_frame: int = 0) -> Tensor:
-    """(1, t * h * w, 2, d), from arange alone: linspace, complex numbers and float64 don't export."""
+    """Returns RoPE's table (1, t * h * w, 2, d). It uses arange: linspace, complex numbers and float64 don't export."""
     angles = []
     for axis, (n, dim) in enumerate(zip(grid, config.rope_dim_list)):
         rates = 1 / config.theta ** (torch.arange(0, dim, 2, device=device).float() / dim)
@@ -133,7 +133,7 @@ def rope_table(config: DiTConfig, grid: tuple[int, ...], device: torch.device, f
 
 
 class DiT(nn.Module):
-    """`embed`, `run_blocks` and `head`, one after the other."""
+    """The diffusion transformer. Its forward pass is `embed`, `run_blocks` and `head`, one after the other."""
 
     def __init__(self, config: DiTConfig) -> None:
         super().__init__()
@@ -155,7 +155,7 @@ class DiT(nn.Module):
 
     @staticmethod
     def start_value(name: str) -> float | None:
-        """What a parameter is filled with before training; None for a random matrix."""
+        """Returns the value that fills a parameter before training, or None for a random matrix."""
         if name.endswith("norm.weight"):
             return 1.0
         return 0.0 if name.endswith(ZERO_AT_START) else None
@@ -163,10 +163,10 @@ class DiT(nn.Module):
     def set_attention(self, attention: Attention) -> None:
         """Replaces `joint_attention` in every block: by another kernel, or by one that spans ranks."""
         for block in self.double_blocks:
-            vars(block)["attention"] = attention  # not as a child, were it a module: checkpoints keep their keys
+            vars(block)["attention"] = attention  # a module must not become a child, or checkpoints' keys would change
 
     def _condition(self, timestep: Tensor, pooled: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """(B, 6, D). The timestep stays in fp32 until after its sines: bf16 would turn 464.967 into 464."""
+        """Returns `vec` (B, 6, D). The timestep stays fp32 until after its sines: bf16 would turn 464.967 into 464."""
         rates = torch.exp(-math.log(10000) * torch.arange(128, device=timestep.device).float() / 128)
         angle = timestep.float()[:, None] * rates
         vec = self.condition_embedder.time_embedder(torch.cat([angle.cos(), angle.sin()], dim=1).to(dtype))
@@ -177,7 +177,7 @@ class DiT(nn.Module):
         return self.condition_embedder.time_proj(F.silu(vec)).unflatten(1, (6, -1))
 
     def _patchify(self, x: Tensor) -> tuple[SparseTensor, Tensor]:
-        """(B, C, T, H, W) -> its patches, and their tokens (B, N, D)."""
+        """Returns the patches of x (B, C, T, H, W), and their tokens (B, N, D)."""
         config = self.config
         weight = self.img_in.weight
         if x.ndim != 5 or x.shape[1] not in (config.in_channels, min(config.in_channels, config.out_channels)):
@@ -186,7 +186,7 @@ class DiT(nn.Module):
         return patches, self.tokens(patches.feats).view(x.shape[0], -1, config.hidden_size)
 
     def tokens(self, rows: Tensor) -> Tensor:
-        """Patch rows (..., p * C) -> (..., D): the convolution as a matrix product, much faster than Conv3d."""
+        """Embeds patch rows (..., p * C) as (..., D), by a matrix product, which is much faster than Conv3d."""
         weight = self.img_in.weight
         channels = rows.shape[-1] // math.prod(self.config.patch_size)
         return F.linear(rows.to(weight.dtype), weight[:, :channels].permute(0, 2, 3, 4, 1).flatten(1), self.img_in.bias)
@@ -200,7 +200,7 @@ class DiT(nn.Module):
         pooled: Tensor | None = None,
         references: Sequence[Tensor] = (),
     ) -> Embedded:
-        """The arguments are those of `forward`."""
+        """Embeds the latents, the text and the timestep for the blocks. The arguments are those of `forward`."""
         patches, img = self._patchify(x)
         txt = self.condition_embedder.text_embedder(text.to(img.dtype))
         vec = self._condition(timestep, pooled, img.dtype)
@@ -217,8 +217,8 @@ class DiT(nn.Module):
 
     def run_blocks(
         self, embedded: Embedded, keep: Tensor | None = None, tap: int | None = None, text_runs: int | None = None
-    ) -> tuple[Tensor, Any]:
-        """-> `img` after the last block, and after block `tap` or None. The other arguments are those of `forward`."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns `img` after the last block, and after block `tap` or None. The other arguments are `forward`'s."""
         img, txt, vec, rope, mask, patches = embedded
 
         def mask_beside(img: Tensor, txt: Tensor, packed: bool) -> tuple[Tensor, Tensor | None, Packing | None]:
@@ -251,7 +251,7 @@ class DiT(nn.Module):
         return img, tapped
 
     def head(self, img: Tensor, patches: SparseTensor) -> Tensor:
-        """The target's tokens (B, N, D) -> (B, out_channels, T, H, W)."""
+        """Turns the target's tokens (B, N, D) into the prediction (B, out_channels, T, H, W)."""
         rows = self.proj_out(F.layer_norm(img, img.shape[-1:], eps=EPS)).flatten(0, 1)
         return sparse_to_batched_tensor(patches.replace(rows), self.config.patch_size)
 
@@ -269,14 +269,16 @@ class DiT(nn.Module):
         references: Sequence[Tensor] = (),
         blocks: Callable[["DiT", Embedded], Tensor] | None = None,
     ) -> Any:
-        """x (B, C, T, H, W), timestep (B,) = 1000 * sigma, text (B, L, text_dim) -> (B, out_channels, T, H, W).
+        """Predicts (B, out_channels, T, H, W) from x (B, C, T, H, W), timestep (B,) and text (B, L, text_dim).
 
-        mask (B, L) is false on padding, and without it attention is faster. If the model has extra input channels
-        and x lacks them, they count as zeros. keep (B, K) names the tokens that go through the middle blocks. With
-        `features`, the tokens after block `config.tap` are returned too. references are latents (1 or B, C, T, h, w)
-        of any sizes, which follow x as later frames and get no output. blocks stands in for `run_blocks`, without
-        `keep` and `features`.
-        text_runs, from `packing.count_runs`, leaves the text's padding out of all but attention.
+        timestep: 1000 * sigma.
+        x: if the model has extra input channels and x lacks them, they count as zeros.
+        mask: (B, L), false on padding. Without it, attention is faster.
+        keep: (B, K), the tokens that go through the middle blocks.
+        features: also return the tokens after block `config.tap`.
+        text_runs: from `packing.count_runs`. It leaves the text's padding out of all but attention.
+        references: latents (1 or B, C, T, h, w) of any sizes, which follow x as later frames and get no output.
+        blocks: stands in for `run_blocks`, without `keep` and `features`.
         """
         if references and keep is not None:
             raise ValueError("tokens can't be dropped beside references")

@@ -13,7 +13,7 @@ EPS = 1e-6
 
 
 class QKV(NamedTuple):
-    """Each is (B, tokens, heads, d). Queries and keys are normalised, and rotated to their positions."""
+    """Queries, keys and values, each (B, tokens, heads, d). q and k are normalised, and rotated to their positions."""
 
     q: Tensor
     k: Tensor
@@ -25,7 +25,7 @@ Attention = Callable[[QKV, QKV, Tensor | None], tuple[Tensor, Tensor]]
 
 
 def joint_attention(img: QKV, txt: QKV, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Every token attends to both streams."""
+    """Lets every token attend to both streams."""
     q, k, v = (torch.cat(pair, dim=1).transpose(1, 2) for pair in zip(img, txt))  # (B, heads, N + L, d)
     attended = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
     on_img, on_txt = attended.split([img.q.shape[1], txt.q.shape[1]], dim=1)
@@ -33,7 +33,7 @@ def joint_attention(img: QKV, txt: QKV, bias: Tensor | None) -> tuple[Tensor, Te
 
 
 def named(**parts: nn.Module | nn.Parameter) -> Any:
-    """A module that only gives its parts the names that the published checkpoints use."""
+    """Returns a module that only gives its parts the names that the published checkpoints use."""
     module = nn.Module()
     for name, part in parts.items():
         setattr(module, name, part)
@@ -72,7 +72,7 @@ class Modulation(NamedTuple):
 
 
 def modulations(stream: Stream, vec: Tensor) -> tuple[Modulation, Modulation]:
-    """Of the attention, and of the MLP."""
+    """Returns a stream's modulation for the attention, and for the MLP."""
     rows = (stream.mod.modulate_table + vec).chunk(6, dim=1)
     return Modulation(*rows[:3]), Modulation(*rows[3:])
 
@@ -82,7 +82,7 @@ def _modulate(x: Tensor, mod: Modulation) -> Tensor:
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """x (B, N, heads, d) in fp32; rope (1 or B, N, 2, d) holds cosines and signed sines of interleaved pairs."""
+    """Applies RoPE to fp32 x (B, N, heads, d). rope (1 or B, N, 2, d) has cos and signed sin of interleaved pairs."""
     swapped = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
     return x * rope[:, :, :1] + swapped * rope[:, :, 1:]
 
@@ -90,7 +90,7 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
 def _project(stream: Stream, x: Tensor, heads: int, rope: Tensor | None) -> QKV:
     q, k, v = stream.attn_qkv(x).unflatten(-1, (3, heads, -1)).unbind(2)
 
-    def normalise(x: Tensor, norm: Any) -> Tensor:
+    def normalise(x: Tensor, norm: nn.RMSNorm) -> Tensor:
         x = F.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), EPS)
         return (x if rope is None else _rotate(x, rope)).to(v.dtype)
 
@@ -104,7 +104,7 @@ def _update(stream: Stream, x: Tensor, attended: Tensor, attn_mod: Modulation, m
 
 
 class Block(nn.Module):
-    """Picture and text tokens have their own weights and meet in one attention."""
+    """A block in which picture and text tokens have their own weights and meet in one attention."""
 
     attention: Attention = staticmethod(joint_attention)
     fused: Callable[..., tuple[Tensor, Tensor]] | None = None  # `fused_block.run`, in place of `forward`
@@ -128,7 +128,7 @@ class Block(nn.Module):
     def forward(
         self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None, packing: Packing | None = None
     ) -> tuple[Tensor, Tensor]:
-        """img (B, N, D), txt (B, L, D), vec (B, 6, D), bias (B, 1, 1, N + L) -> img, txt.
+        """Returns the updated img (B, N, D) and txt (B, L, D), given vec (B, 6, D) and bias (B, 1, 1, N + L).
 
         With a `Packing`, txt is packed.
         """

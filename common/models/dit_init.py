@@ -1,4 +1,4 @@
-"""First weights that spare a new DiT its slowest lessons: to look at its neighbours, and that the timestep is smooth.
+"""Initial weights with which a new DiT already attends to neighbouring tokens and is smooth in the timestep.
 
 Only values change, so diffusers' class runs the model as it does any other.
 """
@@ -15,11 +15,11 @@ THETA = 100  # at 10,000, most of RoPE's frequencies hardly turn across a pictur
 FAST_RATE = 0.5  # radians a token, above which a frequency tells a neighbour from the token after it
 GAIN = 2.5  # of the fast channels' norms, for heads of 32 channels
 NEIGHBOURS = ((1, 0), (0, 1), (-1, 0), (0, -1))  # (rows, columns)
-SLOW = ("time_embedder",)  # at the full rate it grows until the loss blows up at low noise
+SLOW = ("time_embedder",)  # these layers learn slowly: at the full rate they grow until the loss blows up at low noise
 
 
 def _rates(config: DiTConfig) -> Tensor:
-    """(2, d / 2): the radians that each pair of a head's channels turns in a row, and in a column."""
+    """Returns (2, d / 2): the radians that each pair of a head's channels turns per row, and per column."""
     t, h, w = config.rope_dim_list
     rates = torch.zeros(2, (t + h + w) // 2)
     rates[0, t // 2 : (t + h) // 2] = config.theta ** -(torch.arange(0, h, 2) / h)
@@ -28,7 +28,7 @@ def _rates(config: DiTConfig) -> Tensor:
 
 
 def _neighbour_bias(config: DiTConfig, block: int, fast: Tensor) -> Tensor:
-    """(3, heads, d). In half of the heads a query and a key are constant, and meet in phase one token apart."""
+    """Returns a qkv bias (3, heads, d) that gives half the heads a constant q and k, in phase one token apart."""
     heads = config.num_attention_heads
     looking = heads // 2
     offsets = torch.tensor([NEIGHBOURS[(block * looking + head) % 4] for head in range(looking)])

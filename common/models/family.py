@@ -81,7 +81,7 @@ class DiffusersConfig:
     route: ClassVar[range] = range(0)
 
     def flops(self, tokens: int, text: int, kept: int | None = None) -> float:
-        """Counts as if text and picture met in one attention, which cross-attention comes near."""
+        """Counts operations as if text and picture met in one attention. Cross-attention costs about the same."""
         width, both = self.hidden_size, tokens + text
         return self.layers * (2 * (4 + 2 * self.mlp_ratio) * width**2 * both + 4 * width * both**2)
 
@@ -90,24 +90,26 @@ class DiffusersConfig:
 
 
 class Family:
+    """A kind of model: how it is recognised, built, run, guided and exported."""
+
     name: str  # as shards and models store it
     title: str  # as the manual spells it
     pipelines: Sequence[str] = ()  # diffusers' classes
     transformer: str
-    denoisers: Sequence[str] = ("transformer",)  # their folders in a pipeline
+    denoisers: Sequence[str] = ("transformer",)  # the transformers' folders in a pipeline
     encoders: ClassVar[Mapping[str, str]] = {"t5": "text_encoder"}  # a field of the spec -> its folder
     block_lists: Sequence[str]  # the transformer's attributes that hold its blocks
     output_weight = "proj_out.weight"
-    unused_layers: str | None = None  # a pattern for those of the last block on which no output depends
-    unsupported: Sequence[str] = ()  # entries of model_index.json or the config that mark a relative
+    unused_layers: str | None = None  # a pattern for the last block's layers on which no output depends
+    unsupported: Sequence[str] = ()  # entries of model_index.json or the config that mark a related model
     training_flags: Sequence[str] = ()  # which of --model, --pooled-clip, --token-drop, --repa, --fused-kernels apply
     draws_clips = False
     reads_padding = False  # it was trained to attend to its text's padding, so that is never masked or cut
     packs_text = False  # `predict` takes `text_runs`
-    vae_in_fp32 = False  # as its model card loads it
-    patch_side = 2  # to which `predict` pads the latents
+    vae_in_fp32 = False  # whether its model card loads the VAE in fp32
+    patch_side = 2  # `predict` pads the latents to a multiple of this
     original_names: OriginalNames = ()
-    lora_in_original_names = False  # where ComfyUI knows no others
+    lora_in_original_names = False  # true where ComfyUI knows no other names
 
     # Recognising a model, and its defaults.
 
@@ -187,7 +189,7 @@ class Family:
         import diffusers
         from accelerate import init_empty_weights
 
-        with torch.device("cpu"), init_empty_weights(include_buffers=False):  # no file has the tables of positions
+        with torch.device("cpu"), init_empty_weights(include_buffers=False):  # no file holds the position tables
             model = getattr(diffusers, self.transformer)(**config.fields)
         for name, parameter in self.blocks(model)[-1].named_parameters():
             if self.unused_layers and re.match(self.unused_layers, name):
@@ -283,7 +285,7 @@ class Family:
             options["mu"] = self._mu(spec.scheduler or {}, tokens, steps)
         if type(scheduler).__name__ == EULER:
             options["sigmas"] = self.given_sigmas(steps)
-        with np.errstate(invalid="ignore"):  # see `sigmas`
+        with np.errstate(invalid="ignore"):  # `sigmas` replaces the NaN of a single step
             scheduler.set_timesteps(steps, **options)
         return scheduler
 
@@ -293,7 +295,7 @@ class Family:
 
     # Guidance.
 
-    unguided_scale = 1  # at or below which the prompt's own prediction is taken
+    unguided_scale = 1  # at or below this scale, the prompt's own prediction is taken
 
     def is_guided(self, spec: ModelSpec, scale: float) -> bool:
         """Returns whether the negative prompt is run at this scale."""
@@ -307,8 +309,8 @@ class Family:
 
     # Editing.
 
-    max_edit_tokens = 0  # of a prompt together with the references that the text encoder sees
-    max_reference_pixels = 0  # of a reference that does not take the result's size
+    max_edit_tokens = 0  # the limit on a prompt together with the references that the text encoder sees
+    max_reference_pixels = 0  # the limit on a reference that does not take the result's size
 
     def check_editing_files(self, spec: ModelSpec) -> None:
         """Refuses, before the model is loaded, a folder that lacks what only an edit reads."""

@@ -12,14 +12,14 @@ from .packing import Packing
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Its output, and its bias for the kernel that follows, which sums that gradient without a pass of its own."""
-    if type(layer) is not nn.Linear:  # a LoRA's, or one in FP8
+    """Returns the layer's output, and its bias for the next kernel, which sums that gradient without an extra pass."""
+    if type(layer) is not nn.Linear:  # the layer has a LoRA, or is in FP8
         return layer(x), layer.bias.detach()
     return F.linear(x, layer.weight, layer.bias.detach()), layer.bias
 
 
 def _project(stream: Stream, x: Tensor, mod: Modulation) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """x, and this stream's arguments of `Join`."""
+    """Returns x, and this stream's arguments for `Join`."""
     x, normed = Modulate.apply(x, mod.shift, mod.scale)
     norms = torch.stack([stream.attn_q_norm.weight, stream.attn_k_norm.weight])
     return x, (*_linear(stream.attn_qkv, normed), norms)

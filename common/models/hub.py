@@ -17,19 +17,19 @@ def is_weights_file(name: str) -> bool:
 
 
 def is_repository(name: str) -> bool:
-    """Whether `name` is OWNER/NAME, and no path."""
+    """Returns whether `name` is OWNER/NAME, and not a local path."""
     return bool(re.fullmatch(REPOSITORY, name)) and not is_weights_file(name) and not Path(name).exists()
 
 
 def is_gone(name: str) -> bool:
-    """Whether `name` is a recorded path, which is absolute, with nothing there."""
+    """Returns whether `name` is a recorded path, which is absolute, with nothing there."""
     return Path(name).is_absolute() and not Path(name).exists()
 
 
 def _in_repository(name: str, file: str) -> bool:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    known = try_to_load_from_cache(name, file)  # a node without a network would wait long for each question
+    known = try_to_load_from_cache(name, file)  # without a network, each request would wait long
     if known is not None:
         return isinstance(known, str)
     try:
@@ -40,14 +40,14 @@ def _in_repository(name: str, file: str) -> bool:
 
 
 def has_part(name: str, part: str) -> bool:
-    """Whether the folder or repository `name` is a pipeline with a model in `part`."""
+    """Returns whether the folder or repository `name` is a pipeline with a model in `part`."""
     if not is_repository(name):
         return Path(name, part).is_dir()
     return not _in_repository(name, "config.json") and _in_repository(name, f"{part}/config.json")
 
 
 def list_files(repository: str) -> list[str]:
-    """Without a network, those that have been fetched."""
+    """Lists a repository's files or, without a network, those that have been fetched."""
     from huggingface_hub import list_repo_files, snapshot_download
 
     try:
@@ -75,7 +75,7 @@ def locate(name: str, weights: bool = True) -> str:
 
 
 def either_variant(load: Callable[[str | None], T], prefer_fp16: bool = False) -> T:
-    """`load(variant)`, for a folder that has plain weights, `.fp16.` ones, or both."""
+    """Returns `load(variant)` for the first variant that loads. A folder has plain weights, `.fp16.` ones, or both."""
     errors = {}
     for variant in ("fp16", None) if prefer_fp16 else (None, "fp16"):
         try:

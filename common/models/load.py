@@ -29,7 +29,7 @@ from .tokens import Tokenizer
 from .vae import VAE
 from .weights import Weights
 
-Shard = Callable[..., None]  # is given a model on the meta device
+Shard = Callable[..., None]  # shards a model that is on the meta device
 
 
 def _read_spec(name: str, folder: Path, record: dict[str, Any]) -> ModelSpec:
@@ -55,7 +55,7 @@ class Model:
     family: Family
     record: dict[str, Any]  # its config.json, or what stands for that
     recorded: ModelSpec  # what it says about itself
-    spec: ModelSpec  # that, with the user's overrides
+    spec: ModelSpec  # `recorded`, with the user's overrides
     lora: Sequence[str | Path]
     config_changes: str | None
 
@@ -77,7 +77,7 @@ class Model:
         return hash_tensors({"": output}, self.weights.lora_digests or None)[:12]
 
     def load_transformer(self, device: torch.device, dtype: torch.dtype, shard: Shard | None = None) -> nn.Module:
-        """Builds it on the meta device and copies one tensor at a time. With `shard`, a rank reads only its rows."""
+        """Builds the transformer on the meta device and fills it. With `shard`, a rank reads only its rows."""
         with torch.device("meta"):
             model = self.family.build(self.config)
         # diffusers keeps some layers in fp32. FSDP gathers all of a block in one precision.
@@ -115,7 +115,7 @@ class Model:
             raise UserError(f"'{self.spec.vae}' is not the VAE that the model was trained with: {cure}")
 
     def own_dit(self) -> DiTConfig:
-        """Returns the config, for what can run only our DiT's class."""
+        """Returns the config, for callers that can run only our DiT's class. Refuses any other family."""
         if not isinstance(self.family, DiTFamily):
             raise UserError(
                 f"'{self.name}' is a {self.family.transformer}, and this takes only the DiT and JoyAI-Image"
@@ -131,7 +131,7 @@ def open_model(name: str | Path, config: str | None = None, lora: Sequence[str |
     """
     folder, record = fetch_description(name)
     recorded = _read_spec(str(name), folder, record)
-    text_family(recorded)  # which refuses an unknown one
+    text_family(recorded)  # this refuses an unknown text family
     family = family_of_weights(record, recorded, name)
     return Model(str(name), family, record, recorded, recorded.with_flags(**overrides), lora, config)
 
@@ -175,8 +175,8 @@ def vae_dtype(spec: ModelSpec, flag: str, device: torch.device) -> torch.dtype:
 
 def sharding(
     device: torch.device, dtype: torch.dtype, shard_dim: int | None = None, cpu_offload: bool = False
-) -> Callable[..., None]:
-    """A `shard` for sampling. Groups of `shard_dim` ranks, or all, share the weights and gather a block at a time."""
+) -> Shard:
+    """Returns a `shard` for sampling. Groups of `shard_dim` ranks, or all, share the weights and gather by block."""
     if not torch.distributed.is_initialized():
         raise UserError("sharding and offloading need a process group: call this inside `with runtime.launch():`")
     world = ranks.World(torch.distributed.get_rank(), torch.distributed.get_world_size(), device)

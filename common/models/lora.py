@@ -19,7 +19,7 @@ from .adapter_files import Adapter, Update
 from .adapters import add_update, bind, changes_kind, fp32_copy, layer_names, merge
 
 LORA_FILE = "lora.safetensors"
-LOCAL_RECORD = "lora.paths.json"  # beside it: its record, with the paths of this machine
+LOCAL_RECORD = "lora.paths.json"  # beside the LoRA: its record, with the paths of this machine
 RECORD_KEY = "diffusion_stages"  # in the file's header: what config.json is to a model
 PREFIXES = ("transformer.", "", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
 CLIP_PREFIXES = ("lora_te1_", "lora_te_", "text_encoder.")
@@ -33,7 +33,7 @@ Read = Callable[[str, slice], Tensor]
 
 @dataclass(eq=False)
 class _Layer:
-    """What a file has one update for. Its rows are those of `parts`, one after the other."""
+    """A layer as a LoRA file sees it. Its rows are those of the model's layers in `parts`, one after the other."""
 
     parts: list[str]
     weight: Tensor  # on the meta device
@@ -44,7 +44,7 @@ class _Layer:
 
 
 def within_blocks(ours: str, theirs: str, layers: Mapping[str, str]) -> OriginalNames:
-    """Returns the rules for a list of blocks that has another name, as have its layers."""
+    """Returns the renaming rules for a list of blocks, and for the layers in them, that has other names in files."""
     return [(rf"{ours}\.(\d+)\.{layer}", rf"{theirs}.\1.{original}") for layer, original in layers.items()]
 
 
@@ -68,15 +68,15 @@ def _layers(shapes: Mapping[str, tuple[int, ...]], names: OriginalNames) -> dict
     return found
 
 
-def _split(adapter: Adapter) -> tuple[Adapter, Adapter]:
-    """Its updates of the transformer, and of CLIP."""
+def _split_off_clip(adapter: Adapter) -> tuple[Adapter, Adapter]:
+    """Splits an adapter into its updates of the transformer and those of CLIP."""
     of_clip = {name: update for name, update in adapter.updates.items() if name.startswith(CLIP_PREFIXES)}
     rest = {name: update for name, update in adapter.updates.items() if name not in of_clip}
     return Adapter(adapter.name, rest), Adapter(adapter.name, of_clip)
 
 
 class Merger:
-    """A rank merges only what it reads, in fp32, so it serves sharded and offloaded models alike."""
+    """LoRAs that are merged in fp32 into the rows being read, which serves sharded and offloaded models alike."""
 
     def __init__(self, scaled: Scaled, shapes: Mapping[str, tuple[int, ...]], names: OriginalNames) -> None:
         self._shapes = shapes
@@ -84,7 +84,7 @@ class Merger:
         self.for_clip: list[tuple[Adapter, float]] = []
         layers = _layers(shapes, names) if scaled else {}
         for adapter, scale in scaled:
-            ours, clips = _split(adapter)
+            ours, clips = _split_off_clip(adapter)
             if clips.updates:
                 self.for_clip.append((clips, scale))
             for layer, update in bind(ours, layers):
@@ -129,7 +129,7 @@ def _shared_record(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def save_lora(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
-    """The file is made to be shared, so its header has no paths. The whole record goes beside it."""
+    """Writes a LoRA to be shared, so its header has no paths. The whole record goes into a file beside it."""
     sweep(path)
     with atomic(path, follow=True) as draft:
         save_file(dict(tensors), draft, {"format": "pt", RECORD_KEY: json.dumps(_shared_record(record))})

@@ -1,6 +1,6 @@
 """Upgrades of what earlier releases stored. Each runs as a file is opened, so other modules know only today's.
 
-None changes a file. docs/formats.md lists what each version lacks.
+No upgrade changes a file. docs/formats.md lists what each version lacks.
 """
 
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ GUESSED_VAE_CONFIG = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 
 
 def upgrade_spec(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Upgrades the settings of a shard or a model. Those that are missing take their defaults."""
+    """Upgrades the stored spec of a shard or a model. Missing fields take their defaults."""
     is_guessed = "vae_config" not in stored and str(stored.get("vae")).endswith(".safetensors")
     return {**stored, "vae_config": GUESSED_VAE_CONFIG} if is_guessed else dict(stored)
 
 
 def upgrade_shard_meta(meta: Mapping[str, Any]) -> dict[str, Any]:
-    """Upgrades a shard's `meta`. The first releases had one caption flag, which they kept among the settings."""
+    """Upgrades a shard's `meta`. The first releases had one caption flag, which they kept in `settings`."""
     if "settings" not in meta:
         return dict(meta)
     field = meta["settings"].get("caption_field")

@@ -38,7 +38,7 @@ def write_tensors(
     read: Callable[[str], Tensor],
     header: dict[str, str] | None = None,
 ) -> None:
-    """As safetensors files of a bounded size, with an index if there are several. They are read in `sizes`' order."""
+    """Writes safetensors files of a bounded size, with an index if there are several. It reads in `sizes`' order."""
     parts = group_into_files(sizes)
     files: dict[str, str] = {}
     for i, names in enumerate(parts, start=1):

@@ -23,13 +23,13 @@ Stream = tuple[Tensor, Tensor | None]  # all tokens (B, N, ...) of the picture o
 
 
 def _shares(x: Tensor, count: int, fill: float = 0.0) -> Tensor:
-    """(B, N, ...) -> (B, count, ceil(N / count), ...)."""
+    """Pads and splits (B, N, ...) into (B, count, ceil(N / count), ...)."""
     padding = (0, 0) * (x.ndim - 2) + (0, -x.shape[1] % count)
     return F.pad(x, padding, value=fill).unflatten(1, (count, -1))
 
 
 def _key_bias(streams: Sequence[Stream], count: int) -> Tensor | None:
-    """(B, 1, 1, keys), in the order in which the keys arrive: each rank's share of each (tokens, mask) in turn."""
+    """Returns a bias (B, 1, 1, keys), in the order in which the keys arrive: by rank, and within a rank by stream."""
     if all(mask is None and tokens.shape[1] % count == 0 for tokens, mask in streams):
         return None
     shares = []
@@ -52,12 +52,12 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _tokens_first(streams: Sequence[tuple[Tensor, ...]]) -> Tensor:
-    """(n, B, parts, heads, d). With the tokens first, the ranks' shares join without a copy."""
+    """Stacks the streams as (n, B, parts, heads, d). With the tokens first, the ranks' shares join without a copy."""
     return torch.stack([_joined(parts).transpose(0, 1) for parts in zip(*streams)], dim=2)
 
 
 def _gather_keys(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Tensor:
-    """This rank's queries meet everyone's keys and values: one collective, for any number of heads."""
+    """Attends from this rank's queries to all ranks' keys and values, in one collective, for any number of heads."""
     q = _joined([stream.q for stream in streams]).transpose(1, 2)  # (B, heads, n, d)
     everyone = team.gather(_tokens_first([stream[1:] for stream in streams])).flatten(0, 1)
     k, v = everyone.permute(2, 1, 3, 0, 4)  # each (B, heads, ranks * n, d)
@@ -65,7 +65,7 @@ def _gather_keys(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Ten
 
 
 def _exchange_heads(team: Team, streams: Sequence[QKV], bias: Tensor | None) -> Tensor:
-    """A rank takes all tokens of some heads, and hands the results back (Ulysses, arXiv 2309.14509)."""
+    """Attends over all tokens of some heads on each rank, and hands the results back (Ulysses, arXiv 2309.14509)."""
     by_heads = _tokens_first(streams).unflatten(3, (team.size, -1)).movedim(3, 0)  # (ranks, n, B, 3, h, d)
     q, k, v = team.all_to_all(by_heads).flatten(0, 1).permute(2, 1, 3, 0, 4)  # each (B, h, ranks * n, d)
     attended = _attention(q, k, v, bias)
@@ -102,8 +102,8 @@ class Share:
 
     def attend(self, streams: Sequence[QKV], bias: Tensor | None) -> Tensor:
         """Returns this rank's (B, n, D). An all-to-all moves 2 / ranks of a gather's bytes, in two collectives."""
-        trade = self.team.size > 2 and streams[0].q.shape[2] % self.team.size == 0
-        return (_exchange_heads if trade else _gather_keys)(self.team, streams, bias)
+        by_heads = self.team.size > 2 and streams[0].q.shape[2] % self.team.size == 0
+        return (_exchange_heads if by_heads else _gather_keys)(self.team, streams, bias)
 
     @contextlib.contextmanager
     def attending(self, layers: nn.Module, *streams: Stream) -> Iterator[None]:
@@ -134,7 +134,7 @@ class _Spanning(NamedTuple):
 
 @functools.cache
 def _let_attention_span(module_name: str) -> None:
-    """Teaches a module of diffusers, once, the `_parallel_config` that `Share.attending` gives its processors.
+    """Patches a module of diffusers, once, to take the `_parallel_config` that `Share.attending` gives processors.
 
     Any other call goes to diffusers' attention as before. Its list of backends is closed, so there is no other way in.
     """

@@ -27,7 +27,7 @@ class ChangedVAE(UserError):
 
 
 def made_differently(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    """Returns how two shards' settings differ, in words. VAEs count by digest where both have one, and else by name."""
+    """Returns how two shards' specs differ, in words. VAEs count by digest where both have one, and else by name."""
     has_digests = old.get("vae_digest") and new.get("vae_digest")
     passed_over = dict.fromkeys(("vae", "vae_config") if has_digests else ("vae_digest",))
     if has_digests and old["vae_digest"] != new["vae_digest"]:
@@ -37,7 +37,7 @@ def made_differently(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """None and 0 mean unknown or absent."""
+    """A model's VAE, text encoding, schedule and sampling defaults. None and 0 mean unknown or absent."""
 
     vae: str | None = None
     vae_config: str | None = None  # the model whose config or normalisation the VAE takes
@@ -115,7 +115,7 @@ class ModelSpec:
         return dataclasses.replace(self, **changes)
 
     def with_flags(self, **flags: Any) -> Self:
-        """With the flags that were given. Another VAE keeps the normalisation that the model was trained on."""
+        """Returns the spec with the flags that were given. Another VAE keeps the model's normalisation."""
         given = {name: value for name, value in flags.items() if value is not None}
         given |= {name: model_name(str(given[name])) for name in ("vae", "vae_config", "t5", "clip") if name in given}
         if given.get("vae", self.vae) != self.vae and "vae_config" not in given:
@@ -123,7 +123,7 @@ class ModelSpec:
         return self.replace(**given | ({"vae_digest": None} if given.keys() & {"vae", "vae_config"} else {}))
 
     def load_vae(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VAE:
-        """Refuses a VAE that is no longer the recorded one."""
+        """Loads the VAE, and refuses one that is no longer the recorded one."""
         vae = VAE.load(str(self.vae), device, dtype, self.vae_config)
         if self.vae_digest not in (None, vae.digest):
             raise ChangedVAE(
@@ -136,7 +136,7 @@ class ModelSpec:
         return self.replace(vae_digest=vae.digest, **sizes)
 
     def same_latents(self, other: "ModelSpec") -> bool:
-        """Whether the two VAEs give the same latents. One that has no digest and has gone can't be compared."""
+        """Returns whether the two VAEs give the same latents. One that has gone and has no digest is taken to match."""
         has_digests = self.vae_digest and other.vae_digest
         names = [(each.vae, each.vae_config) for each in (self, other)]
         if self.vae_digest == other.vae_digest if has_digests else names[0] == names[1]:

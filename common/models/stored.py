@@ -12,8 +12,8 @@ from .checkpoint_files import checkpoint_record, is_checkpoint
 from .lora import LOCAL_RECORD, LORA_FILE, holds_lora, lora_record
 from .tokens import ORIGINAL_ENCODER
 
-FORMAT_VERSION = 3  # the earlier ones lack settings, which then have their defaults
-EXPORTED = "_diffusion_stages"  # in an export's config.json, where diffusers passes it over: what its class can't hold
+FORMAT_VERSION = 3  # earlier versions lack fields of the spec, which then have their defaults
+EXPORTED = "_diffusion_stages"  # a key of an export's config.json, which diffusers ignores: what its class can't hold
 STEMS = ("model", "diffusion_pytorch_model")  # of the weights' files: ours and diffusers'
 CONFIG_KEY = "diffusion_stages.config"  # in the header of a model's weights, which people copy without config.json
 
@@ -82,7 +82,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def config_header(fields: Mapping[str, Any]) -> dict[str, str]:
-    """One key: safetensors writes several in any order, so equal weights would get different digests."""
+    """Returns a header of one key, since safetensors writes several in any order, which would change the digest."""
     return {CONFIG_KEY: json.dumps({"format_version": FORMAT_VERSION, **fields})}
 
 

@@ -52,7 +52,7 @@ class Condition:
         return replace(self, **{name: torch.cat([x, getattr(other, name)]) for name, x in parts.items()})  # type: ignore[arg-type]
 
 
-# So that CUDA graphs, uploads and FSDP find its tensors.
+# This lets CUDA graphs, uploads and FSDP find a Condition's tensors.
 register_pytree_node(Condition, lambda each: (list(vars(each).values()), None), lambda parts, _: Condition(*parts))
 
 
@@ -95,7 +95,7 @@ def check_text_encoder(name: str, length: int) -> None:
 class TextEncoder:
     """Turns texts or token ids into a feature for each token and, with CLIP, a pooled one."""
 
-    takes_ids = True  # or else only `encode` gives what the model was trained on
+    takes_ids = True  # if false, only `encode` gives what the model was trained on
     keeps_vision_tower = False
     _digest: str | None = None
 
@@ -108,7 +108,7 @@ class TextEncoder:
         dtype: torch.dtype,
         offload: bool = False,
     ) -> None:
-        """With `offload` the weights stay in host memory, and visit the device for each `encode`."""
+        """Loads the encoders. With `offload` the weights stay on the host, and visit the device for each `encode`."""
         import transformers
 
         self.name, self.tokenizer, self.device = str(spec.t5), tokenizer, device
@@ -124,7 +124,7 @@ class TextEncoder:
         self._offload = offload
 
     def _load_decoder_model(self, dtype: torch.dtype) -> Any:
-        """Returns one that gives its last layer's states before the final norm."""
+        """Returns a decoder model that gives its last layer's states before the final norm."""
         import transformers
 
         return self._without_last_norm(load_frozen(transformers.AutoModel, "text encoder", self.name, dtype))
@@ -142,20 +142,20 @@ class TextEncoder:
         self.model.to("meta")
 
     def digest(self) -> str:
-        """Of a few embeddings, alike in fp32 and bf16. Checkpoints of every version record it."""
+        """Returns a hash of a few embeddings, alike in fp32 and bf16. Checkpoints of every version record it."""
         if self._digest:
             return self._digest
         tables = [model.get_input_embeddings().weight for model in (self.model, self.clip) if model is not None]
         return hash_tensors({str(i): table[:64].bfloat16() for i, table in enumerate(tables)})[:12]
 
     def fingerprint(self) -> str:
-        """Tells encoders apart, also from their fine-tunes, by signs in every matrix: no precision changes those."""
+        """Returns a hash of signs in every matrix, which tells even fine-tunes apart and is alike in any precision."""
         weights = [weight for model in (self.model, self.clip) if model is not None for weight in model.parameters()]
         signs = [weight.flatten()[:FINGERPRINT_VALUES].signbit() for weight in weights if weight.ndim > 1]
         return hash_tensors({}, sorted(hash_tensors({"": part}) for part in signs))[:12]  # names may change
 
     def tokenize(self, texts: Sequence[str], trim: bool = False) -> dict[str, Tensor]:
-        """The arrays of a shard: `t5_ids`, `t5_mask` and, with CLIP, `clip_ids`."""
+        """Returns the arrays that a shard holds: `t5_ids`, `t5_mask` and, with CLIP, `clip_ids`."""
         tokens = self.tokenizer(texts, trim)
         arrays = {"t5_ids": tokens.ids, "t5_mask": tokens.mask}
         if self.clip_tokenizer:
@@ -209,7 +209,7 @@ class PipelineEncoder(TextEncoder):
     takes_ids = False
 
     def _load_decoder_model(self, dtype: torch.dtype) -> Any:
-        """Leaves out its head, whose logits nothing reads, and its vision tower."""
+        """Loads a decoder model without its head, whose logits nothing reads, and without its vision tower."""
         import transformers
 
         whole = load_frozen(transformers.AutoModel, "text encoder", self.name, dtype)

@@ -21,12 +21,12 @@ def _within_pipeline(name: str) -> str:
 
 
 def encoder_folder(name: str, weights: bool = True) -> str:
-    """What transformers can load, for an encoder's name or its pipeline's folder."""
+    """Returns a path or name that transformers can load, for an encoder's name or its pipeline's folder."""
     return hub.locate(_within_pipeline(name), weights)
 
 
 def companion_folder(name: str, kind: str) -> str:
-    """Where an encoder's "tokenizer" or "processor" is. A diffusers pipeline keeps them in folders beside it."""
+    """Returns where an encoder's "tokenizer" or "processor" is. A diffusers pipeline keeps them beside the encoder."""
     name = _within_pipeline(name)
     beside = re.sub(r"(?<![^/])text_encoder(_\d)?/?$", rf"{kind}\1", name)
     has_its_own = Path(name, "tokenizer_config.json").exists() and not Path(beside).exists()
@@ -36,7 +36,7 @@ def companion_folder(name: str, kind: str) -> str:
 
 
 def round_length(tokens: int) -> int:
-    """The next of 16, 24, 32, 48, 64, 96, ...: few shapes to compile and capture, and under a third of padding."""
+    """Rounds up to 16, 24, 32, 48, 64, 96, ...: few shapes to compile and capture, and under a third of padding."""
     power = max(16, 1 << (tokens - 1).bit_length())
     return power * 3 // 4 if 16 < tokens <= power * 3 // 4 else power
 
@@ -59,7 +59,7 @@ class Tokens(NamedTuple):
 
 
 class Tokenizer:
-    """Texts -> ids of one length, padded on the right."""
+    """Turns texts into ids of one length, padded on the right."""
 
     dropped = 0  # leading tokens that the encoder reads and the DiT doesn't; `length` counts those after them
 
@@ -74,19 +74,19 @@ class Tokenizer:
         self.length = length
 
     def rows(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, uncut."""
+        """Returns each text's ids, uncut."""
         return self.inner(list(texts), verbose=False).input_ids
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        """How many tokens of each text the DiT gets."""
+        """Returns how many tokens of each text the DiT gets."""
         return [min(max(len(row) - self.dropped, 1), self.length) for row in self.rows(texts)]
 
     def length_to_fit(self, texts: Sequence[str]) -> int:
-        """The least `length` that cuts none of them."""
+        """Returns the least `length` that cuts none of the texts."""
         return max(map(len, self.rows(texts))) - self.dropped
 
     def __call__(self, texts: Sequence[str], trim: bool = False) -> Tokens:
-        """With `trim`, the padding ends at the longest text's `round_length`."""
+        """Tokenises and pads the texts. With `trim`, the padding ends at the longest text's `round_length`."""
         inner, rows = self.inner, self.rows(texts)
         pad = next((i for i in (inner.pad_token_id, inner.eos_token_id) if i is not None), 0)
         needed = round_length(max(map(len, rows)) - self.dropped) if trim else self.length
@@ -105,7 +105,7 @@ class Tokenizer:
         return Tokens(ids, mask, truncated, unknown)
 
     def could_have_made(self, rows: Sequence[list[int]]) -> bool:
-        """Whether ids that came without their texts look like this tokenizer's."""
+        """Returns whether ids that came without their texts look like this tokenizer's."""
         if self.dropped or max(max(row, default=0) for row in rows) >= len(self.inner) + 128:  # T5 has spare ids
             return False
         if self.inner.eos_token_id == T5_END and self.rows([""]) == [[T5_END]]:
@@ -131,7 +131,7 @@ class ChatTokenizer(Tokenizer):
 
     @classmethod
     def with_own_template(cls, name: str, length: int, **options: bool) -> Self:
-        """Returns one with the template that the tokenizer's files hold, for a single message of the user's."""
+        """Returns a tokenizer with the template that its own files hold, for a single message of the user's."""
         with loading("chat template", name):
             message = {"role": "user", "content": "{}"}
             apply = Tokenizer(name, length).inner.apply_chat_template

@@ -1,7 +1,7 @@
 """One encode/decode pair for every supported VAE, with latents normalised as its own pipeline does it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,13 +20,12 @@ def _digest(vae: "VAE") -> str:
     """Returns a hash of all that decides a VAE's latents, which is the same for a copy in bf16."""
     weights = [weight for name, weight in vae.model.named_parameters() if not name.startswith(("decoder", "post_"))]
     weights += [torch.tensor(values) for values in vae.normalisation()]
-    return hash_tensors({}, sorted(hash_tensors({"": weight.bfloat16()}) for weight in weights))[
-        :12
-    ]  # names may change
+    hashes = sorted(hash_tensors({"": weight.bfloat16()}) for weight in weights)  # without names, which may change
+    return hash_tensors({}, hashes)[:12]
 
 
 class VAE:
-    """Pixels (B, 3, T, H, W) in [-1, 1] <-> latents (B, C, T', H / spatial, W / spatial), both fp32.
+    """Converts between fp32 pixels (B, 3, T, H, W) in [-1, 1] and fp32 latents (B, C, T', H / spatial, W / spatial).
 
     With no model the latents are the pixels. A picture VAE treats each frame alone; Wan's and Qwen-Image's turn
     4k + 1 frames into k + 1.
@@ -68,7 +67,7 @@ class VAE:
         dtype: torch.dtype = torch.float32,
         config: str | None = None,
     ) -> "VAE":
-        """`config` is as for `load_autoencoder`."""
+        """Loads a VAE, or none for the name "pixels". `config` is as for `load_autoencoder`."""
         if name == "pixels":
             return cls()
         model = load_autoencoder(str(name), torch.float32, config)
@@ -79,15 +78,15 @@ class VAE:
 
     @property
     def patch(self) -> int:
-        """The side of a DiT patch that suits these latents: 16 pixels a token, or 8 for raw pixels."""
+        """Returns the side of a DiT patch that suits these latents: 16 pixels a token, or 8 for raw pixels."""
         return 8 if self.model is None else 1 if self.spatial >= 16 else 2
 
     def normalisation(self) -> tuple[list[float], list[float]]:
-        """(mean, scale), for each channel or for all: a latent is (the encoder's output - mean) * scale."""
+        """Returns (mean, scale), per channel or for all: a latent is (the encoder's output - mean) * scale."""
         return self._mean.flatten().tolist(), self._scale.flatten().tolist()
 
     def latent_shape(self, frames: int, height: int, width: int) -> tuple[int, int, int, int]:
-        """(C, T, H, W). Refuses sizes of which the VAE would silently drop a part."""
+        """Returns the latents' (C, T, H, W). Refuses sizes of which the VAE would silently drop a part."""
         if (frames - 1) % self.temporal:
             below = frames - (frames - 1) % self.temporal
             raise UserError(f"this VAE takes 4k+1 frames, not {frames}: use --frames {below} or {below + 4}")
@@ -95,7 +94,7 @@ class VAE:
             raise UserError(f"this VAE needs sides that are multiples of {self.spatial}, not {height}x{width}")
         return self.channels, 1 + (frames - 1) // self.temporal, height // self.spatial, width // self.spatial
 
-    def _run(self, function: Any, x: Tensor, at_once: int | None = None) -> Tensor:
+    def _run(self, function: Callable[[Tensor], Tensor], x: Tensor, at_once: int | None = None) -> Tensor:
         x = x.to(self.model.device, self.model.dtype)
         if self.temporal > 1:
             return function(x).float()
@@ -105,7 +104,7 @@ class VAE:
 
     @torch.no_grad()
     def encode(self, pixels: Tensor, generator: torch.Generator | None = None, at_once: int | None = None) -> Tensor:
-        """The posterior's mean or, with a generator, a sample of it; normalised.
+        """Returns normalised latents: the posterior's mean or, with a generator, a sample of it.
 
         at_once: the most frames that a picture VAE takes together, since one clip may have more than fit.
         """
@@ -122,8 +121,8 @@ class VAE:
         return (self._run(mean, pixels, at_once) - self._mean) * self._scale
 
     @torch.no_grad()
-    def decode(self, latents: Tensor, decoder: Any = None) -> Tensor:
-        """`decoder` stands in for the model's own: it gets the latents with the normalisation undone."""
+    def decode(self, latents: Tensor, decoder: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Returns pixels. `decoder` stands in for the model's own, and gets the latents with normalisation undone."""
 
         def own(z: Tensor) -> Tensor:
             return self.model.decode(F.pixel_shuffle(z, self.fold) if self.fold > 1 else z)[0]
@@ -150,19 +149,19 @@ class VAE:
             self.model.use_tiling = before
 
     def encode_in_fp32(self, pixels: Tensor) -> Tensor:
-        """A second try for pictures that overflowed."""
+        """Encodes in fp32, as a second try for pictures that overflowed."""
         if self.model is None:
             return self.encode(pixels)
         with moved(self.model, torch.float32):
             return self.encode(pixels, at_once=1)
 
     def agrees_with(self, other: "VAE") -> bool:
-        """Whether a model trained on one's latents can take the other's. Names and weights may differ."""
+        """Returns whether a model trained on one's latents can take the other's. Names and weights may differ."""
         if (self.channels, self.spatial, self.temporal) != (other.channels, other.spatial, other.temporal):
             return False
         cells = torch.rand(2, 3, 1, 8, 8, generator=torch.Generator().manual_seed(0)) * 2 - 1
         pictures = F.interpolate(cells, (1, 16 * self.spatial, 16 * self.spatial), mode="trilinear")
         ours, theirs = self.encode(pictures).cpu(), other.encode(pictures).cpu()
-        # The difference of two pictures too, since a large mean that both share would hide all else.
+        # The difference of two pictures is compared too, since a large mean that both share would hide all else.
         pairs = ((ours, theirs), (ours.diff(dim=0), theirs.diff(dim=0)))
         return all((a - b).norm() <= 0.25 * b.norm() for a, b in pairs)

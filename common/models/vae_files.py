@@ -42,7 +42,7 @@ def _read_file(path: str) -> dict[str, torch.Tensor]:
 
 
 def _folder_config(path: str) -> tuple[dict[str, Any], str | None]:
-    """The config of a VAE's or a pipeline's folder, and the subfolder that it is in."""
+    """Returns the config of a VAE's or a pipeline's folder, and the subfolder that it is in."""
     from diffusers import AutoencoderKL
 
     try:
@@ -52,7 +52,7 @@ def _folder_config(path: str) -> tuple[dict[str, Any], str | None]:
 
 
 def _file_config(path: str) -> dict[str, Any]:
-    """SD 1.5's and SDXL's files have the same keys and shapes, and other scales: nothing may be guessed from those."""
+    """Returns a bare file's config, or refuses to guess: SD 1.5's and SDXL's have the same shapes and other scales."""
     state = _read_file(path)
     beside = Path(path).with_name("config.json")
     if beside.is_file() and (config := read_json(beside)).get("_class_name") in CLASSES:
@@ -64,7 +64,7 @@ def _file_config(path: str) -> dict[str, Any]:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """The whole config of a VAE, of a pipeline's VAE, or in a JSON file."""
+    """Returns the whole config of a VAE, of a pipeline's VAE, or in a JSON file."""
     import diffusers
 
     with loading("VAE", name, "--vae"):
@@ -88,7 +88,7 @@ def _channels(config: dict[str, Any]) -> int:
 
 
 def config_to_borrow(name: str, served: str | None) -> str | None:
-    """`served`, a model or its VAE, if the VAE `name` needs its config in order to stand in for it."""
+    """Returns `served`, a model or its VAE, if the VAE `name` needs its config to stand in for it, and else None."""
     if served in (None, name) or "pixels" in (name, served):
         return None
     try:
@@ -129,7 +129,7 @@ def _load_folder(name: str, path: str, kind: str, dtype: torch.dtype) -> Any:
     options = {"subfolder": subfolder, "dtype": dtype, "output_loading_info": True}
     load = getattr(diffusers, kind).from_pretrained
     files = list(Path(path, subfolder or "").glob("diffusion_pytorch_model*"))
-    only_fp16 = bool(files) and all(".fp16" in file.name for file in files)  # or diffusers prints an error first
+    only_fp16 = bool(files) and all(".fp16" in file.name for file in files)  # diffusers would log an error first
     model, report = hub.either_variant(lambda variant: load(path, variant=variant, **options), only_fp16)
     if report["missing_keys"]:
         raise UserError(f"the VAE '{name}' lacks weights such as {sorted(report['missing_keys'])[0]}: fetch it again")
@@ -138,7 +138,7 @@ def _load_folder(name: str, path: str, kind: str, dtype: torch.dtype) -> Any:
 
 @relayed()
 def load_autoencoder(name: str, dtype: torch.dtype, config: str | None = None) -> Any:
-    """The diffusers model in `name` or its `vae` folder; in fp32 if it would overflow in fp16.
+    """Loads the diffusers model in `name` or its `vae` folder, in fp32 if it would overflow in fp16.
 
     config: a model, a VAE or a JSON file. A bare file takes its whole config, and a folder its normalisation.
     """

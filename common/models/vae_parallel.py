@@ -6,7 +6,7 @@ pixel, and are replaced while it does: convolution, GroupNorm and attention.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,16 @@ class _Band(TorchFunctionMode):
         bands = self.team.gather(F.pad(band, (0, 0, 0, max(self.heights) * scale - band.shape[-2])))
         return torch.cat([part[..., : height * scale, :] for part, height in zip(bands, self.heights)], dim=-2)
 
-    def _convolve(self, convolve: Any, x: Tensor, weight: Tensor, bias: Any, stride: Any, pad: Any, *rest: Any) -> Any:
+    def _convolve(
+        self,
+        convolve: Callable[..., Tensor],
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Sequence[int],
+        pad: Sequence[int],
+        *rest: object,
+    ) -> Tensor:
         if weight.shape[-2] == 1:
             return convolve(x, weight, bias, stride, pad, *rest)
         if weight.shape[-2] != 3:
@@ -52,9 +61,8 @@ class _Band(TorchFunctionMode):
         return convolve(x, weight, bias, stride, (*pad[:-2], 0, pad[-1]), *rest)
 
     def _group_norm(self, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        grouped = (
-            x.flatten(2).unflatten(1, (groups, -1)).float()
-        )  # (B, groups, C / groups, pixels); fp16 would overflow
+        # (B, groups, C / groups, pixels), in fp32 because fp16 would overflow
+        grouped = x.flatten(2).unflatten(1, (groups, -1)).float()
         own = torch.var_mean(grouped, dim=(2, 3), correction=0, keepdim=True)
         variances, means = self.team.gather(torch.stack(own)).unbind(1)
         shares = [height / sum(self.heights) for height in self.heights]
@@ -63,7 +71,7 @@ class _Band(TorchFunctionMode):
         scale = weight.view(groups, -1, 1) * torch.rsqrt(variance + eps)
         return torch.addcmul(bias.view(groups, -1, 1) - mean * scale, grouped, scale).reshape(x.shape).to(x.dtype)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.paused:
             return func(*args, **kwargs)
@@ -85,7 +93,7 @@ class _Band(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _wrapped(module: nn.Module, wrapper: Callable[..., Tensor]) -> Iterator[None]:
-    """`module(...)` becomes `wrapper(its own forward, ...)`."""
+    """Makes `module(...)` call `wrapper(its own forward, ...)` within the context."""
     module.forward = functools.partial(wrapper, module.forward)
     try:
         yield
@@ -95,9 +103,9 @@ def _wrapped(module: nn.Module, wrapper: Callable[..., Tensor]) -> Iterator[None
 
 @contextlib.contextmanager
 def decoding_in_bands(vae: Any, team: Team) -> Iterator[None]:
-    """Inside, the ranks of `team` decode the same latents together, and each gets the whole picture."""
+    """Makes the ranks of `team` decode the same latents together within the context. Each gets the whole picture."""
 
-    def decode(forward: Callable[..., Tensor], latents: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def decode(forward: Callable[..., Tensor], latents: Tensor, *args: object, **kwargs: object) -> Tensor:
         if latents.shape[-2] < team.size:
             return forward(latents, *args, **kwargs)
         band = _Band(team, latents.shape[-2])

@@ -23,7 +23,7 @@ from .lora import LORA_FILE, Merger, OriginalNames, lora_keys, lora_record
 from .stored import check_config, fetch, model_files, own_record, read_config_file, trained_lora, weights_folder
 from .tokens import ENCODER_FOLDERS
 
-MAPPED_BYTES = 256 << 20  # read from a .pt file before it is mapped anew
+MAPPED_BYTES = 256 << 20  # this much is read from a .pt file before it is mapped anew
 DIGESTED_MATRICES = 64
 
 
@@ -36,7 +36,7 @@ class _Lora(NamedTuple):
     adapter: Adapter
     scale: float
     record: dict[str, Any]  # empty for another tool's LoRA
-    folder: Path | None  # of its run, if it is that run's own file or checkpoint
+    folder: Path | None  # its run's folder, if it is that run's own file or checkpoint
 
     def is_of_run(self, other: "_Lora") -> bool:
         """Returns whether both come from one run, perhaps from different steps. Older records have no `run`."""
@@ -106,7 +106,7 @@ class Weights:
         path = fetch(name, allow_patterns=wanted, ignore_patterns=unwanted)
         record = own_record(path)
         if record is None:
-            self._open_files(self._list(path) if path.is_dir() else [path])
+            self._open_files(self._find_files(path) if path.is_dir() else [path])
             check_config(config := self.files[0].with_name("config.json"), self.files[0])
             return read_config_file(config)
         if not record.get("base"):
@@ -125,7 +125,7 @@ class Weights:
         return record
 
     def base_digest(self) -> str:
-        """Of some rows from all through the model, before any LoRA. It is the same for a copy in bf16."""
+        """Returns a hash of some rows from all through the model, before any LoRA. A copy in bf16 has the same."""
         matrices = sorted(name for name, shape in self.shapes.items() if len(shape) == 2)
         read = self._checkpoint.read if self._checkpoint else self._read_file
         chosen = matrices[:: len(matrices) // DIGESTED_MATRICES + 1]
@@ -135,7 +135,7 @@ class Weights:
         self.files = files
         self._stamps = {file: _stamp(file) for file in files}
         for file in files:
-            for key, shape in self._contents(file).items():
+            for key, shape in self._shapes_in(file).items():
                 if (original := _original_name(key)) in self.shapes:
                     raise UserError(f"{key} is in {file} and in {self._places[original][0]}: give one file")
                 self.shapes[original], self._places[original] = shape, (file, key)
@@ -145,7 +145,7 @@ class Weights:
         return [hash_tensors(each.adapter.tensors, [each.scale, each.adapter.factors]) for each in self._loras]
 
     @staticmethod
-    def _list(folder: Path) -> list[Path]:
+    def _find_files(folder: Path) -> list[Path]:
         files = model_files(weights_folder(folder))
         if not files:
             saved = sorted(path.parent for path in folder.glob("**/step_*[0-9]/state.json"))
@@ -158,7 +158,7 @@ class Weights:
         state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         return state["model"] if isinstance(state.get("model"), dict) else state
 
-    def _contents(self, file: Path) -> dict[str, tuple[int, ...]]:
+    def _shapes_in(self, file: Path) -> dict[str, tuple[int, ...]]:
         if file.suffix != ".safetensors":
             return {key: tuple(tensor.shape) for key, tensor in self._mapped(file).items()}
         with safe_open(file, "pt") as opened:
@@ -193,14 +193,14 @@ class Weights:
             return part
 
     def digest(self, config: Any) -> str:
-        """What identifies this model to an engine."""
+        """Returns the hash of the weights, LoRAs and config that identifies this model to an engine."""
         others = [*self.lora_digests, *([self._checkpoint.checksum] if self._checkpoint else [])]
         fields = dataclasses.asdict(config)
         with self._unchanged(*self.files):
             return hash_weights(self.files, [fields, others] if others else fields)
 
-    def check_fits(self, model: Any) -> int:
-        """Strict, except that the model may have more input channels. Returns how many."""
+    def check_fits(self, model: torch.nn.Module) -> int:
+        """Refuses a model of other shapes, except that it may have more input channels. Returns how many more."""
         wanted = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         have, want = self.shapes.get("img_in.weight", ()), wanted.get("img_in.weight", ())
         extra = want[1] - have[1] if len(want) == 5 and have[:1] + have[2:] == want[:1] + want[2:] else 0
@@ -216,8 +216,8 @@ class Weights:
             )
         return extra
 
-    def load_into(self, model: Any) -> None:
-        """Extra input channels start at zero."""
+    def load_into(self, model: torch.nn.Module) -> None:
+        """Fills the model with these weights. Extra input channels start at zero."""
         extra = self.check_fits(model)
         device = fsdp.local(next(model.parameters())).device
 

@@ -35,7 +35,7 @@ class Kind(NamedTuple):
 
 
 def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[Sized], text: int) -> int:
-    """A very large picture fills a GPU alone, and more of them would only take its memory."""
+    """Returns a batch size. A very large picture fills a GPU alone, and more would only take its memory."""
     if isinstance(pipeline.dit, Engine):
         allowed = Span(*pipeline.dit.record["ranges"]["batch"])
         return min(max(BATCH, allowed.min), allowed.max)
@@ -49,7 +49,7 @@ def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequenc
 
 
 def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, sharded: bool) -> list[Round]:
-    """Without --ranks-per-picture each rank has its own pictures, and those that would idle at the end form teams."""
+    """Plans the rounds. By default each rank has its own pictures, and ranks that would idle at the end form teams."""
     tokens = count_tokens(pipeline, [text for r in job.requests for text in (r.prompt, r.negative_prompt or "")])
     largest = 2 if flags.engine else world.size
     team_sizes = [size for size in range(1, largest + 1) if world.size % size == 0]

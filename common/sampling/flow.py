@@ -23,7 +23,7 @@ from .solvers import euler, follow_scheduler, forecast_euler, multistep
 
 CLEAN_SIGMA_FLOOR = 0.2
 MULTISTEP_SHIFT = 4.0  # the multistep solver shifts by the geometric mean of this and the model's shift
-MULTISTEP_FROM = 8  # steps. With fewer, guidance bends the path too much for a trend, and Euler's are taken.
+MULTISTEP_FROM = 8  # steps. With fewer, guidance bends the path too much for a trend, so Euler is used.
 ALONE, NO_SHORTCUTS = Team(), Shortcuts()
 
 # `Family.predict` with its model: (latents, timestep, condition, this rank's share of the tokens) -> a prediction
@@ -94,7 +94,7 @@ class Flow:
         even = torch.linspace(1, 0, steps - first + 1, dtype=torch.float64)
         places = (even + torch.sin(even * math.pi / 2).square()) / 2
         start = torch.tensor(float(self.family.sigmas(spec, tokens, steps)[first]) if first else 1, dtype=even.dtype)
-        # `least_shift` weights the training, and says nothing of where they bend.
+        # `least_shift` only weights the training, and says nothing of where the paths bend.
         own = spec.shift or max(self.family.shift(spec.replace(least_shift=1), tokens, steps), 1)
         shift = math.sqrt(MULTISTEP_SHIFT * own)
         return [float(start), *_shift(_shift(start, 1 / shift) * places[1:], shift).tolist()]
@@ -112,7 +112,7 @@ class Flow:
         return self.family.is_guided(self.spec, scale)
 
     def own_solver(self, shortcuts: Shortcuts) -> str | None:
-        """Returns diffusers' class, if the pipeline's scheduler takes the steps in place of one of our solvers."""
+        """Returns the pipeline's scheduler's class name, if that takes the steps in place of one of our solvers."""
         kind = (self.spec.scheduler or {}).get("_class_name", EULER)
         return None if kind == EULER or shortcuts.solver or shortcuts.forecast else kind
 

@@ -11,7 +11,7 @@ from ..errors import UserError
 
 # (x, noise level, step number) -> a prediction. The level is a sigma or a timestep, as the solver counts it.
 Predictor = Callable[[Tensor, Any, int], Tensor]
-# The same -> the negative prompt's prediction and the prompt's; without guidance, the prompt's alone.
+# From the same arguments: the negative prompt's prediction and the prompt's, or without guidance the prompt's alone.
 Branches = Callable[[Tensor, Any, int], Sequence[Tensor]]
 Mix = Callable[[Tensor, Tensor, float], Tensor]  # (negative, positive, scale) -> the guided prediction
 Interval = str | Sequence[float]  # "START:STOP" or the pair, as shares of the steps

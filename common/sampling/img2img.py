@@ -34,12 +34,12 @@ def choose_strength(strength: float | None, masked: bool) -> float:
 
 
 def steps_run(steps: int, strength: float) -> int:
-    """Rounded up, as by diffusers' FLUX pipelines."""
+    """Returns how many steps a strength runs, rounded up as by diffusers' FLUX pipelines."""
     return steps - int(steps - steps * strength)
 
 
 def check_mask(mask: Sized, picture: Sized | None) -> None:
-    """Both are cropped to the target, so they must have one aspect."""
+    """Refuses a mask without a picture, or with another aspect ratio, since both are cropped to the target."""
     if picture is None:
         raise UserError("--mask needs --init-image, the picture that it marks a part of")
     if abs(mask.width * picture.height / (mask.height * picture.width) - 1) > 0.02:
@@ -48,19 +48,19 @@ def check_mask(mask: Sized, picture: Sized | None) -> None:
 
 
 def check_own_size(height: int, width: int, flag: str = "--init-image") -> None:
-    """For a size that the user did not ask for."""
+    """Refuses a size that is too large, where it comes from a picture and the user did not ask for it."""
     if height * width > MAX_OWN_PIXELS or max(height, width) > MAX_SIDE:
         limit = f"{MAX_OWN_PIXELS / 1e6:.0f} megapixels or {MAX_SIDE:,} a side"
         raise UserError(f"{flag} makes a picture of {width}x{height}, over {limit}: give --height and --width")
 
 
 def fit(picture: Image.Image, size: Sequence[int]) -> Tensor:
-    """(1, 3, 1, H, W) in [-1, 1], scaled and centre-cropped."""
+    """Returns the picture scaled and centre-cropped, as (1, 3, 1, H, W) in [-1, 1]."""
     return to_float(decode_picture(picture.copy(), (size[0], size[1])))[None, :, None]
 
 
 def fit_mask(mask: Image.Image, size: Sequence[int]) -> Tensor:
-    """(1, 1, 1, H, W), from 0 where the picture is kept to 1 where it is redrawn."""
+    """Returns the mask as (1, 1, 1, H, W), from 0 where the picture is kept to 1 where it is redrawn."""
     return (fit(mask.convert("L"), size)[:, :1] + 1) / 2
 
 
@@ -72,13 +72,13 @@ def warn_if_uniform(marked: Tensor) -> None:
 
 
 def latent_mask(mask: Image.Image, size: Sequence[int], spatial: int) -> Tensor:
-    """A latent cell is redrawn if any of its pixels is."""
+    """Returns which latent cells are redrawn: those in which any pixel is."""
     marked = fit_mask(mask, size) > 0.5
     warn_if_uniform(marked)
     return F.max_pool2d(marked[0].float(), spatial, ceil_mode=True).bool()[None]
 
 
 def paste(pixels: Tensor, picture: Image.Image, mask: Image.Image) -> Tensor:
-    """The user's own pixels outside the mask, which the VAE would blur. Grey blends the two."""
+    """Restores the user's own pixels outside the mask, which the VAE would blur. Grey blends the two."""
     size = pixels.shape[3:]
     return torch.lerp(fit(picture, size).to(pixels), pixels, fit_mask(mask, size).to(pixels))

@@ -1,6 +1,6 @@
 """A sampler's job in --out: which pictures are missing, drawing them in rounds, and the index and sheet at the end.
 
-The files are the only record. Each holds its metadata, and is done if they are those that this job would give it.
+The files are the only record. Each holds its metadata, and is done if that is what this job would give it.
 """
 
 import contextlib
@@ -28,39 +28,42 @@ from .metadata import FORMAT_VERSION, as_stored, command, is_whole, png_chunks, 
 from .prompts import Request
 from .rounds import Round
 
-KEPT = 20  # decoded pictures, enough for one request's. A pipe can't be read twice.
+KEPT = 20  # decoded pictures that are cached, enough for one request's. A pipe can't be read twice.
 
 SHEET_PICTURES = 64
 TILE = (256, 256)
 STRIP_FRAMES = 4
 
 INDEX, SHEET = "index.jsonl", "sheet.png"
-# Notes that may change within a job: where a hashed file lies, and how the work is done.
+# Keys of the metadata that may change within a job: where a hashed file lies, and how the work is done.
 MAY_CHANGE = {"model", "config", "lora", "image", "init_image", "mask", "command"}
 MAY_CHANGE |= {"unet", "control_image", "ranks", "bands", "compile", "engine", "runtime", "format_version"}
-ENCODERS = {"vae", "vae_config", "t5", "clip", "other_encoders"}  # which encoder_hash stands for
+ENCODERS = {"vae", "vae_config", "t5", "clip", "other_encoders"}  # encoder_hash stands for these keys
 # (the team's size, the batch's requests, what to call after each step) -> a picture or a clip (3, T, H, W) for each
 Draw = Callable[[int, list[Request], Callable[[], object]], Iterable[Image.Image | Tensor]]
 
 
 class Seen(NamedTuple):
+    """The size and digest of an input picture."""
+
     width: int
     height: int
     digest: str  # of the pixels, so a file may be moved or saved again
 
 
 class Inputs:
+    """The pictures that a job's requests name."""
+
     def __init__(self, requests: Iterable[Request]) -> None:
-        """All ranks call it, and each looks at its share of the files."""
+        """Measures and hashes the pictures. All ranks call it, and each reads its share of the files."""
         self.read = functools.lru_cache(KEPT)(read_picture)
         flags = {path: flag for request in requests for flag, path in request.pictures()}
         rank, count = ranks.position()
-        mine = ranks.all_or_raise(lambda: {path: self._look(path, flags[path]) for path in list(flags)[rank::count]})
-        self.seen: dict[Path | None, Seen] = {
-            path: seen for share in ranks.gather(mine) for path, seen in share.items()
-        }
+        mine = ranks.all_or_raise(lambda: {path: self._inspect(path, flags[path]) for path in list(flags)[rank::count]})
+        shares = ranks.gather(mine)
+        self.seen: dict[Path | None, Seen] = {path: seen for share in shares for path, seen in share.items()}
 
-    def _look(self, path: Path, flag: str) -> Seen:
+    def _inspect(self, path: Path, flag: str) -> Seen:
         try:
             picture = self.read(path)
         except UserError as error:
@@ -73,7 +76,7 @@ class Inputs:
 
 
 def _strip(path: Path) -> Image.Image:
-    """Frames from a clip's first to its last, side by side."""
+    """Returns some frames from a clip's first to its last, side by side."""
     with require("av").open(str(path)) as clip:
         count = clip.streams.video[0].frames
         chosen = set(np.linspace(0, count - 1, STRIP_FRAMES).round().astype(int))
@@ -108,7 +111,7 @@ def _last_name(path: str) -> str:
 
 
 class Job:
-    """All ranks make the same calls. `settings` are the metadata that all pictures share."""
+    """The pictures to draw in --out. All ranks make the same calls. `settings` is the metadata that all share."""
 
     def __init__(self, script: str, flags: Flags, requests: list[Request], settings: Mapping[str, Any]) -> None:
         self.script = script
@@ -143,15 +146,15 @@ class Job:
             "format_version": FORMAT_VERSION,
         }
 
-    def _earlier(self) -> list[Path]:
+    def _numbered_files(self) -> list[Path]:
         return sorted(path for path in self.out.iterdir() if path.stem.isdecimal() and path.suffix in (".png", ".mp4"))
 
-    def _would_write(self, path: Path, settled: bool = True) -> bool:
-        """Returns whether a file in --out has one of this job's names. Until it is settled, either suffix counts."""
+    def _would_write(self, path: Path, resolved: bool = True) -> bool:
+        """Returns whether a file in --out has one of this job's names. Until it is resolved, either suffix counts."""
         if not (path.stem.isdecimal() and path.suffix in (".png", ".mp4")):
             return path.name in (INDEX, SHEET)
         own = self.path(int(path.stem)) if int(path.stem) < self.count else None
-        return own is not None and own.stem == path.stem and (own.suffix == path.suffix or not settled)
+        return own is not None and own.stem == path.stem and (own.suffix == path.suffix or not resolved)
 
     @functools.cached_property
     def _index(self) -> dict[str, bytes]:
@@ -163,7 +166,7 @@ class Job:
         """Refuses a job that would replace its own prompts file or pictures."""
         out = self.out.resolve()
         for given in filter(None, [self.flags.prompts, *self.inputs.seen]):
-            if given.resolve().parent == out and self._would_write(given.resolve(), settled=False):
+            if given.resolve().parent == out and self._would_write(given.resolve(), resolved=False):
                 raise UserError(f"{given} is an input of this job, which would replace it: use another --out")
 
     def _check_index_and_sheet(self) -> None:
@@ -174,11 +177,11 @@ class Job:
             if not is_own_sheet(sheet, may_lack_mark=is_older):
                 raise not_ours(sheet)
 
-    def _check_picture(self, path: Path, settled: bool) -> None:
-        """Refuses a file that is in this job's way. settled: the model has been loaded, so every note is known."""
+    def _check_picture(self, path: Path, resolved: bool) -> None:
+        """Refuses a file that is in this job's way. resolved: the model is loaded, so all the metadata is known."""
         found = read_metadata(path)
         is_damaged = not found and (not path.stat().st_size or path.name in self._index)
-        if "command" not in found and not is_damaged and self._would_write(path, settled):
+        if "command" not in found and not is_damaged and self._would_write(path, resolved):
             raise not_ours(path)
         if "command" not in found or self.flags.overwrite:
             return
@@ -186,9 +189,9 @@ class Job:
         if int(path.stem) >= self.count:
             cause = f"this job ends at {self.count - 1:05d}"
         else:
-            # A path counts by its last name, since the rest is not noted. The hashes tell like-named files apart.
+            # A path counts by its last name, since the rest is not stored. The hashes tell like-named files apart.
             found, wanted = (with_paths_as(_last_name, metadata) for metadata in (found, self.metadata(int(path.stem))))
-            known = found | wanted if settled else [key for key in wanted if key != "strength"]  # it may go unused
+            known = found | wanted if resolved else [key for key in wanted if key != "strength"]  # it may go unused
             free = MAY_CHANGE | (ENCODERS if "encoder_hash" in found else {"encoder_hash", "other_encoders"})
             keys = [key for key in known if key not in free]
             cause = differences({key: found.get(key) for key in keys}, {key: wanted.get(key) for key in keys})
@@ -200,15 +203,15 @@ class Job:
         """Takes a quick look at --out, before the model is loaded."""
         self._check_inputs()
         self._check_index_and_sheet()
-        for path in self._earlier()[:1]:
-            self._check_picture(path, settled=False)
+        for path in self._numbered_files()[:1]:
+            self._check_picture(path, resolved=False)
 
     def _find_done(self) -> set[int]:
         for name in ("[0-9]*.png", "[0-9]*.mp4", INDEX, SHEET):
             sweep(self.out / name)
-        earlier = self._earlier()
+        earlier = self._numbered_files()
         for path in earlier:
-            self._check_picture(path, settled=True)
+            self._check_picture(path, resolved=True)
         if not self.flags.overwrite:
             return {
                 int(path.stem) for path in earlier if self._would_write(path) and read_metadata(path) and is_whole(path)
@@ -234,7 +237,10 @@ class Job:
                 save_png(self.path(number), result, png_chunks(metadata))
 
     def draw(self, rounds: Sequence[Round], draw: Draw, in_step: bool = False) -> None:
-        """in_step: a team without a batch draws one anyway, since the others need its share of the weights."""
+        """Draws and saves the rounds' pictures.
+
+        in_step: a team without a batch draws one anyway, since the others need its share of the weights.
+        """
         rank, _ = ranks.position()
         began = time.perf_counter()
         done = self.count - len(self.missing)
@@ -271,7 +277,7 @@ class Job:
         self.seconds = time.perf_counter() - began
 
     def _write_index_and_sheet(self) -> None:
-        """The line of a picture that was not drawn again stays as it is, since people edit them into captions."""
+        """Keeps the index line of a picture that was not drawn again, since people edit those into captions."""
         drawn = set(self.missing)
         with atomic(self.out / INDEX) as draft, open(draft, "wb") as index:
             for number, path in enumerate(map(self.path, range(self.count))):
@@ -293,7 +299,7 @@ class Job:
 
 @contextlib.contextmanager
 def open_job(script: str, flags: Flags, requests: list[Request], noted: str) -> Iterator[Job]:
-    """The job, while no other sampler writes to --out. `noted`: the flags that shape all its pictures."""
+    """Yields the job, while no other sampler writes to --out. `noted` names the flags that shape all its pictures."""
     job = Job(script, flags, requests, flags.pick(noted))
     with locks.alone_in(job.out, "sampling"):
         ranks.on_rank_zero(job.check_early)

@@ -1,4 +1,4 @@
-"""From a model's name to its pipeline."""
+"""Loading a model's pipeline from its name, with the transformer or with an engine in its place."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ OVERRIDES = ("vae", "vae_config", "t5", "t5_len", "clip", "clip_len", "shift", "
 
 
 class EditingEngine(Engine):
-    """References of any number and size reach it as one list of patches, with the table of their positions."""
+    """An engine that takes references of any number and size as one list of patches, with their RoPE table."""
 
     def __init__(self, engine: Engine, config: DiTConfig) -> None:
         super().__init__(engine.record, engine.flags)
@@ -32,7 +32,7 @@ class EditingEngine(Engine):
         return self._engine.run(inputs)
 
     def __call__(self, *inputs: Tensor, references: Sequence[Tensor] = ()) -> Tensor:
-        """references: latents (1, C, T, h, w), which all rows share."""
+        """Runs the engine. `references` are latents (1, C, T, h, w), which all rows share."""
         x, patch = inputs[0], self._config.patch_size
         frames = patch_grid(x.shape[2:], patch)[0]
         patches, ropes = [], []
@@ -52,7 +52,7 @@ def _stand_in_lengths(dit: Callable[..., Tensor], spec: ModelSpec) -> tuple[int,
     if isinstance(dit, Engine) and "ranges" in dit.record:
         least, _, most = dit.record["ranges"]["text_len"]
         return least, most
-    return (1 if spec.text_family else spec.t5_len), spec.t5_len  # it may have been made for one length
+    return (1 if spec.text_family else spec.t5_len), spec.t5_len  # the stand-in may be made for one length
 
 
 def load_pipeline(

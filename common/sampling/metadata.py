@@ -13,10 +13,10 @@ from PIL import PngImagePlugin
 from ..errors import require
 from ..files import elided, parse_nested
 
-FORMAT_VERSION = 2  # version 1 has no such note, holds absolute paths, and has no encoder_hash
+FORMAT_VERSION = 2  # version 1 has no format_version, holds absolute paths, and has no encoder_hash
 PATHS = {"model", "config", "unet", "refiner", "vae", "vae_config", "t5", "clip", "engine"}
 PATHS |= {"lora", "linfusion", "embedding", "controlnet", "image", "init_image", "mask", "control_image"}
-# In A1111's `parameters`, whose readers know these labels.
+# The labels in A1111's `parameters` chunk, which its readers know.
 LABELS = {"steps": "Steps", "sampler": "Sampler", "guidance": "CFG scale", "seed": "Seed", "size": "Size"}
 LABELS |= {"model_hash": "Model hash", "model": "Model", "strength": "Denoising strength"}
 
@@ -30,19 +30,19 @@ def _shared_path(name: str) -> str:
 
 
 def with_paths_as(change: Callable[[str], str], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns `plain` metadata with every path changed."""
+    """Returns metadata from `as_stored` with `change` applied to every path."""
     paths = {key: value for key, value in metadata.items() if key in PATHS}
     return {**metadata} | {k: list(map(change, v)) if isinstance(v, list) else change(v) for k, v in paths.items()}
 
 
 def as_stored(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns them as they come back from a file: without what was not given, and without absolute paths."""
+    """Returns the metadata as it comes back from a file: without what was not given, and without absolute paths."""
     given = {key: value for key, value in metadata.items() if value is not None and value != ()}
     return with_paths_as(_shared_path, json.loads(json.dumps(given, default=str)))
 
 
 def command(script: str, metadata: Mapping[str, Any], flags: Container[str]) -> str:
-    """The shell command that draws this one picture. `bands` is noted where their number shapes it."""
+    """Returns the shell command that draws this one picture. The metadata has `bands` if their number shapes it."""
     words = ["torchrun", "--nproc-per-node", str(metadata["ranks"])] if metadata.get("bands", 1) > 1 else ["python"]
     words += [script, "--out", "redrawn"]
     for key, value in metadata.items():
@@ -58,15 +58,15 @@ def command(script: str, metadata: Mapping[str, Any], flags: Container[str]) -> 
 
 
 def parameters(metadata: Mapping[str, Any]) -> str:
-    """The prompt, the negative prompt, and a last line of `Label: value` pairs."""
+    """Returns A1111's `parameters`: the prompt, the negative prompt, and a last line of `Label: value` pairs."""
     values = {**metadata, "size": f"{metadata['width']}x{metadata['height']}", "model": Path(metadata["model"]).name}
     if not (metadata.get("init_image") or metadata.get("two_pass")):
         values.pop("strength", None)
 
-    def quoted(value: Any) -> str:
+    def quoted(value: object) -> str:
         return json.dumps(value, ensure_ascii=False) if set(str(value)) & set(',:"\n') else str(value)
 
-    # One line, so that no part of it is read as a label. A no-break space keeps its start from being one.
+    # The prompt takes one line, so that no part is read as a label. A no-break space keeps its start from being one.
     lines = [re.sub("^Negative prompt:", "Negative\N{NO-BREAK SPACE}prompt:", " ".join(metadata["prompt"].split()))]
     if metadata.get("negative_prompt"):
         lines.append(f"Negative prompt: {' '.join(metadata['negative_prompt'].split())}")
@@ -75,19 +75,19 @@ def parameters(metadata: Mapping[str, Any]) -> str:
 
 
 def png_chunks(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """A chunk for each note, and `settings` with all of them as JSON, which keeps their types."""
+    """Returns a chunk for each key, `parameters`, and `settings` with all the metadata as JSON, which keeps types."""
     return {**metadata, "settings": json.dumps(metadata), "parameters": parameters(metadata)}
 
 
 def is_whole(path: Path) -> bool:
-    """A PNG's metadata come first, and outlive a copy that was cut short. An MP4's come last."""
+    """Returns False for a PNG that was cut short, whose metadata comes first and survives. An MP4's comes last."""
     with open(path, "rb") as file:
         file.seek(-8, os.SEEK_END)
         return path.suffix != ".png" or file.read(4) == b"IEND"
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Empty for a file that is damaged, or that has none."""
+    """Returns a picture's or a clip's metadata, or {} for a file that is damaged or has none."""
     failures: tuple[type[Exception], ...] = (OSError, ValueError, SyntaxError, KeyError)
     try:
         if path.suffix == ".mp4":

@@ -51,7 +51,7 @@ class DiTPipeline:
     vae: VAE
     text_encoder: TextEncoder
     dit: Callable[..., Tensor]  # the transformer, or a stand-in for it, such as an engine
-    team: Team = field(default_factory=Team)  # whose ranks make the same calls, and get the same pictures
+    team: Team = field(default_factory=Team)  # its ranks make the same calls, and get the same pictures
     blocks: Sequence[torch.nn.Module] = ()  # none for a stand-in
     text_lengths: tuple[int, int] | None = None  # the shortest and longest text that a stand-in takes
 
@@ -107,7 +107,7 @@ class DiTPipeline:
         width: int | None = None,
         init_image: Sized | None = None,
     ) -> list[int]:
-        """(T, H, W). What is not given follows `init_image`, or an edit's last picture, or is the model's own."""
+        """Returns (T, H, W). What is not given follows `init_image`, an edit's last picture, or the model."""
         own = self.settings.shape
         followed = init_image or (pictures[-1] if pictures else None)
         if followed and (height or width):
@@ -125,13 +125,13 @@ class DiTPipeline:
         return [given or default for given, default in zip((frames, height, width), own)]
 
     def reference_sizes(self, pictures: Sequence[Sized], shape: Sequence[int]) -> list[Size]:
-        """The (height, width) at which the model sees each."""
+        """Returns the (height, width) at which the model sees each picture."""
         if pictures and shape[0] > 1:
             raise UserError("an edit is one picture: leave out --frames")
         return self.family.reference_sizes(self.settings, pictures, shape[1:])
 
     def fit_references(self, pictures: Sequence[Image.Image], shape: Sequence[int]) -> list[Image.Image]:
-        """The pictures as the model sees them."""
+        """Returns the pictures resized and cropped as the model sees them."""
         return list(map(self.family.fit_reference, pictures, self.reference_sizes(pictures, shape)))
 
     @taking_turns
@@ -181,14 +181,14 @@ class DiTPipeline:
         unit = self.vae.spatial
         latent_shape = self.vae.latent_shape(frames, _round_up(height, unit), _round_up(width, unit))
         noise = draw_noise(latent_shape, make_generators(seeds)).to(self.text_encoder.device)
-        steering = self._encode_prompts(prompts, negative_prompt, guidance, pictures, shape)
+        encoded = self._encode_prompts(prompts, negative_prompt, guidance, pictures, shape)
         start = self._start(init_image, strength, mask, shape) if init_image else None
         return self.scheduler.sample(
-            self.denoiser, noise, steering, steps, shortcuts=shortcuts, start=start, team=self.team, on_step=on_step
+            self.denoiser, noise, encoded, steps, shortcuts=shortcuts, start=start, team=self.team, on_step=on_step
         )
 
     def _encode(self, pixels: Tensor, frames: int = 1) -> Tensor:
-        """(1, 3, 1, H, W), as a still clip. Odd sides are filled out where the target's are, to stay aligned."""
+        """Encodes (1, 3, 1, H, W) as a still clip. Odd sides are padded where the target's are, to stay aligned."""
         height, width = pixels.shape[3:]
         spare = (0, -width % self.vae.spatial, 0, -height % self.vae.spatial, 0, frames - 1)
         with self.vae.tiled(height * width > TILE_ABOVE):
@@ -209,12 +209,12 @@ class DiTPipeline:
         return img2img.InitLatents(latents, strength, img2img.latent_mask(mask, size, self.vae.spatial).to(device))
 
     def padded_length(self, tokens: int) -> int:
-        """What the DiT computes for a text of so many tokens."""
+        """Returns the length that the DiT computes for a text of so many tokens."""
         least, most = self.text_lengths or (1, self.text_encoder.tokenizer.length)
         return max(min(round_length(tokens), most), least, tokens)
 
     def _edit_length(self, tokens: int) -> int:
-        """`padded_length` of a text that holds pictures, which the tokenizer's limit does not bound."""
+        """Returns the padded length of a text that holds pictures, which the tokenizer's limit does not bound."""
         length = max(_round_up(tokens, 64), self.padded_length(1))
         return max(min(length, self.text_lengths[1]), tokens) if self.text_lengths else length
 

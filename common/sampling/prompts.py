@@ -21,7 +21,7 @@ from .shortcuts import Shortcuts, fast_forecast, fast_steps
 MAX_BYTES = 64 << 20
 PROMPT_COLUMNS = ("prompt", "text", "caption")
 Cells = list[tuple[str, Any]]  # (column, value); a CSV may repeat a column
-Rows = Iterator[tuple[str, Cells]]  # each with its place, for messages
+Rows = Iterator[tuple[str, Cells]]  # each row comes with its place, for messages
 
 MAX_PROMPT_CHARS = 20_000
 MAX_PICTURES = 10_000_000
@@ -36,7 +36,7 @@ def _lines(path: Path, text: str) -> Records:
     return ((number, line) for number, line in enumerate(io.StringIO(text), start=1) if line.strip())
 
 
-def _json_cells(value: Any, where: str) -> Cells:
+def _json_cells(value: object, where: str) -> Cells:
     if isinstance(value, ValueError):
         raise UserError(f"{where} is not valid JSON ({value}): write one object on each line")
     if not isinstance(value, str | dict):
@@ -83,7 +83,7 @@ def read_rows(path: Path, encoding: str | None) -> Rows:
 
 
 class Request(NamedTuple):
-    """The fields are flags, and the columns of a prompts file. A sampler takes those that it has flags for."""
+    """One prompt's options, named as flags and as a prompts file's columns. A sampler takes those it has flags for."""
 
     prompt: str
     seed: int  # of a prompt's first picture; the others count on from it
@@ -98,15 +98,15 @@ class Request(NamedTuple):
     control_image: tuple[Path, ...] = ()
     steps: int = 0  # this and the next are the flags' unless the row has its own
     guidance: float = 0.0
-    forecast: float = 0.0  # no column: --fast makes it follow a row's own steps
+    forecast: float = 0.0  # this is no column: --fast derives it from a row's own steps
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """(frames, height, width), once the sampler has settled them."""
+        """Returns (frames, height, width), once the sampler has resolved them."""
         return self.frames or 1, self.height or 0, self.width or 0
 
     def pictures(self) -> list[tuple[str, Path]]:
-        """(flag, file) for each picture that it is given."""
+        """Returns (flag, file) for each input picture."""
         named = [*(("--image", path) for path in self.image), ("--init-image", self.init_image), ("--mask", self.mask)]
         named += [("--control-image", path) for path in self.control_image]
         return [(flag, path) for flag, path in named if path]
@@ -117,7 +117,7 @@ COLUMNS = Request._fields[:-1]
 
 @contextlib.contextmanager
 def naming(request: Request) -> Iterator[None]:
-    """Says which prompt a refusal is about."""
+    """Adds the request's prompt to any refusal that is raised within the context."""
     try:
         yield
     except UserError as error:
@@ -134,18 +134,18 @@ def check_text(text: str) -> str:
     return text
 
 
-def _string(value: Any) -> str:
+def _string(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("must be text")
     return value
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return check_text(" ".join(_string(value).split()))  # as prep does captions
 
 
-def _whole(parse: Callable[[str], int]) -> Callable[[Any], int]:
-    def read(value: Any) -> int:
+def _integer(parse: Callable[[str], int]) -> Callable[[object], int]:
+    def read(value: object) -> int:
         digits = re.fullmatch(r"(-?\d{1,20})(\.0*)?", str(value).strip())  # pandas writes 7.0 in a column with gaps
         if not digits:
             raise ValueError("must be a whole number")
@@ -154,8 +154,8 @@ def _whole(parse: Callable[[str], int]) -> Callable[[Any], int]:
     return read
 
 
-def _decimal(parse: Callable[[str], float]) -> Callable[[Any], float]:
-    def read(value: Any) -> float:
+def _decimal(parse: Callable[[str], float]) -> Callable[[object], float]:
+    def read(value: object) -> float:
         try:
             return parse(str(value).replace(",", "."))  # as spreadsheets write it in much of the world
         except ValueError:
@@ -164,22 +164,22 @@ def _decimal(parse: Callable[[str], float]) -> Callable[[Any], float]:
     return read
 
 
-_side = _whole(cli.number(int, 1, MAX_SIDE))
-PARSERS: dict[str, Callable[[Any], Any]] = {
+_side = _integer(cli.number(int, 1, MAX_SIDE))
+PARSERS: dict[str, Callable[[object], object]] = {
     "prompt": _text,
     "negative_prompt": _text,
-    "seed": _whole(cli.seed),
+    "seed": _integer(cli.seed),
     "height": _side,
     "width": _side,
-    "frames": _whole(cli.number(int, 1, MAX_FRAMES)),
-    "steps": _whole(cli.number(int, 1, MAX_STEPS)),
+    "frames": _integer(cli.number(int, 1, MAX_FRAMES)),
+    "steps": _integer(cli.number(int, 1, MAX_STEPS)),
     "strength": _decimal(cli.fraction),
     "guidance": _decimal(cli.number(float, 0)),
 }
 
 
-def _fields(key: str, value: Any, folder: Path) -> dict[str, Any]:
-    """What one cell sets. Paths start at the prompts file's folder."""
+def _fields(key: str, value: object, folder: Path) -> dict[str, Any]:
+    """Returns the request's fields that one cell sets. Paths start at the prompts file's folder."""
 
     def path(name: Any) -> Path:
         if "\0" in _string(name):
@@ -196,8 +196,8 @@ def _fields(key: str, value: Any, folder: Path) -> dict[str, Any]:
     return {key: PARSERS.get(key, path)(value)}
 
 
-def _own_values(where: str, cells: Cells, flags: Flags, unapplied: dict[str, None]) -> dict[str, Any]:
-    """A row's fields. The columns that this sampler doesn't take are added to `unapplied`."""
+def _row_fields(where: str, cells: Cells, flags: Flags, ignored: dict[str, None]) -> dict[str, Any]:
+    """Returns a row's fields. The columns that this sampler doesn't take are added to `ignored`."""
     cells = [(name, value) for name, value in cells if not (value is None or _is_nan(value))]
     prompt = next((key for key in PROMPT_COLUMNS if any(name == key for name, _ in cells)), None)
     if prompt is None:
@@ -206,7 +206,7 @@ def _own_values(where: str, cells: Cells, flags: Flags, unapplied: dict[str, Non
     for name, value in cells:
         key = "prompt" if name == prompt else re.sub(r"^((control_)?image)s?_?\d*$", r"\1", SPELLINGS.get(name, name))
         if key != "size" and not (key in COLUMNS and hasattr(flags, key)):
-            unapplied[name] = None
+            ignored[name] = None
             continue
         if value == "" and key not in ("prompt", "negative_prompt"):
             continue
@@ -228,7 +228,7 @@ def _own_values(where: str, cells: Cells, flags: Flags, unapplied: dict[str, Non
     return own
 
 
-def _is_nan(value: Any) -> bool:
+def _is_nan(value: object) -> bool:
     return isinstance(value, float) and math.isnan(value)  # an empty cell, after pandas
 
 
@@ -245,16 +245,15 @@ def check_guidance(flags: Flags, requests: list[Request], is_guided: Callable[[f
 
 
 def read_requests(flags: Flags) -> list[Request]:
-    """Returns one for each prompt, which stands for --per-prompt pictures."""
-    shared = {name: getattr(flags, name, None) for name in Request._fields}
+    """Returns a request for each prompt, which stands for --per-prompt pictures."""
+    shared: dict[str, Any] = {name: getattr(flags, name, None) for name in Request._fields}
     shared |= {name: tuple(shared[name] or ()) for name in SEVERAL}
     check_text(flags.negative_prompt or "")
-    unapplied: dict[str, None] = {}
-    rows: Any = ({"prompt": check_text(text)} for text in flags.prompt or ())
+    ignored: dict[str, None] = {}
+    rows: Iterator[dict[str, Any]] = ({"prompt": check_text(text)} for text in flags.prompt or ())
     if flags.prompts and not flags.prompt:
-        rows = (
-            _own_values(where, cells, flags, unapplied) for where, cells in read_rows(flags.prompts, flags.encoding)
-        )
+        table = read_rows(flags.prompts, flags.encoding)
+        rows = (_row_fields(where, cells, flags, ignored) for where, cells in table)
     requests: list[Request] = []
     for own in rows:
         number = len(requests) * flags.per_prompt
@@ -264,8 +263,8 @@ def read_requests(flags: Flags) -> list[Request]:
         requests.append(Request(**shared | {"seed": flags.seed + number} | own))
     if not requests:
         raise UserError(f"{flags.prompts} holds no prompts: write one on each line")
-    if unapplied:
-        names = ", ".join(repr(name[:40]) for name in list(unapplied)[:30])
+    if ignored:
+        names = ", ".join(repr(name[:40]) for name in list(ignored)[:30])
         taken = ", ".join(name for name in COLUMNS if hasattr(flags, name))
         warn(f"{flags.prompts}: not applied: {names}. A prompt can have its own {taken}")
     return requests

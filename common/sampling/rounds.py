@@ -22,7 +22,7 @@ def group_by(numbers: Iterable[int], key: Callable[[int], Key]) -> dict[Key, lis
 
 
 def _batches(numbers: list[int], limit: int, teams: int) -> Iterator[list[int]]:
-    """Equal ones for all teams while there are enough pictures, and then single pictures."""
+    """Yields equal batches for all teams while there are enough pictures, and then single pictures."""
     start = 0
     while start < len(numbers):
         size = min(max((len(numbers) - start) // teams, 1), limit)
@@ -37,7 +37,7 @@ def _deal(batches: list[list[int]], ranks: int, team_size: int) -> list[Round]:
 
 
 def plan_rounds(groups: Iterable[tuple[list[int], int]], ranks: int, team_sizes: Sequence[int]) -> list[Round]:
-    """groups: pictures that may share a batch, and how many of them at most.
+    """Deals batches out to teams. Each of `groups` has pictures that may share a batch, and the most that may.
 
     Teams have the first of `team_sizes`. Batches that don't fill a last round get whichever size ends them soonest.
     """

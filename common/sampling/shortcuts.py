@@ -23,7 +23,7 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """The fields are flags. By default none is taken."""
+    """The flags that save evaluations. By default none is taken."""
 
     solver: str | None = None
     forecast: float = 0.0  # the share of the steps that don't run the model
@@ -60,14 +60,14 @@ def fast_forecast(steps: int) -> float:
 
 
 def resolve_shortcuts(flags: Flags, keeps_solver: bool) -> Flags:
-    """Checks them, and spells --fast as other flags, so that a picture's notes outlive a better --fast.
+    """Checks the shortcuts, and spells --fast as other flags, so that a picture's metadata outlives a better --fast.
 
-    keeps_solver: the user has chosen one. Its steps then stay, and two thirds of them are forecast.
+    keeps_solver: the user has chosen a solver. Its steps then stay, and two thirds of them are forecast.
     """
     if flags.fast:
         if (keeps_solver and flags.solver != "multistep") or flags.forecast:
             flags = flags.replace(forecast=flags.forecast or fast_forecast(flags.steps))
         else:
             flags = flags.replace(solver="multistep", steps=fast_steps(flags.steps))
-    Shortcuts(flags.solver, flags.forecast, flags.guidance_interval)  # which refuses what doesn't go together
+    Shortcuts(flags.solver, flags.forecast, flags.guidance_interval)  # this refuses what doesn't go together
     return flags

@@ -20,13 +20,13 @@ After = Callable[[Tensor, int, Any], Tensor]  # (x after a step, that step, the 
 
 
 def through(points: Sequence[tuple[float, Any]], at: float) -> Any:
-    """The polynomial through `points`, in Lagrange's form."""
+    """Evaluates the polynomial through `points` at `at`, in Lagrange's form."""
     places = [place for place, _ in points]
     return sum(value * math.prod((at - b) / (a - b) for b in places if b != a) for a, value in points)
 
 
 def evaluated_steps(steps: int, share: float) -> list[int]:
-    """The steps that run the model if `share` of them are forecast. No data decides, so all ranks agree."""
+    """Returns the steps that run the model if `share` of them are forecast. No data decides, so all ranks agree."""
     count = max(round(steps * (1 - share)), min(steps, 3))
     spare = steps - count
     return [i + round(spare * (i / (count - 0.5)) ** CROWDING) for i in range(count)]
@@ -73,7 +73,7 @@ def make_generators(seeds: Sequence[int]) -> list[torch.Generator]:
 
 
 def draw_noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> torch.Tensor:
-    """(len(generators), *shape) on the CPU, so that a picture depends on neither its batch nor the device."""
+    """Draws (len(generators), *shape) on the CPU, so that a picture depends on neither its batch nor the device."""
     return torch.stack([torch.randn(tuple(shape), generator=generator) for generator in generators])
 
 
@@ -137,7 +137,7 @@ def forecast_euler(
     evaluated: Sequence[int],
     on_step: Callable[[], object] = lambda: None,
 ) -> Tensor:
-    """`euler`, with the model run on the `evaluated` steps only."""
+    """Takes `euler`'s steps, with the model run on the `evaluated` steps only."""
 
     def advance(x: Tensor, step: int, prediction: Tensor) -> Tensor:
         return x + (sigmas[step + 1] - sigmas[step]) * prediction
@@ -153,12 +153,12 @@ def follow_scheduler(
     x: Tensor,
     scheduler: Any,
     timesteps: Iterable[Tensor],
-    generators: Any,
+    generators: torch.Generator | Sequence[torch.Generator] | None,
     on_step: Callable[[], object] = lambda: None,
     after: After = lambda x, *_: x,
     eta: float = 0.0,
 ) -> Tensor:
-    """Any diffusers scheduler, whose timesteps are set. One that adds noise draws it from each picture's generator."""
+    """Steps any diffusers scheduler whose timesteps are set. One that adds noise uses each picture's generator."""
     taken = inspect.signature(scheduler.step).parameters
     options = {name: value for name, value in (("generator", generators), ("eta", eta)) if name in taken}
     for step, timestep in enumerate(timesteps):
@@ -169,7 +169,7 @@ def follow_scheduler(
 
 
 def _mixture(scheduler: Any, timestep: Tensor) -> tuple[float, float]:
-    """(a, b), such that the model's output is a * v + b * its input. v is smoother in time than the noise is."""
+    """Returns (a, b), such that the model's output is a * v + b * its input. v is smoother in time than the noise."""
     if scheduler.config.prediction_type != "epsilon" or not hasattr(scheduler, "alphas_cumprod"):
         return 1.0, 0.0
     signal = float(scheduler.alphas_cumprod[int(timestep)])
@@ -185,7 +185,7 @@ def forecast_scheduler(
     on_step: Callable[[], object] = lambda: None,
     after: After = lambda x, *_: x,
 ) -> Tensor:
-    """`follow_scheduler` for one that adds no noise, with the model run on the `evaluated` steps only."""
+    """Steps a diffusers scheduler that adds no noise, with the model run on the `evaluated` steps only."""
 
     def evaluate(state: tuple[Tensor, Any], step: int) -> Tensor:
         x, scheduler = state

@@ -1,1 +1,1 @@
-"""A training run: its flags, set-up, objective, optimizer, loop, checkpoints and metrics."""
+"""The parts of a training run: its set-up, objective, optimizer, evaluation, checkpoints and metrics."""

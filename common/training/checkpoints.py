@@ -1,4 +1,4 @@
-"""Sharded training checkpoints: written behind the training, whole or not at all, and checked when read."""
+"""Sharded training checkpoints: written in the background, whole or not at all, and checked when read."""
 
 import contextlib
 import errno
@@ -34,7 +34,7 @@ def _saved(folder: Path) -> list[Path]:
 
 
 def _is_only_ours(path: Path) -> bool:
-    """Returns False for a link, and for a checkpoint with another file in it, such as a LoRA run's note."""
+    """Returns False for a link, and for a checkpoint with another file in it, such as `secure_base`'s KEPT.txt."""
     names = r"state\.json|shard-[\d-]+model-[\d-]+of-\d+\.safetensors"
     return not path.is_symlink() and all(re.fullmatch(names, name) for name in os.listdir(path))
 
@@ -48,7 +48,7 @@ def has_checkpoints(folder: Path) -> bool:
 
 
 def newest_record(folder: Path) -> dict[str, Any] | None:
-    """The newest state.json that is whole."""
+    """Returns the newest state.json that is whole, or None."""
     for path in reversed(_saved(folder)):
         with contextlib.suppress(UserError, FileNotFoundError):
             return read_state(path)
@@ -75,7 +75,7 @@ def _check_readable(path: Path, causes: list[BaseException]) -> None:
 
 
 class Checkpoints:
-    """`folder/step_N/` holds each rank's safetensors files and state.json.
+    """A run's checkpoints. `folder/step_N/` holds each rank's safetensors files and state.json.
 
     torch.distributed.checkpoint reads them onto any number of ranks. Its own writer would hold three copies.
 
@@ -91,7 +91,7 @@ class Checkpoints:
         self._replica = mesh.get_local_rank("replicate") if mesh.ndim > 1 else 0
 
     def _checksum(self, state: dict[str, Tensor]) -> tuple[int, bool]:
-        """The sum of all bit patterns, which no sharding changes, and whether every value is finite."""
+        """Returns the sum of all bit patterns, which no sharding changes, and whether every value is finite."""
         shards = [local(tensor) for tensor in state.values()]
         sums = torch.stack([torch.stack([s.view(torch.int32).sum(), (~s.isfinite()).sum()]) for s in shards]).sum(0)
         sums = sums.cpu() * (self._replica == 0)
@@ -117,7 +117,7 @@ class Checkpoints:
                 return
 
     def _write_files(self, draft: Path, pieces: dict[str, tuple[int, Tensor]]) -> None:
-        """Takes the pieces out as it goes, which frees them. It fails on all ranks or on none."""
+        """Writes this rank's pieces, and pops each to free it. It fails on all ranks or on none."""
         failure = ""
         try:
             draft.mkdir(parents=True, exist_ok=True)
@@ -133,7 +133,7 @@ class Checkpoints:
             raise UserError(f"cannot write a checkpoint in {self.folder} ({cause}): fix that and run again")
 
     def save(self, step: int, state: dict[str, Tensor], extra: dict[str, Any]) -> None:
-        """Returns once the state is copied to host memory or, if there is no room for that, once it is written."""
+        """Saves a checkpoint. Returns once the state is copied to the host or, without room for that, is written."""
         self.wait()
         checksum, finite = self._checksum(state)
         if not finite:
@@ -156,20 +156,20 @@ class Checkpoints:
                 write_json(draft / "state.json", record | extra)
                 draft.rename(self.folder / f"step_{step:09d}")
                 for old in filter(_is_only_ours, _saved(self.folder)[: -self.keep]):
-                    shutil.rmtree(old.rename(draft))  # never half-deleted under its own name
+                    shutil.rmtree(old.rename(draft))  # renamed first, so it is never half-deleted under its own name
 
         self._writing = self._pool.submit(write)
         if not self._in_background:
             self.wait()
 
     def wait(self, block: bool = True) -> None:
-        """Raises what went wrong in the background."""
+        """Waits for the background write if `block`, and raises what went wrong in it."""
         if self._writing and (block or self._writing.done()):
             writing, self._writing = self._writing, None
             writing.result()
 
     def _candidates(self, last: int | None) -> list[Path]:
-        """Newest first. A run that ends before its newest checkpoint can only be one that was saved at its end."""
+        """Returns the checkpoints to try, newest first. If the run is past step `last`, only that step's will do."""
         saved = _saved(self.folder)
         if last is None or not saved or _step(saved[-1]) <= last:
             return saved[::-1]
@@ -191,7 +191,7 @@ class Checkpoints:
         damaged: list[Path] = []
         for path in candidates:
             record, problem = self._load(path, state, new_data)
-            if problem:  # a failure that passes is no damage
+            if problem:  # it is tried twice, since a passing failure is no damage
                 record, problem = self._load(path, state, new_data)
             if problem:
                 warn(f"{path} is damaged ({problem})")
@@ -217,7 +217,7 @@ class Checkpoints:
         except OSError as error:
             raise _unreadable(path, error) from error
         check_version(record, FORMAT_VERSION, path)
-        if "captions" in self.identity:  # which older checkpoints don't record
+        if "captions" in self.identity:  # older checkpoints don't record them
             identity.setdefault("captions", self.identity["captions"])
         changed = differences(identity, self.identity)
         other_data = identity.get("data") != self.identity.get("data")
@@ -230,7 +230,7 @@ class Checkpoints:
         return record, ""
 
     def _load(self, path: Path, state: dict[str, Tensor], new_data: bool) -> tuple[dict[str, Any], str]:
-        """-> its record, and what is wrong with it."""
+        """Fills `state` from a checkpoint. Returns its record, and what is wrong with it or an empty string."""
         record, problem = ranks.on_rank_zero(lambda: self._read_record(path, new_data))
         if problem:
             return {}, problem

@@ -21,7 +21,7 @@ PIXEL_SHIFT = 5.0  # raw pixels are redundant, so what a picture shows is decide
 DEFAULT_VAE_CHANNELS = 4
 CHECKED_CAPTIONS = 1024
 INHERITED = ("rescale_guidance", "editing", "guidance_rule", "scheduler", "steps", "guidance", "negative_prompt")
-FAMILY_FLAGS = "model pooled_clip token_drop repa fused_kernels"  # which not every family takes
+FAMILY_FLAGS = "model pooled_clip token_drop repa fused_kernels"  # not every family takes these
 
 
 def _with_digest(model: ModelSpec) -> ModelSpec:
@@ -154,12 +154,12 @@ def check_encoder(start: ModelSpec, encoder: TextEncoder) -> None:
 
 
 def some_samples(dataset: Dataset) -> np.ndarray:
-    """Spread evenly over the shards."""
+    """Returns the ids of some samples, spread evenly over the shards."""
     return np.linspace(0, len(dataset) - 1, min(len(dataset), CHECKED_CAPTIONS)).astype(int)
 
 
 def check_captions(dataset: Dataset, spec: ModelSpec) -> None:
-    """Captions are tokenised for the model being trained. Ids without captions can't be, and must be its own."""
+    """Warns of captions that are cut. Refuses token ids without captions if they are not the model's own."""
     made = dataset.settings
     if dataset.captioned and all(getattr(spec, key) == getattr(made, key) for key in ("t5", "t5_len", "text_family")):
         return  # prep has counted the captions that are cut

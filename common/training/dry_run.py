@@ -26,7 +26,7 @@ from .setup import effective_batch, open_init, plan_order
 PIXELS_PER_TEXT_TOKEN = 32 * 32  # of a reference, in Qwen3-VL
 
 
-def _size(model: nn.Module) -> int:
+def _count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
@@ -43,15 +43,15 @@ def estimate_memory(
     lora_rank: int | None = None,
     lora_targets: str | None = None,
 ) -> dict[str, float]:
-    """The GiB that one rank needs, by kind, for `tokens` picture and text tokens in a micro-batch."""
+    """Returns the GiB that one rank needs, by kind, for `tokens` picture and text tokens in a micro-batch."""
     with torch.device("meta"):
         model = family.build(config)
     blocks = family.blocks(model)
     if lora_rank:
         add_lora(model, blocks, lora_rank, lora_targets, dtype)
-    total = _size(model)
-    largest = max(map(_size, blocks))
-    in_blocks = sum(map(_size, blocks))
+    total = _count_parameters(model)
+    largest = max(map(_count_parameters, blocks))
+    in_blocks = sum(map(_count_parameters, blocks))
     with_muon = block_matrices(model, blocks) if muon else set()
     trained = {name: p.numel() for name, p in model.named_parameters() if p.requires_grad or not lora_rank}
     with_adam = sum(size for name, size in trained.items() if name not in with_muon)
@@ -113,7 +113,7 @@ def print_plan(flags: Flags) -> None:
     rounds = math.ceil(min(flags.batch, draws) / (ranks * plan.micro_batch))
 
     with torch.device("meta"):
-        log(f"{_size(family.build(config)):,} parameters: {config}")
+        log(f"{_count_parameters(family.build(config)):,} parameters: {config}")
     log(f"{ranks} ranks: {ranks // shards} replicas of {shards} shards")
     log(f"batch {flags.batch}: {rounds} micro-batches of {plan.micro_batch} on each rank")
     recomputing = ", with activation checkpointing" if plan.recompute else ""

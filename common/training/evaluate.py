@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 PREVIEW_PICTURES = 4
 PREVIEW_STEPS = 20
-LEAST_SIDE = 256  # to which small pictures are enlarged
+LEAST_SIDE = 256  # small pictures are enlarged to this side
 
 
 def validation_loss(run: Run) -> float:
@@ -51,7 +51,7 @@ def validation_loss(run: Run) -> float:
 
 
 def kernel_distance(x: Tensor, y: Tensor) -> float:
-    """KID (arXiv 1801.01401) between (N, D) and (N, D), whose rows of one number share a caption.
+    """Returns the KID (arXiv 1801.01401) between (N, D) and (N, D), whose rows of one number share a caption.
 
     Unlike the Fréchet distance it has no bias, so a few hundred samples do: it is 0 on average for equal
     distributions, and may be below. Pairs with one caption are left out, as a row's pair with itself is.
@@ -105,7 +105,7 @@ def quality(run: Run, teacher: Teacher, vae: VAE) -> float:
     return kernel_distance(drawn, real)
 
 
-def _shown(vae: VAE, latents: Sequence[Tensor]) -> Tensor:
+def _decode_enlarged(vae: VAE, latents: Sequence[Tensor]) -> Tensor:
     pixels = torch.cat([vae.decode(latent[None]).cpu() for part in latents for latent in part])
     zoom = math.ceil(LEAST_SIDE / max(pixels.shape[3:]))
     return F.interpolate(pixels, scale_factor=(1, zoom, zoom))
@@ -128,10 +128,12 @@ def preview(run: Run, step: int, vae: VAE | None, logger: SampleLogger) -> None:
     if not vae:
         return
     captions = dataset.captions(ids) if dataset.captioned else [f"sample {i}" for i in ids]
-    columns = [*(_shown(vae, [stored[name]]) for name in reversed(names)), _shown(vae, drawn)]
+    columns = [*(_decode_enlarged(vae, [stored[name]]) for name in reversed(names)), _decode_enlarged(vae, drawn)]
     logger.log("preview", torch.cat(columns, dim=-1), None, step, [f"step {step}: {c}" for c in captions])
     if prompted:
-        logger.log("prompts", _shown(vae, prompted), None, step, [f"step {step}: {prompt}" for prompt in prompts])
+        logger.log(
+            "prompts", _decode_enlarged(vae, prompted), None, step, [f"step {step}: {prompt}" for prompt in prompts]
+        )
 
 
 class Evaluator:
@@ -151,7 +153,7 @@ class Evaluator:
             warn(f"training without previews: {explain(error) or one_line(error)}")
 
     def _attempt(self, what: str, work: Callable[[], T], batches: list[Batch]) -> T | None:
-        def told_at_once() -> T:
+        def work_or_warn() -> T:
             try:
                 return work()
             except Exception as error:  # the other ranks may be inside a collective, and never hear of it
@@ -159,7 +161,7 @@ class Evaluator:
                 raise
 
         with contextlib.suppress(Exception):
-            return ranks.all_or_raise(told_at_once)
+            return ranks.all_or_raise(work_or_warn)
         self._run.is_sound(batches)  # a whole forward pass frees the gathered weights that a broken one has left
         return None
 

@@ -16,7 +16,7 @@ from ..models.checkpoint_files import is_checkpoint
 from ..models.load import Model
 from ..runtime import fsdp
 
-# Attention and MLP. Modulation sees only the timestep, and has no use for a new subject.
+# This matches attention and MLP. Modulation sees only the timestep, and has no use for a new subject.
 DEFAULT_TARGETS = r"^(?!.*(norm|_mod\b|modulation))"
 
 
@@ -25,7 +25,7 @@ def is_adapter(name: str) -> bool:
 
 
 def secure_base(init: Model, flags: Flags) -> None:
-    """Sees that --init lasts, since a LoRA is of no use without it, and no run resumes without it."""
+    """Protects an --init checkpoint from --keep, since a LoRA and a resumed run need it. Refuses a LoRA of a LoRA."""
     if flags.lora_rank and "base" in init.record:
         cure = "raise --steps in that run, with --new-data for other pictures, or merge it with export_model.py"
         raise UserError(f"--init '{init.name}' is a LoRA itself: {cure}")
@@ -38,7 +38,7 @@ def secure_base(init: Model, flags: Flags) -> None:
 
 
 def add_lora(model: nn.Module, blocks: Sequence[nn.Module], rank: int, targets: str | None, dtype: torch.dtype) -> None:
-    """To a model on the meta device. Alpha is the rank, which is what every loader assumes of a file that is silent."""
+    """Adds a LoRA to a model on the meta device. Alpha is the rank, as every loader assumes of a file without one."""
     peft = require("peft")
     inside = {id(module) for block in blocks for module in block.modules()}
     layers = [
@@ -76,7 +76,7 @@ def base_of(model: nn.Module) -> Any:
 
 
 def start_adapters(model: nn.Module, seed: int) -> None:
-    """As peft starts them, but each from its own seed, so that no sharding changes them."""
+    """Initialises the LoRA's matrices as peft does, but each from its own seed, so that no sharding changes them."""
 
     def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
         if ".lora_B." in name:

@@ -17,7 +17,7 @@ from .text_cache import Batch, TextCache
 # The keys of the trained ModuleDict, and so the prefixes of a checkpoint's tensors.
 DENOISER = "dit"
 REPA_HEAD = "repa"
-SHARED_PART = 0.8  # of the mean of a picture's teacher features, which is taken away
+SHARED_PART = 0.8  # the share of the mean of a picture's teacher features that is taken away
 
 # (the flow, the trained models, a batch on the device) -> {a metric's name: its loss for each sample}
 Loss = Callable[[Flow, nn.ModuleDict, Batch], dict[str, Tensor]]

@@ -15,8 +15,8 @@ from torch.optim.adamw import adamw
 from ..runtime.fsdp import local, reshard
 
 MOMENTUM = 0.95
-FIRST_MOMENTUM, MOMENTUM_RISE = 0.85, 1000  # updates. A new model's gradients are soon out of date.
-ADAMW_SHARE = 1 / 3  # of Muon's rate. At the full rate the embeddings learn to ignore the text.
+FIRST_MOMENTUM, MOMENTUM_RISE = 0.85, 1000  # the momentum rises over so many updates, as early gradients soon age
+ADAMW_SHARE = 1 / 3  # AdamW's share of Muon's rate. At the full rate the embeddings learn to ignore the text.
 SLOW_SHARE = 0.03
 CHUNK_ELEMENTS = 1 << 27  # of whole matrices that one rank holds at a time
 
@@ -28,7 +28,7 @@ def _polynomial(gram: Tensor) -> Tensor:
 
 
 def orthogonalise(x: Tensor) -> Tensor:
-    """(K, m, n) -> matrices with singular values near 1, by Muon's five Newton-Schulz steps (Jordan et al., 2024).
+    """Brings the singular values of (K, m, n) near 1, by Muon's five Newton-Schulz steps (Jordan et al., 2024).
 
     A step multiplies x by a polynomial of its Gram matrix. If x is oblong, a run of steps is cheaper on that small
     square alone, with one product for x at the end. A long run diverges in half precision, and in a GPU's TF32.
@@ -48,13 +48,13 @@ def orthogonalise(x: Tensor) -> Tensor:
 
 
 def block_matrices(model: nn.Module, blocks: Iterable[nn.Module]) -> set[str]:
-    """The names, within `model`, of the parameters that suit Muon."""
+    """Returns the names, within `model`, of the parameters that suit Muon."""
     inside = {id(parameter) for block in blocks for parameter in block.parameters()}
     return {name for name, parameter in model.named_parameters() if parameter.ndim == 2 and id(parameter) in inside}
 
 
 def takes_muon(name: str, parameter: Tensor) -> bool:
-    """What `muon=True` means: `block_matrices` of a DiT."""
+    """Returns whether `muon=True` gives Muon this parameter: one of a DiT's `block_matrices`."""
     return parameter.ndim == 2 and "double_blocks" in name
 
 
@@ -76,10 +76,11 @@ class Optimizer:
         slow: Sequence[str] = (),
         rising_momentum: bool = False,
     ) -> None:
-        """with_frozen: frozen weights have an EMA and a place in the state too, so that those make a whole model.
+        """Allocates the momenta, the variances and the EMA.
 
+        with_frozen: frozen weights have an EMA and a place in the state too, so that those make a whole model.
         slow: AdamW's parameters with one of these in their name get SLOW_SHARE of the rate.
-        rising_momentum: Muon's begins at FIRST_MOMENTUM.
+        rising_momentum: Muon's momentum begins at FIRST_MOMENTUM.
         """
         self.model = model
         self.mesh = mesh
@@ -110,11 +111,11 @@ class Optimizer:
         return [self._local[f"{kind}.{name}"] for name in names]
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Every lasting tensor, sharing its memory."""
+        """Returns every tensor that a checkpoint holds, without copying any."""
         return self.state | {f"model.{name}": p.detach() for name, p in self.parameters.items()}
 
     def average(self, prefix: str) -> dict[str, Tensor]:
-        """The EMA of the parameters under `prefix`."""
+        """Returns the EMA of the parameters under `prefix`."""
         return {n.removeprefix(prefix): self.state[f"ema.{n}"] for n in self.parameters if n.startswith(prefix)}
 
     def collect_gradients(self) -> Tensor:
@@ -126,7 +127,7 @@ class Optimizer:
         return norms.square().sum() * self.mesh.shape[-1] / self.mesh.size()
 
     def _orthogonalise_shards(self, x: Tensor, shape: torch.Size) -> Tensor:
-        """x: this rank's rows of some matrices of one shape."""
+        """Orthogonalises some matrices of one shape, of which x holds this rank's rows, and returns those rows."""
         ranks = self.mesh.shape[-1]
         x = x.to(self.mesh.device_type)
         if ranks == 1:
@@ -147,7 +148,7 @@ class Optimizer:
         return MOMENTUM - to_come * (MOMENTUM - FIRST_MOMENTUM)
 
     def _muon(self, names: list[str], grads: list[Tensor], lr: float, gradient_scale: float) -> None:
-        """The casts to and from the iteration's precision are part of the sums, and cost no pass of their own."""
+        """Takes a Muon step. The casts to and from the iteration's precision are part of the sums, so cost no pass."""
         shape = self.parameters[names[0]].shape
         weights, momenta = self._rows("model", names), self._rows("momentum", names)
         if gradient_scale != 1:
@@ -164,7 +165,7 @@ class Optimizer:
             weight.add_(update, alpha=-lr * 0.2 * max(shape) ** 0.5)  # AdamW's typical size (arXiv 2502.16982)
 
     def _adamw(self, names: list[str], grads: list[Tensor], lr: float, gradient_scale: float, decay: float) -> None:
-        """One kernel clips, decays and updates. The decay is that of the full rate, whatever share of it AdamW has."""
+        """Clips, decays and updates in one kernel. The decay is that of the full rate, whatever share AdamW has."""
         share = ADAMW_SHARE if self._by_shape else 1
         steps = list(torch.full((len(names),), self.updates - 1.0, device=self._device).unbind())
         divisor = None if gradient_scale == 1 else torch.full((), 1 / gradient_scale, device=self._device)

@@ -18,7 +18,7 @@ from .optimizer import ADAMW_SHARE
 
 MUON_RATE = 0.012  # at width 128, for 2,000 steps
 SHORT_RUN = 500  # steps. The best rate of a shorter run lies close to those that diverge.
-LORA_RATE = 0.4  # over the width: the customary 1e-4 for published models, and more for small ones
+LORA_RATE = 0.4  # divided by the width, it gives the customary 1e-4 for published models, and more for small ones
 
 T = TypeVar("T")
 
@@ -27,13 +27,13 @@ RESHARD_ABOVE = 2e9
 LEAST_JUDGED = 16  # held-out samples for --quality
 
 
-def _optimizers_lr(flags: Flags) -> float:
+def _base_lr(flags: Flags) -> float:
     return MUON_RATE * (1 if flags.optimizer == "muon" else ADAMW_SHARE)
 
 
 def cautious_lr(flags: Flags, width: int) -> float:
-    """Gives XL with AdamW about the customary 1e-4."""
-    return _optimizers_lr(flags) * min(1, 128 / width) ** 1.5
+    """Returns a low rate for this width, which for XL with AdamW is about the customary 1e-4."""
+    return _base_lr(flags) * min(1, 128 / width) ** 1.5
 
 
 def default_lr(flags: Flags, width: int) -> float:
@@ -45,7 +45,7 @@ def default_lr(flags: Flags, width: int) -> float:
     # Above 512, the widest that was measured, it falls faster: too high a rate costs more than too low a one.
     for_width = min(1, math.sqrt(128 / width), 256 / width)
     for_length = (2000 / max(flags.steps, SHORT_RUN)) ** (1 / 3)
-    return _optimizers_lr(flags) * for_width * for_length
+    return _base_lr(flags) * for_width * for_length
 
 
 class RunDefaults:
@@ -102,16 +102,16 @@ class Plan:
     sizes_vary: bool = False  # whether the buckets differ in their number of tokens
 
 
-def _given(value: T | None, default: T) -> T:
+def _given_or(value: T | None, default: T) -> T:
     return default if value is None else value
 
 
 def wants_compiling(flags: Flags, on_gpu: bool) -> bool:
-    return _given(flags.compile, on_gpu)
+    return _given_or(flags.compile, on_gpu)
 
 
 def repa_weight(flags: Flags, has_teacher: bool) -> float:
-    return _given(flags.repa, 0.5 if has_teacher and not flags.lora_rank else 0.0)
+    return _given_or(flags.repa, 0.5 if has_teacher and not flags.lora_rank else 0.0)
 
 
 def _choose_lr(flags: Flags, defaults: RunDefaults, width: int) -> float:
@@ -125,7 +125,7 @@ def _choose_lr(flags: Flags, defaults: RunDefaults, width: int) -> float:
 
 
 def held_out(flags: Flags, samples: int) -> int:
-    return _given(flags.val_samples, min(samples // 100, 1024) if samples >= 1000 else 0)
+    return _given_or(flags.val_samples, min(samples // 100, 1024) if samples >= 1000 else 0)
 
 
 def make_plan(
@@ -140,7 +140,7 @@ def make_plan(
     on_gpu: bool,
     draws: int = 0,
 ) -> Plan:
-    """Fills in the defaults. draws: those of an epoch, which repeats and weights raise above the samples."""
+    """Fills in the defaults. `draws` counts an epoch's draws, which repeats and weights raise above `samples`."""
     if flags.fused_kernels and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise UserError("--fused-kernels needs a GPU: leave it out")
     if flags.quality and held_out(flags, samples) < LEAST_JUDGED:
@@ -153,9 +153,9 @@ def make_plan(
     return Plan(
         micro_batch=min(flags.micro_batch or (1 if frugal else share), share),
         lr=_choose_lr(flags, defaults, config.hidden_size),
-        warmup_steps=_given(flags.warmup_steps, min(flags.steps // 20, 1000)),
+        warmup_steps=_given_or(flags.warmup_steps, min(flags.steps // 20, 1000)),
         val_samples=held_out(flags, samples),
-        reshard_after_forward=_given(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),
+        reshard_after_forward=_given_or(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),
         repa=repa_weight(flags, has_teacher and "--repa" in family.training_flags),
         compile=wants_compiling(flags, on_gpu),
         recompute=flags.activation_checkpointing or frugal,

@@ -37,8 +37,8 @@ PEAK_TFLOPS = {
 }
 
 BACKLOG = 10_000  # reports that may wait for a tracker
-UPLOAD_SECONDS = 120  # that a tracker gets at the end of a run
-HURRIED_SECONDS = 3  # and when the run was told to stop
+UPLOAD_SECONDS = 120  # a tracker gets this long at the end of a run
+HURRIED_SECONDS = 3  # and this long when the run was told to stop
 
 
 def peak_flops(device: torch.device) -> float | None:
@@ -120,7 +120,7 @@ class MetricsFile:
 
 
 class Reporter(SampleLogger):
-    """Writes the files itself, and leaves the trackers to a thread: their services die with a job's signals."""
+    """A logger that writes files itself, and leaves trackers to a thread: their services die with a job's signals."""
 
     def __init__(self, out: Path, trackers: Sequence[str], fps: float = DEFAULT_FPS) -> None:
         super().__init__(out, fps=fps)
@@ -132,7 +132,7 @@ class Reporter(SampleLogger):
             return
         try:
             tracked = SampleLogger(out, trackers=trackers, fps=fps)
-        except UserError:  # not installed, which is better known now than after the run
+        except UserError:  # a tracker is not installed, which is better known now than after the run
             raise
         except Exception as error:
             self._give_up(one_line(error))

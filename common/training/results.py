@@ -64,7 +64,7 @@ def is_saved(run: Run) -> bool:
 
 
 def save_model(run: Run) -> None:
-    """Saves the EMA, with the settings that sampling needs."""
+    """Saves the EMA, with the spec that sampling needs."""
     out = Path(run.flags.out)
     average = run.optimizer.average(f"{DENOISER}.")
     if not run.flags.lora_rank:

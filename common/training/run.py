@@ -33,7 +33,7 @@ class Run:
     plan: Plan
     defaults: RunDefaults
     world: ranks.World
-    init: Model | None  # which it starts from
+    init: Model | None  # the model that the run starts from
     flow: Flow  # with the model's family, config and spec
     model: nn.ModuleDict  # the denoiser and, with --repa, its head
     optimizer: Optimizer

@@ -49,7 +49,7 @@ def open_init(flags: Flags) -> Model | None:
 def build_on_meta(
     flags: Flags, plan: Plan, family: Family, config: Config, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype
 ) -> nn.ModuleDict:
-    """The order matters: activation checkpointing, then compile, then FSDP."""
+    """Builds the model on the meta device. The order matters: activation checkpointing, then compile, then FSDP."""
     with torch.device("meta"):
         model = nn.ModuleDict({DENOISER: family.build(config)})
         if plan.repa:
@@ -85,7 +85,7 @@ def plan_order(flags: Flags, dataset: Dataset) -> Order:
 
 
 def _open_data(flags: Flags) -> Dataset:
-    """The shards, with every row checked as it is read. All ranks call it, and share an index in --out."""
+    """Opens the shards, with every row checked as it is read. All ranks call it, and share an index in --out."""
     sets = ranks.on_rank_zero(lambda: read_sets(flags.data))
     folders = [folder for each in sets for folder in each.folders]
     index = Path(flags.out) / "index"
@@ -97,14 +97,14 @@ def _open_data(flags: Flags) -> Dataset:
 
 
 def _give_the_optimizer_cores() -> None:
-    """torchrun allows a rank one thread unless told otherwise, and an offloaded optimizer runs on the host."""
+    """Raises torchrun's default of one thread a rank, since an offloaded optimizer runs on the host."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
         torch.set_num_threads(own_cores())
         log(f"--cpu-offload: {own_cores()} threads on each rank")
 
 
 def _uncaptioned(flags: Flags, dataset: Dataset, order: Order) -> np.ndarray:
-    """The samples that the model may meet with the empty caption."""
+    """Returns the samples that the model may meet with the empty caption."""
     if flags.caption_dropout:
         return np.arange(len(dataset))
     return np.concatenate([previewed(order), *(order.validation if flags.quality else ())])
@@ -254,7 +254,7 @@ def resume(run: Run) -> tuple[Checkpoints, int]:
     else:
         cure = "raise --steps to train on, or use another --out to start again"
         log(f"the run in {flags.out} is finished at step {flags.steps}, so nothing is trained: {cure}")
-        ends_early = record["recipe"].get("--steps", 0) > flags.steps  # which changes other defaults too
+        ends_early = record["recipe"].get("--steps", 0) > flags.steps  # fewer --steps change other defaults too
         if (changes and not ends_early) or flags.new_data:
             warn(f"not applied to a finished run: {changes or '--new-data'}")
     return checkpoints, record["step"]

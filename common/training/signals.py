@@ -12,7 +12,7 @@ STOP = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 def _watch_interrupts(pipe: int) -> None:
-    """A thread, since Python's handlers wait while the main thread is inside a collective or a kernel."""
+    """Exits on a second Ctrl-C. It runs in a thread, since Python's handlers wait for a collective or a kernel."""
     with open(pipe, "rb", buffering=0) as numbers:
         interrupts = 0
         while number := numbers.read(1):

@@ -18,10 +18,10 @@ from ..models.tokens import round_length
 Batch = dict[str, Any]  # a micro-batch's tensors, by name
 Key = tuple[Any, int | None]  # a caption or its token ids, and the sample whose reference is read with it
 
-MOST_SAMPLES = 100_000  # whose captions are compared at the start
+MOST_SAMPLES = 100_000  # up to this many samples, the captions are compared at the start
 MOST_TEXTS = 20_000
 MOST_BYTES = 4 << 30  # on each rank's host
-CHEAP_TOKENS = 32_768  # the most that are worth waiting for, if the encoder may as well stay
+CHEAP_TOKENS = 32_768  # the most tokens that are worth encoding ahead, if the encoder may as well stay
 CHUNK = 64  # texts that an encoder of token ids takes at once
 
 
@@ -52,13 +52,16 @@ class TextCache:
     """Gives each batch its `condition`. Encoded texts wait on the host, so that the encoder can leave the GPU."""
 
     def __init__(self, dataset: Dataset, encoder: TextEncoder, uncaptioned: np.ndarray, is_costly: bool) -> None:
-        """uncaptioned: the samples that may be needed with the empty caption. is_costly: the encoder is a large one."""
+        """Encodes the captions ahead if they are few enough.
+
+        uncaptioned: the samples that may be needed with the empty caption. is_costly: the encoder is a large one.
+        """
         self.dataset = dataset
         self.encoder = encoder
         self._empty = encoder.tokenize([""])
         self._limit = encoder.tokenizer.length
         self._kept: list[Condition] = []
-        self._rows = np.empty(0, int)  # (2, samples): where each one's caption is kept, and its empty one
+        self._rows = np.empty(0, int)  # (2, samples): the place in `_kept` of each one's caption, and of its empty one
         if len(dataset) <= MOST_SAMPLES:
             self._encode_ahead(uncaptioned, is_costly)
 

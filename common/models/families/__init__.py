@@ -37,7 +37,7 @@ def family_of_weights(record: Mapping[str, Any], spec: ModelSpec, name: object) 
 
 
 def describe_pipeline(root: Path, name: str) -> dict[str, Any]:
-    """Returns the stored spec of the pipeline in `root`, with its parts named under `name`. It is empty if none is."""
+    """Returns the stored spec of the pipeline in `root`, with its parts named under `name`, or {} if there is none."""
     index = read_json(root / "model_index.json") if (root / "model_index.json").exists() else {}
     for family in FAMILIES:
         if family.matches(root, index):

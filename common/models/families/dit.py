@@ -37,9 +37,8 @@ def _known_fields(record: Mapping[str, Any], where: object) -> dict[str, Any]:
     others = {*FIELDS, "rope_type", "format_version", "pipeline"}
     if unknown := [key for key in record if key not in others and not key.startswith("_")]:
         raise UserError(f"{where} has the unknown key '{unknown[0]}': the keys are {', '.join(sorted(FIELDS))}")
-    return {
-        k: value for k, value in {**record, **record.get(EXPORTED, {})}.items() if k in FIELDS and value is not None
-    }
+    merged = {**record, **record.get(EXPORTED, {})}
+    return {key: value for key, value in merged.items() if key in FIELDS and value is not None}
 
 
 def _given_fields(shape: str) -> dict[str, Any]:
@@ -122,7 +121,7 @@ class DiTFamily(Family):
     def read_config(self, record: Mapping[str, Any], weights: Callable[[], Weights], changes: str | None) -> Config:
         if "hidden_size" not in record:
             fields = _fields_of_bare_weights(weights())
-        elif "pipeline" in record:  # ours, which for a checkpoint or a LoRA has more keys
+        elif "pipeline" in record:  # the record is ours, and has more keys for a checkpoint or a LoRA
             fields = {key: value for key, value in record.items() if key in FIELDS}
         else:
             fields = _known_fields(record, "the model's config.json")
@@ -140,14 +139,14 @@ class DiTFamily(Family):
             suited["prediction"] = "clean" if spec.vae == "pixels" else "velocity"
         return _make_config(suited | widths | _given_fields(shape or DEFAULT_PRESET))
 
-    def store_config(self, config: Any) -> dict[str, Any]:
+    def store_config(self, config: DiTConfig) -> dict[str, Any]:
         return dataclasses.asdict(config)
 
     def check_spec(self, name: str, config: Any, spec: ModelSpec) -> None:
         if config.in_channels < config.out_channels:
             raise UserError(f"the model has in_channels {config.in_channels} and the data needs {config.out_channels}")
 
-    def build(self, config: Any) -> nn.Module:
+    def build(self, config: DiTConfig) -> nn.Module:
         return DiT(config)
 
     def initialise(self, model: Any, seed: int, device: torch.device, local_start: bool) -> Sequence[str]:
@@ -179,7 +178,7 @@ class DiTFamily(Family):
         return TextEncoder(spec, self.load_tokenizer(str(spec.t5), spec.t5_len), pooled, device, dtype, offload)
 
     def shift(self, spec: ModelSpec, tokens: int, steps: int | None) -> float:
-        """More tokens survive more noise, so above 256 of them sigma moves towards 1 (arXiv 2403.03206)."""
+        """Returns a shift that grows above 256 tokens, since more tokens survive more noise (arXiv 2403.03206)."""
         return max(spec.least_shift, math.sqrt(tokens / 256))
 
     def sigmas(self, spec: ModelSpec, tokens: int, steps: int) -> Tensor:
@@ -187,7 +186,7 @@ class DiTFamily(Family):
         return shift * even / (1 + (shift - 1) * even)
 
     def guide(self, spec: ModelSpec, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
-        """With `rescale_guidance`, the mix has the length, over the channels, of the prompt's own prediction."""
+        """Mixes the branches. With `rescale_guidance`, the mix gets the norm over channels of the prompt's branch."""
         mixed = torch.lerp(negative, positive, scale)
         if not spec.rescale_guidance:
             return mixed
@@ -196,13 +195,13 @@ class DiTFamily(Family):
     def exported_classes(self, spec: ModelSpec) -> tuple[str | None, str]:
         return None, self.transformer
 
-    def exported_config(self, config: Any) -> dict[str, Any]:
+    def exported_config(self, config: DiTConfig) -> dict[str, Any]:
         if config.pooled_dim:
             why = f"it was trained with --pooled-clip, and {self.transformer} has no input for a pooled caption"
             raise UserError(f"diffusers can't express this model: {why}")
         return {key: value for key, value in vars(config).items() if key not in ("pooled_dim", "prediction")}
 
-    def exported_header(self, config: Any) -> dict[str, str]:
+    def exported_header(self, config: DiTConfig) -> dict[str, str]:
         return config_header(self.store_config(config)) | super().exported_header(config)
 
     def exported_name(self, parameter: str) -> str:

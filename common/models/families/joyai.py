@@ -22,7 +22,7 @@ from ..vae_files import WAN_FILE
 from .dit import DiTFamily
 
 PIPELINES = {"JoyImageEditPipeline": "edit", "JoyImageEditPlusPipeline": "edit-plus"}
-# The original layout has these in infer_config.py, which is code and is never run.
+# The original layout has these values in infer_config.py, which is code and is never run.
 PUBLISHED = {"t5_len": 2048, "shift": 4.0, "template": "joyai", "rescale_guidance": True}
 MAX_REFERENCES = 16  # Edit-Plus is published for up to 6
 MAX_ASPECT = 200  # the limit of Qwen's picture processor
@@ -67,7 +67,7 @@ def _is_plus(spec: ModelSpec, references: int) -> bool:
     return spec.editing == "edit-plus" or references > 1
 
 
-def _sizer() -> Any:
+def _image_processor() -> Any:
     from diffusers.pipelines.joyimage.image_processor import JoyImageEditImageProcessor
 
     return JoyImageEditImageProcessor()
@@ -81,18 +81,18 @@ class JoyTextEncoder(TextEncoder):
 
     @functools.cached_property
     def _processor(self) -> Any:
-        # Qwen3VLProcessor would do all of `_look`, but its video half imports torchvision.
+        # Qwen3VLProcessor would do all of `_encode_with_pictures`, but its video half imports torchvision.
         from transformers import Qwen2VLImageProcessorPil
 
         with loading("picture processor", self.name):
             return Qwen2VLImageProcessorPil.from_pretrained(companion_folder(self.name, "processor"))
 
-    def _read(self, text: str) -> Tensor:
+    def _encode_text(self, text: str) -> Tensor:
         """Returns the states (L, D) of a text alone."""
         condition = self(self.tokenize([text], trim=True))
         return condition.text[condition.mask]
 
-    def _look(self, text: str, patches: Any) -> Tensor:
+    def _encode_with_pictures(self, text: str, patches: Any) -> Tensor:
         """Returns the states (L, D) of the pictures' tokens and then the text's."""
         sizes = patches.image_grid_thw.prod(1) // self._processor.merge_size**2
         start, pad, end = self.tokenizer.marker_ids(PICTURE)
@@ -106,12 +106,12 @@ class JoyTextEncoder(TextEncoder):
         return states[-MAX_STATES:]
 
     def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> Condition:
-        """Takes one text at a time, since lengths may differ a hundredfold."""
+        """Encodes one text at a time, since lengths may differ a hundredfold."""
         if pictures:
             patches = self._processor(images=list(pictures), return_tensors="pt").to(self.device)
-            states = [self._look(text, patches) for text in texts]
+            states = [self._encode_with_pictures(text, patches) for text in texts]
         else:
-            states = [self._read(text) for text in texts]
+            states = [self._encode_text(text) for text in texts]
         mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in states], batch_first=True)
         return Condition(pad_sequence(states, batch_first=True), mask, self._pooled(self.tokenize(texts, trim=True)))
 
@@ -142,7 +142,7 @@ class JoyAI(DiTFamily):
         }
 
     def claim_bare_weights(self, name: str, spec: ModelSpec) -> ModelSpec | None:
-        """Claims them if the shards were made for it. Refuses its encoder alone, which would lack the template."""
+        """Claims the weights if the shards were made for JoyAI-Image. Refuses its encoder without its template."""
         if spec.text_family == self.name:
             log(
                 f"'{name}' does not say how it was trained: it is taken for JoyAI-Image, for which the shards were made"
@@ -180,10 +180,10 @@ class JoyAI(DiTFamily):
 
     def edit_size(self, reference: Sized) -> Size:
         """Returns the nearest of the published buckets, which have about a megapixel."""
-        return _sizer().get_default_height_width(None, reference.height, reference.width)
+        return _image_processor().get_default_height_width(None, reference.height, reference.width)
 
     def reference_sizes(self, spec: ModelSpec, references: Sequence[Sized], target: Size) -> list[Size]:
-        """Edit crops its reference to the target's size. Edit-Plus gives each one its own bucket."""
+        """Returns the target's size for Edit, which crops its reference, and each one's own bucket for Edit-Plus."""
         self.check_references(spec, len(references))
         if _is_plus(spec, len(references)):
             return list(map(self.edit_size, references))
@@ -192,7 +192,7 @@ class JoyAI(DiTFamily):
         return [target] * len(references)
 
     def fit_reference(self, reference: Image.Image, size: Size) -> Image.Image:
-        return _sizer().resize_center_crop(reference, size)
+        return _image_processor().resize_center_crop(reference, size)
 
     def exported_classes(self, spec: ModelSpec) -> tuple[str | None, str]:
         stem = "JoyImageEditPlus" if spec.editing == "edit-plus" else "JoyImageEdit"

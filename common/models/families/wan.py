@@ -13,7 +13,7 @@ from ..spec import ModelSpec
 from ..text import Condition
 
 
-def _changing(layer: nn.Module, change: Callable[[Any], Any]) -> contextlib.AbstractContextManager[object]:
+def _with_output_changed(layer: nn.Module, change: Callable[[Any], Any]) -> contextlib.AbstractContextManager[object]:
     """Returns a context in which `layer` gives `change(its output)`."""
     return layer.register_forward_hook(lambda _, inputs, output: change(output))
 
@@ -53,11 +53,11 @@ class Wan(Family):
 
     def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
         """Gives every rank the whole text, which only cross-attention reads."""
-        tokens = x[:, 0, :, ::2, ::2].flatten(1)  # (B, N), for their number
+        tokens = x[:, 0, :, ::2, ::2].flatten(1)  # (B, N); only their number is used
         with (
-            _changing(model.rope, lambda rope: [share.cut(part) for part in rope]),
-            _changing(model.patch_embedding, lambda cells: share.cut(cells.flatten(2), axis=2)),
-            _changing(model.proj_out, lambda rows: share.join(rows, tokens.shape[1])),
+            _with_output_changed(model.rope, lambda rope: [share.cut(part) for part in rope]),
+            _with_output_changed(model.patch_embedding, lambda cells: share.cut(cells.flatten(2), axis=2)),
+            _with_output_changed(model.proj_out, lambda rows: share.join(rows, tokens.shape[1])),
             share.attending(model, (tokens, None)),
         ):
             return type(model).forward(model, x, timestep, condition.text, return_dict=False)[0]

@@ -17,7 +17,7 @@ from ..text import Condition
 from ..tokens import ChatTokenizer, Tokenizer, spare_keys
 
 TURBO_SHIFT = 3.0  # the two have the same classes and shapes, and differ in their schedulers' shift
-MULTIPLE = 32  # to which the model fills each sequence, with learned tokens that it attends to
+MULTIPLE = 32  # the model fills each sequence to a multiple of this, with learned tokens that it attends to
 PATCH = "2-1"  # the key of the layers for patches of 2 x 2 in one frame
 
 
