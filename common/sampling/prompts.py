@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .. import cli
 from ..cli import Flags
@@ -17,6 +17,8 @@ from ..errors import UserError
 from ..files import NAME_THE_ENCODING, parse_nested, read_text
 from ..sources.tables import Records, column, csv_records, find_header, json_lines
 from .shortcuts import Shortcuts, fast_forecast, fast_steps
+
+T = TypeVar("T")
 
 MAX_BYTES = 64 << 20
 PROMPT_COLUMNS = ("prompt", "text", "caption")
@@ -144,8 +146,8 @@ def _text(value: object) -> str:
     return check_text(" ".join(_string(value).split()))  # as prep does captions
 
 
-def _integer(parse: Callable[[str], int]) -> Callable[[object], int]:
-    def read(value: object) -> int:
+def _integer(parse: Callable[[str], T]) -> Callable[[object], T]:
+    def read(value: object) -> T:
         digits = re.fullmatch(r"(-?\d{1,20})(\.0*)?", str(value).strip())  # pandas writes 7.0 in a column with gaps
         if not digits:
             raise ValueError("must be a whole number")
