@@ -89,7 +89,7 @@ from common.sdxl.call import Call, default_strength
 from common.sdxl.pipeline import SDXLPipeline
 from common.sdxl.text import Reading, count_windows
 
-# The flags that shape every picture, which its notes keep.
+# These flags shape every picture, so its metadata records them.
 MODEL_FLAGS = "config unet vae lora linfusion embedding controlnet prediction"
 SCHEDULE_FLAGS = "scheduler solver karras spacing"
 MODE_FLAGS = "parallelism sync warmup_steps split_scheme no_split_batch cache_interval compress_kv"
@@ -99,6 +99,7 @@ REFINER_SEEDS = 1_000_003  # added to a picture's seed, so that no noise is used
 
 
 def whole_numbers(flags: Flags, name: str, separator: str, count: int | None = None) -> list[int] | None:
+    """Parses the flag `name` as whole numbers between separators. Returns None if it is not given."""
     text = getattr(flags, name)
     if text is None:
         return None
@@ -121,7 +122,7 @@ def resolve_flags(flags: Flags) -> Flags:
 
 
 def resolve_request(flags: Flags, request: Request, job: Job) -> Request:
-    """With its strength and, where it has no size, that of its --init-image or first --control-image."""
+    """Fills in a request's strength and, if it has no size, that of its --init-image or first --control-image."""
     seen = job.inputs.seen
     if (request.height or 0) % 8 or (request.width or 0) % 8:
         raise UserError("--height and --width must be multiples of 8")
@@ -145,7 +146,7 @@ def resolve_request(flags: Flags, request: Request, job: Job) -> Request:
 
 @contextlib.contextmanager
 def load(flags: Flags) -> Iterator[list[SDXLPipeline]]:
-    """The model and, if there is one, the refiner."""
+    """Yields the model's pipeline and, if there is one, the refiner's."""
     how = flags.pick(f"{SCHEDULE_FLAGS} {MODE_FLAGS} device dtype compile no_cuda_graph ranks_per_picture")
     how |= {"hashed": True}
     own = flags.pick(f"{MODEL_FLAGS} engine runtime")
@@ -160,7 +161,7 @@ def load(flags: Flags) -> Iterator[list[SDXLPipeline]]:
 
 
 def resolve_job(flags: Flags, pipes: list[SDXLPipeline], job: Job) -> None:
-    """Gives the job what only the model knows: its own size, and the notes that identify it."""
+    """Gives the job what only the model knows: its own size, and the metadata that identifies it."""
     pipe = pipes[0]
     job.requests = [r._replace(height=r.height or pipe.native, width=r.width or pipe.native) for r in job.requests]
     texts = {text for request in job.requests for text in (request.prompt, request.negative_prompt or "")}
@@ -178,12 +179,12 @@ def resolve_job(flags: Flags, pipes: list[SDXLPipeline], job: Job) -> None:
         sampler=schedules.sampler_name(pipe.scheduler),
         ranks=pipe.team.size,
         bands=bands if flags.sync != "exact" or flags.parallelism != "patch" else None,
-        naive_bands=bands if flags.parallelism == "naive_patch" else None,  # another count is another job
+        naive_bands=bands if flags.parallelism == "naive_patch" else None,  # their number changes the picture
     )
 
 
-def arguments(flags: Flags, batch: Sequence[Request], read: Callable[[Path], Any]) -> dict[str, Any]:
-    """Of the model's call for a batch."""
+def arguments(flags: Flags, batch: Sequence[Request], read: Callable[[Path], Image.Image]) -> dict[str, Any]:
+    """Returns the arguments of the pipeline's call for a batch."""
     first = batch[0]
     controls = [read(path) for path in first.control_image]
     size = whole_numbers(flags, "first_pass_size", "x", 2)
@@ -207,8 +208,8 @@ def arguments(flags: Flags, batch: Sequence[Request], read: Callable[[Path], Any
     }
 
 
-def for_refiner(call: dict[str, Any], latents: Any) -> dict[str, Any]:
-    """It takes over from `latents`, with no shortcut and no ControlNet."""
+def for_refiner(call: dict[str, Any], latents: torch.Tensor) -> dict[str, Any]:
+    """Returns the arguments with which the refiner takes over from `latents`, with no shortcut and no ControlNet."""
     same = "prompt negative_prompt height width num_inference_steps timesteps guidance_scale prompt_weights output_type"
     same += " guidance_rescale clip_skip"
     return {name: call[name] for name in same.split()} | {
@@ -221,12 +222,13 @@ def for_refiner(call: dict[str, Any], latents: Any) -> dict[str, Any]:
 
 
 def draw(flags: Flags, pipes: list[SDXLPipeline], job: Job, world: ranks.World) -> None:
+    """Checks that every batch can be drawn, and then draws the job's missing pictures."""
     pipe = pipes[0]
     reading = Reading(flags.prompt_weights, pipe.embeddings)
     windows = functools.cache(functools.partial(count_windows, pipe.stock, reading=reading))
 
     def kind_of(number: int) -> tuple[Request, int]:
-        """A batch's prompts need as many text windows: padding a short one would change its picture."""
+        """Returns what a batch must share. That includes its text windows, since padding would change a picture."""
         request = job.request(number)
         negative = request.negative_prompt if pipe.is_guided(request.guidance) else None
         return request._replace(prompt="", seed=0), windows(request.prompt, negative)
@@ -243,8 +245,8 @@ def draw(flags: Flags, pipes: list[SDXLPipeline], job: Job, world: ranks.World) 
 
     kinds = group_by(job.missing, kind_of)
     rounds = plan_rounds([(numbers, flags.batch) for numbers in kinds.values()], world.size, [pipe.team.size])
-    unlike = {(len(batch), kind_of(batch[0])): batch for each in rounds for batch in each.batches}
-    for (_, (_, count)), numbers in unlike.items():  # no row may stop the job halfway
+    distinct_batches = {(len(batch), kind_of(batch[0])): batch for each in rounds for batch in each.batches}
+    for (_, (_, count)), numbers in distinct_batches.items():  # no request may stop the job halfway
         batch = [job.request(number) for number in numbers]
         with naming(batch[0]):
             for call, size in pipe.passes(Call.read(arguments(flags, batch, lambda _: Image.new("RGB", (8, 8))))):
@@ -272,8 +274,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     check_guidance(flags, requests, lambda scale: scale > 1, "it needs a --guidance above 1")
     if flags.strength is not None and not (flags.two_pass or any(request.init_image for request in requests)):
         warn("--strength is not applied: it needs --init-image or --two-pass")
-    noted = f"{MODEL_FLAGS} {SCHEDULE_FLAGS} {MODE_FLAGS} {CALL_FLAGS} {OTHER_FLAGS}"
-    with ranks.launch(flags.device) as world, open_job("sample_sdxl.py", flags, requests, noted) as job:
+    recorded_flags = f"{MODEL_FLAGS} {SCHEDULE_FLAGS} {MODE_FLAGS} {CALL_FLAGS} {OTHER_FLAGS}"
+    with ranks.launch(flags.device) as world, open_job("sample_sdxl.py", flags, requests, recorded_flags) as job:
         dtype = dtype_name(pick_dtype(flags.dtype, world.device, half=torch.float16))
         ranks.announce(world.device, "the engine's precision" if flags.engine else dtype)
         flags = flags.replace(compile=flags.compile and can_compile(world.device))

@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from .console import escape, is_main
 from .defaults import DEFAULT_LINFUSION, MAX_SIDE, MAX_STEPS, SOLVERS
@@ -19,6 +19,7 @@ from .errors import UserError, explain
 
 PRECISIONS = ("fp32", "bf16", "fp16")
 Main = Callable[[Sequence[str] | None], object]
+Number = TypeVar("Number", int, float)
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
@@ -28,15 +29,15 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 
 
 class Flags(argparse.Namespace):
-    """A script's flags, which its `make_parser` declares and explains. They can't be changed."""
+    """A script's flags, which its `make_parser` declares and explains. They are immutable."""
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, **values: object) -> None:
         vars(self).update(values)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"flags can't be changed: use replace({name}=...)")
 
-    def replace(self, **changes: Any) -> "Flags":
+    def replace(self, **changes: object) -> "Flags":
         return Flags(**vars(self) | changes)
 
     def pick(self, names: str) -> dict[str, Any]:
@@ -72,24 +73,26 @@ class Parser(argparse.ArgumentParser):
 
 
 class Accumulate(argparse.Action):
-    """With nargs="+": a flag that is repeated adds to its values. argparse's "extend" would keep the default too."""
+    """An action for nargs="+" that adds up a repeated flag's values. argparse's "extend" would keep the default."""
 
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, option: str | None = None
+    ) -> None:
         earlier = getattr(namespace, self.dest)
         setattr(namespace, self.dest, values if earlier is self.default else [*earlier, *values])
 
 
-def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type for a finite number in [low, high]."""
+def number(kind: type[Number], low: float, high: float = math.inf) -> Callable[[str], Number]:
+    """Returns an argparse type for a finite number in [low, high]."""
 
-    def parse(text: str) -> Any:
+    def parse(text: str) -> Number:
         value = kind(text)
         if not (low <= value <= high and abs(value) != math.inf):
             wanted = f"at least {low}" if high == math.inf else f"between {low} and {high}"
             raise argparse.ArgumentTypeError(f"must be {wanted}, not {text}")
         return value
 
-    parse.__name__ = kind.__name__  # argparse words "invalid int value" from this
+    parse.__name__ = kind.__name__  # argparse takes the "int" of "invalid int value" from this name
     return parse
 
 
@@ -97,7 +100,7 @@ positive, count, fraction, seed = number(int, 1), number(int, 0), number(float, 
 
 
 def encoding(name: str) -> str:
-    """An argparse type for a text encoding."""
+    """Parses the name of a text encoding for argparse, and returns Python's canonical name for it."""
     try:
         "a".encode(name)
     except LookupError as error:
@@ -176,14 +179,14 @@ def add_model_flags(add: Callable[..., object]) -> None:
 
 
 def model_name(name: str | None) -> str | None:
-    """A model's name as files record it: a local path is made absolute, to work from any directory."""
+    """Returns a model's name as files record it: a local path is made absolute, to work from any directory."""
     if name in (None, "none"):
         return None
     return os.path.abspath(name) if name != "pixels" and os.path.exists(name) else name
 
 
-def as_flags(values: Mapping[str, Any]) -> list[str]:
-    """{"lora": ["a", "b"], "vae": None} -> ["--lora", "a", "--lora", "b"]."""
+def as_flags(values: Mapping[str, object]) -> list[str]:
+    """Returns values as command-line words: {"lora": ["a", "b"], "vae": None} gives --lora a --lora b."""
     pairs = [(k, v) for k, value in values.items() for v in (value if isinstance(value, list | tuple) else [value])]
     return [word for k, v in pairs if v is not None for word in (f"--{k.replace('_', '-')}", str(v))]
 
@@ -207,7 +210,7 @@ def command(main: Main) -> Callable[..., None]:
             if message is None:
                 raise
             if os.environ.get("LOCAL_RANK", "0") != "0":
-                time.sleep(3)  # if every rank has this error, rank 0 says it and torchrun ends the rest
+                time.sleep(3)  # if every rank has this error, rank 0 prints it and torchrun ends the rest
             print(f"error: {escape(message)}", file=sys.stderr, flush=True)
             if int(os.environ.get("WORLD_SIZE", "1")) > 1:
                 os._exit(1)  # an orderly shutdown would wait for ranks that are inside a collective

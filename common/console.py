@@ -1,21 +1,21 @@
-"""Lines and progress bars, which only rank 0 prints, and those of the libraries' warnings that matter."""
+"""Log lines, warnings and progress bars, which only rank 0 prints, and a filter for the libraries' warnings."""
 
 import contextlib
 import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from tqdm import tqdm
 
 IGNORED = re.compile(r"ignor|not used|unused|newly initiali|not initiali|MISSING")
-# Buffers of older CLIP files; a setting that we read from the UNet itself.
+# Two warnings are harmless: one of the buffers in older CLIP files, and one of a setting that we read from the UNet.
 HARMLESS = re.compile(r"\[[^,]*position_ids'\]|\{'requires_aesthetics_score': \w+\}")
 
 
 def is_main() -> bool:
+    """Returns whether this process is rank 0, also before it has joined a process group."""
     distributed = sys.modules.get("torch.distributed")  # --help must not wait for its import
     if distributed and distributed.is_initialized():
         return distributed.get_rank() == 0
@@ -23,7 +23,7 @@ def is_main() -> bool:
 
 
 def escape(text: str) -> str:
-    """A file's name may hold line breaks, a terminal's control codes, or bytes that are no text."""
+    """Escapes what can't be printed, since a file's name may hold line breaks, control codes or invalid bytes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -39,13 +39,13 @@ def warn(message: str) -> None:
 
 
 def warn_from_any_rank(message: str) -> None:
-    """For what rank 0 may not know of."""
+    """Prints a warning on this rank, for a problem that rank 0 may not know of."""
     tqdm.write(f"warning: {escape(message)}", file=sys.stderr)
     sys.stderr.flush()
 
 
 class _Lines:
-    """Turns tqdm's redraws into the plain lines that suit a log file."""
+    """A stream that turns tqdm's redraws into the plain lines that suit a log file."""
 
     def write(self, text: str) -> None:
         if text.strip():
@@ -55,14 +55,16 @@ class _Lines:
         pass
 
 
-def progress(iterable: Any = None, **options: Any) -> tqdm:
-    """A bar on a terminal, a line every 15 seconds elsewhere, nothing off rank 0."""
+def progress(iterable: Iterable[object] | None = None, **options: object) -> tqdm:
+    """Returns a progress bar on a terminal, and a line every 15 seconds elsewhere. Only rank 0 shows either."""
     if not sys.stderr.isatty():
         options = {"file": _Lines(), "mininterval": 15, "maxinterval": 600, "delay": 5, "ncols": 0} | options
     return tqdm(iterable, **options | {"disable": options.get("disable") or not is_main()})
 
 
 class _Relay(logging.Handler):
+    """A log handler that passes on a library's errors, and its warnings of ignored or missing weights and settings."""
+
     def emit(self, record: logging.LogRecord) -> None:
         text = " ".join(re.sub(r"\x1b\[[\d;]*m", "", record.getMessage()).split())
         library = record.name.partition(".")[0]
@@ -74,7 +76,7 @@ class _Relay(logging.Handler):
 
 @contextlib.contextmanager
 def relayed() -> Iterator[None]:
-    """A library that is not muted speaks for itself."""
+    """Shows the warnings that matter from diffusers and transformers while they are muted, and only then."""
     import diffusers.utils.logging
     import transformers.utils.logging
 

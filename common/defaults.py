@@ -35,7 +35,7 @@ PRESETS = {
 }
 
 SDE = {"algorithm_type": "sde-dpmsolver++", "solver_order": 2}
-# SDXL's schedulers, each as diffusers' class and the arguments that it needs.
+# Each of SDXL's schedulers is given as diffusers' class and the arguments that it needs.
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "euler": ("EulerDiscreteScheduler", {}),
     "euler_a": ("EulerAncestralDiscreteScheduler", {}),

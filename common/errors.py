@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import Any
 
 __all__ = ["UserError"]
 
@@ -20,14 +19,14 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     return " ".join(str(error).split())[:limit] or type(error).__name__
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    """The entries that differ, in words; empty if there are none."""
+def differences(old: Mapping[str, object], new: Mapping[str, object]) -> str:
+    """Describes the entries that differ between two mappings. Returns an empty string if there are none."""
     keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
     return "; ".join(f"{key} was {old.get(key)!r}, now {new.get(key)!r}" for key in keys)
 
 
 def require(module: str, package: str | None = None) -> ModuleType:
-    """Imports an optional package."""
+    """Imports an optional package, or says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -36,7 +35,7 @@ def require(module: str, package: str | None = None) -> ModuleType:
 
 @contextlib.contextmanager
 def loading(what: str, name: object, flag: str | None = None) -> Iterator[None]:
-    """Reports a model that can't be fetched or read in one line, whichever library failed. `flag` sets it."""
+    """Reports a model that can't be fetched or read in one line, whichever library failed. `flag` names the model."""
     import torch
 
     try:
@@ -73,11 +72,11 @@ def _explain_nccl(text: str) -> str:
 
 
 def explain(error: Exception) -> str | None:
-    """None for what looks like a bug."""
+    """Returns a one-line message for a failure that the user can put right, or None for what looks like a bug."""
     text = str(error)
     if isinstance(error, UserError):
         return text
-    import torch  # only now, so that a mistyped flag is answered at once
+    import torch  # it is imported this late so that a mistyped flag is answered at once
 
     if isinstance(error, torch.OutOfMemoryError):
         return f"out of GPU memory [{one_line(error, 120)}]"

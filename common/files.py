@@ -1,4 +1,4 @@
-"""Files written whole or not at all and never over another program's, and text read as people save it."""
+"""Atomic writes, checks that a file is ours to replace, and readers of text and JSON that refuse bad input."""
 
 import contextlib
 import errno
@@ -40,7 +40,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def _scratch_for(path: Path, shown: Path) -> Iterator[Path]:
-    """Yields a hidden folder beside `path`. A full disk is reported with `shown`, whichever library met it."""
+    """Yields a hidden folder beside `path`. A full disk is reported under the name `shown`, whichever library fails."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         scratch.mkdir(parents=True)
@@ -63,7 +63,7 @@ def _behind_link(path: Path) -> Path:
 def atomic(path: Path, follow: bool = False) -> Iterator[Path]:
     """Yields a place to write a file, which becomes `path` if the block succeeds.
 
-    A link at `path` is replaced, since it may lead into another set. With `follow`, it says where a result belongs.
+    A link at `path` is replaced, since it may lead into another set. With `follow`, the link's target is replaced.
     """
     target = _behind_link(path) if follow else path
     with _scratch_for(target, path) as scratch:
@@ -78,7 +78,8 @@ def atomic_folder(folder: Path, last: str, replaced: str = "") -> Iterator[Path]
     """Yields an empty folder, whose entries are moved into `folder` if the block succeeds. Only one job may call it.
 
     A folder that exists may be a mount point, or hold the user's files. Of its entries, only those that match the
-    regular expression `replaced` are removed. `last`, without which it does not load, goes first and arrives last.
+    regular expression `replaced` are removed. The folder does not load without the entry `last`, so that entry is
+    removed first and moved in last.
     """
     sweep(folder)
     if not folder.exists():
@@ -111,11 +112,12 @@ def elided(name: str) -> str:
 
 
 def not_ours(path: Path) -> UserError:
+    """Returns the error that refuses to replace another program's file."""
     return UserError(f"{path} was not written by this script, which would replace it: move it, or use another --out")
 
 
 def own_line(line: bytes, keys: Collection[str]) -> dict[str, Any]:
-    """Returns the JSON object in a line if it has all the `keys`, by which we know our own, and else an empty one."""
+    """Returns the JSON object in a line if it has all the `keys` that mark it as ours, or else an empty dict."""
     with contextlib.suppress(ValueError, RecursionError):
         record = json.loads(line)
         if isinstance(record, dict) and record.keys() >= set(keys):
@@ -132,12 +134,12 @@ def check_own_lines(path: Path, keys: Collection[str]) -> None:
 
 
 def check_own_json(path: Path, key: str) -> None:
-    """Refuses a file at `path` unless it holds a JSON object with `key`, by which we know our own."""
+    """Refuses a file at `path` unless it holds a JSON object with `key`, which marks it as ours."""
     if path.exists() and not own_line(path.read_bytes(), [key]):
         raise not_ours(path)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     with atomic(path) as draft:
         draft.write_text(json.dumps(value, indent=1) + "\n")
 
@@ -149,10 +151,11 @@ def _decoded(data: bytes, encoding: str) -> str | None:
 
 
 def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """Reads Unicode, with lines that end in \\n. `encoding` is for the files of a set that are not Unicode."""
+    """Decodes Unicode text, and makes its lines end in \\n. `encoding` is for those files that are not Unicode."""
     form = json.detect_encoding(data)
-    text, named = _decoded(data, form), _decoded(data, encoding) if encoding else None
-    if text is None or (named and re.search("[\0-\x08]", text)):  # UTF-16 without its mark passes as control codes
+    text = _decoded(data, form)
+    named = _decoded(data, encoding) if encoding else None
+    if text is None or (named and re.search("[\0-\x08]", text)):  # UTF-16 without a BOM decodes to control codes
         text = named
     elif named and form == "utf-8" and len(named) < len(data) and named != text and max(text) < "\u0800":
         raise NotText(f"it is valid as both {encoding} and UTF-8")  # a few characters of two bytes may be either
@@ -180,7 +183,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES, encoding: str | None = No
 
 
 def parse_nested(text: str, parse: Callable[[str], Any] = json.loads) -> Any:
-    """`parse(text)`, or a ValueError if it is nested so deeply that reading or printing it would fail."""
+    """Returns `parse(text)`. Raises ValueError if it is nested so deeply that reading or printing it would fail."""
     too_deep = ValueError(f"it is nested over {MAX_NESTING} levels deep")
     try:
         value = parse(text)
@@ -210,7 +213,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def header_json(path: Path, key: str) -> dict[str, Any]:
-    """The JSON that a .safetensors file keeps under `key`. Empty for any other path, and without that key."""
+    """Returns the JSON in a .safetensors header under `key`, or an empty dict without that key or for other paths."""
     if path.suffix != ".safetensors" or not path.is_file():
         return {}
     with safe_open(path, "np") as opened:
@@ -218,6 +221,7 @@ def header_json(path: Path, key: str) -> dict[str, Any]:
 
 
 def check_version(record: Mapping[str, Any], newest: int, path: object) -> None:
+    """Refuses a record whose "format_version" is not a number, or is above `newest`."""
     version = record.get("format_version", 1)
     if not isinstance(version, int | float):
         raise UserError(f"{path} has the format version {version!r}, which must be a whole number")

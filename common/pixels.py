@@ -1,4 +1,4 @@
-"""Pixel tensors as 8 bits, and as what people look at: PNG files, MP4 files and contact sheets."""
+"""Conversions of pixel tensors: to and from uint8, and to PNG files, MP4 files and contact sheets."""
 
 import json
 import math
@@ -7,7 +7,6 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,30 +18,30 @@ from .files import atomic
 
 __all__ = ["contact_sheet", "psnr", "save_mp4", "save_png", "to_float", "to_pil", "to_uint8"]
 
-SHEET_MARK = {"Software": "diffusion-stages, contact sheet"}  # a text chunk, by which we know our sheets
+SHEET_MARK = {"Software": "diffusion-stages, contact sheet"}  # this PNG text chunk marks a sheet as ours
 SHEET_NAMES = re.compile(r"sheet\.png|(preview|prompts)_\d{7}\.(png|mp4)")
-BT709 = 1  # in ITU-T H.273
+BT709 = 1  # the code of this colour space in ITU-T H.273
 
 
 def to_float(pixels: Tensor) -> Tensor:
-    """uint8 -> fp32 in [-1, 1]."""
+    """Converts uint8 pixels to fp32 in [-1, 1]."""
     return pixels.float() / 127.5 - 1
 
 
 def to_uint8(pixels: Tensor) -> Tensor:
-    """[-1, 1] -> uint8, which passes unchanged."""
+    """Converts pixels in [-1, 1] to uint8. Returns uint8 pixels unchanged."""
     if pixels.dtype == torch.uint8:
         return pixels
     return ((pixels.detach().float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
 
 
 def to_pil(pixels: Tensor) -> Image.Image:
-    """(1 or 3, H, W), uint8 or in [-1, 1] -> RGB."""
+    """Converts (1 or 3, H, W), uint8 or in [-1, 1], to an RGB picture."""
     return Image.fromarray(to_uint8(pixels).expand(3, -1, -1).permute(1, 2, 0).contiguous().cpu().numpy())
 
 
 def psnr(a: Tensor, b: Tensor) -> float:
-    """In dB, between pictures in [-1, 1]; 100 for equal ones."""
+    """Returns the PSNR in dB between pictures in [-1, 1], which is 100 for equal ones."""
     return 10 * math.log10(4 / max(float((a.float() - b.float()).square().mean()), 4e-10))
 
 
@@ -51,18 +50,18 @@ def is_marked_sheet(path: Path) -> bool:
         return SHEET_MARK["Software"].encode() in file.read(256)
 
 
-def save_png(path: Path, image: Image.Image, notes: Mapping[str, Any] | None = None) -> None:
-    """`notes` become text chunks: strings as they are, other values as JSON."""
+def save_png(path: Path, image: Image.Image, notes: Mapping[str, object] | None = None) -> None:
+    """Writes a PNG with the metadata `notes` as text chunks: strings as they are, and other values as JSON."""
     info = PngImagePlugin.PngInfo()
     for key, value in (notes or {}).items():
         text = value if isinstance(value, str) else json.dumps(value)
-        info.add_text(key, text.encode(errors="backslashreplace").decode())  # a path may hold bytes that are no text
+        info.add_text(key, text.encode(errors="backslashreplace").decode())  # a path may hold bytes that are not UTF-8
     with atomic(path) as draft:
         image.save(draft, "PNG", pnginfo=info, compress_level=1)  # higher levels take seconds at 4K
 
 
 def contact_sheet(images: Sequence[Image.Image], labels: Sequence[str] = (), columns: int = 0) -> Image.Image:
-    """A grid with a label under each picture. Small pictures are enlarged, without smoothing, to fit one."""
+    """Returns a grid with a label under each picture. Small pictures are enlarged, unsmoothed, to fit their label."""
     columns = columns or math.ceil(math.sqrt(len(images)))
     width, height = max(i.width for i in images), max(i.height for i in images)
     zoom = math.ceil(96 / width) if labels else 1
@@ -78,8 +77,8 @@ def contact_sheet(images: Sequence[Image.Image], labels: Sequence[str] = (), col
     return sheet
 
 
-def save_mp4(path: Path, clip: Tensor, fps: float, notes: Mapping[str, Any] | None = None) -> None:
-    """(1 or 3, T, H, W), uint8 or in [-1, 1] -> H.264. `notes` go into the comment tag as JSON."""
+def save_mp4(path: Path, clip: Tensor, fps: float, notes: Mapping[str, object] | None = None) -> None:
+    """Writes (1 or 3, T, H, W), uint8 or in [-1, 1], as H.264. The metadata `notes` is JSON in the comment tag."""
     av = require("av")
     clip = to_uint8(clip).expand(3, -1, -1, -1).cpu()
     clip = F.pad(clip, (0, clip.shape[3] % 2, 0, clip.shape[2] % 2), mode="replicate")  # 4:2:0 needs even sides

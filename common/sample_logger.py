@@ -35,7 +35,7 @@ def _check(items: Items) -> None:
 
 
 def _sheets(items: Sequence[Tensor], labels: Sequence[str]) -> list[Image.Image]:
-    """A grid for each frame. A picture, or a clip that has ended, stays at its last frame."""
+    """Returns a contact sheet for each frame. A picture, or a clip that has ended, stays at its last frame."""
     clips = [item if item.ndim == 4 else item[:, None] for item in items]  # (C, T, H, W)
     sheets = []
     for frame in range(max(clip.shape[1] for clip in clips)):
@@ -45,7 +45,7 @@ def _sheets(items: Sequence[Tensor], labels: Sequence[str]) -> list[Image.Image]
 
 
 class SampleLogger:
-    """Logs the first and then every `every`-th call for each tag, on rank 0, to `out` and to `trackers`.
+    """A logger that writes the first and then every `every`-th call for each tag, on rank 0, to `out` and `trackers`.
 
     value_range: the floats that stand for black and white, such as (0, 1). uint8 is always 0 to 255.
     """
@@ -108,8 +108,8 @@ class SampleLogger:
         """Logs pictures (B, C, H, W) or clips (B, C, T, H, W), each to the right of its original if given.
 
         A list of (C, H, W) or (C, T, H, W), of any sizes, serves as a batch. C is 1 or 3; values are uint8 or in
-        `value_range`. The rank alone tells clips from pictures, and a clip of one frame is a picture.
-        Returns the file, or None if this call is passed over. With `force`, rank 0 passes over none.
+        `value_range`. The number of axes tells clips from pictures, and a clip of one frame is a picture.
+        Returns the file, or None if this call is skipped. With `force`, rank 0 skips none.
         """
         _check(samples)
         if originals is not None:
@@ -146,7 +146,7 @@ class SampleLogger:
         return path
 
     def _show_on_board(self, tag: str, sheets: Sequence[Image.Image], step: int) -> None:
-        """add_video needs moviepy to make what TensorBoard shows: a picture summary that holds a GIF."""
+        """Writes the sheets to TensorBoard as an image summary, with a GIF for a clip. add_video would need moviepy."""
         first, *rest = sheets
         data = io.BytesIO()
         if rest:

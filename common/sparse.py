@@ -39,10 +39,10 @@ def _ranges(counts: Sequence[int]) -> list[slice]:
 
 
 class SparseTensor:
-    """`feats` (N, D) at `coords` (N, 4) = (batch, t, h, w), in patches. Item i owns the rows `layout[i]`.
+    """A batch of tokens: `feats` (N, D) at `coords` (N, 4) = (batch, t, h, w), in patches.
 
-    Rows are grouped by item on construction and otherwise keep their order. `extents` holds each item's size
-    before patching; without it an item is a clip that ends at its last token.
+    Item i owns the rows `layout[i]`. Rows are grouped by item on construction and otherwise keep their order.
+    `extents` holds each item's size before patching; without it an item is a clip that ends at its last token.
     """
 
     # A complete batch in raster order has a grid and no coordinates until someone asks for them. That keeps
@@ -87,13 +87,13 @@ class SparseTensor:
         return self._grid[0] if self._grid else len(self._counts)
 
     def __getitem__(self, item: int) -> "SparseTensor":
-        """One item, as a batch of one."""
+        """Returns one item, as a batch of one."""
         rows, extents = self.layout[item], self.extents
         coords = F.pad(self.coords[rows, 1:], (1, 0))
         return SparseTensor(self.feats[rows], coords, extents and [extents[item]], batch_size=1)
 
     def replace(self, feats: Tensor) -> "SparseTensor":
-        """The same tokens with new features (N, D')."""
+        """Returns the same tokens with new features (N, D')."""
         if feats.ndim != 2 or feats.shape[0] != self.feats.shape[0]:
             raise ValueError(f"expected ({self.feats.shape[0]}, D), got {tuple(feats.shape)}")
         other = copy.copy(self)
@@ -101,7 +101,7 @@ class SparseTensor:
         return other
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
-        """As `Tensor.to`. The coordinates follow the device and stay integers."""
+        """Converts the features as `Tensor.to` does. The coordinates follow the device and stay integers."""
         other = self.replace(self.feats.to(*args, **kwargs))
         other._coords = None if self._coords is None else self._coords.to(other.feats.device)
         return other
@@ -121,7 +121,7 @@ class SparseTensor:
         return other
 
     def put(self, rows: Tensor, feats: Tensor) -> "SparseTensor":
-        """A copy in which the numbered rows hold `feats`: the way back from `select`."""
+        """Returns a copy in which the numbered rows hold `feats`, which is the way back from `select`."""
         return self.replace(self.feats.index_copy(0, rows.flatten(), feats))
 
 
@@ -133,12 +133,12 @@ def _patch(size: PatchSize) -> tuple[int, ...]:
 
 
 def patch_grid(extent: Sequence[int], patch_size: PatchSize) -> tuple[int, ...]:
-    """How many patches (t, h, w) cover (H, W) or (T, H, W)."""
+    """Returns how many patches (t, h, w) cover (H, W) or (T, H, W)."""
     return tuple((n + p - 1) // p for n, p in zip((1, *extent)[-3:], _patch(patch_size)))
 
 
 def batch_tensor_to_sparse(x: Tensor, patch_size: PatchSize, *, channels_last: bool = False) -> SparseTensor:
-    """(B, C, H, W) or (B, C, T, H, W) -> rows of pt * ph * pw * C features, in raster order.
+    """Cuts (B, C, H, W) or (B, C, T, H, W) into rows of pt * ph * pw * C features, in raster order.
 
     An axis that the patch does not divide repeats its edge; the way back removes that again.
     With `channels_last`, x is (B, H, W, C) or (B, T, H, W, C), and gives the same rows.
@@ -161,7 +161,7 @@ def batch_tensor_to_sparse(x: Tensor, patch_size: PatchSize, *, channels_last: b
 
 
 def img_list_to_sparse(items: Sequence[Tensor], patch_size: PatchSize, *, channels_last: bool = False) -> SparseTensor:
-    """Items (C, H, W) or (C, T, H, W), of any sizes -> one SparseTensor. With `channels_last`, C comes last."""
+    """Cuts items (C, H, W) or (C, T, H, W), of any sizes, into one batch. With `channels_last`, C comes last."""
     if channels_last:
         items = [item.movedim(-1, 0) for item in items]
     parts = [batch_tensor_to_sparse(item[None], patch_size) for item in items]
@@ -172,7 +172,7 @@ def img_list_to_sparse(items: Sequence[Tensor], patch_size: PatchSize, *, channe
 def sparse_to_batched_tensor(
     sparse: SparseTensor, patch_size: PatchSize, fill: float = 0.0, *, channels_last: bool = False
 ) -> Tensor:
-    """Items of one size -> (B, C, H, W) or (B, C, T, H, W), as they went in. Missing tokens become `fill`.
+    """Restores items of one size to (B, C, H, W) or (B, C, T, H, W), as they went in. Missing tokens become `fill`.
 
     With `channels_last` the result is (B, H, W, C) or (B, T, H, W, C), whichever layout went in.
     """
@@ -201,7 +201,7 @@ def sparse_to_batched_tensor(
 def sparse_to_img_list(
     sparse: SparseTensor, patch_size: PatchSize, fill: float = 0.0, *, channels_last: bool = False
 ) -> list[Tensor]:
-    """Items of any sizes -> a list of (C, H, W) or (C, T, H, W). With `channels_last`, C comes last."""
+    """Restores items of any sizes to a list of (C, H, W) or (C, T, H, W). With `channels_last`, C comes last."""
     items = (sparse[i] for i in range(len(sparse)))
     return [sparse_to_batched_tensor(item, patch_size, fill, channels_last=channels_last)[0] for item in items]
 
@@ -209,11 +209,11 @@ def sparse_to_img_list(
 class TemporalSlice(NamedTuple):
     tokens: SparseTensor  # t counts from the start of the window
     offset: int
-    extents: list[Extent] | None  # of the whole clips
+    extents: list[Extent] | None  # the sizes of the whole clips, not of the window
 
 
 def split_into_temporal_slices(sparse: SparseTensor, window: int, overlap: int = 0) -> list[TemporalSlice]:
-    """Windows of `window` steps of t, of which neighbours share `overlap`. The last may be shorter."""
+    """Splits tokens into windows of `window` steps of t, of which neighbours share `overlap`. The last may be short."""
     if not 0 <= overlap < window:
         raise ValueError(f"need 0 <= overlap < window, got overlap {overlap} and window {window}")
     t = sparse.coords[:, 1]
@@ -230,7 +230,7 @@ def split_into_temporal_slices(sparse: SparseTensor, window: int, overlap: int =
 def reconstruct_from_temporal_slices(
     slices: Sequence[TemporalSlice], target_coords: Tensor | None = None
 ) -> SparseTensor:
-    """Joins windows. A token that several hold comes from the first.
+    """Joins the windows again. A token that several windows hold is taken from the first.
 
     Rows are in raster order, or in the order of `target_coords` (M, 4), which must be grouped by item.
     """

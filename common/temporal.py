@@ -12,12 +12,12 @@ __all__ = ["TemporalSplit", "restore_original_shape", "split_temporal_dimension"
 class TemporalSplit(NamedTuple):
     batch: int
     frames: int
-    windows: int  # for each clip
+    windows: int  # the number of windows in each clip
     t_fix: int
 
 
 def split_temporal_dimension(x: Tensor, t_fix: int) -> tuple[Tensor, TemporalSplit]:
-    """(B, C, T, H, W) -> (B * n, C, t_fix, H, W), n = ceil(T / t_fix), and what undoes it.
+    """Cuts (B, C, T, H, W) into (B * n, C, t_fix, H, W), with n = ceil(T / t_fix). Also returns what undoes that.
 
     A clip's windows are adjacent. The last is filled by reflection, back and forth if the clip is short.
     """
@@ -32,7 +32,7 @@ def split_temporal_dimension(x: Tensor, t_fix: int) -> tuple[Tensor, TemporalSpl
 
 
 def restore_original_shape(windows: Tensor, split: TemporalSplit) -> Tensor:
-    """(B * n, C', t_fix, H', W') -> (B, C', T, H', W'). C, H and W may have changed since the split."""
+    """Joins (B * n, C', t_fix, H', W') into (B, C', T, H', W'). C, H and W may have changed since the split."""
     if windows.ndim != 5 or (len(windows), windows.shape[2]) != (split.batch * split.windows, split.t_fix):
         raise ValueError(f"{tuple(windows.shape)} are not the windows of {split}")
     return windows.unflatten(0, (split.batch, split.windows)).transpose(1, 2).flatten(2, 3)[:, :, : split.frames]

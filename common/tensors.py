@@ -16,7 +16,7 @@ OneOrList = TypeVar("OneOrList", Tensor, list[Tensor])
 
 
 def average_with_scatter_add(features: Tensor, batch_mapping: Tensor, num_groups: int | None = None) -> Tensor:
-    """The mean of each group's rows: (N, ...) and (N,) group numbers -> (num_groups, ...).
+    """Returns the mean of each group's rows, (num_groups, ...), from features (N, ...) and group numbers (N,).
 
     An empty group gives zeros. Sums are taken in fp32 or wider, and the result has the dtype of `features`.
     Without `num_groups` the largest group number is read from the device.
@@ -34,12 +34,12 @@ def average_with_scatter_add(features: Tensor, batch_mapping: Tensor, num_groups
 
 
 def random_crop_positions(count: int, generator: torch.Generator | None = None) -> Tensor:
-    """(count, 2) positions for `resize_and_crop`. Pass the same ones to crop paired pictures alike."""
+    """Returns (count, 2) random positions for `resize_and_crop`. Pass the same ones to crop paired pictures alike."""
     return torch.rand(count, 2, generator=generator)
 
 
 def _bicubic(length: int, start: float, span: float, size: int) -> Tensor:
-    """(size, length) weights that resample [start, start + span), with Pillow's antialiased bicubic filter."""
+    """Returns (size, length) weights that resample [start, start + span) with Pillow's antialiased bicubic filter."""
     centres = start + (torch.arange(size, dtype=torch.float64) + 0.5) * span / size
     d = (torch.arange(length) + 0.5 - centres[:, None]).abs() / max(span / size, 1)
     weights = torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, -0.5 * (d - 1) * (d - 2) ** 2 * (d < 2))
@@ -49,13 +49,13 @@ def _bicubic(length: int, start: float, span: float, size: int) -> Tensor:
 def _positions(
     count: int, crop: str | Positions, generator: torch.Generator | None, crop_pos: Positions | None
 ) -> np.ndarray:
-    """(1 or count, 2): `crop_pos` if it is given, and otherwise shares of the spare height and width."""
+    """Returns (1 or count, 2) positions: `crop_pos` if it is given, or else shares of the spare height and width."""
     mode = crop if isinstance(crop, str) else None
     if mode not in (None, "center", "random", "given"):
         raise ValueError(f"crop must be 'center', 'random', 'given' or positions, not {crop!r}")
     if (mode == "given") != (crop_pos is not None):
         raise ValueError("positions in pixels need both crop='given' and, by name, crop_pos=[(top, left), ...]")
-    chosen: Any = crop
+    chosen: str | Positions | None = crop
     if mode == "center":
         chosen = (0.5, 0.5)
     elif mode == "random":
@@ -72,9 +72,9 @@ def _positions(
 
 
 def _corners(positions: np.ndarray, in_pixels: bool, spare: np.ndarray, scale: float) -> np.ndarray:
-    """Each window's (top, left) in source pixels, of which `scale` make one of the result."""
+    """Returns each window's (top, left) in source pixels. `scale` source pixels make one pixel of the result."""
     if not in_pixels:
-        return np.floor(positions * spare + 1e-6)  # whole source pixels
+        return np.floor(positions * spare + 1e-6)  # the window starts at a whole source pixel
     limit = np.ceil(spare / scale - 1e-6).clip(min=0)  # the scaled picture may end in part of a pixel
     if not ((positions >= 0) & (positions <= limit)).all():
         raise ValueError(f"crop_pos must lie between [0, 0] and {limit.astype(int).tolist()}, got {positions.tolist()}")

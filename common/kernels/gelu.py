@@ -21,7 +21,7 @@ def backward_kernel(
     d_out_at: tl.tensor, x_at: tl.tensor, d_x_at: tl.tensor, totals_at: tl.tensor, count: int,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, AT_ONCE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes BLOCK columns of ROWS tokens."""
+    """Computes the gradient of x, and its sums over tokens. Each program takes BLOCK columns of ROWS tokens."""
     tile = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([AT_ONCE, BLOCK], tl.float32)
@@ -48,7 +48,7 @@ def _gelu_backward(d_out: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Gelu(torch.autograd.Function):
-    """(x, bias) -> gelu(x). `x` includes `bias`, which is here only for its gradient."""
+    """The function (x, bias) -> gelu(x). `x` includes `bias`, which is passed only to receive its gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""From both streams' projections to one attention's q, k and v: normalised, rotated and joined in one pass."""
+"""The kernels that normalise, rotate and join both streams' projections into one attention's q, k and v."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ def _swap_pairs(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tile(count: int, tokens: int, HEAD: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr) -> tuple[Any, ...]:
-    """This program's samples and tokens (ROWS, 1), its columns (1, BLOCK), and which of them exist."""
+    """Returns this program's samples and tokens (ROWS, 1), its columns (1, BLOCK), and a mask of those that exist."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     return rows // tokens, rows % tokens, columns, (rows < count) & (columns < HEAD)
@@ -35,7 +35,10 @@ def forward_kernel(
     WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
     NORMED: tl.constexpr, ROTATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x is a third of the columns of (B, tokens, 3 * WIDTH). The two strides are a sample's, which can pass 2**31."""
+    """Normalises and rotates one stream's q, k or v, as NORMED and ROTATED ask, and writes it to the joint tensor.
+
+    x is a third of the columns of (B, tokens, 3 * WIDTH). The two strides are a sample's, which can pass 2**31.
+    """
     sample, token, columns, inside = _tile(count, tokens, HEAD, BLOCK, ROWS)
     of_head = tl.program_id(1) * HEAD + columns
     x = load(x_at + (sample * tokens + token) * 3 * WIDTH + of_head, inside)
@@ -56,7 +59,10 @@ def backward_kernel(
     WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
     NORMED: tl.constexpr, ROTATED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """d_out has the strides that attention's kernel chose. Each program leaves its own row of sums."""
+    """Computes the gradient of one stream's q, k or v, and sums over tokens for the bias and the norm's weight.
+
+    d_out has the strides that attention's kernel chose. Each program writes its own row of sums.
+    """
     sample, token, columns, inside = _tile(count, tokens, HEAD, BLOCK, ROWS)
     head = tl.program_id(1).to(tl.int64)
     own = (sample * tokens + token) * 3 * WIDTH + head * HEAD + columns
@@ -77,9 +83,9 @@ def backward_kernel(
 
 
 class _Part(NamedTuple):
-    """One stream's q, k or v, which is one launch."""
+    """One stream's q, k or v, which takes one kernel launch."""
 
-    number: int
+    number: int  # 0 for q, 1 for k and 2 for v
     x: Tensor  # (B, tokens, width)
     weight: Tensor | None
     rope: Tensor | None
@@ -116,7 +122,7 @@ def _join(img: Tensor, txt: Tensor, img_norms: Tensor, txt_norms: Tensor, rope: 
 
 
 def _stream_backward(d_outs: list[Tensor], qkv: Tensor, norms: Tensor, rope: Tensor | None) -> list[Tensor]:
-    """The gradient of qkv, and sums (5, tiles, width): three for the bias, and two for the norms' weights."""
+    """Returns the gradient of qkv, and sums (5, tiles, width): three for the bias, and two for the norms' weights."""
     batch, tokens, columns = qkv.shape
     d_qkv = qkv.new_empty(qkv.shape)
     sums = qkv.new_empty(5, tiles(batch * tokens, ROWS), columns // 3, dtype=torch.float32)
@@ -143,10 +149,10 @@ def _bias_and_norms(sums: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Join(torch.autograd.Function):
-    """-> q, k and v, each (B, N + L, heads, d).
+    """The function from both streams' projections to q, k and v, each (B, N + L, heads, d).
 
-    Of each stream: its projection (B, tokens, 3 * D), the bias that this includes, and the weights of q's and k's norms
-    (2, d). rope (1 or B, N, 2, d) rotates the picture's.
+    Each stream gives its projection (B, tokens, 3 * D), the bias that this includes, and the weights of q's and k's
+    norms (2, d). rope (1 or B, N, 2, d) rotates the picture's q and k.
     """
 
     @staticmethod

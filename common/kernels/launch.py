@@ -1,4 +1,4 @@
-"""What the kernels share: being operators that torch.compile leaves whole, and reading in fp32."""
+"""What the kernels share: registration as custom operators, launching, and loads in fp32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +12,17 @@ WARPS = 8
 
 
 def operator(function: Callable[..., Any]) -> Any:
-    """`function` allocates its results and calls `launch`, so on fake tensors it gives their shapes."""
+    """Registers `function` as a custom operator, which torch.compile leaves whole.
+
+    `function` must allocate its results and call `launch`, so that on fake tensors it gives their shapes.
+    """
     made = torch.library.custom_op(f"diffusion_stages::{function.__name__.lstrip('_')}", function, mutates_args=())
     made.register_fake(function)
     return made
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int) -> None:
+    """Launches a kernel, unless the compiler is only tracing it with fake tensors."""
     if not is_fake(arguments[0]):
         kernel[grid](*arguments, **constants, num_warps=WARPS)
 

@@ -18,7 +18,7 @@ EPS = tl.constexpr(1e-6)
 
 @triton.jit
 def _normalise(x: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The normalised row, and one over its deviation."""
+    """Returns the normalised row, and the inverse of its standard deviation."""
     centred = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     inverse = tl.rsqrt(tl.sum(centred * centred) / WIDTH + EPS)
     return centred * inverse, inverse
@@ -30,7 +30,7 @@ def forward_kernel(
     sum_at: tl.tensor, normed_at: tl.tensor, tokens: int,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, NORMED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one token."""
+    """Adds the gated branch if GATED, then normalises and modulates if NORMED. Each program takes one token."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -52,7 +52,10 @@ def backward_kernel(
     scale_at: tl.tensor, d_x_at: tl.tensor, d_branch_at: tl.tensor, totals_at: tl.tensor, tokens: int,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, NORMED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes ROWS tokens of one sample. Its totals are for the gate and the bias, then shift and scale."""
+    """Computes the gradients of x and of the branch, and the totals for gate, bias, shift and scale, in that order.
+
+    Each program takes ROWS tokens of one sample.
+    """
     sample = tl.program_id(0).to(tl.int64)
     tile = tl.program_id(1)
     columns = tl.arange(0, BLOCK)
@@ -96,11 +99,12 @@ def _constants(x: Tensor, gate: Tensor | None, scale: Tensor | None) -> dict[str
     return {"WIDTH": width, "BLOCK": block, "GATED": int(gate is not None), "NORMED": int(scale is not None)}
 
 
-def _packed(*tensors: Tensor | None) -> list[Tensor | None]:
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _room(like: Tensor, needed: Tensor | None) -> Tensor:
+def _output_buffer(like: Tensor, needed: Tensor | None) -> Tensor:
+    """Allocates an output shaped as `like`, or one with no elements if `needed` is None."""
     return like.new_empty(0 if needed is None else like.shape)
 
 
@@ -109,8 +113,8 @@ def _residual(
     x: Tensor, branch: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     batch, tokens, _ = x.shape
-    results = _room(x, gate), _room(x, scale)
-    inputs = _packed(x, branch, gate, shift, scale)
+    results = _output_buffer(x, gate), _output_buffer(x, scale)
+    inputs = _contiguous(x, branch, gate, shift, scale)
     launch(forward_kernel, (batch * tokens,), *inputs, *results, tokens, **_constants(x, gate, scale))
     return results
 
@@ -128,19 +132,22 @@ def _residual_backward(
     constants = _constants(d_sum, gate, scale)
     grid = (batch, tiles(tokens, ROWS))
     totals = d_sum.new_empty(*grid, 2 * (constants["GATED"] + constants["NORMED"]), width, dtype=torch.float32)
-    results = _room(d_sum, scale), _room(d_sum, gate), totals
-    inputs = _packed(d_sum, d_normed, total, branch, gate, scale)
+    results = _output_buffer(d_sum, scale), _output_buffer(d_sum, gate), totals
+    inputs = _contiguous(d_sum, d_normed, total, branch, gate, scale)
     launch(backward_kernel, grid, *inputs, *results, tokens, **constants, ROWS=ROWS)
     return results
 
 
 def _per_sample(totals: Tensor, like: Tensor) -> tuple[Tensor, ...]:
-    """(B, tiles, K, D) -> K of (B, 1, D)."""
+    """Sums (B, tiles, K, D) over the tiles, and returns K tensors of (B, 1, D)."""
     return totals.sum(1).to(like.dtype).split(1, dim=1)
 
 
 class Modulate(torch.autograd.Function):
-    """(x, shift, scale) -> x, and layer_norm(x) * (1 + scale) + shift. x passes through, to sum its gradients."""
+    """The function (x, shift, scale) -> (x, layer_norm(x) * (1 + scale) + shift).
+
+    x passes through, so that the backward kernel can sum both of its gradients.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, shift: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,7 +162,10 @@ class Modulate(torch.autograd.Function):
 
 
 class Add(torch.autograd.Function):
-    """(x, branch, bias, gate) -> x + branch * gate. `branch` includes `bias`, which is here only for its gradient."""
+    """The function (x, branch, bias, gate) -> x + branch * gate.
+
+    `branch` includes `bias`, which is passed only to receive its gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, branch: Tensor, bias: Tensor, gate: Tensor) -> Tensor:
@@ -171,7 +181,7 @@ class Add(torch.autograd.Function):
 
 
 class AddAndModulate(torch.autograd.Function):
-    """`Add`, and `Modulate` of its result."""
+    """The function that fuses `Add` with `Modulate` of its result."""
 
     @staticmethod
     def forward(

@@ -16,12 +16,12 @@ from ..console import warn
 from . import devices
 from .ranks import on_several_nodes
 
-STREAMS = 2  # a block's first tensors, which hold the picture's tokens and the text's
+STREAMS = 2  # a block's first two arguments hold the picture's tokens and the text's
 FEWEST_TOKENS = 8  # a shorter axis is taken for a fixed one, such as the six modulations
 
 
 def prepare_compiler() -> None:
-    """Keeps compiled kernels where they outlive a reboot, and lets one function meet many shapes."""
+    """Keeps compiled kernels where they outlive a reboot, and lets one function be compiled for many shapes."""
     cache = devices.cache_folder() / "inductor"
     if "SLURM_JOB_ID" in os.environ or on_several_nodes():
         cache /= socket.gethostname()  # in a shared home, nodes would replace files that others have open
@@ -33,7 +33,7 @@ def prepare_compiler() -> None:
 
 
 def can_compile(device: torch.device) -> bool:
-    """Returns whether torch.compile can run here, and otherwise says what to install."""
+    """Returns whether torch.compile can run here. If it can't, a warning says what to install."""
     problem = devices.why_not_compile(device)
     if problem:
         warn(f"going on uncompiled, which is slower, because {problem}")
@@ -65,17 +65,18 @@ def _compiled(forward: Callable[..., Any], sizes_vary: bool) -> Callable[..., An
     """Compiles a block's forward pass so that the first block of a kind runs the same graph as those after it.
 
     A graph holds for one layout of its inputs, and for one choice of those that need a gradient. The first block's
-    are views, and under a LoRA they need none.
+    inputs are views, and under a LoRA they need none.
     """
 
     @torch.compile(fullgraph=True)
     def graph(*args: Any, **kwargs: Any) -> Any:
-        return tree_map_only(Tensor, _dense_copy, forward(*args, **kwargs))  # Inductor writes there at once
+        return tree_map_only(Tensor, _dense_copy, forward(*args, **kwargs))  # Inductor fuses this copy away
 
     def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         learns = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in block.parameters())
 
-        def as_output(x: Any) -> Any:
+        def as_output(x: object) -> object:
+            """Gives an input the layout and the `requires_grad` that an earlier block's output would have."""
             if not (isinstance(x, Tensor) and x.is_floating_point()):  # a block of one stream has a mask here, or None
                 return x
             if learns and not x.requires_grad:
@@ -101,7 +102,7 @@ def wrap_blocks(blocks: Sequence[nn.Module], recompute: bool, compile: bool, siz
     """
     if compile:
         prepare_compiler()
-        torch.fx.experimental._config.use_duck_shape = False  # or sizes that happen to be equal must stay so
+        torch.fx.experimental._config.use_duck_shape = False  # otherwise sizes that start equal must stay equal
     for block in blocks if recompute or compile else ():
         forward: Callable[..., Any] = type(block).forward
         if recompute:

@@ -55,6 +55,7 @@ def pick_device(name: str = "auto") -> torch.device:
 
 
 def pick_dtype(name: str, device: torch.device, half: torch.dtype = torch.bfloat16) -> torch.dtype:
+    """Returns the named dtype. "auto" is `half` on a GPU that supports it natively, and otherwise fp32."""
     if name != "auto":
         return DTYPES[name]
     if device.type != "cuda":
@@ -113,7 +114,7 @@ def _room_in_cgroups() -> list[int]:
         if controllers not in ("", "memory"):
             continue
         limit = "memory.limit_in_bytes" if controllers else "memory.max"
-        kinds = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")  # the rest is cache, which gives way
+        kinds = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")  # the rest is reclaimable cache
         group = Path(name.lstrip("/"))
         for level in (group, *group.parents):
             folder = SYSTEM / "sys/fs/cgroup" / controllers / level
@@ -130,7 +131,7 @@ def free_memory() -> int:
 
 @contextlib.contextmanager
 def moved(model: nn.Module, target: torch.device | torch.dtype) -> Iterator[None]:
-    """`model.to(target)` inside the block. The originals are kept, so the way back copies and rounds nothing."""
+    """Applies `model.to(target)` inside the block. The originals are kept, so undoing it copies and rounds nothing."""
     originals = [tensor.data for tensor in (*model.parameters(), *model.buffers())]
     try:
         nn.Module.to(model, target)

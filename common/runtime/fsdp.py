@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from ..errors import UserError
 from .ranks import World
 
-# (a parameter's name, its whole shape, this rank's rows) -> the values of those rows
+# A source takes a parameter's name, its whole shape and this rank's rows, and returns the values of those rows.
 Source = Callable[[str, torch.Size, slice], Tensor]
 
 
@@ -27,7 +27,7 @@ def shard_count(world_size: int, shard_dim: int | None) -> int:
 
 
 def make_mesh(world: World, shard_dim: int | None = None) -> DeviceMesh:
-    """One axis for FSDP, or (replicas, shards) for HSDP."""
+    """Returns a device mesh with one axis for FSDP, or with the axes (replicas, shards) for HSDP."""
     shards = shard_count(world.size, shard_dim)
     if shards == world.size:
         return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
@@ -43,18 +43,18 @@ def shard(
     cpu_offload: bool = False,
     pin_memory: bool = True,
 ) -> None:
-    """Weights keep their dtype in the shards and are gathered as `dtype`; gradients are reduced in fp32."""
+    """Shards the blocks and the model. Shards keep their dtype and are gathered as `dtype`; gradients sum in fp32."""
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no output is edited in place
     # Casting the inputs would round the timestep and the RoPE table.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory and mesh.device_type == "cuda") if cpu_offload else OffloadPolicy()
     for module in (*blocks, model):
-        again = reshard_after_forward and module is not model
-        fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=again)
+        reshards = reshard_after_forward and module is not model
+        fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=reshards)
 
 
 def check_host_memory(model: nn.Module, copies: int = 1) -> None:
-    """Before a model on the meta device gets host memory: Linux would promise any amount, and kill later."""
+    """Refuses a model on the meta device that the host can't hold. Linux would promise any amount, and kill later."""
     needed = copies * sum(local(parameter).nbytes for parameter in model.parameters())
     present = psutil.virtual_memory().total + psutil.swap_memory().total
     if needed > present:
@@ -63,18 +63,17 @@ def check_host_memory(model: nn.Module, copies: int = 1) -> None:
 
 
 def allocate(model: nn.Module, device: torch.device | str) -> None:
-    """Room for the weights of a model on the meta device. `to_empty` alone would wipe its buffers too."""
+    """Allocates the weights of a model on the meta device, and keeps its buffers, which `to_empty` would wipe."""
     buffers = {name: buffer for name, buffer in model.named_buffers() if not buffer.is_meta}
     model.to_empty(device=device)
     for name, buffer in buffers.items():
         owner, _, own_name = name.rpartition(".")
-        setattr(
-            model.get_submodule(owner), own_name, buffer if torch.device(device).type == "cpu" else buffer.to(device)
-        )
+        placed = buffer if torch.device(device).type == "cpu" else buffer.to(device)
+        setattr(model.get_submodule(owner), own_name, placed)
 
 
 def cast(model: nn.Module, dtype: torch.dtype, wanted: Callable[[str], bool] = lambda _: True) -> None:
-    """The parameters with a wanted name, and no buffer: tables of positions need their precision."""
+    """Casts the parameters whose names are `wanted`. Buffers are left, since position tables need their precision."""
     for name, parameter in model.named_parameters():
         if wanted(name):
             parameter.data = parameter.data.to(dtype)
@@ -88,7 +87,7 @@ def reshard(model: nn.Module) -> None:
 
 
 def defer(model: nn.Module, resharding: bool, replica_sum: bool, every_sum: bool = False) -> None:
-    """What the next backward pass leaves to a later micro-batch's, which saves gathering and summing again."""
+    """Sets what the next backward pass leaves to a later micro-batch, which saves gathering and summing again."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_reshard_after_backward(not resharding, recurse=False)
@@ -97,13 +96,13 @@ def defer(model: nn.Module, resharding: bool, replica_sum: bool, every_sum: bool
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows, sharing their memory."""
-    # Not to_local(): the optimizer asks thousands of times a step, while the GPU waits.
+    """Returns this rank's rows of a tensor, without copying them."""
+    # to_local() is too slow: the optimizer calls this thousands of times a step, while the GPU waits.
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data
 
 
 def gather(tensor: Tensor) -> Tensor:
-    """The whole tensor. All ranks must call."""
+    """Returns the whole of a sharded tensor. All ranks must call it."""
     if not isinstance(tensor, DTensor):
         return tensor
     on_device: Any = tensor.detach().to(tensor.device_mesh.device_type)
@@ -119,7 +118,7 @@ def first_row(tensor: Tensor) -> int:
 
 
 def fill(model: nn.Module, source: Source) -> None:
-    """Sets each parameter, sharded or not."""
+    """Sets each parameter, sharded or not, to the values that `source` gives."""
     for name, parameter in model.named_parameters():
         mine = local(parameter)
         start = first_row(parameter)
@@ -132,9 +131,9 @@ def _zero_bias(name: str) -> float | None:
 
 
 def seeded_weights(seed: int, device: torch.device, constant: Callable[[str], float | None] = _zero_bias) -> Source:
-    """Each tensor is drawn whole from its own seed, so sharding doesn't change the model.
+    """Returns a source of initial weights. Each tensor is drawn whole from its own seed, so sharding changes nothing.
 
-    constant: a parameter's name -> what it is filled with instead, or None.
+    constant: takes a parameter's name, and returns the value to fill it with instead, or None.
     """
 
     def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
@@ -142,7 +141,7 @@ def seeded_weights(seed: int, device: torch.device, constant: Callable[[str], fl
         if value is not None:
             return torch.tensor(value)
         generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        bound = (6 / (shape[0] + shape[1:].numel())) ** 0.5  # Xavier
+        bound = (6 / (shape[0] + shape[1:].numel())) ** 0.5  # Xavier initialisation
         return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)[rows]
 
     return source

@@ -1,7 +1,6 @@
 """CUDA-graph replay of a denoiser, for both samplers."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +13,15 @@ Capture = Callable[[Callable[[], Tensor]], tuple[Replay, Tensor]]
 
 
 class CudaCapture:
-    """Records a function, runs it once, and returns what repeats it and the tensor that it fills."""
+    """A recorder of CUDA graphs."""
 
     def __init__(self) -> None:
         self.pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, so they share their memory
 
     def __call__(self, function: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
+        """Captures a function and runs it once. Returns what replays it, and the tensor that each replay fills."""
         graph = torch.cuda.CUDAGraph()
-        # thread_local: NCCL's watchdog polls events from its own thread, which would void a global capture.
+        # The capture is thread-local, since NCCL's watchdog polls events from its own thread and would void it.
         with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
             output = function()
         graph.replay()
@@ -33,9 +33,10 @@ def default_capture(device: torch.device, enabled: bool = True) -> Capture | Non
 
 
 class Graphed:
-    """`function(*tensors, **options)`, with one graph for each set of shapes and options. An argument may hold tensors.
+    """A function of tensors that is replayed from CUDA graphs, with one graph for each set of shapes and options.
 
-    The first call runs eagerly, which picks kernels, connects NCCL peers and creates any lasting buffers. The
+    It is called as `function(*tensors, **options)`, where an argument may also be a container of tensors.
+    The first call runs eagerly, which picks kernels, connects NCCL peers and creates any persistent buffers. The
     second is captured and later ones replay it. Each call runs the function exactly once, so it may keep state
     in tensors that it updates in place. It must not read from the device, and all ranks must call alike.
     """
@@ -43,10 +44,10 @@ class Graphed:
     def __init__(self, function: Callable[..., Tensor], capture: Capture | None) -> None:
         self.function, self.capture = function, capture
         self._seen: set[Hashable] = set()
-        self.graphs: dict[Hashable, tuple[list[Any], Replay, Tensor]] = {}
+        self.graphs: dict[Hashable, tuple[list[object], Replay, Tensor]] = {}
 
     @torch.no_grad()
-    def __call__(self, *tensors: Any, **options: Any) -> Tensor:
+    def __call__(self, *tensors: object, **options: object) -> Tensor:
         options = dict(sorted(options.items()))
         leaves = tree_leaves((tensors, options))
         key = (*options, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves))
@@ -71,7 +72,7 @@ class Graphed:
         return output.clone()  # the next replay overwrites it
 
     def close(self) -> None:
-        """Call this before the process group ends: NCCL waits for ever on a graph that holds its kernels."""
+        """Frees the graphs. Call it before the process group ends, or NCCL waits for ever on their kernels."""
         if self.graphs and torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.graphs.clear()

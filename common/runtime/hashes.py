@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +19,8 @@ REMEMBERED_BYTES = 64 << 20
 CLOCK_TICK = 2  # seconds, within which a file system may give two writes the same time
 
 
-def combine(digests: Iterable[str], extra: Any = None) -> str:
+def combine(digests: Iterable[str], extra: object = None) -> str:
+    """Returns one hash of several digests and of `extra`, which is any JSON value."""
     return hashlib.sha256(json.dumps([list(digests), extra], sort_keys=True).encode()).hexdigest()
 
 
@@ -30,7 +30,7 @@ def _file_digest(path: Path) -> str:
 
 
 def _remembered_digest(path: Path) -> str:
-    """Reads a large file only if it has changed since its last digest, which is kept in the user's cache.
+    """Returns a file's digest. That of a large file is kept in the user's cache until the file changes.
 
     Every write moves a file's change time, and unlike the modification time no program can set it back.
     """
@@ -38,28 +38,28 @@ def _remembered_digest(path: Path) -> str:
     if status.st_size < REMEMBERED_BYTES or time.time() - status.st_ctime < CLOCK_TICK:
         return _file_digest(path)
     stamp = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    note = devices.cache_folder() / "digests" / f"{combine([str(path.resolve())])}.json"
+    cache_file = devices.cache_folder() / "digests" / f"{combine([str(path.resolve())])}.json"
     with contextlib.suppress(OSError, UserError):
-        if (known := read_json(note)).get("stamp") == stamp:
+        if (known := read_json(cache_file)).get("stamp") == stamp:
             return known["sha256"]
     digest = _file_digest(path)
     with contextlib.suppress(OSError):  # a home that can't be written to only costs the time again
-        write_json(note, {"stamp": stamp, "sha256": digest})
+        write_json(cache_file, {"stamp": stamp, "sha256": digest})
     return digest
 
 
-def hash_files(paths: Iterable[Path], extra: Any = None) -> str:
+def hash_files(paths: Iterable[Path], extra: object = None) -> str:
     with ThreadPoolExecutor() as pool:
         return combine(pool.map(_file_digest, paths), extra)
 
 
-def hash_weights(paths: Iterable[Path], extra: Any = None) -> str:
-    """Returns what `hash_files` would, but quickly for files that it has seen. So it can't notice a failing disk."""
+def hash_weights(paths: Iterable[Path], extra: object = None) -> str:
+    """Returns what `hash_files` would, but from a cache for large files. So it can't notice a failing disk."""
     with ThreadPoolExecutor() as pool:
         return combine(pool.map(_remembered_digest, paths), extra)
 
 
-def hash_tensors(tensors: Mapping[str, Tensor], extra: Any = None) -> str:
+def hash_tensors(tensors: Mapping[str, Tensor], extra: object = None) -> str:
     def digest(name: str) -> str:
         return name + hashlib.sha256(tensors[name].cpu().flatten().view(torch.uint8).numpy().data).hexdigest()
 

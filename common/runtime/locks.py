@@ -17,7 +17,7 @@ from . import ranks, slurm
 
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 POLL_SECONDS = 0.2
-PREDECESSOR_SECONDS = 600  # that a requeued job waits for the one that it replaces
+PREDECESSOR_SECONDS = 600  # how long a requeued job waits for the one that it replaces
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def _warn_unlocked(folder: Path) -> None:
 
 
 class Lock:
-    """The file `path` exists while the lock is held, and names the holder."""
+    """A lock between processes. The file `path` exists while the lock is held, and names the holder."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -39,14 +39,14 @@ class Lock:
         self._descriptor = descriptor
 
     def _is_current(self) -> bool:
-        """False if the last holder removed the file between our opening and our locking it."""
+        """Returns False if the last holder removed the file between our opening and our locking it."""
         try:
             return os.path.samestat(os.fstat(self._descriptor), self.path.stat())
         except FileNotFoundError:
             return False
 
     def take(self) -> bool:
-        """Whether this job may go ahead. It does not wait."""
+        """Tries to take the lock without waiting, and returns whether this job may go ahead."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         while True:
             try:
@@ -63,7 +63,7 @@ class Lock:
             if self._is_current():
                 job = os.environ.get("SLURM_JOB_ID")
                 name = f"process {os.getpid()} on {socket.gethostname()}" + (f", Slurm job {job}" if job else "")
-                os.pwrite(self._descriptor, name.ljust(200).encode(), 0)  # over a killed holder's name
+                os.pwrite(self._descriptor, name.ljust(200).encode(), 0)  # padding covers a killed holder's name
                 return True
             self._lock.release()
 

@@ -1,4 +1,4 @@
-"""Joining the process group: the same code with no launcher, under torchrun and on several nodes."""
+"""Joining the process group, with no launcher, under torchrun or on several nodes, and small collectives over it."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ def announce(device: torch.device, precision: str) -> None:
 
 
 def own_cores() -> int:
-    """This rank's share of the cores that it may run on."""
+    """Returns this rank's share of the cores that it may run on."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if "LOCAL_WORLD_SIZE" in os.environ:
         return max(cores // int(os.environ["LOCAL_WORLD_SIZE"]), 1)
@@ -50,14 +50,14 @@ def on_several_nodes() -> bool:
 
 
 def _warn_of_loopback() -> None:
-    """gloo tells its peers the address of this host's name, which Debian's /etc/hosts makes 127.0.1.1."""
+    """Warns if gloo would give other nodes a loopback address. Debian's /etc/hosts maps a host's name to 127.0.1.1."""
     if "GLOO_SOCKET_IFNAME" in os.environ or not on_several_nodes() or os.environ.get("LOCAL_RANK", "0") != "0":
         return
     node = socket.gethostname()
     try:
         address = socket.gethostbyname(node)
     except OSError:
-        address = "127.0.0.1"  # which gloo then takes
+        address = "127.0.0.1"  # gloo falls back to this address too
     if address.startswith("127."):
         interfaces = ", ".join(name for name in psutil.net_if_addrs() if name != "lo")
         cure = f"set GLOO_SOCKET_IFNAME to the interface that joins the nodes ({interfaces})"
@@ -66,8 +66,11 @@ def _warn_of_loopback() -> None:
 
 @contextlib.contextmanager
 def _polite_threads(wanted: bool) -> Iterator[None]:
-    """Threads started inside don't pre-empt others on waking. With all cores busy, gloo's socket thread would
-    otherwise displace the thread whose lock it needs, and spin: that triples the cost of an exchange."""
+    """Keeps threads that start inside the block from pre-empting others when they wake.
+
+    With all cores busy, gloo's socket thread would otherwise displace the thread whose lock it needs, and spin. That
+    triples the cost of an exchange.
+    """
     if not (wanted and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER):
         yield
         return
@@ -107,8 +110,8 @@ def launch(device_name: str = "auto", timeout: timedelta = timedelta(minutes=30)
             dist.destroy_process_group()
 
 
-def subgroup(size: int) -> Any:
-    """The process group of this rank's run of `size` ranks. All ranks call it."""
+def subgroup(size: int) -> dist.ProcessGroup:
+    """Divides the ranks into groups of `size` neighbours, and returns this rank's group. All ranks must call it."""
     with _polite_threads(dist.get_backend() == "gloo"):
         return dist.new_subgroups(size)[0]
 
@@ -123,7 +126,7 @@ def barrier() -> None:
 
 @contextlib.contextmanager
 def patient_barrier() -> Iterator[Callable[[], object]]:
-    """A barrier for ranks whose work may differ by hours, where `barrier` would time out. All ranks call it."""
+    """Yields a barrier for ranks whose work may differ by hours, where `barrier` would time out. All ranks call it."""
     if position()[1] == 1:
         yield lambda: None
         return
@@ -133,12 +136,12 @@ def patient_barrier() -> Iterator[Callable[[], object]]:
 
 
 def position() -> tuple[int, int]:
-    """(rank, ranks), also outside a group."""
+    """Returns this process's rank and the number of ranks, which are (0, 1) outside a process group."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's small `value`."""
+    """Returns every rank's `value`, which should be small."""
     _, size = position()
     values = [value] * size
     if size > 1:
@@ -146,7 +149,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def add_up(values: Mapping[str, Any], device: torch.device) -> dict[str, float]:
+def add_up(values: Mapping[str, float | torch.Tensor], device: torch.device) -> dict[str, float]:
     """Sums numbers and scalar tensors over the ranks, in one message and with one wait for the device."""
     totals = torch.zeros(len(values), device=device)
     for i, value in enumerate(values.values()):
@@ -156,7 +159,7 @@ def add_up(values: Mapping[str, Any], device: torch.device) -> dict[str, float]:
 
 
 def all_or_raise(function: Callable[[], T]) -> T:
-    """This rank's `function()`. If it fails on any rank it fails on all, so that they stay in step."""
+    """Returns this rank's `function()`. If it fails on any rank it fails on all, so that they stay in step."""
     try:
         value = function()
     except Exception as error:
@@ -168,7 +171,7 @@ def all_or_raise(function: Callable[[], T]) -> T:
 
 
 def on_rank_zero(function: Callable[[], T]) -> T:
-    """Rank 0's `function()`, or its failure, on every rank."""
+    """Runs `function` on rank 0, and returns its result or raises its failure on every rank."""
     rank, size = position()
     box: list[Any] = [all_or_raise(function if rank == 0 else lambda: None)]
     if size > 1:

@@ -14,19 +14,19 @@ GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND",
 
 
 def first_host(nodes: str) -> str:
-    """'gpu[03-05,09],gpu12' -> 'gpu03'."""
+    """Returns the first host of a Slurm node list, such as 'gpu03' of 'gpu[03-05,09],gpu12'."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
 def _tasks() -> int:
-    """Of this `srun`. A batch script has SLURM_NTASKS too, and `srun --pty` a shell, but each is one process."""
+    """Returns how many tasks this `srun` has. A batch script or `srun --pty` shell is one, whatever SLURM_NTASKS is."""
     # An `srun` from that shell inherits the variable, but not the terminal.
     in_a_shell = "SLURM_PTY_PORT" in os.environ and psutil.Process().terminal()
     return 1 if in_a_shell else int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
 
 
 def take_ranks() -> None:
-    """Under a plain `srun`, sets the variables that torchrun would. A launcher's or a user's own are kept."""
+    """Sets the variables that torchrun would, under a plain `srun`. A launcher's or a user's own are kept."""
     env = os.environ
     if _tasks() == 1 or "RANK" in env or env.get("WORLD_SIZE") == "1":
         return
@@ -41,7 +41,7 @@ def take_ranks() -> None:
 
 
 def cores_of_task() -> int | None:
-    """A task's share of its node, if `srun` started several."""
+    """Returns this task's share of its node's cores, or None unless `srun` started several tasks."""
     env = os.environ
     if _tasks() == 1:
         return None
@@ -67,7 +67,7 @@ def _scontrol(*words: str) -> str:
 
 
 def requeue(warned: bool) -> None:
-    """After a stop: requeues the job if it was `warned` of its time limit, or is being pre-empted.
+    """Requeues a job that has stopped, if it was `warned` of its time limit or is being pre-empted.
 
     scancel stops a job with the same signal as pre-emption does, and `scontrol requeue` would revive it.
     """

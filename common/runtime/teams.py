@@ -1,4 +1,4 @@
-"""Who works on one picture: the ranks of a team, and one thread at a time."""
+"""Teams, which are the ranks that draw one picture together, and the lock that gives threads turns in a pipeline."""
 
 import functools
 import hashlib
@@ -28,29 +28,29 @@ class Team:
 
     rank: int = 0
     size: int = 1
-    group: Any = None  # None with several ranks: all that there are
-    half: "Team | None" = None  # of an even team: the half that this rank is in
+    group: dist.ProcessGroup | None = None  # in a team of several ranks, None stands for all the ranks
+    half: "Team | None" = None  # the half that this rank is in, if the team's size is even
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, which have one shape: (size, *shape)."""
+        """Returns every rank's `x`, stacked as (size, *x.shape). The ranks' shapes must be equal."""
         if self.size == 1:
             return x[None]
         whole = x.new_empty(self.size, *x.shape)
-        if self.size == 2:  # a swap, which needs no staging buffer
+        if self.size == 2:  # two ranks swap, which needs no staging buffer
             whole[self.rank] = x
-            rows = [self.rank, 1 - self.rank]  # for rank 0 and for rank 1
+            rows = [self.rank, 1 - self.rank]  # how many rows are exchanged with rank 0 and with rank 1
             dist.all_to_all_single(whole[1 - self.rank, None], x[None].contiguous(), rows, rows, group=self.group)
         else:
             dist.all_gather(list(whole), x.contiguous(), group=self.group)
         return whole
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        """x[i] goes to rank i, and entry i of the result is from rank i."""
+        """Sends x[i] to rank i, and returns a tensor whose entry i is from rank i."""
         received = x.new_empty(x.shape)
         dist.all_to_all_single(received, x.contiguous(), group=self.group)
         return received
 
-    def check_same_call(self, arguments: Mapping[str, Any]) -> None:
+    def check_same_call(self, arguments: Mapping[str, object]) -> None:
         """Fails on all ranks unless they were given the same arguments, since each draws a share of the picture."""
         if self.size == 1:
             return
@@ -61,7 +61,7 @@ class Team:
             raise UserError(f"the ranks of a team draw one picture, and were given different {', '.join(names)}")
 
 
-def _outline(value: Any) -> Any:
+def _outline(value: object) -> object:
     """Returns what ranks compare of an argument. A tensor gives a few values, since GPUs may round differently."""
     if isinstance(value, Tensor):
         return [list(value.shape), value.detach().flatten()[:: value.numel() // 64 | 1].float().cpu()]
@@ -72,7 +72,7 @@ def _outline(value: Any) -> Any:
     return None if callable(value) or isinstance(value, torch.Generator) else value
 
 
-def _agree(a: Any, b: Any) -> bool:
+def _agree(a: object, b: object) -> bool:
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(_agree, a, b))
     if isinstance(a, Tensor) and isinstance(b, Tensor):
@@ -81,7 +81,7 @@ def _agree(a: Any, b: Any) -> bool:
 
 
 class Turn:
-    """The lock of a pipeline, whose copies each get their own."""
+    """The lock of a pipeline. A deep copy or a pickle of it is a new lock."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -115,6 +115,9 @@ def _neighbours(size: int, half: Team | None = None) -> Team:
 
 
 def form_teams(size: int) -> Team:
-    """Cuts the ranks into runs of `size`, which keeps a team within a node where it can. All ranks call it."""
+    """Divides the ranks into teams of `size` neighbours, and returns this rank's team. All ranks must call it.
+
+    Taking neighbours keeps a team within one node where it can.
+    """
     check_team_size(size)
     return _neighbours(size, None if size % 2 else _neighbours(size // 2))

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ U = TypeVar("U")
 
 
 def prefetch(items: Iterable[T], ahead: int) -> Iterator[T]:
-    """`items`, of which a thread makes up to `ahead` before they are asked for."""
+    """Yields `items`, of which a thread makes up to `ahead` before they are asked for."""
     source, end = iter(items), object()
     pool = ThreadPoolExecutor(1)
     try:
@@ -35,7 +36,7 @@ def prefetch(items: Iterable[T], ahead: int) -> Iterator[T]:
 
 
 def interleave(function: Callable[[T], Iterator[U]], items: Iterable[T], workers: int, window: int) -> Iterator[U]:
-    """All that each `function(item)` yields, computed on `workers` threads.
+    """Yields all that each `function(item)` yields, computed on `workers` threads.
 
     `window` generators take turns of two values, so an hour of video needs no more memory than a minute. The
     order depends on `window` and not on `workers`; generators of one value keep the order of `items`.
@@ -75,15 +76,15 @@ def _serve(connection: Connection) -> None:
         connection.send(answer)
 
 
-_generators: dict[int, Iterator[Any]] = {}  # in a worker, those that `Workers.iterate` has started
+_generators: dict[int, Iterator[object]] = {}  # the generators that `Workers.iterate` has started in this process
 
 
-def _start(number: int, function: Callable[..., Iterator[Any]], *args: Any) -> None:
+def _start(number: int, function: Callable[..., Iterator[object]], *args: object) -> None:
     _generators[number] = function(*args)
 
 
 def _advance(number: int) -> list[Any]:
-    """The next value, or none at the end."""
+    """Returns a list of the generator's next value, or an empty list at its end."""
     generator = _generators.pop(number)
     values = list(itertools.islice(generator, 1))
     if values:
@@ -94,16 +95,16 @@ def _advance(number: int) -> list[Any]:
 @dataclass(eq=False)
 class _Worker:
     connection: Connection
-    process: Any
+    process: BaseProcess
     busy: bool = False
     generators: int = 0
 
 
 class Workers:
-    """`count` forked processes, which any thread may call. Make them before threads or CUDA are started.
+    """A pool of `count` forked processes, which any thread may call. Make it before threads or CUDA are started.
 
     Each has a pipe of its own. ProcessPoolExecutor's share one, so it hangs if one is killed in mid-answer, and
-    it can't abandon a call. With a count of 0, or where this process can't fork, a call runs in its own thread.
+    it can't abandon a call. With a count of 0, or where this process can't fork, a call runs in the caller's thread.
     """
 
     def __init__(self, count: int) -> None:
@@ -117,7 +118,7 @@ class Workers:
             theirs.close()
             self._workers.append(_Worker(ours, process))
 
-    def _ask(self, among: list[_Worker], function: Callable[..., T], *args: Any) -> T:
+    def _ask(self, among: list[_Worker], function: Callable[..., T], *args: object) -> T:
         with self._changed:
             worker = self._changed.wait_for(lambda: next((each for each in among if not each.busy), None))
             assert worker
@@ -136,12 +137,12 @@ class Workers:
             raise error
         return value
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(*args)` in an idle process. Raises what it raises, or ChildProcessError if the process dies."""
+    def call(self, function: Callable[..., T], *args: object) -> T:
+        """Runs `function(*args)` in an idle process. Raises its error, or ChildProcessError if the process dies."""
         return self._ask(self._workers, function, *args) if self._workers else function(*args)
 
-    def iterate(self, function: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
-        """What `function(*args)` yields. The generator stays in one process, which does other work between values.
+    def iterate(self, function: Callable[..., Iterator[T]], *args: object) -> Iterator[T]:
+        """Yields what `function(*args)` yields. The generator stays in one process, which is free between values.
 
         The first of several processes is left to `call`, so that a long call holds no generator up.
         """

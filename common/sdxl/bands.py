@@ -17,16 +17,19 @@ from torch import Tensor
 
 from ..errors import UserError
 
-GROUP = 64  # channels of one token that share a scale: a head's
-LEVELS = 7  # on each side of zero
+GROUP = 64  # how many channels of a token share a quantisation scale, which is one head's
+LEVELS = 7  # quantisation levels on each side of zero
 
-LAYERS_PER_MESSAGE = 32  # stale exchanges that start together
+LAYERS_PER_MESSAGE = 32  # how many layers' stale exchanges start together
 SMALL_BYTES = 1 << 17  # above this, packing a message costs more than sending it alone
 Swap = tuple[int, Tensor, Tensor]  # a peer, what to send it, and where its answer goes
 
 
 def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
-    """(..., D) -> uint8 (..., groups, D / groups / 2), two codes in each, and scales (..., groups, 1) in x's dtype."""
+    """Quantises (..., D) to four bits a value.
+
+    Returns uint8 (..., groups, D / groups / 2) with two codes in each byte, and scales (..., groups, 1) in x's dtype.
+    """
     grouped = x.unflatten(-1, (-1, math.gcd(x.shape[-1], GROUP)))
     scales = grouped.abs().amax(-1, keepdim=True) / LEVELS
     steps = grouped.float() / scales.float().clamp(min=1e-20)
@@ -35,12 +38,13 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def restore(codes: Tensor, scales: Tensor) -> Tensor:
+    """Undoes `quantise`, up to its rounding."""
     steps = torch.cat([codes % 16, codes // 16], dim=-1).to(scales.dtype) - LEVELS
     return (steps * scales).flatten(-2)
 
 
 def split_rows(rows: int, parts: int, unit: int = 1) -> list[int]:
-    """The most even band heights whose cuts lie on multiples of `unit`, so that every level halves alike."""
+    """Returns the most even band heights whose cuts lie on multiples of `unit`, so that every level halves alike."""
     units = math.ceil(rows / unit)
     if parts > units:
         raise UserError(
@@ -51,8 +55,8 @@ def split_rows(rows: int, parts: int, unit: int = 1) -> list[int]:
     return heights
 
 
-def gather_bands(band: Tensor, sizes: Sequence[int], axis: int, group: Any = None) -> list[Tensor]:
-    """Every rank's band, whose lengths along `axis` are `sizes`."""
+def gather_bands(band: Tensor, sizes: Sequence[int], axis: int, group: dist.ProcessGroup | None = None) -> list[Tensor]:
+    """Returns every rank's band. Their lengths along `axis` are `sizes`."""
     if len(sizes) == 1:
         return [band]
     shape = list(band.shape)
@@ -64,14 +68,14 @@ def gather_bands(band: Tensor, sizes: Sequence[int], axis: int, group: Any = Non
 
 
 def _pool(table: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each band's (mean, variance) -> the picture's mean, and its variance within the bands and between them."""
+    """Pools each band's (mean, variance) into the picture's mean, and its variance within and between the bands."""
     means, variances = table.unbind(1)
     mean = (means * shares).sum(0)
     return mean, (variances * shares).sum(0), ((means - mean).square() * shares).sum(0)
 
 
 class Bands:
-    """One rank's view.
+    """One rank's band of a picture, with its buffers and its exchanges with the other bands.
 
     remember: keep each layer's buffers between steps, which stale steps need.
     extrapolate: carry stale rows on along their last step's change. They are most of the error at a seam.
@@ -81,7 +85,7 @@ class Bands:
     def __init__(
         self,
         heights: Sequence[int],
-        group: Any = None,
+        group: dist.ProcessGroup | None = None,
         remember: bool = False,
         extrapolate: bool = True,
         compress: bool = False,
@@ -92,13 +96,13 @@ class Bands:
         self.start = sum(heights[: self.index])
         self.level = 0  # how often the picture has been halved
         self.stale = False
-        self.received = 0  # bytes
+        self.received = 0  # in bytes
         self._buffers: dict[Hashable, Tensor] = {}
         self._shares: dict[int, Tensor] = {}
         self._tables: dict[Hashable, tuple[Tensor, Tensor]] = {}  # each GroupNorm's moments, and the bands' shares
-        self._drifts: dict[Hashable, tuple[Tensor, Tensor]] = {}  # for the present step
+        self._drifts: dict[Hashable, tuple[Tensor, Tensor]] = {}  # what `_plan_drifts` gave for this step
         self._queued: list[list[Swap]] = []
-        self._travelling: list[tuple[list[Any], object]] = []  # each with what must stay alive until it arrives
+        self._travelling: list[tuple[list[Any], object]] = []  # pending requests, and the tensors to keep alive
         self._unpack: list[tuple[Tensor, list[Tensor]]] = []
         self._changes: list[tuple[Tensor, Tensor, Tensor]] = []  # another band's keys and values, codes, scales
 
@@ -156,7 +160,7 @@ class Bands:
         return [(peer, parts[self.index], parts[peer]) for peer in range(self.count) if peer != self.index]
 
     def _edges(self, layer: Hashable, x: Tensor) -> tuple[Tensor, list[Swap]]:
-        """(2, B, 1, W, C), where the rows above and below arrive, and the swaps that bring them."""
+        """Returns the buffer (2, B, 1, W, C) where the rows above and below arrive, and the swaps that fill it."""
         theirs, ours = self._buffer((layer, "edges"), x, 2, 2, x.shape[0], 1, x.shape[3], x.shape[1])
         swaps = []
         for side, (peer, row) in enumerate(((self.index - 1, x[:, :, :1]), (self.index + 1, x[:, :, -1:]))):
@@ -169,7 +173,7 @@ class Bands:
         return torch.cat([rows[0], x.permute(0, 2, 3, 1), rows[1]], dim=1).permute(0, 3, 1, 2)  # channels-last
 
     def halo(self, layer: Hashable, x: Tensor) -> Tensor:
-        """(B, C, h, W) -> (B, C, h + 2, W), with the neighbours' rows. Follow it with `clear_border`."""
+        """Extends (B, C, h, W) to (B, C, h + 2, W) with the neighbours' rows. Follow it with `clear_border`."""
         rows, swaps = self._edges(layer, x)
         older = self._buffer((layer, "older"), x, *rows.shape) if self.remember and self.extrapolate else None
         self._exchange(swaps)
@@ -196,14 +200,14 @@ class Bands:
         return x
 
     def statistics(self, layer: Hashable, moments: Tensor, x: Tensor, halo: bool) -> tuple[Tensor, Tensor]:
-        """This band's fp32 (mean, variance), (2, B, groups) -> the picture's; and x, with a halo if asked.
+        """Returns the picture's (mean, variance) from this band's, fp32 (2, B, groups), and x, with a halo if asked.
 
         GroupNorm, SiLU and a convolution follow each other. Raw rows can travel with the statistics and be
-        normalised on arrival, which makes one wait of two. Stale rows should keep their own step's statistics.
+        normalised on arrival, which saves one of two waits. Stale rows should keep their own step's statistics.
         """
         rows, swaps = self._edges(layer, x) if halo else (x, [])
         table = self._buffer((layer, "moments"), moments, self.count, *moments.shape)
-        if self.level not in self._shares:  # made once, since a graph can't capture a copy from the host
+        if self.level not in self._shares:  # they are made once, since a graph can't capture a copy from the host
             self._shares[self.level] = moments.new_tensor(self._rows()).view(-1, 1, 1) / sum(self._rows())
         if self.remember:
             self._tables[layer] = table, self._shares[self.level]
@@ -218,7 +222,7 @@ class Bands:
         return torch.stack([mean, within + between]), self._extend(x, rows) if halo else x
 
     def _plan_drifts(self) -> dict[Hashable, tuple[Tensor, Tensor]]:
-        """For each layer, the line from this band's new moments to the picture's, from the last step's tables.
+        """Returns each layer's offset and factor from this band's new moments to the picture's, by the last step's.
 
         The other bands are taken to have drifted as this one has. A ratio keeps their variances positive. All layers
         go at once, which saves some twenty small kernels in each.
@@ -237,7 +241,7 @@ class Bands:
         return drifts
 
     def gather(self, layer: Hashable, tokens: Tensor) -> Tensor:
-        """(B, this band's tokens, D) -> (B, the picture's tokens, D)."""
+        """Gathers (B, this band's tokens, D) into (B, the picture's tokens, D)."""
         rows = self._rows()
         counts = [tokens.shape[1] // rows[self.index] * n for n in rows]
         whole = self._buffer(layer, tokens, sum(counts), tokens.shape[0], tokens.shape[2])  # a band is contiguous
@@ -250,8 +254,9 @@ class Bands:
         return whole.transpose(0, 1)
 
     def _send_change(self, layer: Hashable, parts: Sequence[Tensor]) -> None:
+        """Sends this band's keys and values: whole in a synchronous step, or their quantised change in a stale one."""
         mine = parts[self.index]
-        known = self._buffer((layer, "known"), mine, *mine.shape)  # what the other bands have of it
+        known = self._buffer((layer, "known"), mine, *mine.shape)  # this band as the other ranks know it
         if not self.stale:
             known.copy_(mine)
             self._exchange(self._with_all(parts))
@@ -266,14 +271,14 @@ class Bands:
         self._exchange(swaps)
 
     def average(self, layer: Hashable, value: Tensor) -> Tensor:
-        """A mean over this band's tokens -> the mean over the picture's."""
+        """Returns the mean over the picture's tokens, given the mean over this band's."""
         rows = self._rows()
         share = value * (rows[self.index] / sum(rows))
         total, mine = self._buffer(layer, share, 2, *share.shape)
         result = total - mine + share if self.stale else total
         mine.copy_(share)
         self._travelling.append(([dist.all_reduce(total.copy_(share), group=self.group, async_op=True)], total))
-        self.received += total.nbytes * 2 * (self.count - 1) // self.count  # in a ring
+        self.received += total.nbytes * 2 * (self.count - 1) // self.count  # as a ring all-reduce would
         if not self.stale:
             self.finish()
         return result

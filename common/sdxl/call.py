@@ -14,6 +14,7 @@ from ..sampling.guidance import Interval
 
 Text = str | Sequence[str] | None
 Size = tuple[int, int]  # (height, width)
+Generators = torch.Generator | list[torch.Generator]  # one for the batch, or one for each picture
 Pictures = Any  # a PIL picture or a list of them; or a tensor or an array, as diffusers takes those
 OUTPUT_TYPES = ("pil", "latent", "pt", "np")
 CALLBACK_TENSORS = ("latents", "prompt_embeds", "add_text_embeds", "add_time_ids")
@@ -29,6 +30,8 @@ INSTEAD = {
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
+    """The arguments of one call, checked against each other."""
+
     prompt: Text = None
     prompt_2: Text = None
     negative_prompt: Text = None
@@ -40,7 +43,7 @@ class Call:
     prompt_weights: bool = False
     clip_skip: int | None = None
     num_images_per_prompt: int = 1
-    cross_attention_kwargs: Mapping[str, float] | None = None  # only a LoRA's "scale"
+    cross_attention_kwargs: Mapping[str, float] | None = None  # only a LoRA's "scale" is supported
 
     height: int | None = None
     width: int | None = None
@@ -50,7 +53,7 @@ class Call:
     negative_original_size: Size | None = None
     negative_crops_coords_top_left: Size = (0, 0)
     negative_target_size: Size | None = None
-    aesthetic_score: float = 6.0  # the refiner's
+    aesthetic_score: float = 6.0  # only a refiner reads the two scores
     negative_aesthetic_score: float = 2.5
 
     num_inference_steps: int = 50
@@ -65,7 +68,7 @@ class Call:
     guidance_interval: Interval | None = None
 
     seed: int | Sequence[int] = 0  # picture i uses `seed + i`, or `seed[i]`
-    generator: Any = None  # one or a list, in place of `seed`
+    generator: Generators | None = None  # it replaces `seed`
     latents: Tensor | None = None
 
     image: Pictures = None
@@ -73,7 +76,7 @@ class Call:
     mask_image: Pictures = None
     two_pass: bool = False  # compose at the native size, enlarge, and redraw `strength` of that
     first_pass_size: Size | None = None
-    second_pass_steps: int | None = None  # that are run
+    second_pass_steps: int | None = None  # the steps that are run, after `strength` has cut the schedule
 
     control_image: Pictures = None  # with several ControlNets, a list with an entry for each
     controlnet_conditioning_scale: float | Sequence[float] | None = None
@@ -89,7 +92,7 @@ class Call:
 
     @classmethod
     def read(cls, arguments: Mapping[str, Any]) -> Self:
-        """None stands for an argument's default."""
+        """Builds a call from keyword arguments, and refuses unknown ones. None stands for an argument's default."""
         given = {name: value for name, value in arguments.items() if value is not None}
         known = {field.name for field in dataclasses.fields(cls)}
         if unknown := [name for name in given if name not in known]:
@@ -101,12 +104,13 @@ class Call:
         callback = self.callback_on_step_end
         passes = self.first_pass_size or self.second_pass_steps
         starts = self.image is not None or self.latents is not None
+        has_prompt = bool(self.prompt or self.prompt == "")
+        two_negatives = self.negative_prompt is not None and self.negative_prompt_embeds is not None
+        mask_alone = self.mask_image is not None and self.image is None
         problems = {
             f"output_type must be one of {', '.join(OUTPUT_TYPES)}": self.output_type not in OUTPUT_TYPES,
-            "give either at least one prompt or prompt_embeds": bool(self.prompt or self.prompt == "")
-            == (self.prompt_embeds is not None),
-            "give negative_prompt or negative_prompt_embeds, not both": self.negative_prompt is not None
-            and self.negative_prompt_embeds is not None,
+            "give either at least one prompt or prompt_embeds": has_prompt == (self.prompt_embeds is not None),
+            "give negative_prompt or negative_prompt_embeds, not both": two_negatives,
             "prompt_embeds need pooled_prompt_embeds, and so do the negative ones": any(
                 (a is None) > (b is None)
                 for a, b in (
@@ -117,8 +121,7 @@ class Call:
             "num_images_per_prompt must be at least 1": self.num_images_per_prompt < 1,
             "of cross_attention_kwargs, only 'scale' is supported": set(self.cross_attention_kwargs or ()) - {"scale"},
             "give timesteps or sigmas, not both": self.timesteps is not None and self.sigmas is not None,
-            "--mask needs --init-image, the picture that it marks a part of": self.mask_image is not None
-            and self.image is None,
+            "--mask needs --init-image, the picture that it marks a part of": mask_alone,
             "denoising_start needs the latents to go on from, as `image`": self.denoising_start and not starts,
             "--two-pass needs no --init-image and no latents: leave one out": self.two_pass and starts,
             "--first-pass-size and --second-pass-steps need --two-pass": passes and not self.two_pass,
@@ -147,13 +150,13 @@ class Call:
 
     @property
     def redrawn(self) -> float:
-        """The share of the steps that are run."""
+        """Returns the share of the steps that are run."""
         if self.image is None:
             return 1.0
         return default_strength(self.mask_image is not None) if self.strength is None else self.strength
 
     def in_two_passes(self) -> tuple[Self, Self]:
-        """The calls that compose and that refine. The second's `image` is yet to be drawn."""
+        """Returns the call that composes and the call that refines. The second's `image` is yet to be drawn."""
         strength = default_strength(masked=False) if self.strength is None else self.strength
         steps = self.num_inference_steps
         if self.second_pass_steps and strength:

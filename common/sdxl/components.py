@@ -1,4 +1,4 @@
-"""What a diffusers script does to a pipeline between calls: reading and replacing its parts, `to`, embeddings."""
+"""A pipeline's parts and lifetime: closing it, reading and replacing its models, `to`, and textual inversion."""
 
 import atexit
 import contextlib
@@ -29,25 +29,28 @@ from .lora import LoraMethods
 from .unet import check_unet, convert, tune
 
 OF_STOCK = (*COMPONENTS, "config", "image_processor", "vae_scale_factor", "components", "default_sample_size")
-# They choose kernels or save memory, and change no picture.
+# These methods of diffusers choose kernels or save memory, and change no picture.
 NOT_APPLIED = ("enable_xformers_memory_efficient_attention", "enable_attention_slicing", "enable_vae_slicing")
 NOT_APPLIED += ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "fuse_qkv_projections")  # type: ignore[assignment]
 PLAIN_PROCESSORS = ("AttnProcessor", "AttnProcessor2_0", "FusedAttnProcessor2_0", "XFormersAttnProcessor")
+Device = torch.device | str | int
 
 
 class Lifetime:
+    """The part of `SDXLPipeline` that holds its CUDA graphs and process group, and frees them in order."""
+
     stock: Any
     world: World
     options: Options
 
     def _begin(self) -> None:
-        self._denoisers: dict[tuple[Any, ...], BandDenoiser] = {}
+        self._denoisers: dict[tuple[object, ...], BandDenoiser] = {}
         self._resources = contextlib.ExitStack()
         self.capture = default_capture(self.world.device, self.options.cuda_graph)
         atexit.register(self._release_graphs)
 
     def _share(self) -> None:
-        """For a shallow copy, which has graphs and assigned parts of its own, and leaves the ranks to the original."""
+        """Gives a shallow copy its own graphs and assigned parts. The process group stays with the original."""
         self.stock = copy.copy(self.stock)
         self._begin()
 
@@ -79,6 +82,7 @@ class Components(Lifetime, LoraMethods):
     _controlnets: list[Any]
 
     def _take_stock(self) -> None:
+        """Takes over `stock`, the diffusers pipeline: fuses its LoRAs, and moves and tunes its models."""
         stock = self.stock
         if hasattr(stock.unet, "peft_config") and stock.unet.peft_config:  # adapters that diffusers has loaded
             stock.fuse_lora()
@@ -93,7 +97,7 @@ class Components(Lifetime, LoraMethods):
             tune(stock.unet.to(self.device))
 
     def _check_stock(self) -> None:
-        """What diffusers can do to a UNet, and our forward pass would not see."""
+        """Refuses the changes that diffusers can make to a UNet and that our forward pass would not see."""
         unet = self.stock.unet
         modules = list(unet.modules())
         changes = {
@@ -142,7 +146,7 @@ class Components(Lifetime, LoraMethods):
         self._vae = VAE(model)
 
     def _uncompiled(self, model: Any) -> Any:
-        """A script's `torch.compile(...)` asks for what `compile=True` does."""
+        """Unwraps a model that a script passed to `torch.compile`, and turns on our `compile` option instead."""
         if hasattr(model, "_orig_mod") and can_compile(self.device):
             prepare_compiler()
             self.options = dataclasses.replace(self.options, compile=True)
@@ -179,8 +183,14 @@ class Components(Lifetime, LoraMethods):
         self.control_scales = [1.0] * len(self._controlnets)
 
     @taking_turns
-    def to(self, *places: Any, device: Any = None, dtype: Any = None, torch_dtype: Any = None) -> Self:
-        """The device is the rank's own, from the start. The precision may change."""
+    def to(
+        self,
+        *places: Device | torch.dtype,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+        torch_dtype: torch.dtype | None = None,
+    ) -> Self:
+        """Changes the precision. Refuses another kind of device, since the rank's own is fixed from the start."""
         dtype = dtype or torch_dtype or next((place for place in places if isinstance(place, torch.dtype)), None)
         device = device or next((place for place in places if not isinstance(place, torch.dtype)), None)
         if device is not None and torch.device(device).type != self.device.type:
@@ -207,7 +217,7 @@ class Components(Lifetime, LoraMethods):
         text_encoder: Any = None,
         weight_name: str | None = None,
     ) -> None:
-        """A file with both encoders' vectors or, as in diffusers, a tensor for one. The tokenizers stay as they are."""
+        """Loads a file with both encoders' vectors or, as diffusers does, a tensor for one. No tokenizer changes."""
         tokens = listed(token)
         if isinstance(source, str | Path):
             self.embeddings.load("/".join(filter(None, (str(source), weight_name))), tokens[0])
@@ -222,8 +232,8 @@ class Components(Lifetime, LoraMethods):
         self.embeddings.add_all(words, str(token))
 
     @taking_turns
-    def unload_textual_inversion(self, tokens: str | Sequence[str] | None = None, **_: Any) -> None:
-        """For both encoders at once."""
+    def unload_textual_inversion(self, tokens: str | Sequence[str] | None = None, **_: object) -> None:
+        """Removes these words, or by default all, from both encoders at once."""
         self.embeddings.remove(listed(tokens or list(self.embeddings.words)))
 
     @taking_turns
@@ -232,15 +242,15 @@ class Components(Lifetime, LoraMethods):
         self,
         prompt: Text,
         prompt_2: Text = None,
-        device: Any = None,
+        device: Device | None = None,
         num_images_per_prompt: int = 1,
         do_classifier_free_guidance: bool = True,
         negative_prompt: Text = None,
         *,
         lora_scale: float | None = None,
-        **more: Any,
+        **more: object,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
-        """As diffusers': the features, the negative ones, and the pooled features of each."""
+        """Returns what diffusers' method does: the features, the negative ones, and the pooled features of each."""
         more |= {"prompt": prompt, "prompt_2": prompt_2, "negative_prompt": negative_prompt}
         call = Call.read(more | {"num_images_per_prompt": num_images_per_prompt})
         with self._scaled_loras(lora_scale):
@@ -260,7 +270,7 @@ class Components(Lifetime, LoraMethods):
             return lambda *_, **__: warn(f"{name} is not applied: this pipeline has its own kernels and placement")
         raise AttributeError(f"{type(self).__name__} does not support {name}: docs/sdxl-python.md lists what it does")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in COMPONENTS:
             setattr(self.stock, name, value.to(self.device) if isinstance(value, torch.nn.Module) else value)
         else:

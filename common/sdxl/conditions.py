@@ -1,6 +1,7 @@
-"""What the UNet is told in a call, with the negative prompt's rows first, and which arguments are ignored."""
+"""The UNet's text and size conditioning, with the negative prompt's rows first, and warnings of ignored arguments."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from .embeddings import Embeddings
 from .text import Reading, count_windows, encode_prompt, unread_syntax
 
 
-def _each(text: Text, name: str, count: int) -> list[Any]:
+def _per_prompt(text: Text, name: str, count: int) -> Sequence[str | None]:
     texts = [text] * count if text is None or isinstance(text, str) else list(text)
     if len(texts) != count:
         raise UserError(f"{name} has {len(texts)} texts for {count} prompts: give one, or one for each")
@@ -20,13 +21,13 @@ def _each(text: Text, name: str, count: int) -> list[Any]:
 
 
 def encode_text(stock: Any, call: Call, guided: bool, embeddings: Embeddings) -> tuple[Tensor, Tensor]:
-    """-> features (rows, L, D) and pooled features (rows, P)."""
+    """Returns the features (rows, L, D) and the pooled features (rows, P) of a call's prompts."""
     reading = Reading(call.prompt_weights, embeddings)
     sides = ["negative_", ""] if guided else [""]
-    texts = {
-        side: list(zip(*(_each(getattr(call, side + n), side + n, call.prompts) for n in ("prompt", "prompt_2"))))
-        for side in sides
-    }
+    texts = {}  # each side's pairs of texts for the two encoders
+    for side in sides:
+        names = (f"{side}prompt", f"{side}prompt_2")
+        texts[side] = list(zip(*(_per_prompt(getattr(call, name), name, call.prompts) for name in names)))
     given = {side: getattr(call, f"{side}prompt_embeds") for side in sides}
     window = stock.tokenizer_2.model_max_length
     windows = max(
@@ -57,14 +58,17 @@ def encode_text(stock: Any, call: Call, guided: bool, embeddings: Embeddings) ->
 
 
 def size_count(stock: Any) -> int:
-    """How many numbers the UNet is told: 6, or 5 if it is a refiner."""
+    """Returns how many time ids the UNet takes: 6, or 5 if it is a refiner."""
     config = stock.unet.config
     sizes = config.projection_class_embeddings_input_dim - stock.text_encoder_2.config.projection_dim
     return sizes // config.addition_time_embed_dim
 
 
 def time_ids(stock: Any, call: Call, size: Size, guided: bool) -> Tensor:
-    """(rows, 6): the original size, the crop's corner and the target size. A refiner has a score for the last."""
+    """Returns (rows, 6): the original size, the crop's corner and the target size.
+
+    A refiner takes an aesthetic score in place of the target size, which makes (rows, 5).
+    """
     original, target = call.original_size or size, call.target_size or size
     own: list[float] = [*original, *call.crops_coords_top_left, *target]
     negative = own
@@ -77,10 +81,10 @@ def time_ids(stock: Any, call: Call, size: Size, guided: bool) -> Tensor:
 
 
 def unapplied(call: Call, guided: bool, steered: bool) -> dict[str, str]:
-    """A warning for each kind. steered: whether the pipeline has a ControlNet."""
+    """Returns a warning for each kind of argument that the call ignores. `steered` says if there is a ControlNet."""
     given = (call.prompt, call.prompt_2, call.negative_prompt, call.negative_prompt_2)
     texts = [text for each in given for text in ([each] if isinstance(each, str) else each or ())]
-    idle = {  # each with what it needs
+    idle = {  # for each argument: whether it is ignored, and what it needs
         "the negative prompt": (call.negative_prompt and not guided, "guidance, by a UNet that is not distilled"),
         "--guidance-rescale": (call.guidance_rescale and not guided, "guidance"),
         "--strength": (call.strength is not None and call.image is None and not call.two_pass, "--init-image"),

@@ -38,7 +38,10 @@ def _load_file(name: str, dtype: torch.dtype) -> Any:
 
 
 def load_controlnet(name: str, dtype: torch.dtype) -> Any:
-    """From a folder, a hub name or a single file, whose config lies beside it or is diffusers' for its size."""
+    """Loads a ControlNet from a folder, a hub name or a single file.
+
+    A single file takes the config that lies beside it, or else diffusers' config for its size.
+    """
     from diffusers import ControlNetModel
 
     def load_folder(variant: str | None) -> Any:
@@ -67,7 +70,7 @@ def check_controlnet(net: Any, unet: Any) -> None:
 
 
 def embed_hint(net: Any, pixels: Tensor) -> Tensor:
-    """(B, 3, H, W) in [-1, 1] -> (B, C, h, w). It is the same at every step."""
+    """Embeds control pictures, (B, 3, H, W) in [-1, 1], as (B, C, h, w). The result serves every step."""
     pixels = (pixels + 1) / 2
     if net.config.controlnet_conditioning_channel_order == "bgr":
         pixels = pixels.flip(1)
@@ -75,24 +78,26 @@ def embed_hint(net: Any, pixels: Tensor) -> Tensor:
 
 
 class ControlNet(UNet):
-    """The UNet's way down, on other weights."""
+    """A ControlNet's forward pass, which is the UNet's down path on other weights."""
 
     def residuals(
         self, sample: Tensor, timestep: Tensor, pooled: Tensor, time_ids: Tensor, control: Control, shallow: bool
     ) -> list[Tensor]:
-        """For the output of `conv_in` and, unless `shallow`, for each skip and for the middle."""
+        """Returns the residual for the output of `conv_in` and, unless `shallow`, for each skip and the middle."""
         net = self.unet
         features = [self.layers.conv_in(net.conv_in, sample[:, : net.config.in_channels]) + control.hint]
         if not shallow:
             middle, skips = self.down(features[0], self.embed(timestep, control.text_kv, pooled, time_ids))
             self._descend(1 - len(net.down_blocks))
             features += [*skips, middle]
-        convolutions = [*net.controlnet_down_blocks, net.controlnet_mid_block]  # all 1 x 1
+        convolutions = [*net.controlnet_down_blocks, net.controlnet_mid_block]  # all are 1 x 1, so they need no halo
         scales = control.scales.to(sample.dtype).T[..., None, None, None]
         return [convolve(x) * scale for convolve, x, scale in zip(convolutions, features, scales)]
 
 
 class Steering(NamedTuple):
+    """One ControlNet's inputs for a whole call."""
+
     hint: Tensor  # (B, C, h, w)
     scales: Tensor  # (steps, residuals)
 
@@ -105,7 +110,7 @@ def _for_each(value: Any, name: str, count: int) -> list[Any]:
 
 
 def control_pictures(call: Call, count: int) -> list[Any]:
-    """An entry for each ControlNet: one picture, or one for each prompt."""
+    """Returns an entry for each ControlNet, which is one picture or one for each prompt."""
     given = call.control_image
     pictures = [] if given is None else list(given) if count > 1 and isinstance(given, list | tuple) else [given]
     if len(pictures) != count:
@@ -114,7 +119,7 @@ def control_pictures(call: Call, count: int) -> list[Any]:
 
 
 def steer(nets: Sequence[Any], own_scales: Sequence[float], call: Call, size: Size, steps: int) -> list[Steering]:
-    """own_scales: those of --controlnet, which the call's replace."""
+    """Returns each ControlNet's hint and scales. `own_scales` are those of --controlnet, which the call's replace."""
     count = len(nets)
     asked = own_scales if call.controlnet_conditioning_scale is None else call.controlnet_conditioning_scale
     scales = _for_each(asked, "controlnet_conditioning_scale", count) if nets else []

@@ -1,4 +1,4 @@
-"""SDXL's latents to pixels, a picture at a time: by an engine, in bands over a team, whole, or if large in tiles."""
+"""Decoding SDXL's latents, a picture at a time: by an engine, in bands over a team, whole, or if large in tiles."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,10 +20,10 @@ class Decoder:
     team: Team
     engine: Callable[[Tensor], Tensor] | None
     compiled: bool
-    tile_above: int  # pixels
+    tile_above: int  # in pixels of a picture
 
     def _bands_fit(self, latent: Tensor) -> bool:
-        """Whether every GPU has room to decode its band: a rank can't recover alone from running out."""
+        """Returns whether every GPU has room to decode its band, since a rank can't recover alone from running out."""
         model, pixels = self.vae.model, latent[0, 0].numel() * self.vae.spatial**2 / self.team.size
         if pixels <= self.tile_above or not latent.is_cuda:
             return True
@@ -51,5 +51,5 @@ class Decoder:
 
     @torch.no_grad()
     def __call__(self, latents: Tensor) -> Tensor:
-        """(B, 4, h, w) -> (B, 3, H, W) in [-1, 1]."""
+        """Decodes latents (B, 4, h, w) to pixels (B, 3, H, W) in [-1, 1]."""
         return torch.cat([self.vae.decode(z[None, :, None], self._decode_raw)[:, :, 0] for z in latents]).clamp(-1, 1)

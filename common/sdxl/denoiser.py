@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ..defaults import BAND_CHOICES
 from ..errors import UserError
@@ -18,22 +19,22 @@ from .controlnet import Control, ControlNet
 from .layers import Layers
 from .unet import UNet, text_keys_and_values
 
-FEW_STEPS = 8  # with which the picture changes too much in a step for stale bands
+FEW_STEPS = 8  # with so few steps or fewer, the picture changes too much in a step for stale bands
 
 
 @dataclass(frozen=True)
 class Options:
-    """How the work is done. sample_sdxl.py has a flag for each."""
+    """The settings for how the work is divided and run. sample_sdxl.py has a flag for each."""
 
     parallelism: Literal["patch", "naive_patch"] = "patch"
-    sync: Literal["auto", "stale", "exact"] = "auto"  # auto: stale, unless the steps are few
-    warmup_steps: int = 4  # synchronous steps after the first, which always is
+    sync: Literal["auto", "stale", "exact"] = "auto"  # auto is stale, unless the steps are few
+    warmup_steps: int = 4  # synchronous steps after the first, which is always synchronous
     split_batch: bool = True
     split_scheme: Literal["row", "col", "alternate"] = "row"
     cache_interval: int = 1
     cuda_graph: bool = True
     compile: bool = False
-    ranks_per_picture: int | None = None  # None: all
+    ranks_per_picture: int | None = None  # None stands for all the ranks
     compress_kv: bool = False
 
     def __post_init__(self) -> None:
@@ -48,24 +49,24 @@ class Options:
             raise UserError(f"--split-scheme {self.split_scheme} needs --parallelism naive_patch")
 
     def for_steps(self, steps: int) -> Self:
-        """With `sync` settled. Whoever shortens the warm-up or compresses has asked for stale steps."""
+        """Returns these options with `sync` resolved. A shorter warm-up or compression asks for stale steps."""
         asked = self.warmup_steps < Options.warmup_steps or self.compress_kv
         if self.sync != "auto":
             return self
         return replace(self, sync="exact" if steps <= FEW_STEPS and not asked else "stale")
 
     def branches(self, ranks: int, guided: bool) -> int:
-        """Into how many groups the ranks fall: the first half takes the negative prompt, the second the prompt."""
+        """Returns into how many groups the ranks fall. Of two, the first takes the negative prompt."""
         return 2 if guided and self.split_batch and ranks % 2 == 0 else 1
 
     def cuts(self, size: Sequence[int], bands: int, unit: int) -> list[tuple[int, list[int]]]:
-        """(axis, band lengths) for each way that the latent is cut."""
+        """Returns (axis, band lengths) for each way that the latent is cut."""
         axes = {"row": [2], "col": [3], "alternate": [2, 3]}[self.split_scheme]
         return [(axis, split_rows(size[axis - 2], bands, unit)) for axis in axes]
 
 
 class BandDenoiser:
-    """For latents of one shape. It holds their stale activations and graphs, and serves any number of prompts.
+    """The denoiser for latents of one shape. It holds their stale activations and graphs, and serves any prompt.
 
     world: this rank's place in its team. `group` is the team's process group, and `half` that of its half.
     engine: stands in for the UNet, and takes the text itself in place of its keys and values.
@@ -78,12 +79,12 @@ class BandDenoiser:
         size: Sequence[int],
         guided: bool,
         world: World,
-        half: Any,
+        half: ProcessGroup | None,
         options: Options,
         capture: Capture | None,
         engine: Callable[..., Tensor] | None = None,
         noisy: bool = False,
-        group: Any = None,
+        group: ProcessGroup | None = None,
         controlnets: Sequence[Any] = (),
     ) -> None:
         self.controlnets = controlnets
@@ -106,11 +107,11 @@ class BandDenoiser:
         self.model = Graphed(engine or UNet(unet, layers, options.cache_interval > 1, steering), capture)
 
     def own_rows(self, rows: Tensor) -> Tensor:
-        """With guidance the first half of the rows is the negative prompt's."""
+        """Returns the rows of this rank's guidance branch. With guidance, the first half is the negative prompt's."""
         return rows.chunk(self.branches)[self.branch]
 
     def condition(self, text: Tensor, pooled: Tensor, time_ids: Tensor) -> tuple[Tensor, ...]:
-        """Once for each prompt."""
+        """Returns this rank's conditioning for `predict`, which is computed once for each prompt."""
         text, pooled, time_ids = map(self.own_rows, (text, pooled, time_ids))
         return text if self.engine else text_keys_and_values(self.unet, text), pooled, time_ids
 
@@ -123,9 +124,9 @@ class BandDenoiser:
         controls: Sequence[Control] = (),
         guidance: Tensor | None = None,
     ) -> Sequence[Tensor]:
-        """The whole prediction of each guidance branch in fp32, alike on all ranks. Step 0 uses nothing from before."""
+        """Returns each guidance branch's whole prediction in fp32, alike on all ranks. Step 0 reuses nothing."""
         options = self.options
-        phase: dict[str, Any] = {} if guidance is None else {"guidance": guidance}
+        phase: dict[str, object] = {} if guidance is None else {"guidance": guidance}
         if self.bands and self.bands.remember:
             # Synchronous steps fill the same buffers as stale ones, so the first stale step needs no graph of its own.
             phase["stale"] = step > options.warmup_steps
@@ -146,6 +147,6 @@ class BandDenoiser:
     def __call__(
         self, latents: Tensor, timestep: Tensor, step: int, condition: Sequence[Tensor], guidance: float
     ) -> Tensor:
-        """The guided prediction."""
+        """Returns the guided prediction."""
         branches = functools.partial(self.predict, condition=condition)
         return guide(branches, guidance)(latents, timestep, step)

@@ -10,29 +10,29 @@ import torch
 from PIL import Image
 
 from ..errors import UserError
-from .call import Size
+from .call import Pictures, Size, Text
 from .img2img import own_size
 from .pipeline import SDXLPipeline
 
 PICTURES = ("image", "mask_image", "control_image")
 
 
-def _stretched(pictures: Any, size: Size) -> Any:
+def _stretched(pictures: Pictures, size: Size) -> Pictures:
     if isinstance(pictures, list | tuple):
         return [_stretched(picture, size) for picture in pictures]
     return pictures.resize(size[::-1], Image.Resampling.LANCZOS) if isinstance(pictures, Image.Image) else pictures
 
 
 class DiffusionPipeline(SDXLPipeline):
-    """For any task: the arguments say which."""
+    """A pipeline for any task, which the arguments of a call decide."""
 
     diffusers_vae = True
-    keeps_controlnet = True  # of the pipeline that it is made from
-    image_is_control = True  # where there is a ControlNet, and no `control_image`
+    keeps_controlnet = True  # whether `from_pipe` keeps the other pipeline's ControlNet
+    image_is_control = True  # whether a ControlNet takes `image` if the call has no `control_image`
 
     @classmethod
     def from_pipe(cls, pipe: SDXLPipeline, **parts: Any) -> Self:
-        """On the very weights, ranks and LoRAs of `pipe`, which must stay open."""
+        """Returns a pipeline that shares the weights, ranks and LoRAs of `pipe`, which must stay open."""
         if unknown := set(parts) - {"controlnet", "scheduler", "vae", "torch_dtype"}:
             raise UserError(f"not supported in from_pipe: {', '.join(sorted(unknown))}")
         twin: Any = copy.copy(pipe)
@@ -44,7 +44,7 @@ class DiffusionPipeline(SDXLPipeline):
         return twin
 
     def _size(self, arguments: dict[str, Any]) -> Size:
-        """What diffusers' pipeline for this task takes, where the call has no height or width."""
+        """Returns the size that diffusers' pipeline for this task takes if the call has no height or width."""
         followed = arguments.get("image") if "image" in arguments else arguments.get("control_image")
         is_latent = isinstance(followed, torch.Tensor) and followed.shape[1:2] == (4,)
         if followed is None or ("mask_image" in arguments and not (self._controlnets or is_latent)):
@@ -53,7 +53,7 @@ class DiffusionPipeline(SDXLPipeline):
             followed = followed[0]
         return own_size(followed, self._codec.spatial)
 
-    def __call__(self, prompt: Any = None, prompt_2: Any = None, **arguments: Any) -> Any:  # type: ignore[override]
+    def __call__(self, prompt: Text = None, prompt_2: Text = None, **arguments: Any) -> Any:  # type: ignore[override]
         arguments = {name: value for name, value in arguments.items() if value is not None}
         masked = "mask_image" in arguments
         if self.image_is_control and self._controlnets and "control_image" not in arguments and "image" in arguments:

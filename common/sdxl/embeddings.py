@@ -14,21 +14,23 @@ from ..errors import UserError, loading
 from ..models.adapter_files import find_files, read_tensors
 
 ENCODERS = {"clip_l": "text_encoder", "clip_g": "text_encoder_2"}
-OTHER_KEYS = {"text_encoders_0": "clip_l", "text_encoders_1": "clip_g"}  # Replicate's trainer
+OTHER_KEYS = {"text_encoders_0": "clip_l", "text_encoders_1": "clip_g"}  # Replicate's trainer uses these
 
 
 class Embeddings:
+    """The textual inversions that a pipeline has loaded."""
+
     def __init__(self, stock: Any) -> None:
         self.stock = stock
-        self.words: dict[str, dict[str, Tensor]] = {}  # in lower case -> an encoder's key -> (vectors, width)
+        self.words: dict[str, dict[str, Tensor]] = {}  # lower-case word -> encoder's key -> (vectors, width)
 
     def add_all(self, words: Mapping[str, Mapping[str, Tensor]], where: str) -> None:
-        """All of them, or none."""
+        """Adds all of the words, or none if one is refused."""
         checked = {word.lower(): self._check(word, vectors, where) for word, vectors in words.items()}
         for word, vectors in checked.items():
             self.words[word] = self.words.get(word, {}) | vectors
 
-    def _check(self, word: str, vectors: Mapping[str, Any], where: str) -> dict[str, Tensor]:
+    def _check(self, word: str, vectors: Mapping[str, Tensor], where: str) -> dict[str, Tensor]:
         found = {OTHER_KEYS.get(key, key): value for key, value in vectors.items()}
         if not word.strip() or not found or not set(found) <= set(ENCODERS):
             held = ", ".join(list(found)[:4])
@@ -43,13 +45,13 @@ class Embeddings:
         return found
 
     def load(self, name: str, word: str | None = None) -> None:
-        """The word is the file's name by default."""
+        """Loads an embedding's file. Its word is the file's name by default."""
         with loading("embedding", name):
             (path,) = find_files(name)
             self.add_all({word or path.stem: read_tensors(path)[0]}, name)
 
     def load_flag(self, text: str) -> None:
-        """PATH[:WORD]."""
+        """Loads an embedding that is given as PATH[:WORD]."""
         name, _, word = text.rpartition(":")
         self.load(*((name, word) if name and not Path(text).exists() else (text,)))
 
@@ -58,7 +60,7 @@ class Embeddings:
             self.words.pop(word.lower(), None)
 
     def split(self, text: str) -> list[str]:
-        """Plain text and our words in turn. A word counts only where it is whole, in any letter case."""
+        """Splits a text into plain pieces and embedding words in turn. Only whole words count, in any letter case."""
         if not self.words:
             return [text]
         longest_first = "|".join(map(re.escape, sorted(self.words, key=len, reverse=True)))

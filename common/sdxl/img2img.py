@@ -20,13 +20,15 @@ Encode = Callable[[Tensor], Tensor]  # pixels (N, 3, H, W) -> latents
 
 
 class InitState(NamedTuple):
+    """The latents that denoising starts from, and what inpainting needs at each step."""
+
     latents: Tensor
     beside: Tensor | None = None  # an inpainting UNet's other channels: the mask, and the latents of what is kept
-    # For any other UNet with a mask: the picture's latents, their noise, and (B, 1, h, w), which is 1 where redrawn.
+    # Any other UNet inpaints with the picture's latents, their noise, and a mask (B, 1, h, w) that is 1 where redrawn.
     kept: tuple[Tensor, Tensor, Tensor] | None = None
 
     def restore(self, x: Tensor, scheduler: Any, following: Tensor) -> Tensor:
-        """`x` after a step, with what the mask keeps put back. `following` is the next timestep, or is empty."""
+        """Puts what the mask keeps back into `x` after a step. `following` is the next timestep, or is empty."""
         if self.kept is None:
             return x
         clean, noise, mask = self.kept
@@ -39,7 +41,7 @@ def _pil_list(pictures: Pictures) -> list[Image.Image] | None:
 
 
 def _processed(pictures: Pictures, size: Size | None, **how: bool) -> Tensor:
-    """Tensors and arrays, by diffusers' conventions. Latents pass as they are."""
+    """Preprocesses tensors and arrays by diffusers' conventions. Latents pass as they are."""
     from diffusers.image_processor import VaeImageProcessor
 
     if not isinstance(pictures[0] if isinstance(pictures, list) else pictures, Tensor | np.ndarray):
@@ -49,7 +51,7 @@ def _processed(pictures: Pictures, size: Size | None, **how: bool) -> Tensor:
 
 
 def own_size(pictures: Pictures, spatial: int) -> Size:
-    """(height, width) in pixels, rounded down to what the VAE takes."""
+    """Returns the pictures' (height, width) in pixels, rounded down to what the VAE takes."""
     if listed := _pil_list(pictures):
         height, width = listed[0].height, listed[0].width
     else:
@@ -60,14 +62,14 @@ def own_size(pictures: Pictures, spatial: int) -> Size:
 
 
 def as_pixels(pictures: Pictures, size: Size) -> Tensor:
-    """(N, 3, H, W) in [-1, 1], or latents. PIL pictures are scaled and centre-cropped."""
+    """Returns pictures as (N, 3, H, W) in [-1, 1], and latents as they are. PIL ones are scaled and centre-cropped."""
     if listed := _pil_list(pictures):
         return torch.stack([to_float(decode_picture(picture.copy(), size)) for picture in listed])
     return _processed(pictures, size)
 
 
 def as_mask(masks: Pictures, size: Size) -> Tensor:
-    """(N, 1, H, W): 1 where the picture is redrawn, and 0 where it is kept."""
+    """Returns masks as (N, 1, H, W), with 1 where the picture is redrawn and 0 where it is kept."""
     if listed := _pil_list(masks):
         found = torch.cat([fit_mask(mask, size)[:, :, 0] for mask in listed])
     else:
@@ -85,9 +87,10 @@ def repeated(x: Tensor, batch: int, name: str) -> Tensor:
 def begin(
     call: Call, size: Size, scheduler: Any, first: Tensor, encode: Encode, draw: Callable[[], Tensor], inpainting: bool
 ) -> InitState:
-    """`first` is the first timestep, (1,). The picture, the noise and the rest are drawn in diffusers' order.
+    """Returns the state that denoising starts from. It draws its random numbers in diffusers' order.
 
-    inpainting: the UNet has channels for the mask.
+    first: the first timestep, (1,).
+    inpainting: whether the UNet has channels for the mask.
     """
     if inpainting and call.mask_image is None:
         raise UserError("this is an inpainting model: give it --init-image and --mask")
@@ -99,7 +102,7 @@ def begin(
     is_latent = pixels.shape[1] == LATENT_CHANNELS
     masked = call.mask_image is not None
     from_noise = masked and call.redrawn == 1 and not call.denoising_start
-    if isinstance(call.generator, list) and not (masked or is_latent):  # each then draws its own encoding
+    if isinstance(call.generator, list) and not (masked or is_latent):  # each generator samples an encoding
         pixels = repeated(pixels, call.batch, "image")
     clean: Any = None
     if is_latent or not (inpainting and from_noise):

@@ -19,11 +19,9 @@ def convert(attention: Any, hidden: int | None) -> None:
     width = attention.to_q.in_features
     inner = width if hidden is None else hidden
     for name in ("to_q_", "to_k_"):
-        layers = (
-            []
-            if inner == -1
-            else [nn.Linear(width, inner), nn.LayerNorm(inner), nn.LeakyReLU(), nn.Linear(inner, width)]
-        )
+        layers = []
+        if inner != -1:
+            layers = [nn.Linear(width, inner), nn.LayerNorm(inner), nn.LeakyReLU(), nn.Linear(inner, width)]
         setattr(attention, name, nn.Sequential(*layers).to(attention.to_q.weight))
 
 
@@ -47,15 +45,15 @@ def apply_linfusion(unet: nn.Module, name: str) -> None:
 
 
 def summarise(attention: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    """x (B, N, C) -> queries (B, heads, N, d), and the state (B, heads, d, d + 1): means of k^T v and of k."""
+    """Returns queries (B, heads, N, d) of x (B, N, C), and the state (B, heads, d, d + 1): means of k^T v and of k."""
     q, k = attention.to_q(x + attention.to_q_(x)), attention.to_k(x + attention.to_k_(x))
     q, k, v = (t.unflatten(-1, (attention.heads, -1)).transpose(1, 2) for t in (q, k, attention.to_v(x)))
-    # In fp32: a sum over 50,000 tokens overflows fp16, and its terms underflow if they are scaled first.
+    # This is in fp32: a sum over 50,000 tokens overflows fp16, and its terms underflow if they are scaled first.
     state = (F.elu(k.float()) + 1).mT @ F.pad(v.float(), (0, 1), value=1.0) / x.shape[1]
     return q, state.to(x.dtype)
 
 
 def attend(q: Tensor, state: Tensor) -> Tensor:
-    """-> (B, N, C)."""
+    """Applies the state to the queries, and returns (B, N, C)."""
     mixed = (F.elu(q.float()) + 1) @ state.float()
     return torch.div(mixed[..., :-1], mixed[..., -1:] + 1e-4).to(q.dtype).transpose(1, 2).flatten(2)

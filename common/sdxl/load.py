@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ def _load_stock(name: str, config: str | None, dtype: torch.dtype, options: dict
 
 
 def _configs_of(name: str, config: str | None) -> str:
-    """The folder or repository with the configs of the model's parts. A file's are where diffusers looks for them."""
+    """Returns the folder or repository with the model's configs. A single file's are where diffusers looks for them."""
     from diffusers.loaders import single_file_utils
 
     if not Path(name).is_file():
@@ -72,7 +72,7 @@ def _configs_of(name: str, config: str | None) -> str:
 
 
 def _load_unet(name: str, served: str, dtype: torch.dtype) -> Any:
-    """A file takes its config from the model `served`."""
+    """Loads a UNet from a folder, a hub name or a single file, which takes its config from the model `served`."""
     from diffusers import UNet2DConditionModel as Stock
 
     with loading("UNet", name):
@@ -85,8 +85,8 @@ def _load_unet(name: str, served: str, dtype: torch.dtype) -> Any:
         return hub.either_variant(lambda v: Stock.from_pretrained(path, variant=v, **options), dtype != torch.float32)
 
 
-def _hashes(pipe: Any, loras: list[Any]) -> dict[str, str]:
-    """Before the LoRAs are merged, whose rounding differs between machines."""
+def _hashes(pipe: Any, loras: Sequence[object]) -> dict[str, str]:
+    """Hashes the model's parts. Call it before the LoRAs are merged, whose rounding differs between machines."""
     encoders = torch.nn.ModuleList(filter(None, (pipe.text_encoder, pipe.text_encoder_2)))
     configs = (pipe.config, pipe.scheduler.config, pipe.vae.config)
     return {
@@ -111,18 +111,18 @@ def load_sdxl(
     options: Mapping[str, Any] | None = None,
     device: torch.device | str = "cpu",
 ) -> Any:
-    """The stock diffusers pipeline, with LinFusion applied and LoRAs merged into its weights.
+    """Loads the stock diffusers pipeline, with LinFusion applied and LoRAs merged into its weights.
 
     Its `embeddings` are those that came with the LoRAs.
     vae, unet: a name or a model.
-    hashes: if given, receives what identifies its parts; "unet" and "vae" do so to an engine.
-    options: for diffusers' loader.
+    hashes: if given, receives a hash of each part. An engine is checked against those of "unet" and "vae".
+    options: arguments for diffusers' loader.
     device: where the UNet and the text encoders go, before the LoRAs are merged into them.
     """
     name = hub.locate(str(name)) if hub.is_weights_file(str(name)) and not Path(name).exists() else str(name)
     scaled = [(read_adapter(path, PREFIXES), scale) for path, scale in map(split_scale, map(str, lora))]
     with loading("SDXL model", name):
-        if isinstance(vae, str | Path):  # with the normalisation that the model was trained on
+        if isinstance(vae, str | Path):  # it takes the normalisation that the model was trained on
             vae = load_autoencoder(str(vae), dtype, config_to_borrow(str(vae), _configs_of(name, config)))
         if isinstance(unet, str | Path):
             unet = _load_unet(str(unet), _configs_of(name, config), dtype)
@@ -151,9 +151,9 @@ def load_sdxl(
 
 
 def hash_before_own_merge(merged: Any, name: str, dtype: torch.dtype, lora: Sequence[str], **parts: Any) -> str | None:
-    """The "unet" hash of engines that were built while diffusers merged our LoRAs.
+    """Returns the "unet" hash that an engine has if diffusers, and not our code, merged its LoRAs.
 
-    None if its merge differs from `merged`, our UNet: such an engine has the wrong weights.
+    Returns None if diffusers' merge differs from `merged`, our UNet, since such an engine has the wrong weights.
     """
     require("peft")
     pipe = load_sdxl(name, dtype, **parts)
@@ -209,12 +209,13 @@ class SDXLModel:
 
 
 def listed(value: Any) -> list[Any]:
-    """One, several, or diffusers' MultiControlNetModel."""
+    """Returns one value, several, or the nets of diffusers' MultiControlNetModel, as a list."""
     value = getattr(value, "nets", value)
     return list(value) if isinstance(value, list | tuple | torch.nn.ModuleList) else [value]
 
 
 def sort_arguments(name: str | Path, arguments: Mapping[str, Any]) -> tuple[Sources, Options]:
+    """Sorts `from_pretrained`'s arguments into what to load and how to run it, and refuses the rest."""
     given = {key: value for key, value in arguments.items() if value is not None or key in COMPONENTS}
     if "torch_dtype" in given:
         given["dtype"] = given.pop("torch_dtype")
@@ -222,16 +223,16 @@ def sort_arguments(name: str | Path, arguments: Mapping[str, Any]) -> tuple[Sour
         if given.pop(flag, False):
             given[flag.removeprefix("no_")] = False
     if given.get("engine") and given.get("runtime") == "onnx":
-        given["cuda_graph"] = False  # it runs on the host
+        given["cuda_graph"] = False  # ONNX Runtime runs on the host
     if given.get("add_watermarker") is False:
         del given["add_watermarker"]
 
-    def take(names: Any) -> dict[str, Any]:
+    def take(names: Collection[str]) -> dict[str, Any]:
         return {key: given.pop(key) for key in list(given) if key in names}
 
     options = Options(**take({each.name for each in dataclasses.fields(Options)}))
     for_diffusers = take(FOR_DIFFUSERS)
-    link = r"https://(?:huggingface|hf)\.co/([^/]+/[^/]+)/(?:blob|resolve)/main/"  # as from_single_file is given
+    link = r"https://(?:huggingface|hf)\.co/([^/]+/[^/]+)/(?:blob|resolve)/main/"  # from_single_file takes such links
     fields = take({each.name for each in dataclasses.fields(Sources)})
     sources = Sources(name=re.sub(link, r"\1/", str(name)), for_diffusers=for_diffusers, **fields)
     if given:
@@ -247,7 +248,9 @@ def sort_arguments(name: str | Path, arguments: Mapping[str, Any]) -> tuple[Sour
     return sources, options
 
 
-def _load_engines(sources: Sources, model: SDXLModel, parts: dict[str, Any], device: torch.device, flags: Any) -> None:
+def _load_engines(
+    sources: Sources, model: SDXLModel, parts: dict[str, Any], device: torch.device, flags: list[str]
+) -> None:
     folder = Path(sources.engine or "")
     hashes = dict(model.hashes)
     record = folder / "unet.json"
@@ -260,7 +263,7 @@ def _load_engines(sources: Sources, model: SDXLModel, parts: dict[str, Any], dev
 
 @relayed()
 def load_model(sources: Sources, device: torch.device) -> SDXLModel:
-    vae = sources.vae.model if isinstance(sources.vae, VAE) else sources.vae  # another pipeline's
+    vae = sources.vae.model if isinstance(sources.vae, VAE) else sources.vae  # unwrap another pipeline's VAE
     parts = {"config": sources.config, "unet": sources.unet, "vae": vae, "linfusion": sources.linfusion}
     parts["lora"] = [str(each) for each in listed(sources.lora)]
     named = {key: value for key, value in parts.items() if not isinstance(value, torch.nn.Module)}

@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..models.adapter_files import Update, read_adapter
 from ..models.adapters import Bound, Merged, bind, layer_names
 from ..runtime.teams import taking_turns
+from ..trt.engine import Engine
 from .embeddings import Embeddings
 
 PREFIXES = {
@@ -28,7 +29,7 @@ Scale = float | Mapping[str, float]  # for the whole adapter, or for each compon
 
 
 def _original_name(unet: Any, name: str) -> str:
-    """In Stability's own code, which kohya's scripts use: there, the blocks of all levels are numbered in one row."""
+    """Returns a layer's name in Stability's own code, which kohya's scripts use. It numbers blocks across levels."""
     inside = re.fullmatch(r"(?:(down|up)_blocks\.(\d+)|mid_block)\.(\w+)\.(\d+)\.(.+)", name)
     if not inside:
         return ENDS.get(name, name)
@@ -37,7 +38,7 @@ def _original_name(unet: Any, name: str) -> str:
     second = int(kind == "attentions")
     if side is None:
         return f"middle_block.{2 * int(index) + second}.{rest}"
-    row = len(unet.up_blocks[0].resnets)  # numbers that a level takes
+    row = len(unet.up_blocks[0].resnets)  # how many block numbers a level takes
     first = int(level) * row
     if kind == "downsamplers":
         return f"input_blocks.{first + row}.0.op"
@@ -49,13 +50,18 @@ def _original_name(unet: Any, name: str) -> str:
 
 
 def _text_spellings(name: str) -> Iterator[str]:
-    """transformers has dropped `text_model` from one class, and early diffusers called q_proj `to_q`."""
+    """Yields the names that a LoRA may give a text encoder's layer.
+
+    transformers has dropped `text_model` from one class, and early diffusers called q_proj `to_q`.
+    """
     bare = name.removeprefix("text_model.")
     for each in (bare, re.sub(r"\.(q|k|v|out)_proj$", r".to_\1", bare)):
         yield from (each, f"text_model.{each}")
 
 
 def sdxl_layers(stock: Any) -> dict[str, nn.Module]:
+    """Returns the layers of the UNet and the text encoders, under every name that a LoRA may give them."""
+
     def unet_spellings(name: str) -> list[str]:
         return [name, _original_name(stock.unet, name), name.replace("to_out.0", "to_out")]
 
@@ -67,20 +73,20 @@ def sdxl_layers(stock: Any) -> dict[str, nn.Module]:
 
 
 class LoraMethods:
-    """diffusers' methods, for `SDXLPipeline`. What is active is merged into the weights at once."""
+    """The part of `SDXLPipeline` with diffusers' LoRA methods. What is active is merged into the weights at once."""
 
     stock: Any
-    engines: Mapping[str, Any]
+    engines: Mapping[str, Engine]
     embeddings: Embeddings
 
     def _start_loras(self) -> None:
         self._loras = _State()
-        # diffusers' own would wrap the layers, which our forward pass reads directly.
+        # diffusers' own methods would wrap the layers, which our forward pass reads directly.
         for name, method in vars(LoraMethods).items():
             if callable(method) and not name.startswith("_"):
                 setattr(self.stock, name, getattr(self, name))
 
-    def _updates(self, name: str, multiplier: float) -> list[tuple[Any, Update, float]]:
+    def _updates(self, name: str, multiplier: float) -> list[tuple[nn.Module, Update, float]]:
         scale = self._loras.scales[name]
         updates = []
         for component in PREFIXES:
@@ -111,13 +117,12 @@ class LoraMethods:
         *,
         weight_name: str | None = None,
         subfolder: str | None = None,
-        low_cpu_mem_usage: bool = True,  # diffusers' switch for what is always so
+        low_cpu_mem_usage: bool = True,  # it is accepted as in diffusers, and changes nothing
     ) -> None:
-        """A file, a folder, a hub name or tensors. As in diffusers, it becomes the one active adapter."""
+        """Loads a LoRA from a file, folder, hub name or tensors. As in diffusers, it becomes the one active adapter."""
         state = self._loras
-        name = adapter_name or next(
-            f"default_{i}" for i in range(len(state.bound) + 1) if f"default_{i}" not in state.bound
-        )
+        default_names = (f"default_{i}" for i in range(len(state.bound) + 1))
+        name = adapter_name or next(each for each in default_names if each not in state.bound)
         if self.engines:
             raise UserError("an engine's weights are fixed: give the LoRA to build_trt.py and to from_pretrained")
         if name in state.bound:
@@ -173,7 +178,7 @@ class LoraMethods:
         self._merge_loras()
 
     def get_list_adapters(self) -> dict[str, list[str]]:
-        """The adapters that change each component."""
+        """Returns the names of the adapters that change each component."""
         models = {name: set(model.modules()) for name in PREFIXES if (model := getattr(self.stock, name))}
         bound = self._loras.bound
         found = {c: [n for n in bound if any(layer in own for layer, _ in bound[n])] for c, own in models.items()}
@@ -186,7 +191,7 @@ class LoraMethods:
         lora_scale: float = 1.0,
         adapter_names: Sequence[str] | None = None,
     ) -> None:
-        """They are merged anyway. After this their scale is fixed, and unloading leaves them in the weights."""
+        """Fixes the scale of these adapters, and makes unloading leave them in the weights. They are merged already."""
         for name in self._loaded(adapter_names or self._loras.active):
             if left := [c for c, names in self.get_list_adapters().items() if name in names and c not in components]:
                 raise UserError(f"fusing a part of a LoRA is not supported: add {', '.join(left)} to `components`")
@@ -209,7 +214,7 @@ class LoraMethods:
 
 
 class _State:
-    """Pipelines that share their weights share this too."""
+    """The adapters that are loaded, active and fused. Pipelines that share their weights share this too."""
 
     def __init__(self) -> None:
         self.merged = Merged()
@@ -217,8 +222,8 @@ class _State:
 
     def reset(self) -> None:
         self.bound: dict[str, Bound] = {}
-        self.words: dict[str, list[str]] = {}  # of the embeddings that came with each
+        self.words: dict[str, list[str]] = {}  # the words of the embeddings that came with each adapter
         self.scales: dict[str, Scale] = {}
         self.active: list[str] = []
         self.enabled = True
-        self.fused: dict[str, list[tuple[Any, Update, float]]] = {}
+        self.fused: dict[str, list[tuple[nn.Module, Update, float]]] = {}

@@ -29,7 +29,7 @@ from ..sampling.solvers import draw_noise, make_generators
 from ..tensors import resize_and_crop
 from ..trt.engine import Engine
 from . import conditions, schedules
-from .call import Call, Size, Text
+from .call import Call, Generators, Pictures, Size, Text
 from .components import Components
 from .conditions import unapplied
 from .controlnet import control_pictures, steer
@@ -51,8 +51,10 @@ class Output(NamedTuple):
 
 
 class SDXLPipeline(Components):
+    """An SDXL pipeline with diffusers' interface, which spreads each picture over a team of ranks."""
+
     tile_above = TILE_ABOVE
-    # What diffusers' callbacks read and set.
+    # diffusers' callbacks read and set these.
     _guidance_scale = 5.0
     _interrupt = False
     num_timesteps = 0
@@ -60,15 +62,15 @@ class SDXLPipeline(Components):
     def __init__(
         self, stock: Any, world: ranks.World, options: Options | None = None, engines: dict[str, Engine] | None = None
     ) -> None:
-        """`stock` is a diffusers StableDiffusionXLPipeline, whose modules are moved and tuned in place."""
+        """Wraps `stock`, a diffusers StableDiffusionXLPipeline, whose modules are moved and tuned in place."""
         self.stock = stock
-        self.turn = Turn()  # which `from_pipe` shares, with the weights
+        self.turn = Turn()  # `from_pipe` shares this lock along with the weights
         options = options or Options()
         self.options = dataclasses.replace(options, compile=options.compile and can_compile(world.device))
         self.team = form_teams(self.options.ranks_per_picture or world.size)
         self.world = ranks.World(self.team.rank, self.team.size, world.device)  # this rank's place in its team
         self.engines = engines or {}
-        self.hashes: dict[str, str] = {}  # of the model's parts, if `from_pretrained` was asked for them
+        self.hashes: dict[str, str] = {}  # `from_pretrained(hashed=True)` fills in a hash for each part
         self._progress: dict[str, Any] = {}
         self._warned: set[str] = set()
         self._begin()
@@ -94,7 +96,7 @@ class SDXLPipeline(Components):
         runtime: str = "tensorrt",
         **options: Any,
     ) -> Self:
-        """Joins torchrun's ranks, if any, and loads the model. `options`: more of `Sources` and `Options`."""
+        """Joins torchrun's ranks, if any, and loads the model. `options` are more fields of `Sources` and `Options`."""
         options |= {"dtype": dtype, "config": config, "vae": vae, "lora": lora, "linfusion": linfusion}
         options |= {"scheduler": scheduler, "karras": karras, "engine": engine, "runtime": runtime}
         sources, how = sort_arguments(name, options)
@@ -112,12 +114,12 @@ class SDXLPipeline(Components):
     from_single_file = from_pretrained
 
     def set_progress_bar_config(self, **options: Any) -> None:
-        """Arguments for tqdm, such as disable=True."""
+        """Sets the arguments for tqdm, such as disable=True."""
         self._progress = options
 
     @property
     def native(self) -> int:
-        """The side, in pixels, that the model was trained at."""
+        """Returns the side, in pixels, that the model was trained at."""
         return self.stock.unet.config.sample_size * self._codec.spatial
 
     @property
@@ -130,14 +132,15 @@ class SDXLPipeline(Components):
 
     @property
     def _cut_unit(self) -> int:
-        """The latent rows that halve evenly at every level."""
+        """Returns the fewest latent rows that halve evenly at every level of the UNet."""
         return 2**self.stock.unet.num_upsamplers
 
     def is_guided(self, scale: float) -> bool:
-        """Whether the negative prompt is run. A distilled UNet is told the scale instead."""
+        """Returns whether the negative prompt is run. A distilled UNet takes the scale as an input instead."""
         return scale > 1 and not self.stock.unet.config.time_cond_proj_dim
 
     def bands(self, guided: bool) -> int:
+        """Returns into how many bands the team cuts a picture."""
         return self.world.size // self.options.branches(self.world.size, guided)
 
     def check(self, batch: int, height: int, width: int, guided: bool, windows: int = 1) -> None:
@@ -190,7 +193,7 @@ class SDXLPipeline(Components):
 
             if call.generator is None:
                 return draw_noise(shape[1:], generators).to(self.device)
-            return randn_tensor(shape, generators, self.device, self.dtype).float()  # the very numbers of diffusers
+            return randn_tensor(shape, generators, self.device, self.dtype).float()  # this is diffusers' own noise
 
         inpainting = self.unet.config.in_channels > LATENT_CHANNELS
         start = begin(call, size, scheduler, timesteps[:1], functools.partial(self._encode, call), draw, inpainting)
@@ -215,11 +218,11 @@ class SDXLPipeline(Components):
 
     @taking_turns
     def decode(self, latents: Tensor) -> Tensor:
-        """(B, 4, h, w) -> (B, 3, H, W) in [-1, 1], one picture at a time: in bands, or if large in tiles."""
+        """Decodes (B, 4, h, w) to (B, 3, H, W) in [-1, 1], one picture at a time: in bands, or if large in tiles."""
         return Decoder(self._codec, self.team, self.engines.get("vae"), self.options.compile, self.tile_above)(latents)
 
     def _encode(self, call: Call, pixels: Tensor) -> Tensor:
-        """With a `generator` the posterior is sampled, as diffusers does. Latents pass."""
+        """Encodes pixels, and returns latents as they are. A `generator` samples the posterior, as in diffusers."""
         if pixels.shape[1] == LATENT_CHANNELS:
             return pixels.to(self.device)
         generators = call.generator if isinstance(call.generator, list) else [call.generator] * len(pixels)
@@ -230,7 +233,8 @@ class SDXLPipeline(Components):
             dist.broadcast(latents, group=self.team.group, group_src=0)
         return latents
 
-    def _generators(self, call: Call) -> Any:
+    def _generators(self, call: Call) -> Generators:
+        found: Generators
         if call.generator is None:
             seeds = call.seed if isinstance(call.seed, Sequence) else range(call.seed, call.seed + call.batch)
             found = make_generators(seeds)
@@ -247,12 +251,12 @@ class SDXLPipeline(Components):
         return found
 
     def first_pass_size(self, height: int, width: int) -> tuple[int, int]:
-        """The same aspect at about the model's native area."""
+        """Returns a size of the same aspect ratio at about the model's native area."""
         scale, unit = self.native / math.sqrt(height * width), self._codec.spatial * self._cut_unit
         return max(round(height * scale / unit), 1) * unit, max(round(width * scale / unit), 1) * unit
 
     def _size_of(self, call: Call) -> Size:
-        """By default the model's own, or that of latents, of a masked picture or of the first control picture."""
+        """Returns the call's size, or else that of its latents, masked or tensor image, control picture or model."""
         followed = [call.latents, call.image if call.mask_image is not None or torch.is_tensor(call.image) else None]
         followed += control_pictures(call, len(self._controlnets))
         first = next((picture for picture in followed if picture is not None), None)
@@ -260,7 +264,7 @@ class SDXLPipeline(Components):
         return call.height or height, call.width or width
 
     def passes(self, call: Call) -> list[tuple[Call, Size]]:
-        """One, or those of `two_pass`. The second's `image` is yet to be drawn."""
+        """Returns each pass's call and size: one, or two with `two_pass`. The second's `image` is yet to be drawn."""
         size = self._size_of(call)
         if not call.two_pass:
             return [(call, size)]
@@ -272,7 +276,7 @@ class SDXLPipeline(Components):
         return [(first, small), (second, size)]
 
     def _warn_of_ignored(self, call: Call) -> None:
-        """Once for each kind, since a job makes many calls."""
+        """Warns of ignored arguments, once for each kind, since a job makes many calls."""
         found = unapplied(call, self.is_guided(call.guidance_scale), bool(self._controlnets))
         for kind in found.keys() - self._warned:
             warn(found[kind])
@@ -298,13 +302,13 @@ class SDXLPipeline(Components):
         num_inference_steps: int = 50,
         guidance_scale: float = 5.0,
         seed: int | Sequence[int] = 0,
-        image: Any = None,
+        image: Pictures = None,
         strength: float | None = None,
         two_pass: bool = False,
         output_type: str = "pil",
         **more: Any,
     ) -> Any:
-        """Pictures for each prompt, as one batch: an `Output`. `more`: the other fields of `Call`."""
+        """Draws the prompts' pictures as one batch, and returns an `Output`. `more` are the other fields of `Call`."""
         more |= {"prompt": prompt, "negative_prompt": negative_prompt, "height": height, "width": width, "seed": seed}
         more |= {"num_inference_steps": num_inference_steps, "guidance_scale": guidance_scale, "image": image}
         call = Call.read(more | {"strength": strength, "two_pass": two_pass, "output_type": output_type})
@@ -348,7 +352,7 @@ class SDXLPipeline(Components):
         needed = self.options.warmup_steps + 2 * self.options.cache_interval
         if not {"forecast", "guidance_interval"} & set(arguments):
 
-            def stop(pipe: Self, step: int, *_: Any) -> None:
+            def stop(pipe: Self, step: int, *_: object) -> None:
                 pipe._interrupt = step >= needed
 
             job["callback_on_step_end"] = stop

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..defaults import PREDICTIONS, SCHEDULERS, SPACINGS
 from ..errors import UserError, one_line
 
-# An EDM model has sigmas and no betas, and is told another kind of timestep.
+# An EDM model has sigmas and no betas, and takes another kind of timestep.
 FOR_EDM = {
     "EulerDiscreteScheduler": "EDMEulerScheduler",
     "DPMSolverMultistepScheduler": "EDMDPMSolverMultistepScheduler",
@@ -22,7 +22,7 @@ A1111_NAMES |= {"DPMSolverMultistep": "DPM++ 2M", "DPMSolverSinglestep": "DPM++"
 
 
 def believe_file(pipe: Any, path: str | Path) -> None:
-    """Applies the markers of a single-file checkpoint, which diffusers passes over. They are ComfyUI's convention."""
+    """Applies the markers of a single-file checkpoint, which diffusers ignores. They are ComfyUI's convention."""
     import diffusers
 
     with safe_open(path, "pt") as file:
@@ -48,7 +48,7 @@ def _is_edm(scheduler: Any) -> bool:
     return type(scheduler).__name__.startswith("EDM")
 
 
-def _kind(own: Any, name: str) -> tuple[Any, dict[str, Any]]:
+def _class_and_settings(own: Any, name: str) -> tuple[Any, dict[str, Any]]:
     import diffusers
 
     if name not in SCHEDULERS:
@@ -62,20 +62,20 @@ def _kind(own: Any, name: str) -> tuple[Any, dict[str, Any]]:
 def choose_scheduler(
     own: Any, name: str | None, karras: bool, spacing: str | None = None, prediction: str | None = None
 ) -> Any:
-    """`name` or the model's own scheduler, on the model's noise schedule."""
+    """Returns the scheduler `name`, or by default the model's `own` kind, on the model's noise schedule."""
     if spacing not in (None, *SPACINGS) or prediction not in (None, *PREDICTIONS):
         raise UserError(f"spacing must be one of {', '.join(SPACINGS)}, and prediction of {', '.join(PREDICTIONS)}")
-    zero_snr = bool(own.config.get("rescale_betas_zero_snr")) and prediction != "epsilon"  # which it would divide by 0
+    # At zero terminal SNR, an epsilon prediction would be divided by 0.
+    zero_snr = bool(own.config.get("rescale_betas_zero_snr")) and prediction != "epsilon"
     if name == MULTISTEP:
         name = "dpmpp_2m" if _is_edm(own) else "unipc"
-        if not (karras or _is_edm(own)):  # as good as Karras sigmas, and --strength keeps its meaning
+        if not (karras or _is_edm(own)):  # trailing does as well as Karras sigmas, and --strength keeps its meaning
             spacing = spacing or "trailing"
-    kind, settings = _kind(own, name) if name else (type(own), {})
+    kind, settings = _class_and_settings(own, name) if name else (type(own), {})
     keys = kind._get_init_keys(kind)
+    karras_key, karras_value = ("sigma_schedule", "karras") if _is_edm(own) else ("use_karras_sigmas", True)
     asked = {
-        "sigma_schedule" if _is_edm(own) else "use_karras_sigmas": ("karras" if _is_edm(own) else True)
-        if karras
-        else None,
+        karras_key: karras_value if karras else None,
         "timestep_spacing": spacing,
         "prediction_type": PREDICTIONS.get(prediction or ""),
         "rescale_betas_zero_snr": zero_snr or None,
@@ -86,9 +86,8 @@ def choose_scheduler(
         "rescale_betas_zero_snr": "no zero terminal SNR, which this model needs",
     }
     for key, value in asked.items():
-        if value is not None and (
-            key not in keys or (key == "timestep_spacing" and "original_inference_steps" in keys)
-        ):
+        unsupported = key not in keys or (key == "timestep_spacing" and "original_inference_steps" in keys)
+        if value is not None and unsupported:
             raise UserError(f"{kind.__name__} has {lacks[key]}: use another --scheduler, such as dpmpp_2m")
     settings |= {key: value for key, value in asked.items() if value is not None}
     if "rescale_betas_zero_snr" in keys:
@@ -100,37 +99,36 @@ def choose_scheduler(
 
 
 def for_refiner(base: Any, own: Any) -> Any:
-    """The base model's steps, or the two would disagree on the noise that is handed over."""
+    """Returns a scheduler for the refiner with the base model's steps, so that both agree on the noise handed over."""
     if _is_edm(base) or base.config.get("rescale_betas_zero_snr"):
         raise UserError("this model's noise schedule is not the refiner's: leave out --refiner")
     return base.from_config(base.config, prediction_type=own.config.prediction_type)
 
 
 def sampler_name(scheduler: Any) -> str:
-    """As A1111 calls it, where it has a name there."""
+    """Returns the scheduler's name in A1111, or its class's name if it has none there."""
     kind = type(scheduler).__name__.removesuffix("Scheduler")
     sde = " SDE" * ("sde" in scheduler.config.get("algorithm_type", "") and "DPM" in kind)
     return A1111_NAMES.get(kind, kind) + sde + " Karras" * bool(scheduler.config.get("use_karras_sigmas"))
 
 
 def adds_noise(scheduler: Any) -> bool:
-    """Whether each step draws fresh noise."""
+    """Returns whether each step draws fresh noise."""
     name = type(scheduler).__name__.lower()
     name += scheduler.config.get("algorithm_type", "") if "dpm" in name else ""
     return any(word in name for word in ("ancestral", "sde", "ddpm", "lcm", "tcd"))
 
 
 def follows_a_trend(scheduler: Any, eta: float) -> bool:
-    """Whether one evaluation can be extrapolated from those before: no fresh noise, and no timestep twice."""
+    """Returns whether an evaluation can be extrapolated from earlier ones: no fresh noise, and no timestep twice."""
     return not (adds_noise(scheduler) or eta or scheduler.order > 1)
 
 
 def set_steps(scheduler: Any, steps: int, timesteps: Sequence[int] | None, sigmas: Sequence[float] | None) -> int:
-    """Sets them on the host, where the scheduler reads them without waiting for the GPU. Returns their number."""
+    """Sets the steps, and returns their number. They stay on the host, so reading them never waits for the GPU."""
     trained = scheduler.config.num_train_timesteps
-    given = {
-        name: list(values) for name, values in (("timesteps", timesteps), ("sigmas", sigmas)) if values is not None
-    }
+    custom = {"timesteps": timesteps, "sigmas": sigmas}
+    given = {name: list(values) for name, values in custom.items() if values is not None}
     if not given and not 1 <= steps < trained:
         raise UserError(f"--steps must be between 1 and {trained - 1}")
     for name, values in given.items():
@@ -148,7 +146,7 @@ def set_steps(scheduler: Any, steps: int, timesteps: Sequence[int] | None, sigma
 
 
 def part_of_schedule(scheduler: Any, steps: int, strength: float, start: float | None, end: float | None) -> Tensor:
-    """The timesteps that are run, as diffusers counts them. `start` and `end` are shares of the trained timesteps."""
+    """Returns the timesteps that run, as diffusers counts them. `start` and `end` are shares of the trained ones."""
     timesteps = scheduler.timesteps
     trained = scheduler.config.num_train_timesteps
     if not 0 <= (start or 0) < (end or 1) <= 1:
@@ -158,7 +156,7 @@ def part_of_schedule(scheduler: Any, steps: int, strength: float, start: float |
     first = (steps - int(steps * strength)) * scheduler.order
     if start:
         left = int((timesteps < round(trained - start * trained)).sum())
-        first = len(timesteps) - left - (scheduler.order == 2 and left % 2 == 0)  # not between Heun's two halves
+        first = len(timesteps) - left - (scheduler.order == 2 and left % 2 == 0)  # never split a step of Heun's
     if hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(first)
     timesteps = timesteps[first:]

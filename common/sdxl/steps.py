@@ -11,7 +11,7 @@ from torch import Tensor
 from ..sampling.guidance import classifier_free, guide
 from ..sampling.shortcuts import Shortcuts
 from ..sampling.solvers import follow_scheduler, forecast_scheduler
-from .call import CALLBACK_TENSORS, Call
+from .call import CALLBACK_TENSORS, Call, Generators
 from .controlnet import Control, Steering
 from .denoiser import BandDenoiser
 from .img2img import InitState
@@ -19,24 +19,24 @@ from .unet import guidance_embedding, text_keys_and_values
 
 
 class Interrupted(Exception):
-    """Ends a run early, with the latents as they are."""
+    """The exception that ends a run early. It carries the latents as they are."""
 
 
 @dataclass
 class SchedulerRun:
-    """Every rank steps the whole latent alike."""
+    """One denoising loop, in which every rank steps the whole latent alike."""
 
-    pipe: Any  # whose `guidance_scale` and `interrupt` a callback may change
+    pipe: Any  # the `SDXLPipeline`, whose `guidance_scale` and `interrupt` a callback may change
     call: Call
     start: InitState
     timesteps: Tensor
     condition: Sequence[Tensor]  # text, pooled text and sizes; with guidance, the negative prompt's rows come first
     steering: Sequence[Steering]
-    denoiser_for: Callable[[bool], BandDenoiser]  # for both branches, or for the prompt's alone
+    denoiser_for: Callable[[bool], BandDenoiser]  # True asks for both branches, False for the prompt's alone
     can_drop_negative: bool  # whether the ranks can take the prompt alone; if not, the negative one is run and ignored
 
     def _prepare(self, guided: bool) -> None:
-        """At the start of a phase, and after a callback has changed the text or the guidance."""
+        """Sets up the denoiser and its inputs, at a phase's start or when a callback changes the text or guidance."""
         batch = len(self.start.latents)
         condition = self.condition
         both = len(condition[0]) > batch and (guided or not self.can_drop_negative)
@@ -48,14 +48,14 @@ class SchedulerRun:
 
         copies = 1 + both
         steered = condition[1].new_ones(copies, batch, 1, dtype=torch.float32)
-        steered[:-1] = not self.call.guess_mode  # in which only the prompt is steered
+        steered[:-1] = not self.call.guess_mode  # in guess mode, the ControlNet acts on the prompt's rows only
         self._steered = denoiser.own_rows(steered.flatten(0, 1))
         text = denoiser.own_rows(condition[0])
         self._controls = [
             (text_keys_and_values(net, text), denoiser.own_rows(steering.hint.repeat(copies, 1, 1, 1)))
             for net, steering in zip(denoiser.controlnets, self.steering)
         ]
-        width = denoiser.unet.config.time_cond_proj_dim  # a distilled UNet is told the guidance
+        width = denoiser.unet.config.time_cond_proj_dim  # a distilled UNet takes the guidance as an input
         self._embedded = guidance_embedding(self.call.guidance_scale, width).to(text) if width else None
 
     def _branches(self, first: int, x: Tensor, timestep: Tensor, step: int) -> Sequence[Tensor]:
@@ -65,7 +65,7 @@ class SchedulerRun:
             Control(text_kv, hint, self._steered * steering.scales[first + step])
             for (text_kv, hint), steering in zip(self._controls, self.steering)
         ]
-        # fp32, since Karras timesteps are fractional. Filling takes no copy from the host, which would wait.
+        # The timestep is fp32, since Karras timesteps are fractional. A copy from the host would wait; a fill doesn't.
         on_device = x.new_full((), float(timestep), dtype=torch.float32)
         found = self._denoiser.predict(x, on_device, self._evaluations, self._prepared, controls, self._embedded)
         self._evaluations += 1
@@ -92,7 +92,7 @@ class SchedulerRun:
             self._prepare(self._guided and self.pipe.guidance_scale > 1)
         return x
 
-    def denoise(self, scheduler: Any, generators: Any, on_step: Callable[[], object]) -> Tensor:
+    def denoise(self, scheduler: Any, generators: Generators, on_step: Callable[[], object]) -> Tensor:
         call = self.call
         x = self.start.latents
         guidance = call.guidance_scale if len(self.condition[0]) > len(x) else 1

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import UserError
 from .embeddings import Embeddings
@@ -21,7 +21,7 @@ MAX_WINDOWS = 8
 
 
 def parse_emphasis(text: str) -> list[list[Fragment]]:
-    """The sections between BREAKs, each as texts with their weights. A bracket left open runs to the end."""
+    """Returns the sections between BREAKs, each as texts with their weights. A bracket left open runs to the end."""
     texts: list[str | None] = []  # None for a BREAK
     weights: list[float] = []
     opened: dict[str, list[int]] = {"(": [], "[": []}
@@ -57,7 +57,7 @@ def parse_emphasis(text: str) -> list[list[Fragment]]:
 class Reading(NamedTuple):
     """How a prompt is read."""
 
-    weights: bool = False  # in A1111's syntax
+    weights: bool = False  # whether weights in A1111's syntax are read
     embeddings: Embeddings | None = None
     clip_skip: int = 0  # layers left out, beyond the last, which SDXL always leaves out
 
@@ -66,7 +66,7 @@ PLAINLY = Reading()
 
 
 class _Encoder(NamedTuple):
-    key: str  # as in an embedding's file
+    key: str  # the encoder's key in an embedding's file
     tokenizer: Any
     model: Any
 
@@ -74,7 +74,7 @@ class _Encoder(NamedTuple):
 class _Token(NamedTuple):
     id: int
     weight: float = 1.0
-    vector: Tensor | None = None  # in place of the vocabulary's
+    vector: Tensor | None = None  # an embedding's vector, which replaces the vocabulary's
 
 
 def _encoders(pipe: Any) -> list[_Encoder]:
@@ -106,19 +106,19 @@ def _windows(encoder: _Encoder, text: str, reading: Reading) -> list[list[_Token
 
 
 def count_windows(pipe: Any, *texts: str | None, reading: Reading = PLAINLY) -> int:
-    """How many windows of 77 tokens the longest of `texts` needs."""
+    """Returns how many windows of 77 tokens the longest of `texts` needs."""
     return max(len(_windows(encoder, text or "", reading)) for encoder in _encoders(pipe) for text in texts)
 
 
-def _run(encoder: _Encoder, windows: list[list[_Token]], clip_skip: int) -> tuple[Tensor, Any]:
-    """-> features (windows * 77, D), and the model's whole output."""
+def _encode_windows(encoder: _Encoder, windows: list[list[_Token]], clip_skip: int) -> tuple[Tensor, Any]:
+    """Encodes the windows, and returns their features (windows * 77, D) and the model's whole output."""
     tokenizer, model = encoder.tokenizer, encoder.model
     if not 0 <= clip_skip < model.config.num_hidden_layers:
         raise UserError(f"--clip-skip must be between 0 and {model.config.num_hidden_layers - 1}, not {clip_skip}")
     start, end, padding = (_Token(getattr(tokenizer, f"{name}_token_id")) for name in ("bos", "eos", "pad"))
     rows = [[start, *window, end] + [padding] * (tokenizer.model_max_length - 2 - len(window)) for window in windows]
 
-    def put_vectors(module: Any, inputs: Any, vectors: Tensor) -> None:
+    def put_vectors(module: nn.Module, inputs: object, vectors: Tensor) -> None:
         for place, token in enumerate(token for row in rows for token in row):
             if token.vector is not None:
                 vectors.view(-1, vectors.shape[-1])[place] = token.vector.to(vectors)
@@ -131,7 +131,7 @@ def _run(encoder: _Encoder, windows: list[list[_Token]], clip_skip: int) -> tupl
         weights = torch.tensor([[token.weight for token in row] for row in rows], device=model.device)
         plain = features.float()
         weighted = plain * weights[..., None]
-        # A1111 gives each window its mean back.
+        # As in A1111, each window is rescaled to the mean that it had before weighting.
         features = (weighted * plain.mean((1, 2), keepdim=True) / weighted.mean((1, 2), keepdim=True)).to(features)
     return features.flatten(0, 1), output
 
@@ -139,14 +139,15 @@ def _run(encoder: _Encoder, windows: list[list[_Token]], clip_skip: int) -> tupl
 def encode_prompt(
     pipe: Any, text: str | None, windows: int, reading: Reading = PLAINLY, text_2: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """-> features (1, windows * 77, D) and the first window's pooled feature (1, P). None: no negative prompt.
+    """Returns the features (1, windows * 77, D) and the first window's pooled feature (1, P).
 
+    text: the prompt, or None for an absent negative prompt.
     text_2: what the second encoder reads in place of `text`.
     """
     features = []
     for encoder, own in zip(_encoders(pipe), (text, text_2 or text)):
         filled = (_windows(encoder, own or "", reading) + [[]] * windows)[:windows]
-        found, output = _run(encoder, filled, reading.clip_skip)
+        found, output = _encode_windows(encoder, filled, reading.clip_skip)
         features.append(found)
     pair = torch.cat(features, dim=-1)[None], output.text_embeds[:1]
     if text is None and text_2 is None and pipe.config.force_zeros_for_empty_prompt:
@@ -155,7 +156,7 @@ def encode_prompt(
 
 
 def unread_syntax(texts: Iterable[str | None], weights: bool) -> dict[str, str]:
-    """What another tool would have read as an instruction: a warning for each kind."""
+    """Returns a warning for each kind of prompt syntax that another tool would obey, and that we do not."""
     distinct = [text for text in dict.fromkeys(texts) if text]
     checks = {r"<(lora|lyco):": "names a LoRA, which is read as plain text: load it with --lora"}
     if weights:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from .layers import Layers
 
-# What this forward pass assumes of a UNet's config.
+# This forward pass assumes these values in a UNet's config.
 SUPPORTED = {
     "addition_embed_type": "text_time",
     "act_fn": "silu",
@@ -38,7 +38,7 @@ def transformer_blocks(unet: nn.Module) -> list[Any]:
 
 
 def tune(unet: Any) -> None:
-    """Channels-last weights, and one matrix for q, k and v. The three become views of it, so nothing is held twice."""
+    """Makes the weights channels-last, and fuses q, k and v into one matrix, of which the three become views."""
     unet.to(memory_format=torch.channels_last)
     for block in transformer_blocks(unet):
         attention = block.attn1
@@ -57,14 +57,14 @@ def convert(unet: Any, dtype: torch.dtype) -> None:
 
 
 def guidance_embedding(scale: float, width: int) -> Tensor:
-    """(1, width): how a UNet that was distilled with guidance (LCM, arXiv 2310.04378) is told its scale."""
+    """Returns the (1, width) embedding of the scale, for a UNet distilled with guidance (LCM, arXiv 2310.04378)."""
     rates = torch.exp(torch.arange(width // 2) * (-math.log(10000) / (width // 2 - 1)))
     angles = 1000 * (scale - 1) * rates
     return F.pad(torch.cat([angles.sin(), angles.cos()]), (0, width % 2))[None]
 
 
 def text_keys_and_values(unet: nn.Module, text: Tensor) -> Tensor:
-    """(B, L, D) -> those of all cross-attention layers, side by side. They are the same at every step."""
+    """Projects text (B, L, D) to all cross-attention layers' keys and values, side by side. They serve every step."""
     parts = [to(text) for block in transformer_blocks(unet) for to in (block.attn2.to_k, block.attn2.to_v)]
     return torch.cat(parts, -1) if parts else text[..., :0]  # a small ControlNet has no attention
 
@@ -73,12 +73,12 @@ class Context(NamedTuple):
     """What every stage of one step is given."""
 
     time: Tensor  # (B, D)
-    text_kv: dict[Any, Tensor]  # of each transformer block
+    text_kv: dict[nn.Module, Tensor]  # the text's keys and values for each transformer block
 
 
 class _Stage(NamedTuple):
     resnet: Any
-    transformer: Any  # or None
+    transformer: Any  # None in a stage without attention
 
 
 def _stages(block: Any) -> list[_Stage]:
@@ -115,7 +115,10 @@ class UNet:
         return Context(time, dict(zip(self._blocks, text_kv.split(widths, dim=-1))))
 
     def down(self, x: Tensor, context: Context) -> tuple[Tensor, list[Tensor]]:
-        """The output of `conv_in` -> that of the middle block, and the skips after `x`, from the outermost on."""
+        """Runs from `conv_in`'s output through the middle block. Returns its output and the skips, outermost first.
+
+        `x` itself is not among the skips.
+        """
         skips = []
         for block in self.unet.down_blocks:
             for stage in _stages(block):
@@ -130,9 +133,9 @@ class UNet:
         return x, skips
 
     def up(self, x: Tensor, skips: list[Tensor], context: Context) -> Tensor:
-        """What `down` gives -> the deep features, which `head` takes. It empties `skips`, to free them as it goes."""
+        """Turns what `down` gives into the deep features for `head`. It empties `skips`, to free them as it goes."""
         for block in self.unet.up_blocks:
-            for stage in _stages(block)[: len(skips)]:  # the last of all is the head's
+            for stage in _stages(block)[: len(skips)]:  # the very last stage is left to `head`
                 x = self._run(stage, torch.cat([x, skips.pop()], dim=1), context)
             for double in block.upsamplers or ():
                 # Doubling and cropping equals diffusers' resize to an odd size, with no branch on the size.
@@ -143,7 +146,7 @@ class UNet:
         return x
 
     def head(self, deep: Tensor, outer: Tensor, context: Context) -> Tensor:
-        """The deep features and the output of `conv_in` -> the prediction."""
+        """Returns the prediction, from the deep features and the output of `conv_in`."""
         x = self._run(_stages(self.unet.up_blocks[-1])[-1], torch.cat([deep, outer], dim=1), context)
         return self.layers.norm(self.unet.conv_norm_out, x, self.unet.conv_out)
 
@@ -151,8 +154,9 @@ class UNet:
         self, sample: Tensor, timestep: Tensor, text_kv: Tensor, pooled: Tensor, time_ids: Tensor,
         *, stale: bool = False, shallow: bool = False, controls: Sequence[Any] = (), guidance: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        """sample (B, 4 or 9, H, W) is the whole latent; timestep (B,) and time_ids (B, 6) are fp32.
+        """Predicts the noise in this rank's band.
 
+        sample (B, 4 or 9, H, W) is the whole latent. timestep (B,) and time_ids (B, 6) are fp32.
         shallow: only the outermost layers run, on the deep features of the last full step (DeepCache).
         controls: what each ControlNet is given. guidance: a distilled UNet's `guidance_embedding`.
         """
