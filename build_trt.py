@@ -88,7 +88,7 @@ from common.runtime.devices import DTYPES, dtype_name, pick_device, pick_dtype
 from common.runtime.hashes import hash_files
 from common.sdxl.conditions import size_count
 from common.sdxl.load import load_sdxl
-from common.trt.build import Builder, Reference, verify
+from common.trt.build import Builder, Reference, Runner, verify
 from common.trt.engine import (
     FORMAT_VERSION,
     TYPES,
@@ -103,21 +103,21 @@ from common.trt.manifest import SUMMARY_FILE, Component, read_manifest, summaris
 
 
 def check_flags(flags: Flags) -> None:
-    """A flag that does not apply would be ignored, and the engine not be what was asked for."""
-    ours = flags.dit or flags.sdxl
-    applies: dict[str, object] = dict.fromkeys((*RANGES, "export_only", "config", "vae"), ours)
+    """Refuses a flag that does not apply: it would be ignored, and the engine would not be what was asked for."""
+    is_model = flags.dit or flags.sdxl
+    applies: dict[str, object] = dict.fromkeys((*RANGES, "export_only", "config", "vae"), is_model)
     applies |= dict.fromkeys(("frames", "vae_config", "references"), flags.dit)
-    applies |= {"unet": flags.sdxl, "lora": ours, "linfusion": flags.sdxl, "shape": flags.onnx, "axis": flags.onnx}
-    if idle := [name for name, fits in applies.items() if getattr(flags, name) and not fits]:
-        raise UserError(f"--{idle[0].replace('_', '-')} does not apply to this kind of source (see --help)")
-    if flags.dtype != "auto" and not ours:
+    applies |= {"unet": flags.sdxl, "lora": is_model, "linfusion": flags.sdxl, "shape": flags.onnx, "axis": flags.onnx}
+    if ignored := [name for name, fits in applies.items() if getattr(flags, name) and not fits]:
+        raise UserError(f"--{ignored[0].replace('_', '-')} does not apply to this kind of source (see --help)")
+    if flags.dtype != "auto" and not is_model:
         raise UserError("--dtype does not apply: an engine has the precision of its ONNX file")
 
 
 def build_engine(
     flags: Flags, builder: Builder, onnx: Path, plan: Path, record: dict[str, Any], reference: Reference
 ) -> bool:
-    """Returns False if it was up to date."""
+    """Builds and verifies the engine unless it is up to date. Returns whether it was built."""
     record = {"format_version": FORMAT_VERSION} | record | builder.settings
     decisive = {key: value for key, value in record.items() if key not in ("onnx_check", "outputs")}
     needed = stale(plan, decisive, flags.force)
@@ -129,7 +129,7 @@ def build_engine(
             record |= {"seconds": round(time.perf_counter() - began, 2), "bytes": draft.stat().st_size}
             record |= builder.platform | {"engine_hash": hash_files([draft])}
             record["engine_check"] = verify(draft, record, reference, flags.device)
-            write_json(record_path(plan), record)  # first: an engine without a record would pass for another tool's
+            write_json(record_path(plan), record)  # the record goes first, or the engine would look like another tool's
         log(f"{plan}: {record['bytes'] / 1e6:.1f} MB for {', '.join(record['targets'])}, in {record['seconds']} s")
     else:
         record = read_record(plan) or {}
@@ -146,7 +146,7 @@ def build_component(flags: Flags, builder: Builder, component: Component) -> boo
     interface = describe_interface(graph, resolve(graph, component.shapes, component.axes))
     record: dict[str, Any] = {"source_hash": hash_files(graph.files)} | interface
 
-    def reference() -> tuple[list[Tensor], Any, str]:
+    def reference() -> tuple[list[Tensor], Runner, str]:
         # Zero is the one integer that is a valid index into anything.
         kinds = [(entry["opt"], TYPES[entry["type"]]) for entry in record["inputs"].values()]
         inputs = [
@@ -159,7 +159,7 @@ def build_component(flags: Flags, builder: Builder, component: Component) -> boo
 
 
 def build_manifest(flags: Flags, builder: Builder) -> None:
-    """The summary is the last line of the standard output, whether or not the run fails."""
+    """Builds each component. The summary is the last line of the standard output, whether or not the run fails."""
     components = read_manifest(flags.manifest, flags.root, flags.component)
     outcomes, errors = {}, {}
     for component in components:
@@ -185,10 +185,11 @@ def build_manifest(flags: Flags, builder: Builder) -> None:
 
 
 def build_model(flags: Flags, builder: Builder | None, name: str, export: Export, record: dict[str, Any]) -> None:
+    """Exports a model to ONNX and, given a builder, builds its engine. Either step is skipped if it is up to date."""
     onnx = onnx_path(Path(flags.out), name)
     plan = Path(flags.out) / f"{name}.plan"
 
-    def reference() -> tuple[list[Tensor], Any, str]:
+    def reference() -> tuple[list[Tensor], Runner, str]:
         export.model.to(flags.device)
         return export.example(export.units("opt")), lambda inputs: [export.run(*inputs)], "PyTorch"
 
@@ -205,6 +206,7 @@ def build_model(flags: Flags, builder: Builder | None, name: str, export: Export
 def choose_ranges(
     flags: Flags, height: int, width: int, multiples: dict[str, int], **defaults: Span
 ) -> dict[str, Span]:
+    """Returns each axis's range from its flag or its default. Sides default to 0.5 to 1.5 times the model's own."""
     for name, size in (("height", height), ("width", width)):
         unit = multiples[name]
         defaults[name] = Span(*(max(round(size * scale / unit), 1) * unit for scale in (0.5, 1, 1.5)))
@@ -220,7 +222,7 @@ def build_dit(flags: Flags, builder: Builder | None, dtype: str) -> None:
         raise UserError(f"'{flags.dit}' does not record its VAE, which turns pixels into latent sizes: give --vae")
     frames, height, width = spec.shape
     multiples = {name: spec.spatial * p for name, p in zip(("height", "width"), config.patch_size[1:])}
-    lengths = Span(1 if config.patch_size[0] == 1 else frames, frames, frames)
+    frame_range = Span(1 if config.patch_size[0] == 1 else frames, frames, frames)
     usual = min(USUAL_PROMPT_TOKENS, spec.t5_len) if spec.text_family else spec.t5_len
     text_len = Span(1, usual, spec.t5_len)
     if flags.references:
@@ -229,7 +231,7 @@ def build_dit(flags: Flags, builder: Builder | None, dtype: str) -> None:
         family.check_references(spec, flags.references.max)
         most = family.max_edit_tokens
         text_len = Span(1, min(usual + flags.references.opt * USUAL_PICTURE_TOKENS, most), most)
-    ranges = choose_ranges(flags, height, width, multiples, batch=Span(1, 8, 8), frames=lengths, text_len=text_len)
+    ranges = choose_ranges(flags, height, width, multiples, batch=Span(1, 8, 8), frames=frame_range, text_len=text_len)
     ranges |= {"references": flags.references} if flags.references else {}
     dit = cast(DiT, model.load_transformer(torch.device("cpu"), DTYPES[dtype]))
     export = dit_export(dit, ranges, spec.spatial, spec.temporal, family.max_reference_pixels)
@@ -255,7 +257,7 @@ def build_sdxl(flags: Flags, builder: Builder | None, dtype: str) -> None:
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     flags = make_parser().parse(argv)
-    if flags.manifest:  # before anything can fail: a wrapper must never read an earlier run's
+    if flags.manifest:  # remove the old summary before anything can fail, so that a wrapper never reads it
         check_own_json(Path(flags.out, SUMMARY_FILE), "built")
         Path(flags.out, SUMMARY_FILE).unlink(missing_ok=True)
     device = pick_device(flags.device)

@@ -84,10 +84,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         warn("--device is not applied: an export needs no GPU")
     with new_folder(out) as draft:
         ranks.announce(torch.device("cpu"), precision)
-        model = check_model(flags, DTYPES[precision])
-        write_transformer(draft / TRANSFORMER, model)
-        write_parts(draft, model)
-        write_card(draft, out.name, model)
+        exported = check_model(flags, DTYPES[precision])
+        write_transformer(draft / TRANSFORMER, exported)
+        write_parts(draft, exported)
+        write_card(draft, out.name, exported)
     log(f"the model is in {out}, in {precision}: its README.md shows how to load it")
 
 

@@ -132,7 +132,7 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, ModelSpec | None]:
 def check_other_vae(flags: Flags, model: ModelSpec, vae: VAE) -> None:
     """Compares --vae with the VAE of --model. Training would find a difference only after the whole pass."""
     if flags.vae == model.vae and model.vae_digest not in (None, vae.digest):
-        model.load_vae()  # which says that it has been replaced
+        model.load_vae()  # this reports that the VAE has been replaced
     if flags.vae == model.vae or hub.is_gone(str(model.vae)) or model.vae_digest == vae.digest:
         return
     own = model.load_vae()
@@ -154,7 +154,7 @@ def make_decoder(flags: Flags, vae: VAE, rules: CaptionRules) -> SampleDecoder:
 
 
 def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
-    """All that decides the arrays. Later stages read the models' names from here."""
+    """Returns all the settings that decide the arrays. Later stages read the models' names from them."""
     settings = flags.pick("size buckets min_size background exact_decode frames fps pad_clips")
     settings |= flags.pick("caption_field t5_len clip_len template")
     settings |= {name: cli.model_name(given) for name, given in flags.pick("vae vae_config t5 clip dino").items()}
@@ -194,21 +194,21 @@ def caption_rules(flags: Flags) -> CaptionRules:
 
 
 def caption_flags(flags: Flags) -> dict[str, Any]:
-    """Those that were given. What a table holds is in its sources' fingerprints."""
+    """Returns the caption flags that were given. A table's content is covered by the sources' fingerprints."""
     given = flags.pick("caption caption_field encoding repeats image_column reference_field")
     given["captions"] = flags.captions and "TABLE"
     return {name: value for name, value in given.items() if value is not None}
 
 
 def log_rate(encoder: LatentEncoder, seconds: float) -> None:
-    """All ranks call it."""
+    """Logs the samples and throughput of the whole job. All ranks call it."""
     encoded, kept = map(sum, zip(*ranks.gather((encoder.encoded, encoder.kept))))
     again = f", and kept the latents of {kept:,}" if kept else ""
     log(f"encoded {encoded:,} samples in {seconds:,.1f} s, {encoded / seconds:,.1f} a second{again}")
 
 
 def choose_sources(flags: Flags, rules: CaptionRules) -> tuple[list[SourceShard], range]:
-    """All the source shards, and the numbers of this job's."""
+    """Returns all the source shards, and the numbers of those that this job makes."""
     chosen = slice(flags.start, flags.end)
     is_part = flags.start > 0 or flags.end is not None
     sources = find_sources(flags.src, Path(flags.out), flags.shard_size, rules, chosen if is_part else None)
@@ -242,27 +242,26 @@ def main(argv: Sequence[str] | None = None) -> None:
         if model:
             check_other_vae(flags, model, encoder.vae)
         decoder = make_decoder(flags, encoder.vae, rules)
-        cache = ShardFolder(
-            Path(flags.out), describe(flags, encoder.vae), len(sources), flags.verify, caption_flags(flags)
-        )
-        pending = ranks.on_rank_zero(lambda: cache.pending(sources, wanted, encoder.vae.channels))
-        cache.beside_plain = ranks.on_rank_zero(lambda: cache.beside_plain)
+        settings = describe(flags, encoder.vae)
+        folder = ShardFolder(Path(flags.out), settings, len(sources), flags.verify, caption_flags(flags))
+        pending = ranks.on_rank_zero(lambda: folder.pending(sources, wanted, encoder.vae.channels))
+        folder.beside_plain = ranks.on_rank_zero(lambda: folder.beside_plain)
         if len(pending) < len(wanted):
             log(f"{len(wanted) - len(pending)} are done already")
 
         def claim(index: int) -> bool:
-            return claims.take(index, lambda index: cache.is_needed(index, sources[index]))
+            return claims.take(index, lambda index: folder.is_needed(index, sources[index]))
 
         began = time.perf_counter()
         mine = pending[world.rank :: world.size]
         while mine:
             batches = read_batches(flags, {i: sources[i] for i in mine}, decoder, world.device, workers, claim)
             with memory_advice({f"try --batch {encoder.batch // 2} or less": encoder.batch > 1, "lower --size": True}):
-                encode_all(prefetch(batches, 1), encoder, cache, len(mine), claims.release)
+                encode_all(prefetch(batches, 1), encoder, folder, len(mine), claims.release)
             mine = claims.wait_for_others()
         ranks.barrier()
         seconds = time.perf_counter() - began
-        ranks.on_rank_zero(lambda: cache.summarise(wanted, len(sources), rules.table))
+        ranks.on_rank_zero(lambda: folder.summarise(wanted, len(sources), rules.table))
         log_rate(encoder, seconds)
 
 

@@ -23,7 +23,7 @@ from .shards import SHARDS, Array, Shard
 
 Piece = tuple[list[int], dict[str, np.ndarray]]  # places in a batch, and their rows
 
-# What a shard with only the four arrays is taken for.
+# The settings that are assumed for a bare shard, which has arrays but no metadata.
 BARE = ModelSpec(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
 LATENTS = ("vae", "vae_config", "vae_digest", "channels", "spatial", "temporal", "patch")
 TEXT = ("t5", "t5_len", "template", "clip", "clip_len")
@@ -31,19 +31,24 @@ STORED_NAMES = dict(zip(BARE.stored(), vars(BARE)))  # a key in a shard's settin
 
 
 class DataSet(NamedTuple):
+    """One argument of --data, before its shards are opened."""
+
     name: str
     folders: list[Path]  # those that hold shards: itself, or the ones below it
     weight: float | None  # None if it was given none
 
 
-def _folders(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+def _shard_folders(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+    """Returns `folder` if it holds shards, and otherwise the folders below it that do."""
     if not folder.is_dir() or folder.resolve() in above:
         return []
     if any(folder.glob(SHARDS)):
         if hidden := next(folder.glob(f"[!.]*/{SHARDS}"), None):
             warn(f"{hidden.parent} is not used, since {folder} has shards of its own: name it in --data to have it")
         return [folder]
-    return [found for inner in sorted(folder.glob("[!.]*")) for found in _folders(inner, above | {folder.resolve()})]
+    return [
+        found for inner in sorted(folder.glob("[!.]*")) for found in _shard_folders(inner, above | {folder.resolve()})
+    ]
 
 
 def _read_set(given: Path) -> DataSet:
@@ -57,7 +62,7 @@ def _read_set(given: Path) -> DataSet:
         if not 0 < weight < math.inf:
             raise UserError(f"--data {given}: a weight is a number above 0, as in {name}:3")
         given = Path(name)
-    folders = _folders(given)
+    folders = _shard_folders(given)
     if not given.exists():
         raise UserError(f"--data {given} is not a folder: it does not exist")
     if not folders:
@@ -66,7 +71,7 @@ def _read_set(given: Path) -> DataSet:
 
 
 def read_sets(given: Sequence[Path]) -> list[DataSet]:
-    """Each is DIR or DIR:WEIGHT."""
+    """Parses the arguments of --data, each DIR or DIR:WEIGHT, and refuses a folder that is given twice."""
     sets = [_read_set(Path(each)) for each in given]
     if len(sets) == 1 and sets[0].weight:
         warn(f"the weight of {sets[0].name} is not applied: there is no other set to weigh it against")
@@ -89,7 +94,7 @@ def _settings(recorded: dict[str, Any], arrays: dict[str, Array]) -> ModelSpec:
 
 
 def _folder_settings(shards: Sequence[Shard]) -> ModelSpec:
-    """Shards without a record take that of the ones with which prep continued them."""
+    """Returns the settings that a folder's shards must share. Bare shards take those of shards prep added to them."""
     continued: dict[str, Any] = next((shard.meta["settings"] for shard in shards if shard.meta.get("beside_plain")), {})
     first = None
     for shard in shards:
@@ -104,7 +109,10 @@ def _folder_settings(shards: Sequence[Shard]) -> ModelSpec:
 
 
 def _joint_settings(folders: dict[Path, ModelSpec], captioned: bool) -> ModelSpec:
-    """The first folder's. Captions are tokenised anew, so only token ids without them must agree."""
+    """Returns the first folder's settings, and refuses folders that conflict with them.
+
+    Captions are tokenised anew, so the text settings must agree only if some shards have just token ids.
+    """
     (first_folder, first), *others = folders.items()
     needed = LATENTS if captioned else LATENTS + TEXT
     for folder, settings in others:
@@ -121,7 +129,7 @@ def _joint_settings(folders: dict[Path, ModelSpec], captioned: bool) -> ModelSpe
 
 
 def _usual_rate(shards: Sequence[Shard]) -> float | None:
-    """The frames a second of most clips."""
+    """Returns the frame rate that most clips have."""
     rates = collections.Counter[float]()
     for shard in shards:
         rate = shard.meta.get("settings", {}).get("fps") or shard.meta.get("rate")
@@ -130,7 +138,7 @@ def _usual_rate(shards: Sequence[Shard]) -> float | None:
     return rates.most_common(1)[0][0] if rates else None
 
 
-def _count(shards: Sequence[Shard]) -> int:
+def _count_samples(shards: Sequence[Shard]) -> int:
     return sum(arrays["latents"].shape[0] for shard in shards for arrays in shard.groups.values())
 
 
@@ -140,14 +148,14 @@ class Part(NamedTuple):
     name: str
     weight: float | None
     samples: range
-    folders: dict[Path, int]  # and their samples
+    folders: dict[Path, int]  # folder -> its number of samples
 
 
 class Dataset:
     """The shards of one or more sets. Samples are numbered in file order; a bucket holds those of one latent shape."""
 
     def __init__(self, folder: Path | Sequence[DataSet], shards: Sequence[Shard] | None = None) -> None:
-        """`shards` are those of all the folders, if they are open already."""
+        """Opens the shards of all the folders, unless they are given as `shards`."""
         sets = read_sets([folder]) if isinstance(folder, Path | str) else folder
         by_folder: dict[Path, list[Shard]] = {inner: [] for each in sets for inner in each.folders}
         for shard in shards or [Shard(path) for inner in by_folder for path in list_shards(inner)]:
@@ -159,7 +167,7 @@ class Dataset:
 
         self.parts: list[Part] = []
         for name, folders, weight in sets:
-            counts = {inner: _count(by_folder[inner]) for inner in folders}
+            counts = {inner: _count_samples(by_folder[inner]) for inner in folders}
             start = self.parts[-1].samples.stop if self.parts else 0
             self.parts.append(Part(name, weight, range(start, start + sum(counts.values())), counts))
             if not self.parts[-1].samples:
@@ -176,7 +184,7 @@ class Dataset:
         self.buckets = self._find_buckets()
         self._repeats = self._read_repeats()
         self.fingerprint = self._fingerprint()
-        # The token ids in that one end at prep's --t5-len, and training may read on.
+        # `fingerprint` covers token ids only up to prep's --t5-len, and training may read more of a caption.
         texts = [each[name].crc for each in arrays for name in ("captions", "caption_spans") if name in each]
         self.captions_fingerprint = hashlib.sha256(repr(texts).encode()).hexdigest()[:12]
 
@@ -205,14 +213,14 @@ class Dataset:
         return f"{len(self)} samples, {digest.hexdigest()[:12]}" + (f", mixed {weights}" if self.weighted else "")
 
     def repeated(self, ids: np.ndarray) -> np.ndarray:
-        """Each as often as its shard asks."""
+        """Repeats each id as often as its shard asks."""
         return ids if self._repeats is None else ids.repeat(self._repeats[ids])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _pieces(self, ids: np.ndarray, names: Sequence[str]) -> Iterator[Piece]:
-        """The rows of `ids`, which threads wait for side by side."""
+    def _read_pieces(self, ids: np.ndarray, names: Sequence[str]) -> Iterator[Piece]:
+        """Reads the rows of `ids` on several threads, and returns them in pieces, each with its places in the batch."""
         ids = ids % len(self)  # a sample's copies in one batch have ids of their own
         order = np.argsort(ids, kind="stable")  # neighbours in a file are read at once
         groups = np.searchsorted(self._starts, ids[order], side="right") - 1
@@ -231,7 +239,7 @@ class Dataset:
 
     def _read(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
         out = {"captions": np.empty(len(ids), object)} if "captions" in names else {}
-        for places, arrays in self._pieces(ids, names):
+        for places, arrays in self._read_pieces(ids, names):
             for name, rows in arrays.items():
                 rows = rows[:, :, None] if name.endswith("latents") and rows.ndim == 4 else rows
                 if name not in out:
@@ -243,11 +251,11 @@ class Dataset:
         return self._read(ids, ["captions"])["captions"].tolist()
 
     def read(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Tensor]:
-        """The named arrays of samples from one bucket. Latents are (B, C, T, H, W)."""
+        """Returns the named arrays of samples from one bucket. Latents are (B, C, T, H, W)."""
         return {name: torch.from_numpy(array) for name, array in self._read(ids, names).items()}
 
     def read_with_captions(self, ids: np.ndarray, names: Sequence[str]) -> tuple[dict[str, Tensor], list[str]]:
-        """`read` and `captions`, in one visit to each file."""
+        """Returns the results of `read` and `captions`, in one visit to each file."""
         arrays = self._read(ids, [*names, "captions"])
         captions = arrays.pop("captions").tolist()
         return {name: torch.from_numpy(array) for name, array in arrays.items()}, captions

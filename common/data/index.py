@@ -1,6 +1,6 @@
-"""Opening a folder's shards for a run, and refusing one that is incomplete or was misread.
+"""Opening a folder's shards for a run, and refusing a folder that is incomplete or has misread captions.
 
-The ranks share the reading of the headers, and keep an index from which a restart reads one file.
+The ranks share the reading of the headers, and cache them in an index, so that a restart reads one file.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ from .shards import (
     report_path,
 )
 
-GARBLED = re.compile("[\x80-\xff]{3}")  # as Cyrillic or Chinese is, if it is read as cp1252
+GARBLED = re.compile("[\x80-\xff]{3}")  # what Cyrillic or Chinese text looks like when read as cp1252
 
 HEADERS = "headers-3.json.gz"  # only a cache: another layout takes another name
 Contents = dict[str, Any]
@@ -56,12 +56,12 @@ def why_misread(path: Path, meta: dict[str, Any]) -> str | None:
         return "took a contact sheet for a picture"
     if any("quote" in str(skip[2:]) for skip in report.get("skipped", ())):
         return "has captions from a table whose quotes were misread"
-    if report and report.get("reading") is None:  # the first releases noted none of that
+    if report and report.get("reading") is None:  # reports of the first releases have none of the notes above
         if meta["settings"].get("frames", 1) > 1:
             return "has clips, which it read differently"
         if meta["settings"].get("caption_field"):
             return "may have captions from text files in place of --caption-field"
-    if report.get("reading") is None or "captions" in report["reading"]:  # nor did any release note it of --captions
+    if report.get("reading") is None or "captions" in report["reading"]:  # no release noted them for --captions
         captions = itertools.chain.from_iterable(read_texts(path, "captions").values())
         return "has captions that look garbled" if any(map(GARBLED.search, captions)) else None
     return None
@@ -78,25 +78,25 @@ def _checksums_path(index: Path, contents: Contents) -> Path:
     return index / f"{hash_tensors({}, list(contents['arrays'].items()))[:24]}.checksums"
 
 
-def _survey(folder: Path, index: Path) -> dict[str, Contents | None]:
-    """Each shard's headers, or None if they have to be read."""
+def _cached_headers(folder: Path, index: Path) -> dict[str, Contents | None]:
+    """Returns each shard's headers from the index, or None where they have to be read again."""
     paths = list_shards(folder)
     try:
         known = json.loads(gzip.decompress((index / HEADERS).read_bytes()))
     except (OSError, EOFError, ValueError, zlib.error):
         known = {}
 
-    def still_true(path: Path) -> Contents | None:
+    def if_unchanged(path: Path) -> Contents | None:
         contents = known.get(path.name)
         if not contents or contents["stamp"] != stamp(path):
             return None
         return contents if not contents["scanned"] or _checksums_path(index, contents).exists() else None
 
-    return {path.name: contents for path, contents in zip(paths, readers().map(still_true, paths))}
+    return {path.name: contents for path, contents in zip(paths, readers().map(if_unchanged, paths))}
 
 
 def _read_headers(paths: Sequence[Path], index: Path) -> dict[str, Contents]:
-    """A shard without checksums for its rows is read whole, this once, and gets them."""
+    """Reads the shards' headers. A shard without row checksums is read whole, once, to write them to the index."""
     found = dict(zip((path.name for path in paths), readers().map(read_contents, paths)))
     unscanned = []
     for path in paths:
@@ -121,20 +121,20 @@ def _read_headers(paths: Sequence[Path], index: Path) -> dict[str, Contents]:
     return found
 
 
-def _write(index: Path, known: dict[str, Any]) -> None:
+def _write_index(index: Path, known: dict[str, Any]) -> None:
     with atomic(index / HEADERS) as draft:
         draft.write_bytes(gzip.compress(json.dumps(known).encode(), compresslevel=3))
 
 
 def _as_ranges(numbers: Sequence[int]) -> str:
-    """[1, 2, 3, 7] -> '1-3, 7'."""
+    """Formats sorted numbers as ranges: [1, 2, 3, 7] -> '1-3, 7'."""
     present = set(numbers)
     starts = [n for n in numbers if n - 1 not in present]
     ends = [n for n in numbers if n + 1 not in present]
     return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends))
 
 
-def _check_whole(folder: Path, known: dict[str, Any]) -> None:
+def _check_complete(folder: Path, known: dict[str, Any]) -> None:
     """Refuses a folder with shards that are missing or misread."""
     cure = "run its prep_latents.py command again, or pass --data-as-is if that is meant"
     for name, contents in known.items():
@@ -152,7 +152,7 @@ def _check_whole(folder: Path, known: dict[str, Any]) -> None:
     for report in folder.glob("reports/shard_*.json") if missing else ():
         with contextlib.suppress(ValueError, OSError):
             number = int(report.stem[6:])
-            if number in missing and read_json(report).get("samples") == 0:  # it had nothing usable
+            if number in missing and read_json(report).get("samples") == 0:  # its source had no usable sample
                 missing.remove(number)
     if missing:
         numbered = _as_ranges(sorted(missing))
@@ -160,16 +160,19 @@ def _check_whole(folder: Path, known: dict[str, Any]) -> None:
 
 
 def open_shards(folder: Path, index: Path, beside: int = 0, as_is: bool = False) -> list[Shard]:
-    """All shards of `folder`, each with checksums. All ranks call it. beside: the shards that are open already."""
+    """Opens all shards of `folder`, each with checksums. All ranks call it.
+
+    beside: how many shards are open already. as_is: accept missing or misread shards.
+    """
     rank, size = ranks.position()
-    known: dict[str, Any] = ranks.on_rank_zero(lambda: _survey(folder, index))
+    known: dict[str, Any] = ranks.on_rank_zero(lambda: _cached_headers(folder, index))
     unread = [folder / name for name, contents in known.items() if contents is None]
     if unread:
         for part in ranks.gather(ranks.all_or_raise(lambda: _read_headers(unread[rank::size], index))):
             known |= part
-        ranks.on_rank_zero(lambda: _write(index, known))
+        ranks.on_rank_zero(lambda: _write_index(index, known))
     if not as_is:
-        ranks.on_rank_zero(lambda: _check_whole(folder, known))
+        ranks.on_rank_zero(lambda: _check_complete(folder, known))
     allow_open_files(2 * (len(known) + beside) + 256)  # a shard, and perhaps its checksums
     shards = []
     for name, contents in known.items():

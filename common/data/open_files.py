@@ -3,21 +3,21 @@
 import functools
 import os
 import resource
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 READERS = 128  # threads
 
 
 def stamp(path: Path | str) -> list[int]:
-    """What changes when a file does: its size, and the times of its content and of its inode."""
+    """Returns what changes when a file does: its size, mtime and ctime."""
     found = os.stat(path)
     return [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(READERS)
 
 
@@ -26,7 +26,7 @@ def readers() -> ThreadPoolExecutor:
 
 
 def allow_open_files(count: int) -> None:
-    """Raises `ulimit -n`, as far as it may go, so that so many can be kept."""
+    """Raises `ulimit -n`, as far as the hard limit allows, so that `count` files can be kept open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * count if hard == resource.RLIM_INFINITY else min(2 * count, hard)
     if 0 <= soft < wanted:
@@ -34,19 +34,19 @@ def allow_open_files(count: int) -> None:
 
 
 class OpenFile:
-    """Closed when the last thread has let go of it."""
+    """A file descriptor that is closed when the last thread has let go of it."""
 
     number = -1
 
     def __init__(self, path: Path) -> None:
         self.number = os.open(path, os.O_RDONLY)
 
-    def __del__(self, close: Any = os.close) -> None:  # `os` may be gone when the program ends
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone when the program ends
         if self.number >= 0:
             close(self.number)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Fewer bytes only if the file ends."""
+        """Reads `size` bytes at `offset`, and fewer only if the file ends."""
         data = os.pread(self.number, size, offset)
         while len(data) < size and (more := os.pread(self.number, size - len(data), offset + len(data))):
             data += more
@@ -54,20 +54,20 @@ class OpenFile:
 
 
 class KeptFile:
-    """Opened at its first use, and kept open while that leaves half of `ulimit -n` to others."""
+    """A file that is opened at its first use, and kept open as long as that leaves half of `ulimit -n` free."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._kept: OpenFile | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["KeptFile"], tuple[Path]]:
         return KeptFile, (self.path,)
 
     def open(self) -> OpenFile:
         file = self._kept or OpenFile(self.path)
-        # The system gives the lowest free number, which therefore counts the open files.
+        # The OS gives out the lowest free descriptor, so its number tells how many files are open.
         if self._kept is None and file.number < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
             self._kept = file
-            if hasattr(os, "posix_fadvise"):  # or the system may read megabytes around each piece
+            if hasattr(os, "posix_fadvise"):  # without it, readahead may fetch megabytes around each piece
                 os.posix_fadvise(file.number, 0, 0, os.POSIX_FADV_RANDOM)
         return file

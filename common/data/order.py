@@ -1,4 +1,4 @@
-"""Which samples make each batch. It follows from the seed and the step alone."""
+"""The order of training: which samples make each batch. It follows from the seed and the step alone."""
 
 import math
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class _Pool(NamedTuple):
     set_number: int
 
     def draw(self, seed: int, epoch: int) -> np.ndarray:
-        """Whole passes, and then the next stretch of one fixed shuffle, so that all get their turns equally."""
+        """Returns an epoch's ids: whole passes, then the next stretch of one fixed shuffle, so all get equal turns."""
         passes, rest = divmod(self.quota, len(self.ids))
         if not rest:
             return np.tile(self.ids, passes)
@@ -28,7 +28,7 @@ class _Pool(NamedTuple):
 
 
 def _number_copies(ids: np.ndarray, samples: int) -> np.ndarray:
-    """The k-th repeat of a sample becomes id + k * samples, so that it gets noise of its own."""
+    """Renumbers the k-th repeat of a sample as id + k * samples, so that it gets noise of its own."""
     order = np.argsort(ids, kind="stable")
     copies = np.empty_like(ids)
     copies[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
@@ -36,7 +36,10 @@ def _number_copies(ids: np.ndarray, samples: int) -> np.ndarray:
 
 
 class Order:
-    """An epoch shows each sample once, or by its repeats and its set's weight. A bucket's last batch may be short."""
+    """The batch of each step.
+
+    An epoch shows each sample once, or as its repeats and its set's weight ask. A bucket's last batch may be short.
+    """
 
     def __init__(self, dataset: Dataset, batch: int, seed: int, held_out: int) -> None:
         if held_out >= len(dataset):
@@ -45,7 +48,7 @@ class Order:
         held[np.random.default_rng(0).choice(len(dataset), held_out, replace=False)] = True  # alike for all seeds
         self.batch, self.seed = batch, seed
         self.buckets = [ids[~held[ids]] for ids in dataset.buckets.values()]
-        self.validation = [b for ids in dataset.buckets.values() for b in self._cut(ids[held[ids]])]
+        self.validation = [b for ids in dataset.buckets.values() for b in self._into_batches(ids[held[ids]])]
         self._dataset = dataset
         self._pools = self._make_pools()
         self.bucket_draws = [sum(pool.quota for pool in pools) for pools in self._pools]  # in an epoch
@@ -53,7 +56,7 @@ class Order:
         self._epoch, self._batches = -1, list[np.ndarray]()
 
     def _make_pools(self) -> list[list[_Pool]]:
-        """For each bucket."""
+        """Returns, for each bucket, a pool for each set that has samples in it."""
         dataset = self._dataset
         starts = [part.samples.start for part in dataset.parts[1:]]
         by_bucket = [np.split(ids, np.searchsorted(ids, starts)) for ids in map(dataset.repeated, self.buckets)]
@@ -69,21 +72,21 @@ class Order:
             for by_set in by_bucket
         ]
 
-    def _cut(self, ids: np.ndarray) -> list[np.ndarray]:
+    def _into_batches(self, ids: np.ndarray) -> list[np.ndarray]:
         return [ids[i : i + self.batch] for i in range(0, len(ids), self.batch)]
 
     def __getitem__(self, step: int) -> np.ndarray:
-        """The samples of a step, counted from 0. `Dataset` reads an id modulo its length."""
+        """Returns the sample ids of a step, counted from 0. `Dataset` reads an id modulo its length."""
         epoch, position = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             rng = np.random.default_rng([self.seed, epoch])
             drawn = (np.concatenate([pool.draw(self.seed, epoch) for pool in pools]) for pools in self._pools if pools)
-            batches = [b for ids in drawn for b in self._cut(rng.permutation(ids))]
+            batches = [b for ids in drawn for b in self._into_batches(rng.permutation(ids))]
             self._epoch, self._batches = epoch, [batches[i] for i in rng.permutation(len(batches))]
         return _number_copies(self._batches[position], len(self._dataset))
 
     def describe_mix(self, steps: int) -> list[str]:
-        """A line for each folder of shards; none for a single one without repeats."""
+        """Returns a line on each folder's share of training, or none for a single folder without repeats."""
         dataset = self._dataset
         total = sum(self.bucket_draws)
         folders = {folder: count for part in dataset.parts for folder, count in part.folders.items()}
@@ -102,7 +105,7 @@ class Order:
 
 
 def split_batch(ids: np.ndarray, rank: int, ranks: int, micro: int, pad: bool) -> list[tuple[np.ndarray, np.ndarray]]:
-    """A rank's micro-batches, as (samples, weights that sum to 1 over all ranks).
+    """Returns a rank's micro-batches, as (samples, weights that sum to 1 over all ranks).
 
     All ranks get the same number, since each is a round of collectives: a rank with nothing left repeats a
     sample at weight 0. With `pad` every micro-batch is full, which spares a compiled model new shapes.

@@ -21,8 +21,8 @@ from .open_files import KeptFile, OpenFile, stamp
 
 FORMAT_VERSION = 2
 SHARDS = "[!.]*.npz"
-CAPTION_RULES = 2  # in a shard's meta. Earlier ones guessed encodings, and misread some tables.
-FROM_TEMPLATE, ROW_USED_TWICE = "from the template", "row used twice"  # notes of prep's that training looks for
+CAPTION_RULES = 2  # the caption reader's version, in a shard's meta. Earlier ones guessed encodings and misread tables.
+FROM_TEMPLATE, ROW_USED_TWICE = "from the template", "row used twice"  # prep's notes that training looks for
 REQUIRED = ("latents", "t5_ids", "t5_mask")
 # What training reads by rows, in the order of a shard's checksums.
 CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", "repeats", "reference_latents", "references")
@@ -49,13 +49,18 @@ class DamagedShard(UserError):
 
 
 def _is_damage(error: Exception) -> bool:
-    """zipfile and NumPy raise all kinds of things on damaged headers. The disk's and the memory's errors may pass."""
+    """Returns whether an error means a damaged shard, and not a disk or memory error, which may be temporary.
+
+    zipfile and NumPy raise all kinds of exceptions on damaged headers.
+    """
     if isinstance(error, OSError):
-        return error.errno in (None, errno.EINVAL)  # the second, from a seek to a damaged offset
+        return error.errno in (None, errno.EINVAL)  # EINVAL comes from a seek to a damaged offset
     return isinstance(error, DamagedShard) or not isinstance(error, UserError | MemoryError)
 
 
 class Array(NamedTuple):
+    """The position and layout of one array within a shard."""
+
     offset: int  # of the first element, in the .npz
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -68,12 +73,13 @@ class Array(NamedTuple):
 
 
 def _seek_to_data(file: IO[bytes], info: zipfile.ZipInfo) -> int:
-    """Returns where the member ends."""
+    """Seeks to the start of a zip member's data, and returns where the data ends."""
     file.seek(info.header_offset + 26)  # the lengths of the name and the extra field
     return file.seek(sum(struct.unpack("<HH", file.read(4))), 1) + info.file_size
 
 
 def _read_array_header(file: IO[bytes], info: zipfile.ZipInfo) -> list[Any] | None:
+    """Returns the fields of an `Array` as JSON values, or None for an array that can't be read by rows."""
     if info.compress_type != zipfile.ZIP_STORED:
         if info.filename.removesuffix(".npy").rpartition("/")[2] in MAY_BE_COMPRESSED:
             return None
@@ -89,7 +95,7 @@ def _read_array_header(file: IO[bytes], info: zipfile.ZipInfo) -> list[Any] | No
 
 
 def read_contents(path: Path, arrays: bool = True) -> dict[str, Any]:
-    """A shard's headers, as plain JSON: `meta`, where its `checksums` start and end, and its `arrays` if wanted."""
+    """Reads a shard's headers as plain JSON: `stamp`, `meta`, the span of its `checksums`, and `arrays` if wanted."""
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not a regular file: move it away")
     contents: dict[str, Any] = {"stamp": stamp(path), "meta": {}, "checksums": None, "arrays": {}}
@@ -111,7 +117,7 @@ def read_contents(path: Path, arrays: bool = True) -> dict[str, Any]:
 
 
 def read_texts(path: Path, name: str) -> dict[str, list[str]]:
-    """An array of strings, whole, from each group that has it."""
+    """Reads a whole array of strings from each group that has it."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             places = (full_name.rpartition("/") for full_name in arrays.files)
@@ -144,7 +150,7 @@ def check_shapes(shard: "Shard") -> None:
 
 
 def _runs(rows: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """(first, count) of each stretch of consecutive rows."""
+    """Yields (first, count) for each stretch of consecutive rows."""
     start = 0
     for end in range(1, len(rows) + 1):
         if end == len(rows) or rows[end] != rows[end - 1] + 1:
@@ -153,13 +159,13 @@ def _runs(rows: Sequence[int]) -> Iterator[tuple[int, int]]:
 
 
 def _checksums(data: bytes, count: int, array: Array) -> list[int]:
-    """Of `count` rows. Mixed with the whole array's, so that another shard in this one's place does not pass."""
+    """Returns each row's CRC, mixed with the whole array's so that another shard in this one's place fails them."""
     size = len(data) // count
     return [zlib.crc32(data[i * size : (i + 1) * size]) ^ array.crc for i in range(count)]
 
 
-def _checked(arrays: dict[str, Array]) -> tuple[str, ...]:
-    """The columns of a group's table of checksums."""
+def _checked_arrays(arrays: dict[str, Array]) -> tuple[str, ...]:
+    """Returns the names of a group's arrays that have row checksums: the columns of its checksum table."""
     count = arrays["latents"].shape[:1] if "latents" in arrays else None
     return tuple(name for name in CHECKED if name in arrays and count and arrays[name].shape[:1] == count)
 
@@ -183,7 +189,7 @@ class Shard:
         self._tables: dict[str, tuple[int, tuple[str, ...]]] = {}  # each group's checksums: their start and columns
         size = 0
         for group, arrays in self.groups.items():
-            columns = _checked(arrays)
+            columns = _checked_arrays(arrays)
             self._tables[group] = size, columns
             size += 4 * sum(arrays[name].shape[0] for name in columns)
         start, end = found["checksums"] or (0, -1)
@@ -194,7 +200,7 @@ class Shard:
         return self._checksums is not None
 
     def use_checksums(self, path: Path) -> None:
-        """For a shard without its own: a file that holds `compute_checksums`."""
+        """Takes the checksums from a file that holds the result of `compute_checksums`, for a shard without its own."""
         self._checksums = (KeptFile(path), 0)
 
     def _damaged(self, cause: str) -> DamagedShard:
@@ -211,14 +217,13 @@ class Shard:
         if not 0 <= first <= array.shape[0] - count:
             raise IndexError(f"{self.path} has no row {first + count - 1}")
         if array.fortran:  # a row is spread over the whole array
-            return np.memmap(self.path, array.dtype, "r", array.offset, array.shape, "F")[
-                first : first + count
-            ].tobytes()
+            mapped = np.memmap(self.path, array.dtype, "r", array.offset, array.shape, "F")
+            return mapped[first : first + count].tobytes()
         size = array.row_bytes
         return self._bytes(file, array.offset + first * size, count * size)
 
     def compute_checksums(self) -> bytes:
-        """For each group, (rows, checked arrays) little-endian uint32."""
+        """Returns the checksum tables: for each group, little-endian uint32 of shape (rows, checked arrays)."""
         file = OpenFile(self.path)
         tables = []
         for group, arrays in self.groups.items():
@@ -233,8 +238,8 @@ class Shard:
             tables.append(np.array(columns, "<u4").T.tobytes())
         return b"".join(tables)
 
-    def _expected(self, file: OpenFile, group: str, first: int, count: int) -> dict[str, list[int]]:
-        """The stored checksums of the rows. Without any, the file's stamp has to do."""
+    def _stored_checksums(self, file: OpenFile, group: str, first: int, count: int) -> dict[str, list[int]]:
+        """Returns the rows' stored checksums. If the shard has none, it checks the file's size and mtime instead."""
         if not self._checksums:
             if stamp(self.path)[:2] != self._stamp[:2]:
                 raise self._damaged("its size or time differs")
@@ -251,7 +256,7 @@ class Shard:
         arrays = self.groups[group]
         found = {name: bytearray() for name in names}
         for first, count in _runs(rows):
-            expected = self._expected(file, group, first, count)
+            expected = self._stored_checksums(file, group, first, count)
             for name, buffer in found.items():
                 data = self._rows(file, arrays[name], first, count)
                 if name in expected and _checksums(data, count, arrays[name]) != expected[name]:
@@ -271,7 +276,7 @@ class Shard:
         return np.array(captions, str)
 
     def read(self, group: str, names: Sequence[str], rows: np.ndarray | Sequence[int]) -> dict[str, np.ndarray]:
-        """Copies of the rows, checked. Any thread may call it."""
+        """Returns copies of the rows, verified against their checksums. Any thread may call it."""
         file = self._file.open()
         packed = "captions" in names and "captions" not in self.groups[group]
         stored = ["caption_spans" if packed and name == "captions" else name for name in names]

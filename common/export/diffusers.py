@@ -20,7 +20,7 @@ from ..models.vae import VAE
 from ..runtime.devices import dtype_name
 from ..sampling.flow import Flow
 
-KEPT_SETTINGS = ("shape", "fps", "t5_len", "step", "steps", "guidance")  # which a pipeline's own files don't say
+KEPT_SETTINGS = ("shape", "fps", "t5_len", "step", "steps", "guidance")  # a pipeline's own files lack these
 
 START = """\
 import diffusers
@@ -111,7 +111,7 @@ def write_transformer(folder: Path, exported: Exported) -> None:
     write_json(folder / "config.json", {"_class_name": exported.transformer, **fields, EXPORTED: _our_record(exported)})
 
 
-def _encoder(field: str, exported: Exported) -> Any:
+def _load_encoder(field: str, exported: Exported) -> Any:
     """Loads the text encoder that a field of the spec names, as the class that a pipeline expects."""
     import transformers
 
@@ -149,7 +149,7 @@ def write_parts(folder: Path, exported: Exported) -> None:
     if exported.vae.model is not None:
         save("vae", exported.vae.model)
     for field, name in family.encoders.items():
-        save(name, _encoder(field, exported))
+        save(name, _load_encoder(field, exported))
         with loading("tokenizer", getattr(spec, field)):
             tokenizer = AutoTokenizer.from_pretrained(companion_folder(getattr(spec, field), "tokenizer"))
         save(name.replace("text_encoder", "tokenizer"), tokenizer)
@@ -164,9 +164,8 @@ def write_parts(folder: Path, exported: Exported) -> None:
 def _pipeline_code(exported: Exported) -> str:
     family, spec = exported.model.family, exported.model.spec
     _, height, width = spec.shape
-    arguments = {"height": height, "width": width, "num_inference_steps": spec.usual_steps} | family.call_arguments(
-        spec
-    )
+    basics = {"height": height, "width": width, "num_inference_steps": spec.usual_steps}
+    arguments = basics | family.call_arguments(spec)
     save = 'result.images[0].save("picture.png")\n'
     if "num_frames" in arguments:
         save = 'result.frames[0][0].save("picture.png")  # diffusers.utils.export_to_video takes them all\n'
@@ -205,23 +204,23 @@ def _loop_code(exported: Exported) -> str:
     )
 
 
-def _origin(exported: Exported) -> str | None:
-    """The repository that its VAE is a part of. Local paths stay out of a card, which is made to be published."""
+def _base_repository(exported: Exported) -> str | None:
+    """Returns the hub repository that the VAE is part of. Local paths stay out of a card, which is to be published."""
     repository = str(exported.model.spec.vae).rpartition("/")[0]
     return repository if exported.pipeline and hub.is_repository(repository) else None
 
 
 def write_card(folder: Path, name: str, exported: Exported) -> None:
+    """Writes README.md: the model card, with code that draws a picture."""
     spec = exported.model.spec
     frames, height, width = spec.shape
-    origin = _origin(exported)
+    origin = _base_repository(exported)
     header = {"library_name": "diffusers", "pipeline_tag": "text-to-video" if frames > 1 else "text-to-image"}
     header |= {"base_model": origin} if origin else {}
+    no_pipeline = "None in diffusers: the code below is the whole sampler"
     facts = {
         "Transformer": f"`{exported.transformer}`, in {dtype_name(exported.dtype)}",
-        "Pipeline": f"`{exported.pipeline}`"
-        if exported.pipeline
-        else "None in diffusers: the code below is the whole sampler",
+        "Pipeline": f"`{exported.pipeline}`" if exported.pipeline else no_pipeline,
         "Size": f"{width} x {height}" + (f", {frames} frames" if frames > 1 else ""),
         "Training steps": spec.step,
         "LoRAs merged": len(exported.model.weights.lora_digests),

@@ -46,13 +46,14 @@ class Export:
     attention: Callable[[dict[str, int]], int]  # units of each axis -> entries of the largest attention matrix
 
     def units(self, point: str) -> dict[str, int]:
+        """Returns each axis's size in units at `point`, which is "min", "opt" or "max"."""
         return {d.name: getattr(d.units, point) for dims in self.inputs.values() for d in dims if isinstance(d, Axis)}
 
     def shape(self, name: str, units: dict[str, int]) -> list[int]:
         return [units[d.name] * d.multiple if isinstance(d, Axis) else d for d in self.inputs[name]]
 
     def example(self, units: dict[str, int]) -> list[Tensor]:
-        """Seeded inputs like those of sampling. Floats are fp32 whatever the precision inside."""
+        """Returns seeded inputs like those of sampling. Floats are fp32 whatever the precision inside."""
         generator, tensors = torch.Generator().manual_seed(0), []
         for name in self.inputs:
             x = torch.randn(self.shape(name, units), generator=generator)
@@ -63,21 +64,23 @@ class Export:
 
 
 class _InFp32(TorchFunctionMode):
-    """These functions compute in fp32, and give the type of their first argument."""
+    """A mode in which `functions` compute in fp32, and return the dtype of their first argument."""
 
     def __init__(self, functions: Sequence[Callable[..., Tensor]]) -> None:
         self.functions = functions
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func not in self.functions:
             return func(*args, **kwargs)
 
-        def wide(value: Any) -> Any:
+        def to_fp32(value: object) -> object:
             return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
         first = next(iter([*args, *kwargs.values()]))
-        return func(*map(wide, args), **{key: wide(value) for key, value in kwargs.items()}).to(first.dtype)
+        return func(*map(to_fp32, args), **{key: to_fp32(value) for key, value in kwargs.items()}).to(first.dtype)
 
 
 class _Wrapper(nn.Module):
@@ -99,7 +102,7 @@ def _write(export: Export, path: Path) -> None:
         {i: dims[d.name] for i, d in enumerate(shape) if isinstance(d, Axis) and d.name in dims}
         for shape in export.inputs.values()
     )
-    # Traced small, but above 1 at every level and with no two axes alike: either would be frozen into the graph.
+    # The trace uses small sizes, above 1 at every level and all different: a 1 or a tie would be frozen into the graph.
     units = export.units("opt") | {name: 2 if name == "batch" else 9 + 4 * i for i, name in enumerate(free)}
     example = tuple(export.example(units))
     for name in ("torch.onnx", "onnxscript", "onnx_ir", "torch.export"):
@@ -113,25 +116,24 @@ def _write(export: Export, path: Path) -> None:
     assert program is not None
     # Each node notes its Python stack, which has this machine's paths.
     require("onnx_ir.passes.common", "onnx_ir").ClearMetadataAndDocStringPass()(program.model)
-    size = sum(
-        value.const_value.nbytes for value in program.model.graph.initializers.values() if value.const_value is not None
-    )
-    beside = f"{path.name}.data" if size > ONE_FILE_BYTES else None
-    require("onnx_ir").save(program.model, path, external_data=beside, size_threshold_bytes=INLINE_BYTES)
+    weights = [value.const_value for value in program.model.graph.initializers.values()]
+    size = sum(weight.nbytes for weight in weights if weight is not None)
+    data_file = f"{path.name}.data" if size > ONE_FILE_BYTES else None
+    require("onnx_ir").save(program.model, path, external_data=data_file, size_threshold_bytes=INLINE_BYTES)
 
 
 def _compare(export: Export, path: Path, tolerance: float, device: torch.device) -> dict[str, Any]:
-    """Relative errors at the smallest, usual and largest shapes, shrunk until ONNX Runtime's attention fits."""
+    """Returns the relative errors at the min, opt and max shapes, each shrunk until its attention fits in memory."""
     session, errors = OnnxEngine(path), {}
-    room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+    memory_budget = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
     smallest = export.units("min")
     for point in POINTS:
         units = export.units(point)
-        while export.attention(units) * 8 > room and units != smallest:
+        while export.attention(units) * 8 > memory_budget and units != smallest:
             name = next(n for n in sorted(units, key=lambda n: (n != "batch", -units[n])) if units[n] > smallest[n])
             units[name] = max(smallest[name], units[name] * 3 // 4)
         shape = "x".join(map(str, export.shape(next(iter(export.inputs)), units)))
-        if export.attention(units) * 8 > room:
+        if export.attention(units) * 8 > memory_budget:
             raise UserError(
                 f"the smallest shape, {shape}, is too large to check in this machine's memory: lower the minimum"
             )
@@ -170,19 +172,18 @@ def export_checked(export: Export, path: Path, record: dict[str, Any], device: t
         try:
             check = {"checked": f"the {dtype} export", "errors": _compare(export, draft, TOLERANCE[dtype], device)}
         except NotImplementedError as error:
-            twin = folder.parent / "fp32.onnx"
+            fp32_path = folder.parent / "fp32.onnx"
             log(f"ONNX Runtime can't run {dtype} here [{one_line(error, 120)}]")
             with _in_fp32(export.model):
-                _write(export, twin)
-                errors = _compare(export, twin, TOLERANCE["fp32"], torch.device("cpu"))
+                _write(export, fp32_path)
+                errors = _compare(export, fp32_path, TOLERANCE["fp32"], torch.device("cpu"))
             check = {"checked": f"an fp32 export of the same weights, not the {dtype} one", "errors": errors}
         spans = {
             name: [Span(*sizes) for sizes in zip(*(export.shape(name, export.units(p)) for p in POINTS))]
             for name in export.inputs
         }
         record = {"format_version": FORMAT_VERSION, **record, "precision": dtype, "onnx_check": check}
-        record_path(draft).write_text(
-            json.dumps(record | describe_interface(read_graph(draft), spans), indent=1) + "\n"
-        )
+        interface = describe_interface(read_graph(draft), spans)
+        record_path(draft).write_text(json.dumps(record | interface, indent=1) + "\n")
     found = ", ".join(f"{entry['error']:.1e} at {entry['shape']}" for entry in check["errors"].values())  # type: ignore[attr-defined]
     log(f"ONNX Runtime against PyTorch, on {check['checked']}: {found}")

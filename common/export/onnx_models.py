@@ -22,13 +22,13 @@ def _axis(name: str, sizes: Span, per_unit: int, multiple: int = 1) -> Axis:
     return Axis(name, Span(*(size // per_unit for size in sizes)), multiple)
 
 
-def _rows(batch: Span) -> Axis:
-    """With guidance the model sees each picture twice."""
+def _batch_axis(batch: Span) -> Axis:
+    """Returns the batch axis, with opt and max doubled, since with guidance the model sees each picture twice."""
     return Axis("batch", Span(batch.min, 2 * batch.opt, 2 * batch.max))
 
 
-def _editing(model: DiT, *inputs: Tensor) -> Tensor:
-    """The DiT's inputs, and then what `EditingEngine` makes of the references."""
+def _run_editing(model: DiT, *inputs: Tensor) -> Tensor:
+    """Runs the DiT for an edit. inputs: the DiT's own, and then what `EditingEngine` makes of the references."""
     *own, patches, rope, present = inputs
 
     def blocks(dit: DiT, embedded: Embedded) -> Tensor:
@@ -60,16 +60,14 @@ def _reference_inputs(model: DiT, ranges: dict[str, Span], spatial: int, pixels:
 
 
 def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int, reference_pixels: int = 0) -> Export:
-    config, rows, text = model.config, _rows(ranges["batch"]), Axis("text_len", ranges["text_len"])
+    config, rows, text = model.config, _batch_axis(ranges["batch"]), Axis("text_len", ranges["text_len"])
     pt, ph, pw = config.patch_size
     latent_frames = Span(*(1 + (n - 1) // temporal for n in ranges["frames"]))
     if any((n - 1) % temporal for n in ranges["frames"]):
         raise UserError(f"this model's VAE takes {temporal}k+1 frames, not --frames {ranges['frames']}")
     frames = latent_frames.min if latent_frames.min == latent_frames.max else _axis("frames", latent_frames, pt, pt)
-    height, width = (
-        _axis("height", ranges["height"], spatial * ph, ph),
-        _axis("width", ranges["width"], spatial * pw, pw),
-    )
+    height = _axis("height", ranges["height"], spatial * ph, ph)
+    width = _axis("width", ranges["width"], spatial * pw, pw)
     inputs: dict[str, list[int | Axis]] = {
         "latents": [rows, config.out_channels, frames, height, width],
         "timestep": [rows],
@@ -85,12 +83,12 @@ def dit_export(model: DiT, ranges: dict[str, Span], spatial: int, temporal: int,
         tokens += units.get("reference_tokens", 0)
         return units["batch"] * config.num_attention_heads * tokens**2
 
-    export = Export(model, functools.partial(_editing, model) if edits else model, inputs, attention)
+    export = Export(model, functools.partial(_run_editing, model) if edits else model, inputs, attention)
     return export
 
 
 def unet_export(unet: Any, ranges: dict[str, Span], spatial: int) -> Export:
-    rows, config = _rows(ranges["batch"]), unet.config
+    rows, config = _batch_axis(ranges["batch"]), unet.config
     if config.time_cond_proj_dim:
         raise UserError("a UNet that is told its guidance, as LCM's is, can't be exported: run it without an engine")
     inputs: dict[str, list[int | Axis]] = {
@@ -117,6 +115,5 @@ def vae_export(vae: Any, ranges: dict[str, Span], spatial: int) -> Export:
         latent = latent.to(next(vae.parameters()).dtype)
         return decode(vae, latent, Layers()) if hasattr(vae, "post_quant_conv") else vae.decode(latent)[0]
 
-    return Export(
-        vae, run, {"latent": [1, vae.config.latent_channels, *sides]}, lambda u: (u["height"] * u["width"]) ** 2
-    )
+    inputs: dict[str, list[int | Axis]] = {"latent": [1, vae.config.latent_channels, *sides]}
+    return Export(vae, run, inputs, lambda units: (units["height"] * units["width"]) ** 2)

@@ -1,4 +1,4 @@
-"""HDR and wide-gamut video as sRGB. FFmpeg's own conversion spends two seconds on a table for each video."""
+"""Conversion of HDR and wide-gamut video to sRGB. FFmpeg's own spends two seconds on a table for each video."""
 
 import functools
 
@@ -16,7 +16,7 @@ PRIMARIES = {  # (x, y) of red, green and blue
 }
 D65 = (0.3127, 0.3290)
 HLG_WHITE = 0.75  # the signal of a white sheet of paper, by BT.2408
-PQ_WHITE = 203  # and its cd/m²
+PQ_WHITE = 203  # the same white in cd/m²
 KNEE = 0.8  # light up to this share of white is kept as it is
 LEVELS = 1 << 16
 
@@ -25,16 +25,16 @@ def needs_conversion(transfer: int, primaries: int) -> bool:
     return transfer in (PQ, HLG) or (primaries in PRIMARIES and primaries != BT709)
 
 
-def _hlg(signal: np.ndarray) -> np.ndarray:
+def _hlg_to_light(signal: np.ndarray) -> np.ndarray:
     return np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
 
 
 @functools.cache
-def _light(transfer: int) -> np.ndarray:
-    """Of each 16-bit level, with white at 1."""
+def _light_table(transfer: int) -> np.ndarray:
+    """Returns a lookup table from each 16-bit signal level to linear light, with white at 1."""
     signal = np.linspace(0, 1, LEVELS)
     if transfer == HLG:  # on a screen of ordinary brightness, for which its system gamma is 1
-        light = _hlg(signal) / _hlg(np.array(HLG_WHITE))
+        light = _hlg_to_light(signal) / _hlg_to_light(np.array(HLG_WHITE))
     elif transfer == PQ:
         root = signal ** (1 / 78.84375)
         ratio = np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)
@@ -45,8 +45,8 @@ def _light(transfer: int) -> np.ndarray:
 
 
 @functools.cache
-def _srgb() -> np.ndarray:
-    """The 8-bit level of each of 16 bits of light."""
+def _srgb_table() -> np.ndarray:
+    """Returns a lookup table from 16-bit linear light to 8-bit sRGB."""
     light = np.linspace(0, 1, LEVELS)
     signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
     return (255 * signal).round().astype(np.uint8)
@@ -64,7 +64,7 @@ def _to_bt709(primaries: int) -> np.ndarray:
 
 
 def _roll_off(light: np.ndarray) -> np.ndarray:
-    """Highlights approach 1. A pixel's channels are scaled together, which keeps its hue."""
+    """Compresses highlights so that they approach 1. A pixel's channels are scaled together, which keeps its hue."""
     brightest = np.maximum(functools.reduce(np.maximum, light), KNEE)
     over = brightest - KNEE
     room = 1 - KNEE
@@ -72,16 +72,16 @@ def _roll_off(light: np.ndarray) -> np.ndarray:
 
 
 def _convert(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    light = _light(transfer)[pixels.reshape(-1, 3).T]  # (3, H * W)
-    # Not a matrix product, which would start a pool of threads in every worker.
+    light = _light_table(transfer)[pixels.reshape(-1, 3).T]  # (3, H * W)
+    # einsum is used because a matrix product would start a pool of threads in every worker.
     light = np.einsum("ij,jn->in", _to_bt709(primaries if primaries in PRIMARIES else BT2020), light)
     if transfer in (PQ, HLG):
         light = _roll_off(light)
     levels = (light.clip(0, 1) * (LEVELS - 1)).astype(np.uint16)
-    return _srgb()[levels.T].reshape(pixels.shape)
+    return _srgb_table()[levels.T].reshape(pixels.shape)
 
 
 def to_srgb(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """uint16 (H, W, 3) -> uint8. In strips, since a photograph's floats would take gigabytes."""
+    """Converts uint16 (H, W, 3) to uint8 sRGB, in strips, since a whole photograph's floats would take gigabytes."""
     strips = np.array_split(pixels, min(pixels.size // (1 << 20) + 1, len(pixels)))
     return np.concatenate([_convert(strip, transfer, primaries) for strip in strips])

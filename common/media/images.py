@@ -22,7 +22,8 @@ PNG = b"\x89PNG\r\n\x1a\n"
 PNG_PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT")
 JPEG = b"\xff\xd8\xff"
 JPEG_SCAN = 0xDA
-JPEG_NOTES = {*range(0xE0, 0xF0), 0xFE} - {0xEE}  # the last says whether the channels are RGB, YCbCr or YCCK
+# The markers of metadata segments. 0xEE is left out, since it says whether the channels are RGB, YCbCr or YCCK.
+JPEG_NOTES = {*range(0xE0, 0xF0), 0xFE} - {0xEE}
 TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -52,7 +53,7 @@ WHITE = (255, 255, 255)
 
 
 def orientation(image: Image.Image) -> int:
-    """The EXIF orientation that is still to be applied; 1 if it can't be read, as in a viewer."""
+    """Returns the EXIF orientation that is still to be applied, or 1 if it can't be read, as a viewer does."""
     if image.format == "TIFF" or (image.format == "JXL" and not getattr(image, "jpeg", False)):
         return 1  # their decoders apply it
     if image.format == "PNG":
@@ -65,7 +66,7 @@ def orientation(image: Image.Image) -> int:
 
 
 def upright(image: Image.Image, orientation: int) -> Image.Image:
-    """ImageOps.exif_transpose also writes the EXIF again, which fails on any tag of an unexpected type."""
+    """Applies an EXIF orientation. ImageOps.exif_transpose also rewrites the EXIF, which fails on a mistyped tag."""
     return image.transpose(TURNS[orientation]) if orientation in TURNS else image
 
 
@@ -91,7 +92,7 @@ def _jpeg_segments(data: bytes) -> Iterator[bytes]:
 
 
 def without_metadata(data: bytes) -> bytes:
-    """For a PNG or JPEG that Pillow refuses: it reads all texts, profiles and thumbnails before any pixel."""
+    """Strips the metadata of a PNG or JPEG that Pillow refuses, since it parses all of that before any pixel."""
     if data.startswith(PNG):
         return PNG + b"".join(_png_chunks(data))
     if data.startswith(JPEG):
@@ -112,12 +113,12 @@ class Unusable(ValueError):
 
 
 def is_picture(head: bytes) -> bool:
-    """By a file's first SIGNATURE_BYTES."""
+    """Returns whether a file's first SIGNATURE_BYTES are those of a picture format."""
     return any(signature.match(head) for signature in (SIGNATURE, HEIF, JXL))
 
 
 def _formats(head: bytes) -> list[str]:
-    """Those that Pillow may try, with the plug-in loaded that the file needs."""
+    """Returns the formats that Pillow may try, and loads the plug-in that the file needs."""
     if SIGNATURE.match(head) or not is_picture(head):
         return FORMATS
     module = "pillow_heif" if HEIF.match(head) else "pillow_jxl"
@@ -132,11 +133,11 @@ def _formats(head: bytes) -> list[str]:
 
 
 def _video_colours(image: Image.Image, file: IO[bytes]) -> tuple[int, int] | None:
-    """The (transfer, primaries) that these formats may have in place of a profile, if they are not sRGB's."""
+    """Returns the (transfer, primaries) that an AVIF or HEIF may have in place of a profile, unless they are sRGB's."""
     if image.format == "HEIF":
         tags = image.info.get("nclx_profile") or {}
         found = tags.get("transfer_characteristics", 0), tags.get("color_primaries", 0)
-    else:  # Pillow does not tell an AVIF's
+    else:  # Pillow does not expose an AVIF's colour tags
         file.seek(0)
         box = re.search(rb"colrnclx\0(.)\0(.)", file.read(1 << 12), re.DOTALL)
         found = (ord(box[2]), ord(box[1])) if box else (0, 0)
@@ -159,9 +160,9 @@ def _open(file: IO[bytes], formats: list[str]) -> tuple[ImageFile.ImageFile, tup
 
 
 def open_picture(file: Path | IO[bytes]) -> tuple[ImageFile.ImageFile, tuple[int, int]]:
-    """Reads as little as it can. Returns the picture and its upright (height, width)."""
+    """Opens a picture, decoding as little as it can. Returns it and its upright (height, width)."""
     if isinstance(file, Path):
-        if file.suffix and file.is_fifo():  # the shell's <(...) has no suffix, and a writer
+        if file.suffix and file.is_fifo():  # a pipe may block, but the shell's <(...), with no suffix, has a writer
             raise Unusable("not a regular file")
         with open(file, "rb") as opened:
             file = io.BytesIO(opened.read(MAX_BYTES + 1))
@@ -193,7 +194,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def flatten(image: Image.Image, background: Colour) -> Image.Image:
-    """Any mode -> opaque sRGB."""
+    """Converts an image of any mode to opaque sRGB."""
     profile, alpha = image.info.get("icc_profile"), None
     video_colours = image.info.get("video_colours")
     if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these at 255
@@ -220,24 +221,24 @@ def flatten(image: Image.Image, background: Colour) -> Image.Image:
 def decode_picture(
     image: Image.Image, target: tuple[int, int], exact: bool = True, background: Colour = WHITE
 ) -> Tensor:
-    """An opened picture -> uint8 (3, *target): upright, sRGB, centre-cropped.
+    """Decodes an opened picture to uint8 (3, *target): upright, sRGB, centre-cropped.
 
     Unless `exact`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size where that still covers the target.
     """
-    stored, factor = image.size, 1
+    stored_size, factor = image.size, 1
     turn = orientation(image)
     sideways = turn in SIDEWAYS
     if not exact and image.format in ("JPEG", "MPO"):  # a HEIC's draft would be its thumbnail
         draft = image.draft(None, target if sideways else target[::-1])
-        factor = round(stored[0] / draft[1][2]) if draft else 1
+        factor = round(stored_size[0] / draft[1][2]) if draft else 1
     image.load()
-    height, width = stored if sideways else stored[::-1]
+    height, width = stored_size if sideways else stored_size[::-1]
     shown = flatten(upright(image, turn), background)
     return resize_and_crop(shown, target, reduced_from=(height, width, factor) if factor > 1 else None)
 
 
 def read_picture(source: Image.Image | str | Path) -> Image.Image:
-    """A user's picture at its own size, as prep would see it: upright, opaque sRGB."""
+    """Returns a user's picture at its own size, as prep would see it: upright, opaque sRGB."""
     try:
         image = source if isinstance(source, Image.Image) else open_picture(Path(source))[0]
         turn = orientation(image)

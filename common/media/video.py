@@ -32,7 +32,7 @@ SUFFIXES = {"mp4", "m4v", "mov", "mkv", "webm", "avi", "3gp", "flv", "wmv", "ogv
 SUFFIXES |= {"ts", "mts", "m2ts", "mpg", "mpeg", "vob"}
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"  # a playlist would make FFmpeg open other files or addresses
 SIGNATURE = re.compile(rb"....(ftyp|moov|mdat|wide)|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
-ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave the alpha out
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders leave the alpha out
 ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")  # not a TIFF's pages, or a JPEG's second view
 MAX_PAUSE_SECONDS = 3600  # in all, over the frames that stand for more than a second
 STREAMS = ("mpegts", "mpeg")  # they store no length, and may be several recordings end to end
@@ -40,8 +40,8 @@ JOIN_SECONDS = 10  # in those, a longer jump is a join
 ROUNDING_SECONDS = 0.002  # of timestamps, which containers store in as little as 1/600 s
 
 
-def _matrix(frame: Any) -> str | None:
-    """None for the frame's own. Players take untagged HD for BT.709, and FFmpeg takes all for BT.601."""
+def _colour_matrix(frame: Any) -> str | None:
+    """Returns the YUV matrix for an untagged frame, else None. Players assume BT.709 for HD, FFmpeg always BT.601."""
     if frame.colorspace in UNCONVERTIBLE:
         raise Unusable("unsupported colours", UNCONVERTIBLE[frame.colorspace])
     if frame.colorspace not in UNTAGGED:
@@ -56,7 +56,7 @@ def _has_alpha(frame: Any) -> bool:
 
 
 class Screen:
-    """Shows the frames of one video, of which `first` is the first."""
+    """A converter from one video's PyAV frames to images as a player shows them. `first` is its first frame."""
 
     def __init__(self, first: Any, pixel_aspect: float, background: Colour) -> None:
         self._pixel_aspect = pixel_aspect
@@ -66,7 +66,7 @@ class Screen:
         matrix = np.frombuffer(bytes(stored), np.int32)[[0, 1, 3, 4]] if stored else np.array([1, 0, 0, 1])
         signs = tuple(np.sign(matrix).tolist())
         self._orientation = ORIENTATIONS.get(signs, 1)
-        self._tilt = 0 if signs in ORIENTATIONS else first.rotation  # by an angle that is no right one
+        self._tilt = 0 if signs in ORIENTATIONS else first.rotation  # a rotation that is no multiple of 90 degrees
 
     def _stored_size(self, frame: Any) -> tuple[int, int]:
         return frame.height, max(round(frame.width * self._pixel_aspect), 1)
@@ -75,7 +75,7 @@ class Screen:
         return size[::-1] if self._orientation in SIDEWAYS else size
 
     def size(self, frame: Any) -> tuple[int, int]:
-        """(height, width), as shown."""
+        """Returns the frame's (height, width) as shown."""
         return self._turned(self._stored_size(frame))
 
     def _reduced_size(self, frame: Any, cover: tuple[int, int] | None) -> tuple[int, int]:
@@ -86,21 +86,26 @@ class Screen:
         scale = max(wanted / side for wanted, side in zip(target, size))
         if scale >= 1:
             return size
-        # An even margin, so that the crop takes whole pixels from the centre.
+        # The margin is kept even, so that the crop takes whole pixels from the centre.
         height, width = (
             wanted + 2 * math.floor((side * scale - wanted) / 2 + 0.5) for wanted, side in zip(target, size)
         )
         return height, width
 
     def show(self, frame: Any, cover: tuple[int, int] | None = None) -> Image.Image:
-        """cover: a (height, width) down to which the frame may be scaled before all else, which is far cheaper."""
+        """Returns the frame as upright, opaque sRGB.
+
+        cover: a (height, width) down to which the frame may be scaled before all else, which is far cheaper.
+        """
         height, width = self._reduced_size(frame, cover)
         wide = colour.needs_conversion(frame.color_trc, frame.color_primaries)
         alpha = _has_alpha(frame)
         layout = ("rgba64le" if alpha else "rgb48le") if wide else ("rgba" if alpha else "rgb24")
         flags = require("av").video.reformatter.Interpolation
         method = flags.BICUBIC | flags.FULL_CHR_H_INT | flags.ACCURATE_RND
-        scaled = self._scaler.reformat(frame, width, height, layout, _matrix(frame), interpolation=method, threads=1)
+        scaled = self._scaler.reformat(
+            frame, width, height, layout, _colour_matrix(frame), interpolation=method, threads=1
+        )
         pixels = scaled.to_ndarray()
         rgb = colour.to_srgb(pixels[..., :3], frame.color_trc, frame.color_primaries) if wide else pixels[..., :3]
         image = Image.fromarray(rgb)
@@ -117,13 +122,15 @@ class Timed(NamedTuple):
 
 
 class Movie(Protocol):
+    """What `Video` and `Animation` have in common."""
+
     size: tuple[int, int]  # (height, width), as shown
     rate: float  # frames a second, so far
 
     def frames(self) -> Iterator[Timed]: ...
 
     def show(self, frame: Any, cover: tuple[int, int] | None = None) -> Image.Image:
-        """Upright, opaque sRGB, perhaps scaled down to where it just covers (height, width)."""
+        """Returns the frame as upright, opaque sRGB, perhaps scaled down until it just covers (height, width)."""
 
 
 class Video:
@@ -159,7 +166,7 @@ class Video:
                 yield from decoder.decode(packet)
 
     def _check_length(self, seen: float) -> None:
-        """A file that is cut off just ends."""
+        """Refuses a video whose frames end well before its stated length, since a truncated file raises no error."""
         if self._container.format.name in STREAMS:
             return
         if self._stream.duration and self._container.format.name != "asf":
@@ -172,12 +179,14 @@ class Video:
 
     def _timed(self) -> Iterator[Timed]:
         unit = float(self._stream.time_base)
-        kind = self._container.format.name
-        longest = JOIN_SECONDS if kind in STREAMS else math.inf
+        container_format = self._container.format.name
+        longest = JOIN_SECONDS if container_format in STREAMS else math.inf
         start = duration = 0.0
         previous = None
         for frame in itertools.chain([self._first], self._decoded):
-            stamp = frame.dts if kind == "avi" else frame.pts  # AVI stores no pts, and FFmpeg's guess is out of order
+            stamp = (
+                frame.dts if container_format == "avi" else frame.pts
+            )  # AVI stores no pts, and FFmpeg's guess is out of order
             step = 0 if stamp is None or previous is None else (stamp - previous) * unit
             start += step if 0 < step <= longest else duration
             previous = stamp
@@ -207,20 +216,20 @@ class Animation:
         self.rate = 1 / self._duration()
 
     def _duration(self) -> float:
-        self._image.load()  # which tells a WebP's
+        self._image.load()  # a WebP frame's duration is known only once it is loaded
         milliseconds = self._image.info.get("duration", 0)
         return milliseconds / 1000 if milliseconds > 10 else 0.1  # as browsers play it
 
     def frames(self) -> Iterator[Timed]:
         start = 0.0
-        poster = int(self._image.info.get("default_image", False))  # what an APNG has for viewers that can't play it
+        poster = int(self._image.info.get("default_image", False))  # an APNG's still for viewers that can't play it
         for count, image in enumerate(itertools.islice(ImageSequence.Iterator(self._image), poster, None), start=1):
             duration = self._duration()
             yield Timed(image.copy(), start, duration)
             start += duration
             self.rate = count / start
 
-    def show(self, frame: Any, cover: tuple[int, int] | None = None) -> Image.Image:
+    def show(self, frame: Image.Image, cover: tuple[int, int] | None = None) -> Image.Image:
         return upright(flatten(frame, self._background), self._orientation)
 
 
@@ -236,7 +245,7 @@ def open_video(file: IO[bytes], background: Colour = WHITE) -> Iterator[Video]:
 
 
 def _with_ends(frames: Iterator[Timed]) -> Iterator[tuple[Any, float]]:
-    """Each frame, and when the next takes its place."""
+    """Yields each frame with the time at which the next takes its place."""
     held = None
     try:
         for following in frames:
@@ -252,19 +261,22 @@ def _with_ends(frames: Iterator[Timed]) -> Iterator[tuple[Any, float]]:
 
 
 def play(movie: Movie, fps: float | None) -> Iterator[tuple[Any, int]]:
-    """Each frame that is on the screen at a multiple of 1 / `fps`, and at how many. Without `fps`, each frame once."""
+    """Resamples to `fps`: yields each frame that is on screen at a multiple of 1 / `fps`, and at how many of them.
+
+    Without `fps` it yields each frame once.
+    """
     if fps is None:
         yield from ((timed.frame, 1) for timed in movie.frames())
         return
-    early = min(ROUNDING_SECONDS, 0.25 / movie.rate)
-    made = 0
+    tolerance = min(ROUNDING_SECONDS, 0.25 / movie.rate)
+    ticks_so_far = 0
     paused = 0.0
     for frame, end in _with_ends(movie.frames()):
-        ticks = math.ceil((end - early) * fps) - made
+        ticks = math.ceil((end - tolerance) * fps) - ticks_so_far
         if ticks > max(fps, 2):
             paused += ticks / fps
             if paused > MAX_PAUSE_SECONDS:
                 raise Unusable("gaps in video", f"its frames stand still for over {MAX_PAUSE_SECONDS} s")
         if ticks > 0:
-            made += ticks
+            ticks_so_far += ticks
             yield frame, ticks

@@ -1,4 +1,4 @@
-"""From source shards to batches of pixels."""
+"""Fetching and decoding source shards into batches of pixels."""
 
 import math
 import mmap
@@ -27,9 +27,11 @@ from .report import Report, read_report
 
 @dataclass
 class PixelBatch:
+    """Items of one shape from one source shard. Only fresh ones, which the previous shard lacks, have pixels."""
+
     index: int  # of the source shard
     report: Report
-    room: Tensor  # uint8 (B, T, H, W, 3)
+    room: Tensor  # the buffer for the pixels: uint8 (B, T, H, W, 3)
     keys: list[str] = field(default_factory=list)  # a batch with none closes its shard
     captions: list[str] = field(default_factory=list)
     facts: list[Facts] = field(default_factory=list)
@@ -38,17 +40,17 @@ class PixelBatch:
 
     @property
     def fresh(self) -> list[int]:
-        """The places of the items that are to be encoded."""
+        """Returns the positions of the items that are to be encoded."""
         kept = {place for place, facts in enumerate(self.facts) if facts.kept}
         return [place for place in range(len(self.keys)) if place not in kept]
 
     @property
     def pixels(self) -> Tensor:
-        """Of the fresh items."""
+        """Returns the pixels of the fresh items."""
         return self.room[: len(self.keys) - self.kept]
 
     def add(self, item: Item) -> bool:
-        """Returns whether the batch is full."""
+        """Adds an item, and returns whether the batch is now full."""
         facts = item.facts
         if facts.kept:
             self.kept += 1
@@ -68,12 +70,12 @@ def allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def count_workers(flags: Flags) -> int:
-    """--workers, or its default."""
+    """Returns --workers, or by default the rank's cores, up to 16."""
     return flags.workers or min(ranks.own_cores(), 16)
 
 
 def start_workers(flags: Flags) -> Workers:
-    """One process to fetch, and those that decode."""
+    """Starts the decoding processes, and one more to fetch sources."""
     return Workers(1 + count_workers(flags))
 
 
@@ -82,9 +84,8 @@ def _begin_report(source: SourceShard, listing: Listing, rules: CaptionRules) ->
     report = Report(source.name, source.fingerprint, rows=[sample.row for sample in samples if sample.row])
     for skip in skips:
         report.add(skip)
-    repeats = {
-        folder: rules.read_folder(folder)[0] or 1 for folder in dict.fromkeys(sample.folder for sample in samples)
-    }
+    folders = dict.fromkeys(sample.folder for sample in samples)
+    repeats = {folder: rules.read_folder(folder)[0] or 1 for folder in folders}
     report.repeats = {folder: count for folder, count in repeats.items() if count > 1}
     return report
 
@@ -95,7 +96,7 @@ def _open_previous(out: Path, index: int) -> PreviousShard:
 
 
 def _shape(item: Item, decoder: SampleDecoder) -> tuple[int, ...]:
-    """(T, H, W, 3)."""
+    """Returns the item's (T, H, W, 3), also for a kept item, which has no pixels."""
     kept = item.facts.kept
     if not kept:
         return item.pixels.shape
@@ -130,16 +131,16 @@ def read_batches(
 
     for index, scratch, listing in prefetch(map(fetch, filter(claim, sources)), flags.prefetch):
         report = _begin_report(sources[index], listing, decoder.rules)
-        earlier = _open_previous(Path(flags.out), index)
+        previous = _open_previous(Path(flags.out), index)
         filling: dict[tuple[int, ...], PixelBatch] = {}
-        for item in decode_all(decoder, listing[0], workers, count_workers(flags), earlier):
+        for item in decode_all(decoder, listing[0], workers, count_workers(flags), previous):
             if isinstance(item, Skip):
                 report.add(item)
                 continue
             shape = _shape(item, decoder)
             if shape not in filling:
-                room = allocate((max((flags.batch or 1) // shape[0], 1), *shape), device)
-                filling[shape] = PixelBatch(index, report, room, earlier=earlier)
+                buffer = allocate((max((flags.batch or 1) // shape[0], 1), *shape), device)
+                filling[shape] = PixelBatch(index, report, buffer, earlier=previous)
             if filling[shape].add(item):
                 yield filling.pop(shape)
         shutil.rmtree(scratch, ignore_errors=True)

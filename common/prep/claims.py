@@ -1,4 +1,4 @@
-"""Which source shards this process is at work on, so that jobs that overlap in one folder share the work."""
+"""Locks on the source shards that this process is working on, so that overlapping jobs in one folder share the work."""
 
 import hashlib
 import os
@@ -21,12 +21,12 @@ def _scratch_stem(out: Path, index: int) -> str:
 
 
 def scratch_folder(out: Path, tmp: Path | None, index: int) -> Path:
-    """For a source's download or unpacked copy. No other process has this name, even where locks don't work."""
+    """Returns a folder for a source's download or unpacked copy, unique to this process even where locks don't work."""
     return (tmp or out) / f"{_scratch_stem(out, index)}-{_TOKEN}-{os.getpid()}"
 
 
 class Claims:
-    """A lock for each shard, from the start of its fetch until it is written. Any thread may call."""
+    """A lock for each shard, held from the start of its fetch until it is written. Any thread may use it."""
 
     def __init__(self, out: Path, tmp: Path | None) -> None:
         self.out = out
@@ -34,12 +34,12 @@ class Claims:
         self._held: dict[int, Lock] = {}
         self._elsewhere: dict[int, Lock] = {}
         self._closed = False
-        self._turn = threading.RLock()
+        self._mutex = threading.RLock()
 
     def take(self, index: int, is_needed: Callable[[int], bool]) -> bool:
-        """False if another job is making this shard, or has just made it."""
+        """Claims a shard. Returns False if another job is making it, or has just made it."""
         lock = Lock(self.out / f".shard_{index:04d}.lock")
-        with self._turn:
+        with self._mutex:
             if self._closed:
                 return False
             if not lock.take():
@@ -49,7 +49,7 @@ class Claims:
         if not is_needed(index):
             self.release(index)
             return False
-        if lock.enforced:  # so what is there was left by a job that was killed
+        if lock.enforced:  # no other job can be at work on it, so any drafts are a killed job's
             sweep(self.out / f"shard_{index:04d}.npz")
             stem = _scratch_stem(self.out, index)
             for folder in [(self.tmp or self.out) / stem, *(self.tmp or self.out).glob(f"{stem}-*")]:
@@ -57,13 +57,13 @@ class Claims:
         return True
 
     def release(self, index: int) -> None:
-        with self._turn:
+        with self._mutex:
             shutil.rmtree(scratch_folder(self.out, self.tmp, index), ignore_errors=True)
             if index in self._held:
                 self._held.pop(index).release()
 
     def wait_for_others(self) -> list[int]:
-        """The shards that other jobs had, once one of them is free: its job may have failed."""
+        """Waits until a shard that another job held is free, and returns all such shards: that job may have failed."""
         locks, self._elsewhere = self._elsewhere, {}
         if locks:
             first = min(locks)
@@ -77,7 +77,7 @@ class Claims:
         return []
 
     def close(self) -> None:
-        with self._turn:
+        with self._mutex:
             self._closed = True
             for index in list(self._held):
                 self.release(index)

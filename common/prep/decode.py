@@ -1,4 +1,4 @@
-"""From a sample's bytes to pixels of a bucket's shape: prep's work on the host."""
+"""Decoding a sample's bytes into pixels of a bucket's shape, which is prep's work on the CPU."""
 
 import contextlib
 import io
@@ -26,7 +26,7 @@ from ..tensors import resize_and_crop
 from .previous_shard import EncodedFile, Place, PreviousShard, digest_of
 
 MAX_PICTURE_BYTES = 256 << 20
-PIXELS_PER_CALL = 1 << 19  # that a worker returns at once
+PIXELS_PER_CALL = 1 << 19  # how many pixels a worker returns at once
 OPEN_VIDEOS = 16
 SAME_ASPECT = 0.05
 
@@ -39,17 +39,20 @@ class Facts:
     repeats: int = 1
     rate: float | None = None  # of a clip
     notes: list[Skip] = field(default_factory=list)
-    kept: Place | None = None  # where the earlier shard has it; it then has no pixels
+    kept: Place | None = None  # where the previous shard has it; it then has no pixels
 
 
 class Item(NamedTuple):
+    """A decoded picture, editing pair or clip, which becomes one row of a shard."""
+
     key: str
     caption: str
     pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give; an edit's reference is a second frame
     facts: Facts
 
 
-def _kept(sample: Sample, caption: str, facts: Facts, earlier: EncodedFile) -> Iterator[Item | Skip]:
+def _kept_items(sample: Sample, caption: str, facts: Facts, earlier: EncodedFile) -> Iterator[Item | Skip]:
+    """Yields the items and skips that the previous shard has of an unchanged file, under the sample's present key."""
     facts = replace(facts, digest=earlier.digest, rate=earlier.rate)
     for ending, place in earlier.rows:
         yield Item(sample.key + ending, caption, np.empty(0), replace(facts, kept=place))
@@ -59,12 +62,12 @@ def _kept(sample: Sample, caption: str, facts: Facts, earlier: EncodedFile) -> I
 
 
 def _open(media: Member) -> tuple[Image.Image, tuple[int, int], str]:
-    """A picture that is not yet decoded, its (height, width), and its file's digest."""
+    """Opens a picture without decoding it. Returns it, its (height, width), and its file's digest."""
     if media.size > MAX_PICTURE_BYTES:
         raise Unusable("too many bytes", f"over {MAX_PICTURE_BYTES:,}")
     data = media.read()
     image, size = open_picture(io.BytesIO(data))
-    image.decodermaxblock = len(data)  # in one piece: it is in memory already
+    image.decodermaxblock = len(data)  # decode it in one piece, since it is in memory already
     return image, size, digest_of(data)
 
 
@@ -76,23 +79,24 @@ def _is_contact_sheet(sample: Sample) -> bool:
     if name != "sheet.png":
         return True
     is_marked = SHEET_MARK["Software"].encode() in sample.media.head(256)
-    return is_marked or Path(sample.media.path).with_name("index.jsonl").exists()  # which older sheets have beside them
+    return is_marked or Path(sample.media.path).with_name("index.jsonl").exists()  # older sheets have only this sign
 
 
 def _as_unusable(error: Exception) -> Unusable:
-    """Decoders raise all kinds of things on damaged files. What is not the file's fault is raised again."""
+    """Converts any of the many errors that decoders raise, and raises again those that are not the file's fault."""
     if isinstance(error, Unusable):
         return error
     if isinstance(error, PermissionError):
         return Unusable("unreadable", one_line(error))
-    of_disk = type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno
-    if of_disk or isinstance(error, UserError | MemoryError):
+    is_disk_error = type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno
+    if is_disk_error or isinstance(error, UserError | MemoryError):
         raise error
     return Unusable("corrupt", one_line(error))
 
 
 @contextlib.contextmanager
-def _blaming(reference: Member) -> Iterator[None]:
+def _blame_reference(reference: Member) -> Iterator[None]:
+    """Reports an error within it as the reference picture's."""
     try:
         yield
     except Exception as error:
@@ -101,7 +105,7 @@ def _blaming(reference: Member) -> Iterator[None]:
 
 
 def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
-    """(height, width) of about size * size pixels, in multiples of `align`, from square to `max_aspect`."""
+    """Returns shapes (height, width) of about size * size pixels, in multiples of `align`, up to `max_aspect`."""
     shapes = {(size, size)}
     for short in range(size - align, 0, -align):
         long = round(size * size / short / align) * align
@@ -123,7 +127,7 @@ class SampleDecoder:
     rules: CaptionRules = field(default_factory=CaptionRules)
 
     def __call__(self, sample: Sample, earlier: EncodedFile | None = None) -> Iterator[Item | Skip]:
-        """A picture, or each clip of a video, or why not."""
+        """Yields the sample's picture, or each clip of its video, and a Skip for whatever can't be used."""
         name = sample.media.name
         try:
             rules = self.rules
@@ -135,7 +139,7 @@ class SampleDecoder:
                 where = f"of its name in {rules.references}" if rules.references else "where its row says"
                 raise Unusable("no reference", f"there is no picture {where}, or there are two")
             if earlier:
-                yield from _kept(sample, caption, facts, earlier)
+                yield from _kept_items(sample, caption, facts, earlier)
             elif self._is_video(sample.media):
                 yield from self._video(sample, caption, facts)
             else:
@@ -145,12 +149,13 @@ class SampleDecoder:
             yield Skip(name, unusable.reason, unusable.detail)
 
     def bucket(self, height: int, width: int) -> tuple[int, int]:
+        """Returns the shape with the nearest aspect ratio, and refuses a picture under `min_size`."""
         if min(height, width) < self.min_size:
             raise Unusable("too small", f"{width}x{height}; see --min-size")
         return min(self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
 
     def _is_video(self, media: Member) -> bool:
-        """Files often have another format's suffix."""
+        """Returns whether a file is a video. Its first bytes come first, since files often have the wrong suffix."""
         head = media.head(images.SIGNATURE_BYTES)
         if images.is_picture(head):
             return False
@@ -165,11 +170,11 @@ class SampleDecoder:
         shape = self.bucket(*size)
         frames = [self._pixels(image, shape)]
         if sample.reference:
-            with _blaming(sample.reference):
-                image, (height, width), other = _open(sample.reference)
-                self.bucket(height, width)  # which refuses a small one
+            with _blame_reference(sample.reference):
+                image, (height, width), reference_digest = _open(sample.reference)
+                self.bucket(height, width)  # called only to refuse a small reference
                 frames.append(self._pixels(image, shape))
-            digest += other
+            digest += reference_digest
             if not math.isclose(height / width, size[0] / size[1], rel_tol=SAME_ASPECT):
                 facts = replace(facts, notes=[*facts.notes, Skip(sample.media.name, OTHER_ASPECT)])
         del image  # the generator outlives the work, and would keep the full-size picture
@@ -214,7 +219,8 @@ def _decode_part(decoder: SampleDecoder, jobs: Sequence[tuple[Sample, EncodedFil
 
 
 @contextlib.contextmanager
-def _naming(samples: Sequence[Sample], cure: str) -> Iterator[None]:
+def _report_worker_death(samples: Sequence[Sample], cure: str) -> Iterator[None]:
+    """Reports a worker process's death with the names of the samples that it was decoding."""
     try:
         yield
     except ChildProcessError as error:
@@ -229,18 +235,20 @@ def decode_all(
     at_once: int,
     earlier: PreviousShard | None = None,
 ) -> Iterator[Item | Skip]:
-    """What `decoder` makes of every sample, in an order that does not depend on `at_once`."""
+    """Yields what `decoder` makes of every sample, in an order that does not depend on `at_once`."""
 
     def job(sample: Sample) -> tuple[Sample, EncodedFile | None]:
         return sample, earlier.find(sample) if earlier else None
 
     # Both are generators, so that the wait falls on one of interleave's threads.
     def clip_by_clip(sample: Sample) -> Iterator[Item | Skip]:
-        with _naming([sample], f"ask for more, or open fewer videos with a --shard-size under {OPEN_VIDEOS},"):
+        with _report_worker_death(
+            [sample], f"ask for more, or open fewer videos with a --shard-size under {OPEN_VIDEOS},"
+        ):
             yield from workers.iterate(decoder, *job(sample))
 
     def several_pictures(part: Sequence[Sample]) -> Iterator[list[Item | Skip]]:
-        with _naming(part, "lower --workers"):
+        with _report_worker_death(part, "lower --workers"):
             yield workers.call(_decode_part, decoder, list(map(job, part)))
 
     if decoder.frames > 1:  # a thread for each video, since each waits for a process of its own

@@ -1,4 +1,4 @@
-"""From batches of pixels to the rows of a shard."""
+"""Encoding batches of pixels and their captions into the rows of a shard."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -40,12 +40,12 @@ def wanted_dtype(flags: Flags, device: torch.device) -> torch.dtype:
 
 
 def default_batch(size: int, dtype: torch.dtype) -> int:
-    """Returns the frames to encode together. The GPU has no say, so that every machine forms the same batches."""
+    """Returns how many frames to encode together. It ignores the GPU, so that all machines form the same batches."""
     return min(max(BATCH_BYTES // (size**2 * dtype.itemsize), 1), LARGEST_BATCH)
 
 
 class LatentEncoder:
-    """The models, and a batch's way through them: `start` queues the GPU's work and `finish` collects it."""
+    """The VAE, tokenizers and DINO teacher. `start` queues a batch's work on the GPU, and `finish` collects it."""
 
     def __init__(self, flags: Flags, device: torch.device) -> None:
         dtype = wanted_dtype(flags, device)
@@ -62,14 +62,14 @@ class LatentEncoder:
         self.teacher = Teacher(flags.dino, device, dtype) if flags.dino else None
         self.grouped = flags.buckets or flags.frames > 1
         self.pairs = flags.pairs
-        self.encoded = 0  # samples so far, and those that an earlier shard had
-        self.kept = 0
+        self.encoded = 0  # samples encoded so far
+        self.kept = 0  # samples whose latents came from a previous shard
 
     def upload(self, pixels: Tensor) -> Tensor:
         return to_float(pixels.to(self.device, non_blocking=True).permute(0, 4, 1, 2, 3))  # (B, 3, T, H, W)
 
     def start(self, pixels: Tensor) -> tuple[dict[str, Tensor], torch.cuda.Event | None]:
-        """-> arrays on the host, and the event after which they are filled."""
+        """Queues a batch's encoding. Returns arrays on the host, and the CUDA event after which they are filled."""
         pixels = self.upload(pixels)
         arrays = {}
         if self.pairs:
@@ -83,7 +83,7 @@ class LatentEncoder:
         return arrays, torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
 
     def _fresh_rows(self, batch: PixelBatch, arrays: dict[str, Tensor]) -> dict[int, dict[str, np.ndarray]]:
-        """By their place in the batch, without those that are not finite even in fp32."""
+        """Returns the encoded rows by position in the batch. A non-finite one is retried in fp32, and else skipped."""
         views = {name: array.numpy() for name, array in arrays.items()}
 
         def is_finite(row: int) -> bool:
@@ -102,7 +102,7 @@ class LatentEncoder:
             found[place] = {
                 name: view[row, :, 0] if name in LATENTS and frames == 1 else view[row] for name, view in views.items()
             }
-            if self.pairs:  # the text encoder looks at these
+            if self.pairs:  # the text encoder needs the reference's pixels
                 found[place]["references"] = batch.pixels[row, 1].numpy()
         return found
 
@@ -124,6 +124,7 @@ class LatentEncoder:
     def finish(
         self, batch: PixelBatch, arrays: dict[str, Tensor], copied: torch.cuda.Event | None, writer: ShardWriter
     ) -> None:
+        """Waits for a started batch, tokenises its captions, and appends its fresh and kept rows to `writer`."""
         if copied:
             copied.synchronize()
         report = batch.report
@@ -138,9 +139,8 @@ class LatentEncoder:
         if not places:
             return
         captions = [batch.captions[place] for place in places]
-        rows: dict[str, Any] = {
-            name: np.stack([encoded[place][name] for place in places]) for name in encoded[places[0]]
-        }
+        names = encoded[places[0]].keys()
+        rows: dict[str, Any] = {name: np.stack([encoded[place][name] for place in places]) for name in names}
         rows |= self._tokens(captions, report)
         rows |= {"keys": [batch.keys[place] for place in places], "captions": captions}
         rows["digests"] = [facts[place].digest for place in places]
@@ -159,7 +159,7 @@ class LatentEncoder:
                 report.add_clip(each.rate)
 
     def preview(self, batch: PixelBatch, out: Path) -> None:
-        """Originals beside their reconstructions, so that a wrong VAE shows at once."""
+        """Saves originals beside their reconstructions, so that a wrong VAE shows at once."""
         frames = batch.pixels.shape[1] - self.pairs
         path = out / f"preview_{batch.index:07d}.{'png' if frames == 1 else 'mp4'}"
         if path.exists() and not is_marked_sheet(path):
@@ -186,9 +186,9 @@ def encode_all(
     shards: int,
     written: Callable[[int], None] = lambda _: None,
 ) -> None:
-    """Stays one batch behind the GPU, so that tokenising and writing happen while it works."""
+    """Encodes batches into shards. It stays one batch behind the GPU, so tokenising and writing overlap with it."""
     writer = None
-    behind = None
+    in_flight = None
     previewed = not is_main()
     samples = 0
     with progress(total=shards, unit="shard", miniters=0) as bar:
@@ -198,9 +198,9 @@ def encode_all(
                 encoder.preview(batch, cache.out)
                 previewed = True
             started = encoder.start(batch.pixels) if batch.fresh else ({}, None)
-            if behind:
-                encoder.finish(*behind, writer)
-            behind = (batch, *started) if batch.keys else None
+            if in_flight:
+                encoder.finish(*in_flight, writer)
+            in_flight = (batch, *started) if batch.keys else None
             if not batch.keys:  # the end of a shard
                 cache.finish(batch.index, writer, batch.report)
                 written(batch.index)

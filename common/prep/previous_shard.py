@@ -1,4 +1,4 @@
-"""The rows that a shard which is made again can keep: those of files whose bytes are as they were."""
+"""The previous version of a shard that is made again, from which the rows of unchanged files are kept."""
 
 import collections
 import contextlib
@@ -37,19 +37,19 @@ class Place(NamedTuple):
 
 @dataclass
 class EncodedFile:
-    """What became of one file. Names are given as what follows its key, such as '#2', since that may change."""
+    """One file's rows and skips in a shard. Names hold only what follows its key, like '#2', as the key may change."""
 
     digest: str
     rate: float | None
     rows: list[tuple[str, Place]] = field(default_factory=list)
-    skips: list[Skip] = field(default_factory=list)  # of the rest of a video; without a name, of the file
+    skips: list[Skip] = field(default_factory=list)  # of a video's later clips, or of the whole file if unnamed
 
 
 class PreviousShard:
-    """It finds nothing if there is none, if it is damaged, or if it has no digests."""
+    """A shard's rows, looked up by file digest. It finds nothing if the shard is missing, damaged or has no digests."""
 
     def __init__(self, path: Path, skipped: list[Skip]) -> None:
-        """skipped: those of its report."""
+        """Indexes the shard at `path`. skipped: the skips in its report."""
         self._by_digest: dict[str, EncodedFile] = {}
         self._probes: dict[str, EncodedFile] = {}
         if not (path.exists() and is_sound(path)):
@@ -72,7 +72,7 @@ class PreviousShard:
         for key, encoded in by_key.items():
             encoded.skips = skips[key] if encoded.rate else []
             self._by_digest[encoded.digest] = encoded
-        # A shard that does not name its VAE's digest is about to, so a few of its files are encoded again, to compare.
+        # A shard without a VAE digest is about to get this VAE's, so a few of its files are encoded again to compare.
         settings = self._shard.meta.get("settings", {})
         if not settings.get("vae_digest") and settings.get("vae") != "pixels":
             spread = list(self._by_digest)[:: len(self._by_digest) // PROBES + 1]
@@ -89,15 +89,15 @@ class PreviousShard:
                     raise UserError(f"--vae gives other latents than {self._shard.path} holds: {cure}")
 
     def find(self, sample: Sample) -> EncodedFile | None:
+        """Returns what the shard has of a file with the same bytes as this sample's, if anything."""
         if not self._by_digest:
             return None
         with contextlib.suppress(OSError, Unusable), sample.media.open() as file:  # decoding will meet the error too
-            return self._by_digest.get(
-                digest_of(file) + (digest_of(sample.reference.read()) if sample.reference else "")
-            )
+            digest = digest_of(file) + (digest_of(sample.reference.read()) if sample.reference else "")
+            return self._by_digest.get(digest)
         return None
 
     def read(self, place: Place) -> dict[str, np.ndarray]:
-        """What the models made of it, as one row each."""
+        """Returns one row of each array that the models made."""
         names = [name for name in ENCODED if name in self._shard.groups[place.group]]
         return {name: rows[0] for name, rows in self._shard.read(place.group, names, [place.row]).items()}

@@ -1,4 +1,4 @@
-"""What became of each source shard, and what prep tells of them all at its end."""
+"""The report on each source shard, and the summary of them all that prep prints at its end."""
 
 import collections
 import json
@@ -29,15 +29,15 @@ class Report:
     source: str
     fingerprint: str
     samples: int = 0
-    truncated: int = 0
-    unknown: int = 0
+    truncated: int = 0  # captions that were cut
+    unknown: int = 0  # captions with unknown tokens
     skipped: list[Skip] = field(default_factory=list)
     longest: int = 0  # tokens of the longest caption that was cut
     notes: dict[str, list[str]] = field(default_factory=dict)  # a note's reason -> the files
     repeats: dict[str, int] = field(default_factory=dict)  # by folder
     rates: dict[str, int] = field(default_factory=dict)  # frames a second -> clips
-    rows: list[int] = field(default_factory=list)  # the marks of the rows of --captions that it used
-    reading: dict[str, Any] | None = None  # the caption flags; None in a report that is older than they are
+    rows: list[int] = field(default_factory=list)  # the `row_mark` of each row of --captions that it used
+    reading: dict[str, Any] | None = None  # the caption flags; None in a report from before they were recorded
     plain: bool = False  # its shard was there already, and does not say how it was made
 
     def add(self, skip: Skip) -> None:
@@ -52,7 +52,7 @@ class Report:
 
     @property
     def rate(self) -> float | None:
-        """That of most clips."""
+        """Returns the frame rate that most clips have."""
         return float(max(self.rates, key=self.rates.__getitem__)) if self.rates else None
 
 
@@ -102,8 +102,8 @@ def _write_skips(file: IO[str], source: str, skips: Iterable[Skip]) -> None:
             print(json.dumps({"source": source, **skip._asdict()}, ensure_ascii=False), file=file)
 
 
-def _gather(out: Path, wanted: range, sources: int, table: TableIndex | None) -> _Totals:
-    """The totals of `wanted`. It lists all the folder's skips."""
+def _gather_reports(out: Path, wanted: range, sources: int, table: TableIndex | None) -> _Totals:
+    """Adds up the reports of the `wanted` shards, and writes the skips of all the folder's shards to SKIPS_FILE."""
     totals = _Totals()
     missing = []
     uses = collections.Counter[int]()
@@ -122,7 +122,7 @@ def _gather(out: Path, wanted: range, sources: int, table: TableIndex | None) ->
             _write_skips(file, "--captions", skips)
             totals.add_skips(skips)
     if any(read_report(report_path(out, index)) for index in missing):
-        return _gather(out, wanted, sources, table)  # this list may have replaced another job's newer one
+        return _gather_reports(out, wanted, sources, table)  # this list may have replaced another job's newer one
     return totals
 
 
@@ -137,8 +137,8 @@ def _cure(totals: _Totals) -> str:
 
 
 def summarise(out: Path, wanted: range, sources: int, length: int | None, table: TableIndex | None) -> None:
-    """Fails if nothing came out. length: --t5-len."""
-    totals = _gather(out, wanted, sources, table)
+    """Logs the totals and warnings, and fails if no sample was usable. length: the value of --t5-len."""
+    totals = _gather_reports(out, wanted, sources, table)
     listing = out / SKIPS_FILE
     skipped = ", ".join(f"{n} {reason}" for reason, n in totals.reasons.most_common() if reason not in NOTES)
     if not totals.samples:
@@ -146,12 +146,14 @@ def summarise(out: Path, wanted: range, sources: int, length: int | None, table:
             report_path(out, index).unlink(missing_ok=True)
         raise UserError(f"no usable samples ({skipped or 'the sources are empty'}): {_cure(totals)}see {listing}")
     log(f"{totals.samples:,} samples in {out}")
-    made = {FROM_TEMPLATE: "from --caption", FROM_FOLDER: "from their folder's name"}
-    origins = "".join(f", {totals.reasons[note]:,} {words}" for note, words in made.items() if totals.reasons[note])
+    origin_words = {FROM_TEMPLATE: "from --caption", FROM_FOLDER: "from their folder's name"}
+    origins = "".join(
+        f", {totals.reasons[note]:,} {words}" for note, words in origin_words.items() if totals.reasons[note]
+    )
     log(f"captions: {totals.truncated:,} truncated, {totals.unknown:,} with unknown tokens{origins}")
     if totals.repeats:
         folders = ", ".join(f"{folder} {count} times" for folder, count in list(totals.repeats.items())[:NAMES_SHOWN])
-        tell = warn if len({*totals.repeats.values()}) > 1 else log  # as with numbered classes
+        tell = warn if len({*totals.repeats.values()}) > 1 else log  # unequal counts may be class numbers
         tell(f"{len(totals.repeats)} folders are repeated in training, unless you give --no-repeats here: {folders}")
     log(f"skipped: {skipped}; names in {listing}" if skipped else "skipped: nothing")
     if totals.longest:

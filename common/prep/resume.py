@@ -33,20 +33,20 @@ from ..sources.members import Skip
 from ..sources.table_match import TableIndex
 from .report import SKIPS_FILE, Report, read_report, summarise
 
+# A plain shard is one that another script wrote, without metadata. It can't have been made with these settings.
 NEVER_PLAIN = ("buckets", "dino", "template")
 
 
 def count_plain_rows(path: Path, settings: dict[str, Any], channels: int) -> int:
-    """Refuses a shard whose shapes show that these settings did not make it."""
+    """Counts the samples of a shard without metadata, and refuses it if its shapes don't fit these settings."""
     arrays = Shard(path).groups.get("", {})
     found = {name: array.shape[1:] for name, array in arrays.items() if name in ("latents", "t5_ids", "clip_ids")}
     side = settings["size"] // settings["spatial"]
     wanted = {"latents": (channels, side, side), "t5_ids": (settings["t5_len"],)}
     if settings["clip"]:
         wanted["clip_ids"] = (settings["clip_len"],)
-    unfit = [f"it has no {name}" for name in NEVER_PLAIN if settings[name]] + ["it has no clips"] * (
-        settings["frames"] > 1
-    )
+    unfit = [f"it has no {name}" for name in NEVER_PLAIN if settings[name]]
+    unfit += ["it has no clips"] * (settings["frames"] > 1)
     if problem := "; ".join(filter(None, [differences(found, wanted), *unfit])):
         raise UserError(
             f"{path} was made with other settings ({problem}): give the flags that match it, or another --out"
@@ -55,7 +55,7 @@ def count_plain_rows(path: Path, settings: dict[str, Any], channels: int) -> int
 
 
 def check_plain_rows(path: Path, rows: int, source: SourceShard) -> None:
-    """Another script may have cut a folder into other parts. A tar is one shard to both."""
+    """Checks a plain shard's size against its source: another script may split a folder differently, unlike a tar."""
     if not isinstance(source, FolderPart):
         return
     files = len(source.listing[0])
@@ -67,6 +67,7 @@ def check_plain_rows(path: Path, rows: int, source: SourceShard) -> None:
 
 
 def _is_worth_another_try(report: Report, source: SourceShard) -> bool:
+    """Returns whether skipped files may work now, since a plug-in was installed or they have become readable."""
     reasons = {skip.reason for skip in report.skipped}
     if any(f"needs {package}" in reasons and importlib.util.find_spec(module) for module, package in PLUG_INS.items()):
         return True
@@ -75,7 +76,7 @@ def _is_worth_another_try(report: Report, source: SourceShard) -> bool:
 
 
 class ShardFolder:
-    """A folder never mixes `settings`. `reading`, the caption flags that were given, may change: that encodes nothing.
+    """The --out folder. It never mixes `settings`. The caption flags in `reading` may change, which encodes nothing.
 
     sources: how many there are, from which training tells that shards are missing. verify: read all bytes again.
     """
@@ -100,12 +101,12 @@ class ShardFolder:
         write_json(report_path(self.out, index), asdict(report))
 
     def _check_settings(self, found: dict[str, Any]) -> None:
-        free = {"caption_field": None}
-        if changed := made_differently(found | free, self.settings | free):
+        ignored = {"caption_field": None}
+        if changed := made_differently(found | ignored, self.settings | ignored):
             raise UserError(f"{self.out} was made with other settings ({changed}): restore them, or use another --out")
 
     def _check_reading(self, found: dict[str, Any]) -> None:
-        """A flag that is forgotten would cost the samples that it gave their captions."""
+        """Refuses to drop a caption flag that the folder was made with, which would lose the samples it captioned."""
         for name in sorted(found.keys() - self.reading.keys()):
             if found[name] in (True, ""):  # the default, spelled out
                 continue
@@ -114,7 +115,7 @@ class ShardFolder:
             raise UserError(f"{self.out} was made with {flag}: give that again, or another value, or use another --out")
 
     def _meta(self, path: Path) -> dict[str, Any] | None:
-        """None if the shard is to be made."""
+        """Returns a shard's metadata, or None if it has to be made: it is missing, or damaged under --verify."""
         try:
             return read_contents(path, arrays=False)["meta"]
         except FileNotFoundError:
@@ -137,7 +138,7 @@ class ShardFolder:
         return meta.get("samples", report.samples) == report.samples and not why_misread(self.shard_path(index), meta)
 
     def is_needed(self, index: int, source: SourceShard) -> bool:
-        """For one of `pending`, once it is claimed: another job may have made it since."""
+        """Returns whether a pending shard still has to be made once it is claimed: another job may have made it."""
         path = self.shard_path(index)
         if self.verify and path.exists() and not is_sound(path):
             print(escape(f"{path} is damaged, and is made again"), flush=True)  # from any rank
@@ -150,7 +151,7 @@ class ShardFolder:
         return not self._is_finished(index, source, meta)
 
     def _adopt(self, path: Path, sources: Sequence[SourceShard], channels: int) -> dict[str, Any]:
-        """A plain shard counts as made from the source of its number. Returns what its meta would say of that."""
+        """Takes a shard without metadata as made from the source of its number, and returns metadata that says so."""
         index = shard_number(path)
         if index is None or index >= len(sources) or path != self.shard_path(index):
             raise UserError(f"{path} has the number of none of the {len(sources)} source shards: use another --out")
@@ -164,6 +165,7 @@ class ShardFolder:
         return {"index": index, "source": report.source, "fingerprint": report.fingerprint}
 
     def _check_origin(self, path: Path, meta: dict[str, Any], sources: Sequence[SourceShard], wanted: range) -> None:
+        """Refuses a shard that came from another source, and updates its report if the source has moved."""
         index = meta["index"]
         report = self._report(index)
         origin = report.source if report else meta["source"]
@@ -182,7 +184,7 @@ class ShardFolder:
             log(f"{path.name} is out of date and outside --start/--end: run its range again")
 
     def pending(self, sources: Sequence[SourceShard], wanted: range, channels: int) -> list[int]:
-        """Which of `wanted` are missing or out of date, or to be verified. Refuses a folder that holds other work."""
+        """Returns the `wanted` shards that are missing, stale or to be verified. Refuses a folder of other work."""
         check_own_lines(self.out / SKIPS_FILE, ("source", *Skip._fields))
         paths = sorted(self.out.glob("shard_*.npz"))
         metas = {}
@@ -205,8 +207,8 @@ class ShardFolder:
             return list(wanted)
         return [index for index in wanted if not self._is_finished(index, sources[index], metas.get(index))]
 
-    def _claim(self) -> None:
-        """The first writer fixes the folder's settings, so that jobs that start together can't mix them."""
+    def _pin_settings(self) -> None:
+        """Writes settings.json, or checks the first writer's, so that jobs that start together can't mix settings."""
         path = self.out / "settings.json"
         if not path.exists():
             with tempfile.TemporaryDirectory(prefix=".settings", dir=self.out) as scratch:
@@ -221,6 +223,7 @@ class ShardFolder:
         return ShardWriter(self.shard_path(index))
 
     def finish(self, index: int, writer: ShardWriter, report: Report) -> None:
+        """Writes the report and the shard. A source without usable samples gets only a report."""
         report.reading = self.reading
         if not report.samples:
             if self._meta(writer.path) is not None:
@@ -232,8 +235,8 @@ class ShardFolder:
             self._write_report(index, report)
             writer.path.unlink(missing_ok=True)
             return
-        self._claim()
-        self._write_report(index, report)  # first: a shard counts as done only when both match the source
+        self._pin_settings()
+        self._write_report(index, report)  # written first: a shard is done only if both match the source
         meta = {
             "settings": self.settings,
             "index": index,

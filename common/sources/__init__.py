@@ -1,1 +1,1 @@
-"""What users bring: folders, archives, tables and hub datasets, as captioned samples."""
+"""The sources of a dataset (folders, archives, tables and hub datasets), read as captioned samples."""

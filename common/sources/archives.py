@@ -1,4 +1,4 @@
-"""The files within a tar or a zip, which may be compressed, joined to others, cut off or made to do harm."""
+"""The files within a tar or a zip, which may be compressed, concatenated, truncated or malicious."""
 
 import bz2
 import contextlib
@@ -23,8 +23,8 @@ from .captions import CaptionRules
 from .members import Member, Skip, plain_name
 
 OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-MAX_EXPANSION = 100  # pictures hardly compress
-FREE_UNPACKED_BYTES = 256 << 20  # whatever the expansion
+MAX_EXPANSION = 100  # the limit on unpacked over packed size; pictures hardly compress
+FREE_UNPACKED_BYTES = 256 << 20  # allowed on top of that limit
 MAX_HEADER_BYTES = 1 << 20
 BLOCK = 512
 EXTENDED = (
@@ -34,11 +34,8 @@ EXTENDED = (
     tarfile.GNUTYPE_LONGNAME,
     tarfile.GNUTYPE_LONGLINK,
 )
-RECORDS = (
-    tarfile.RECORDSIZE,
-    126 * BLOCK,
-    *(1 << n for n in range(14, 21)),
-)  # to which writers pad an archive with zeros
+# Writers pad an archive with zeros to a multiple of one of these sizes.
+RECORDS = (tarfile.RECORDSIZE, 126 * BLOCK, *(1 << n for n in range(14, 21)))
 
 LOCAL_HEADER = struct.Struct("<4s4xH16xHH")  # signature, method, and the lengths of the name and the extra field
 ENCRYPTED = 0x1
@@ -46,7 +43,7 @@ UTF8_NAME = 0x800
 
 
 def opener(path: Path) -> Callable[..., Any] | None:
-    """What decompresses the tar; None for a plain one, whose first name may begin like a signature."""
+    """Returns the tar's decompressor, or None for a plain tar, whose first name may begin like a magic number."""
     with open(path, "rb") as file:
         head = file.read(262)
     if head[257:] == b"ustar":
@@ -55,13 +52,13 @@ def opener(path: Path) -> Callable[..., Any] | None:
 
 
 def unpack(source: Path, decompress: Callable[..., Any], name: str, path: Path) -> Exception | None:
-    """Writes all that can be read. Returns the damage that ended it early."""
+    """Decompresses as much of `source` as can be read to `path`. Returns the error that ended it early, if any."""
     with open(source, "rb") as raw, decompress(raw) as packed, open(path, "wb") as plain:
         while plain.tell() <= FREE_UNPACKED_BYTES + MAX_EXPANSION * raw.tell():
             try:
                 chunk = packed.read1(1 << 20)
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                if getattr(error, "errno", None):  # the disk's fault, which may pass
+                if getattr(error, "errno", None):  # a disk error may be temporary, so it is not damage
                     raise
                 return error
             if not plain.write(chunk):
@@ -75,13 +72,13 @@ class _HeaderTooLarge(Exception):
 
 class _BoundedInfo(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:  # tarfile's hook for subclasses
-        if self.size < 0 or (self.type in EXTENDED and self.size > MAX_HEADER_BYTES):  # it would be read whole
+        if self.size < 0 or (self.type in EXTENDED and self.size > MAX_HEADER_BYTES):  # tarfile reads it whole
             raise _HeaderTooLarge(f"a header of {self.size:,} bytes is outside the limit of {MAX_HEADER_BYTES:,}")
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
 def _read_archive(file: IO[bytes], start: int) -> tuple[list[tarfile.TarInfo], int, str]:
-    """-> the entries of the archive at `start`, where they end, and any limit that ended them."""
+    """Returns the entries of the archive at `start`, where they end, and the message of any limit that ended them."""
     infos = []
     file.seek(start)
     try:
@@ -93,13 +90,13 @@ def _read_archive(file: IO[bytes], start: int) -> tuple[list[tarfile.TarInfo], i
                 start = archive.offset
     except _HeaderTooLarge as error:
         return infos, start, f": {error}"
-    except (tarfile.TarError, RecursionError):  # the second, from a chain of extended headers
+    except (tarfile.TarError, RecursionError):  # a long chain of extended headers causes the second
         pass
     return infos, start, ""
 
 
 def _zeros_at(file: IO[bytes], start: int) -> int:
-    """How many bytes of whole zero blocks follow."""
+    """Counts the bytes in the whole blocks of zeros that begin at `start`."""
     file.seek(start)
     count = 0
     while chunk := file.read(1 << 16):
@@ -111,13 +108,13 @@ def _zeros_at(file: IO[bytes], start: int) -> int:
 
 
 def _is_padding(zeros: int, length: int) -> bool:
-    """Whether an archive of `length` bytes can end in so many. A download makes room first, and then fills it."""
+    """Returns whether `zeros` bytes are normal padding for a tar of `length`, and not a preallocated download's gap."""
     most = max([tarfile.RECORDSIZE, *(record for record in RECORDS if length % record == 0)])
     return 0 < zeros <= 2 * BLOCK + most
 
 
 def _members(infos: list[tarfile.TarInfo], path: Path, size: int, skips: list[Skip]) -> Iterator[Member]:
-    """Those that lie within `size` bytes. Links are followed inside the archive, never out of it."""
+    """Yields the files that lie within the first `size` bytes. Links are followed inside the archive, never out."""
     by_name = {plain_name(info.name): info for info in infos}
     for info in infos:
         target: tarfile.TarInfo | None = info
@@ -132,7 +129,7 @@ def _members(infos: list[tarfile.TarInfo], path: Path, size: int, skips: list[Sk
 
 
 def list_tar(path: Path, name: str) -> tuple[list[list[Member]], list[Skip]]:
-    """The files of each archive in a plain tar, which may be several joined end to end."""
+    """Lists the files of each archive in an uncompressed tar, which may be several archives joined end to end."""
     size = path.stat().st_size
     archives: list[list[Member]] = []
     skips: list[Skip] = []
@@ -143,13 +140,13 @@ def list_tar(path: Path, name: str) -> tuple[list[list[Member]], list[Skip]]:
             infos, end, cause = _read_archive(file, start)
             zeros = _zeros_at(file, end)
             closed = _is_padding(zeros, end + zeros - start)
-            sound = size
+            intact_size = size
             if zeros and not closed and infos:  # the zeros may begin inside the last file
                 last = infos[-1].offset_data + infos[-1].size - 1
                 file.seek(last)
-                sound = last if file.read(1) == b"\0" else size
+                intact_size = last if file.read(1) == b"\0" else size
             if infos:
-                archives.append(list(_members(infos, path, sound, skips)))
+                archives.append(list(_members(infos, path, intact_size, skips)))
             if not closed:
                 lost = (
                     f"{zeros:,} zeros, as in an unfinished download, follow" if zeros else "nothing can be read after"
@@ -162,9 +159,9 @@ def list_tar(path: Path, name: str) -> tuple[list[list[Member]], list[Skip]]:
 
 
 class ZipMember(Member):
-    """`offset` is that of its header, and `modified` its CRC, which stays the same when a folder is zipped again.
+    """A file in a zip: `offset` is that of its header, and `modified` is its CRC, which survives zipping again.
 
-    So a sound copy of a damaged zip has its fingerprint, and the damage counts as `unreadable`, which is tried again.
+    A sound copy of a damaged zip thus has the same fingerprint, so damage counts as `unreadable`, which is retried.
     """
 
     __slots__ = ()
@@ -173,15 +170,17 @@ class ZipMember(Member):
     def _stream(self) -> Iterator[IO[bytes]]:
         with open(self.path, "rb") as file:
             file.seek(self.offset)
-            signature, method, name, extra = LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size).ljust(LOCAL_HEADER.size))
+            signature, method, name_length, extra_length = LOCAL_HEADER.unpack(
+                file.read(LOCAL_HEADER.size).ljust(LOCAL_HEADER.size)
+            )
             if signature != b"PK\x03\x04":
                 raise Unusable("unreadable", "its header in the zip is damaged")
-            file.seek(name + extra, 1)
+            file.seek(name_length + extra_length, 1)
             info = zipfile.ZipInfo(self.name)
             info.compress_type = method
             info.file_size = self.size
             info.CRC = self.modified
-            info.compress_size = 2 * self.size + 1024  # a bound: the reader ends at the file's own size
+            info.compress_size = 2 * self.size + 1024  # an upper bound: the reader stops at file_size
             try:
                 yield zipfile.ZipExtFile(file, "r", info)  # type: ignore[misc]
             except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError) as error:
@@ -196,7 +195,7 @@ class ZipMember(Member):
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """An unpacked copy, since a step back in a compressed stream reads it again from its start."""
+        """Yields an unpacked copy, since seeking back in a compressed stream reads it again from its start."""
         with tempfile.TemporaryFile() as copy:
             with self._stream() as stream:
                 shutil.copyfileobj(stream, copy)
@@ -204,8 +203,8 @@ class ZipMember(Member):
             yield copy
 
 
-def _name(path: Path, info: zipfile.ZipInfo, rules: CaptionRules) -> str:
-    """macOS writes UTF-8 without saying so, and Windows its own code page, which the zip does not name."""
+def _decode_name(path: Path, info: zipfile.ZipInfo, rules: CaptionRules) -> str:
+    """Decodes a member's name. macOS writes UTF-8 without flagging it, and Windows a code page that it doesn't name."""
     if info.flag_bits & UTF8_NAME:
         return info.filename
     try:
@@ -218,7 +217,7 @@ def _name(path: Path, info: zipfile.ZipInfo, rules: CaptionRules) -> str:
 
 
 def walk_zip(path: Path, rules: CaptionRules) -> Iterator[Member]:
-    """As `walk` gives a folder's files."""
+    """Yields the files of a zip, as `walk` does those of a folder."""
     try:
         with zipfile.ZipFile(path) as archive:
             infos = archive.infolist()
@@ -231,7 +230,7 @@ def walk_zip(path: Path, rules: CaptionRules) -> Iterator[Member]:
             f"{path} unpacks to over the limit of {MAX_EXPANSION} times its size: if it is sound, unpack it"
         )
     for info in infos:
-        name = _name(path, info, rules).replace("\\", "/")
+        name = _decode_name(path, info, rules).replace("\\", "/")
         *folders, base = name.split("/")
         if not base or any(folder.startswith(".") and folder.strip(".") for folder in folders):
             continue

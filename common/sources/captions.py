@@ -25,13 +25,13 @@ KOHYA_FOLDER = re.compile(r"([1-9][0-9]{0,2})_(.*[^\W\d_].*)")  # not 001_dog, 2
 
 
 def text_suffix(name: str) -> str:
-    """WebDataset may compress any field: 0.txt.gz."""
+    """Returns a name's suffix without any .gz, since WebDataset may compress any field, as in 0.txt.gz."""
     return suffix(name.lower().removesuffix(".gz"))
 
 
 @dataclass(frozen=True)
 class CaptionRules:
-    """What the flags say about captions."""
+    """The flags that decide how samples get their captions, repeats and references."""
 
     fields: tuple[str, ...] = CAPTION_FIELDS
     encoding: str | None = None
@@ -40,11 +40,11 @@ class CaptionRules:
     repeats: bool = True  # whether a folder called 10_name means what it does to kohya's scripts
     image_column: str | None = None  # of a parquet file
     references: Path | None = None  # for editing pairs: a parallel folder
-    reference_field: str | None = None  # or a column
+    reference_field: str | None = None  # or the column that has the references
 
     @property
     def chosen(self) -> bool:
-        """Whether --caption-field gave the field."""
+        """Returns whether --caption-field chose the field."""
         return self.fields not in (CAPTION_FIELDS, EDIT_FIELDS)
 
     @property
@@ -55,12 +55,12 @@ class CaptionRules:
         return any(name == placeholder for _, name, _, _ in string.Formatter().parse(self.template or ""))
 
     def read_folder(self, folder: str) -> tuple[int | None, str]:
-        """'10_red fox' -> (10, 'red fox'); 'foxes' -> (None, 'foxes')."""
+        """Splits a folder's name into repeats and label: '10_red fox' -> (10, 'red fox'); 'fox' -> (None, 'fox')."""
         match = self.repeats and KOHYA_FOLDER.fullmatch(folder)
         return (int(match[1]), match[2]) if match else (None, folder)
 
     def label_counts(self, label: str) -> bool:
-        """Whether samples depend on their source's name, which may otherwise change freely."""
+        """Returns whether a folder's or source's name affects its samples. If not, it may be renamed freely."""
         return self.uses("folder") or bool(self.read_folder(label)[0])
 
     def reads_name(self, name: str) -> bool:
@@ -68,7 +68,7 @@ class CaptionRules:
         return self.uses("name") or self.label_counts(posixpath.basename(posixpath.dirname(name)))
 
     def names_field(self, sidecar: str) -> bool:
-        """As WebDataset's 0.recap and 0.recap.txt do."""
+        """Returns whether a sidecar is named after a caption field, as WebDataset's 0.recap and 0.recap.txt are."""
         name = sidecar.lower().removesuffix(".gz")
         return any(name.endswith((f".{field.lower()}", f".{field.lower()}.txt")) for field in self.fields)
 
@@ -79,7 +79,7 @@ class Caption(NamedTuple):
 
 
 def _tidy(text: str) -> str:
-    # JSON can spell a NUL, or half a surrogate pair.
+    # JSON escapes can produce a NUL or a lone surrogate.
     text = text.encode(errors="replace").decode().replace("\0", " ")
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
@@ -115,11 +115,13 @@ def _from_name(text: str) -> str:
 
 @dataclass(slots=True)
 class Sample:
+    """A picture or video, with the sidecar files and the table entry that may hold its caption."""
+
     key: str
     media: Member
     sidecars: tuple[Member, ...]
     listed_caption: str | None  # from a table
-    label: str = ""  # stands for the folder, where the media's name has none: the source's own name, or a class
+    label: str = ""  # used in place of the folder's name: a class, or the source's name if there is no folder
     row: int = 0  # the `row_mark` of its row in --captions
     reference: Member | None = None  # the picture of which this one is an edit
 
@@ -140,6 +142,7 @@ class Sample:
         return Caption("", [])
 
     def read_caption(self, rules: CaptionRules) -> Caption:
+        """Returns the caption from a table, a sidecar, the template or the folder's name, or raises Unusable."""
         text, notes = self._own_caption(rules)
         repeats, folder = rules.read_folder(self.folder)
         if rules.template and (not text or rules.uses("caption")):

@@ -1,4 +1,4 @@
-"""From --src to numbered source shards: parts of folders, zips and parquet files, tars, and files on the hub."""
+"""Discovery of the numbered source shards in --src: parts of folders, zips and parquet files, tars, and hub files."""
 
 import abc
 import contextlib
@@ -25,31 +25,31 @@ from .patterns import expand_braces
 
 @dataclass
 class SourceShard(abc.ABC):
-    """What becomes one output shard."""
+    """A piece of the sources that becomes one output shard."""
 
     name: str
     fingerprint: str  # changes when the content does
     size: int
 
-    slow_to_open: ClassVar[bool] = True  # worth a process of its own
-    known_by_hash: ClassVar[bool] = False  # so that --verify need not read it
+    slow_to_open: ClassVar[bool] = True  # if so, a worker process opens it
+    known_by_hash: ClassVar[bool] = False  # if its fingerprint is a content hash, --verify need not read it
 
     @abc.abstractmethod
     def open(self, scratch: Path, rules: CaptionRules) -> Listing:
         """Lists the samples. Downloads and unpacked copies go to `scratch`, which the caller removes."""
 
     def is_current(self) -> bool:
-        """Whether the fingerprint still holds."""
+        """Returns whether the fingerprint still matches the files."""
         return True
 
     def can_read_any(self, names: Collection[str]) -> bool:
-        """Whether another try might get samples that were unreadable."""
+        """Returns whether any of the named files, which were unreadable, might be readable now."""
         return True
 
 
 @dataclass
 class FolderPart(SourceShard):
-    """Some samples of a folder or a zip, as `listing` stored them."""
+    """Some samples of a folder or a zip, as `list_once` stored them in the file at `path`."""
 
     path: Path
 
@@ -86,6 +86,8 @@ class Tar(SourceShard):
 
 @dataclass
 class ParquetPart(SourceShard):
+    """A run of row groups of a local parquet file."""
+
     path: Path
     groups: range | None
 
@@ -95,14 +97,14 @@ class ParquetPart(SourceShard):
 
 @dataclass
 class OnTheHub(SourceShard):
-    """A tar, a parquet file or a zip."""
+    """A tar, a parquet file or a zip on the Hugging Face hub."""
 
     hub: HubFile
 
     known_by_hash = True
 
     def can_read_any(self, names: Collection[str]) -> bool:
-        return False  # its bytes would be the same
+        return False  # another download would give the same bytes
 
     def open(self, scratch: Path, rules: CaptionRules) -> Listing:
         path = download(self.hub, scratch)
@@ -118,7 +120,7 @@ class OnTheHub(SourceShard):
 
 @dataclass
 class Vacant(SourceShard):
-    """A number whose source has gone."""
+    """A placeholder for a shard number whose source has gone."""
 
     slow_to_open = False
 
@@ -134,13 +136,14 @@ def _read_tar(path: Path, name: str, scratch: Path, rules: CaptionRules) -> List
         damage = archives.unpack(path, opener, name, scratch / "unpacked")
         path = scratch / "unpacked"
     parts, skips = archives.list_tar(path, name)
-    if damage:  # the cause, in place of the symptom that list_tar sees
+    if damage:  # report the decompressor's error in place of the truncation that list_tar sees
         skips = [Skip(name, "cut-off tar", one_line(damage)), *(skip for skip in skips if skip.name != name)]
     samples, unpaired = pair(parts, rules, root=name)
     return samples, skips + unpaired
 
 
-def _paths(pattern: str) -> Iterator[Path]:
+def _matching_paths(pattern: str) -> Iterator[Path]:
+    """Yields the folders and archives that a --src pattern matches, after brace and glob expansion."""
     for name in [pattern] if Path(pattern).exists() else expand_braces(pattern):
         paths = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))
         if not paths:
@@ -155,7 +158,11 @@ def _paths(pattern: str) -> Iterator[Path]:
 
 def local_folders(patterns: Sequence[str]) -> list[Path]:
     return [
-        path for pattern in patterns if not pattern.startswith("hf://") for path in _paths(pattern) if path.is_dir()
+        path
+        for pattern in patterns
+        if not pattern.startswith("hf://")
+        for path in _matching_paths(pattern)
+        if path.is_dir()
     ]
 
 
@@ -170,8 +177,11 @@ class _Finder:
         self._nested: set[Path] = set()
         self._taken: set[Path] = set()
 
-    def _context(self, name: str) -> str:
-        """What else decides an archive's samples. Which rows of --captions it uses is known only once it is open."""
+    def _fingerprint_suffix(self, name: str) -> str:
+        """Returns a fingerprint suffix for the archive's label and the --captions table.
+
+        The whole table counts, since the rows that an archive uses are known only once it is open.
+        """
         table = f"+{self.rules.table.digest}" if self.rules.table else ""
         label = source_label(name)
         return table + (f"+{label}" if self.rules.label_counts(label) else "")
@@ -182,45 +192,48 @@ class _Finder:
         return self._listings[root]
 
     def _find_nested(self, folders: Sequence[Path]) -> None:
-        """Notes each folder that the walk of another one reaches, whose pictures would be taken twice."""
+        """Records the folders that lie within another one, whose pictures would otherwise be taken twice."""
         for outer in folders if len(folders) > 1 else ():
             if outer.resolve() not in self._nested:
                 self._nested |= {Path(each).resolve() for each in self._list(outer)[1].watched} - {outer.resolve()}
         for folder in (folder for folder in folders if folder.resolve() in self._nested):
             log(f"{folder} lies within another folder of --src, so its pictures are read as part of that")
 
-    def _listed(self, root: Path) -> Iterator[SourceShard]:
+    def _folder_shards(self, root: Path) -> Iterator[SourceShard]:
         store, summary = self._list(root)
         for archive in summary.archives:
-            yield from self._local(Path(archive))
+            yield from self._local_shards(Path(archive))
         for number, fingerprint, size in () if root.resolve() in self._nested else summary.parts:
             yield FolderPart(f"{root.resolve()}#{number}", fingerprint, size, part_path(store, number, fingerprint))
 
-    def _local(self, path: Path) -> Iterator[SourceShard]:
+    def _local_shards(self, path: Path) -> Iterator[SourceShard]:
         if path.resolve() in self._taken:
             return
         self._taken.add(path.resolve())
         if not (path.is_dir() or path.is_file()):
             raise UserError(f"cannot read {path} (not a regular file): restore or remove it")
         if path.is_dir() or archive_kind(path.name) == "zip":
-            yield from self._listed(path)
+            yield from self._folder_shards(path)
         elif archive_kind(path.name) == "parquet":
             for number, (groups, size) in enumerate(parquet.split_parquet(path, self.shard_size)):
-                fingerprint = parquet.fingerprint(path, groups) + self._context(path.name)
+                fingerprint = parquet.fingerprint(path, groups) + self._fingerprint_suffix(path.name)
                 yield ParquetPart(f"{path.absolute()}@{number}", fingerprint, size, path.absolute(), groups)
         else:
             stat = path.stat()
-            yield Tar(
-                str(path.absolute()), f"{stat.st_size}-{stat.st_mtime_ns}{self._context(path.name)}", stat.st_size
-            )
+            fingerprint = f"{stat.st_size}-{stat.st_mtime_ns}{self._fingerprint_suffix(path.name)}"
+            yield Tar(str(path.absolute()), fingerprint, stat.st_size)
 
-    def _on_the_hub(self, url: str) -> Iterator[SourceShard]:
+    def _hub_shards(self, url: str) -> Iterator[SourceShard]:
         for hub, blob, size in list_hub(url):
-            yield OnTheHub(f"hf://datasets/{hub.repository}/{hub.file}", blob + self._context(hub.file), size, hub)
+            yield OnTheHub(
+                f"hf://datasets/{hub.repository}/{hub.file}", blob + self._fingerprint_suffix(hub.file), size, hub
+            )
 
     def find(self, patterns: Sequence[str]) -> list[SourceShard]:
         places = [
-            each for pattern in patterns for each in ([pattern] if pattern.startswith("hf://") else _paths(pattern))
+            each
+            for pattern in patterns
+            for each in ([pattern] if pattern.startswith("hf://") else _matching_paths(pattern))
         ]
         paths = [place for place in places if isinstance(place, Path)]
         self.history.follow_moves(
@@ -229,7 +242,7 @@ class _Finder:
         self._find_nested([path for path in paths if path.is_dir()])
         found = {}
         for place in places:
-            for source in self._local(place) if isinstance(place, Path) else self._on_the_hub(place):
+            for source in self._local_shards(place) if isinstance(place, Path) else self._hub_shards(place):
                 found[os.path.normpath(source.name)] = source
         if not found:
             raise UserError(f"no pictures, videos or archives of them in {' '.join(patterns)}")
@@ -241,9 +254,9 @@ class _Finder:
 def find_sources(
     patterns: Sequence[str], out: Path, shard_size: int, rules: CaptionRules, only: slice | None = None
 ) -> list[SourceShard]:
-    """The source shards, in an order that every rank and array job agrees on. Folders' listings are kept in `out`.
+    """Returns the source shards, in an order that all ranks and array jobs agree on. Caches folder listings in `out`.
 
-    only: the sources that this job makes. An earlier listing is then used, unless it is wrong about those.
+    only: the sources that this job makes. A cached listing is then used, unless it is out of date for those.
     """
     if only:
         sources = _Finder(out, shard_size, rules, reuse=True).find(patterns)

@@ -1,7 +1,7 @@
-"""What prep has already made in --out. It decides where everything belongs, so that a set can grow.
+"""The record of what prep has already made in --out, which keeps shard numbers stable as a dataset grows.
 
-A source keeps its shard's number, and a file its shard. The others take the free places in order. So jobs that look
-at different moments of one run agree: whichever shards are finished by then, the rest fall into the same places.
+A source keeps its shard's number, and a file keeps its shard. New ones take the free places in order. So jobs that
+start at different moments of one run agree: whichever shards are finished by then, the rest get the same places.
 """
 
 import collections
@@ -18,12 +18,12 @@ from ..errors import UserError
 from ..files import read_json
 from .members import NOTES
 
-BY_KEY = ("short clip", "non-finite latents")  # skips that name a key
+BY_KEY = ("short clip", "non-finite latents")  # skips for these reasons name a sample's key, not its file
 OF_NO_SAMPLE = ("no picture", "broken link", "not a regular file", "unknown file type", *NOTES)
 
 
 def sample_key(key: str) -> str:
-    """Of a clip."""
+    """Returns the key of the video that a clip came from: 'a#2' -> 'a'."""
     return re.sub(r"#\d+$", "", key)
 
 
@@ -32,6 +32,8 @@ def is_of_clips(group: str) -> bool:
 
 
 class Made(NamedTuple):
+    """The name and fingerprint of the source that a shard was made from."""
+
     source: str
     fingerprint: str
 
@@ -59,18 +61,19 @@ class History:
         return Made(record["source"], record["fingerprint"]) if "source" in record else None
 
     def follow_moves(self, folders: Sequence[str]) -> None:
-        """A folder that is new here may be one that has gone. Its shards' fingerprints will tell."""
+        """Treats each new folder as a move of one that has gone. The shards' fingerprints later show whether it is."""
         gone = [folder for folder in self._parts if folder not in folders]
         for old, new in zip(gone, [folder for folder in folders if folder not in self._parts]):
             self._parts[new] = self._parts[old]
 
     def _taken_by(self, number: int) -> Iterator[tuple[bool, str]]:
+        """Yields (is_key, key or file name) for each sample that a shard holds or has skipped."""
         report = self._report(number)
         try:
             groups = read_texts(shard_path(self.out, number), "keys")
         except (FileNotFoundError, DamagedShard):
             groups = {}
-        if not groups and report.get("samples"):  # it is to be made again
+        if not groups and report.get("samples"):  # the shard is missing or damaged, and will be made again
             return
         for group, keys in groups.items():
             yield from ((True, sample_key(key) if is_of_clips(group) else key) for key in keys)
@@ -81,12 +84,12 @@ class History:
                 yield False, name
 
     def taken(self, folder: str) -> Iterator[tuple[bool, str, int]]:
-        """What the folder's shards have dealt with: (whether it is a key or a file's name, that text, its part)."""
+        """Yields (is_key, key or file name, part number) for each sample that the folder's shards hold or skipped."""
         for part, number in self._parts.get(folder, {}).items():
             yield from ((is_key, text, part) for is_key, text in self._taken_by(number))
 
     def numbers(self, sources: Sequence[Made]) -> list[int]:
-        """Each source's shard."""
+        """Returns each source's shard number: its old one, found by name or else by fingerprint, or a free one."""
         by_name = {made.source: number for number, made in reversed(self.made.items())}
         numbers = [by_name.get(source.source) for source in sources]
         used = set(numbers)

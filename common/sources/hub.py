@@ -1,4 +1,4 @@
-"""The files of a dataset on the Hugging Face hub: which of them a pattern means, and fetching one."""
+"""Listing and downloading the files of a dataset on the Hugging Face hub."""
 
 import contextlib
 import re
@@ -30,7 +30,7 @@ class Listed(NamedTuple):
 
 
 @contextlib.contextmanager
-def _asking(repo: str, doing: str, cure: str) -> Iterator[None]:
+def _reporting_failure(repo: str, doing: str, cure: str) -> Iterator[None]:
     """Reports a request that has failed, after huggingface_hub's own retries, in one line."""
     from huggingface_hub.errors import GatedRepoError
 
@@ -46,12 +46,12 @@ def _asking(repo: str, doing: str, cure: str) -> Iterator[None]:
 def download(hub: HubFile, scratch: Path) -> Path:
     from huggingface_hub import hf_hub_download
 
-    with _asking(hub.repository, f"download {hub.file} of", "run the command again to continue"):
+    with _reporting_failure(hub.repository, f"download {hub.file} of", "run the command again to continue"):
         path = hf_hub_download(hub.repository, hub.file, repo_type="dataset", revision=hub.commit, local_dir=scratch)
     return Path(path)
 
 
-def _tree(repo: str, revision: str | None, folder: str) -> tuple[str, dict[str, Any]]:
+def _list_files(repo: str, revision: str | None, folder: str) -> tuple[str, dict[str, Any]]:
     """Returns the commit, and its files below `folder`."""
     from huggingface_hub import HfApi
     from huggingface_hub.errors import EntryNotFoundError
@@ -59,13 +59,13 @@ def _tree(repo: str, revision: str | None, folder: str) -> tuple[str, dict[str, 
 
     api = HfApi()
     cure = "check the name, the revision, the network and `hf auth login`, or give local data with --src"
-    with _asking(repo, "list the dataset", cure):
-        # This is `dataset_info`, which would not wait for a hub that an array job's many starts have made busy.
+    with _reporting_failure(repo, "list the dataset", cure):
+        # This is HfApi.dataset_info with retries, since an array job's many starts can hit the hub's rate limit.
         url = f"{api.endpoint}/api/datasets/{repo}/revision/{urllib.parse.quote(revision or 'main', safe='')}"
         response = http_backoff("GET", url, params={"expand": ["sha", "gated"]}, headers=build_hf_headers(), timeout=60)
         hf_raise_for_status(response)
         commit = response.json()["sha"]
-        if response.json().get("gated"):  # anyone may list it, so this would otherwise come out at the first download
+        if response.json().get("gated"):  # anyone may list a gated dataset, so check access before the first download
             api.auth_check(repo, repo_type="dataset")
         entries = api.list_repo_tree(repo, folder or None, recursive=True, revision=commit, repo_type="dataset")
         try:
@@ -75,22 +75,23 @@ def _tree(repo: str, revision: str | None, folder: str) -> tuple[str, dict[str, 
 
 
 def _matching(pattern: str, files: dict[str, Any]) -> list[str]:
+    """Returns the files that `pattern` selects, as a file's name, a glob or a folder."""
     from fsspec.utils import glob_translate
 
     if pattern in files:
         return [pattern]
     pattern = re.sub(r"\*{2,}(?=[^/*])", "**/*", pattern)  # **.tar
     pattern = re.sub(r"(?<=[^/*])\*{2,}", "*/**", pattern)
-    wanted = re.compile(glob_translate(pattern)) if re.search(r"[*?[]", pattern) else None
-    if wanted and (found := sorted(filter(wanted.match, files))):
+    regex = re.compile(glob_translate(pattern)) if re.search(r"[*?[]", pattern) else None
+    if regex and (found := sorted(filter(regex.match, files))):
         return found
-    if wanted and pattern.rpartition("/")[2].strip("*"):  # folders, by a pattern that is more than stars
+    if regex and pattern.rpartition("/")[2].strip("*"):  # it may match folders, unless it ends in bare stars
         return sorted(filter(re.compile(glob_translate(f"{pattern}/**")).match, files))
-    return [] if wanted else sorted(name for name in files if name.startswith(f"{pattern}/".lstrip("/")))
+    return [] if regex else sorted(name for name in files if name.startswith(f"{pattern}/".lstrip("/")))
 
 
-def _archives(names: list[str], repo: str, pattern: str) -> list[str]:
-    """Those of one kind: a repository often has the same pictures twice, or tars with their metadata as parquet."""
+def _choose_archives(names: list[str], repo: str, pattern: str) -> list[str]:
+    """Returns archives of one kind only: a repository often has its pictures twice, or parquet metadata for tars."""
     kinds = {kind: [n for n in names if archive_kind(n) == kind and not is_table(n)] for kind in ARCHIVE_KINDS}
     found = next(filter(None, kinds.values()), None)
     if not found:
@@ -105,6 +106,7 @@ def _archives(names: list[str], repo: str, pattern: str) -> list[str]:
 
 
 def list_hub(url: str) -> list[Listed]:
+    """Lists the archives that an hf://datasets/... URL names, pinned to one commit."""
     match = URL.fullmatch(url)
     if not match:
         raise UserError(f"{url}: write a hub dataset as hf://datasets/OWNER/NAME[@REVISION][/FOLDER or PATTERN]")
@@ -112,8 +114,8 @@ def list_hub(url: str) -> list[Listed]:
     revision = match[2] and urllib.parse.unquote(match[2]).replace("~parquet", "refs/convert/parquet")
     whole = (match[3] or "").strip("/")
     patterns = expand_braces(whole)
-    commit, files = _tree(repo, revision, re.split(r"[*?[{]", whole)[0].rpartition("/")[0])
-    names = [name for pattern in patterns for name in _archives(_matching(pattern, files), repo, pattern)]
+    commit, files = _list_files(repo, revision, re.split(r"[*?[{]", whole)[0].rpartition("/")[0])
+    names = [name for pattern in patterns for name in _choose_archives(_matching(pattern, files), repo, pattern)]
     held_out = [name for name in names if HELD_OUT_SPLIT.search(name)]
     if 0 < len(held_out) < len(names):
         warn(f"{url} includes a held-out split, such as {held_out[0]}: narrow it with a pattern to leave that out")

@@ -1,4 +1,4 @@
-"""Listing a folder's or a zip's samples, in parts that are kept in --out. One process lists, and each reads its own."""
+"""The samples of a folder or a zip, listed in parts that are cached in --out. One process lists for all the others."""
 
 import collections
 import contextlib
@@ -39,34 +39,38 @@ LAYOUT = 3  # listings are only a cache: those of another layout get another fol
 
 @dataclass
 class Summary:
+    """What a listing found, and what is needed to tell whether it is still valid."""
+
     parts: list[tuple[int, str, int]] = field(default_factory=list)  # number, fingerprint, bytes
     archives: list[str] = field(default_factory=list)
-    watched: dict[str, Any] = field(default_factory=dict)  # stamps of what decides which file is in which part
+    watched: dict[str, Any] = field(default_factory=dict)  # path -> stamp, of the folders, zips and tables read
     failed: list[str] = field(default_factory=list)  # paths that could not be looked at
-    settled: bool = True
-    flags: str = ""  # that it was made with
+    settled: bool = True  # False if one of those changed too recently for its stamp to be trusted
+    flags: str = ""  # the shard size and caption rules that it was made with
 
 
-def stamp_or_error(path: str) -> Any:
+def stamp_or_error(path: str) -> list[int] | int | None:
+    """Returns the path's `stamp`, or the errno if it can't be read."""
     try:
         return stamp(path)
     except OSError as error:
         return error.errno
 
 
-def _place(path: str) -> bytes:
-    """Sorts as a walk does that takes each folder's entries by name."""
+def _sort_key(path: str) -> bytes:
+    """Returns a key that sorts paths as a depth-first walk does that takes each folder's entries by name."""
     return as_blob(path.replace("/", "\0"))
 
 
-def _place_of(member: Member) -> bytes:
-    return _place(member.name if isinstance(member, ZipMember) else member.path)
+def _member_sort_key(member: Member) -> bytes:
+    return _sort_key(member.name if isinstance(member, ZipMember) else member.path)
 
 
 def sample_of(kind: type[Member], key: str, media: list[Any], sidecars: list[list[Any]], *rest: Any) -> Sample:
+    """Rebuilds a sample from the JSON row that `row_of` made."""
     listed, label, row, reference = rest
-    beside = tuple(kind(*sidecar) for sidecar in sidecars)
-    return Sample(key, kind(*media), beside, listed, label, row, reference and Member(*reference))
+    sidecar_members = tuple(kind(*sidecar) for sidecar in sidecars)
+    return Sample(key, kind(*media), sidecar_members, listed, label, row, reference and Member(*reference))
 
 
 def row_of(sample: Sample) -> list[Any]:
@@ -82,7 +86,7 @@ def row_of(sample: Sample) -> list[Any]:
 
 
 class Lister:
-    """Sorts in a temporary database on the disk, so that memory does not grow with the folder."""
+    """The listing of a folder or zip. It sorts in a temporary SQLite file, so memory doesn't grow with the folder."""
 
     def __init__(self, root: Path, rules: CaptionRules) -> None:
         self.root = root
@@ -92,7 +96,7 @@ class Lister:
             raise UserError(f"--reference-field can't find pictures within {root}: unpack it")
         self.summary = Summary()
         self.skips: list[Skip] = []
-        self.unpaired: list[tuple[tuple[Any, ...], Skip]] = []  # each with its rank: a fingerprint has their order
+        self.unpaired: list[tuple[tuple[int, bytes | int], Skip]] = []  # with sort keys, as fingerprints need an order
         self.archives: dict[str | None, list[str]] = collections.defaultdict(list)
         self.has_pictures = False
         self.zipped: set[str] = set()
@@ -117,13 +121,14 @@ class Lister:
         return name in self.zipped or (inside and os.path.isfile(os.path.join(self.root, name)))
 
     def _files(self, ignore: Path) -> Iterator[tuple[bytes, bytes, str]]:
+        """Yields (pairing key, sort key, JSON) for each file, and for each table row, whose sort key is empty."""
         tables = []
         for found in self._walk(ignore):
             archive = archive_kind(found.name) if self.kind is Member else None
             if isinstance(found, Skip):
                 if archive == "tar":
                     raise UserError(f"cannot read {self.root / found.name} ({found.reason}): restore or remove it")
-                if found.detail:  # an error, which may pass
+                if found.detail:  # an OS error, which may be temporary
                     self.summary.failed.append(str(self.root / found.name))
                 self.skips.append(found)
                 continue
@@ -138,16 +143,16 @@ class Lister:
             if archive:
                 self.archives[archive].append(found.path)
             if archive != "tar":
-                yield pairing_key(name), _place_of(found), json.dumps(found)
-        self.skips.sort(key=lambda skip: _place(skip.name))
-        for table in sorted(tables, key=_place_of):
+                yield pairing_key(name), _member_sort_key(found), json.dumps(found)
+        self.skips.sort(key=lambda skip: _sort_key(skip.name))
+        for table in sorted(tables, key=_member_sort_key):
             self._watch(table.path)
             skips: list[Skip] = []
             for row in table_rows(table, self.rules, skips, self._exists):
                 yield pairing_key(row.path), b"", json.dumps(row)
-            self.unpaired += [((0, _place_of(table)), skip) for skip in skips]
+            self.unpaired += [((0, _member_sort_key(table)), skip) for skip in skips]
 
-    def _pair_some(self, entries: list[tuple[bytes, bytes, int, str]]) -> list[Sample]:
+    def _pair_chunk(self, entries: list[tuple[bytes, bytes, int, str]]) -> list[Sample]:
         members = []
         listed = []
         places: dict[str, bytes] = {}
@@ -170,37 +175,42 @@ class Lister:
                 self.unpaired.append(((0, places[skip.name]), skip))
         return samples
 
-    def _whole_families(self) -> Iterator[list[tuple[bytes, bytes, int, str]]]:
+    def _chunks(self) -> Iterator[list[tuple[bytes, bytes, int, str]]]:
+        """Yields the entries in chunks that never split those with the same `pairing_key`."""
         entries = self.database.execute("select family, place, rowid, row from files order by family, place, rowid")
-        some: list[tuple[bytes, bytes, int, str]] = []
+        chunk: list[tuple[bytes, bytes, int, str]] = []
         for _, members in itertools.groupby(entries, key=lambda entry: entry[0]):
-            some += members
-            if len(some) >= PAIRED_AT_ONCE:
-                yield some
-                some = []
-        yield some
+            chunk += members
+            if len(chunk) >= PAIRED_AT_ONCE:
+                yield chunk
+                chunk = []
+        yield chunk
 
     def _paired(self) -> Iterator[tuple[bytes, bytes, bytes, str]]:
-        for sample in itertools.chain.from_iterable(map(self._pair_some, self._whole_families())):
+        for sample in itertools.chain.from_iterable(map(self._pair_chunk, self._chunks())):
             self.has_pictures |= bool(suffix(sample.media.name) or sample.sidecars or sample.listed_caption)
-            yield _place_of(sample.media), as_blob(sample.key), as_blob(sample.media.name), json.dumps(row_of(sample))
+            yield (
+                _member_sort_key(sample.media),
+                as_blob(sample.key),
+                as_blob(sample.media.name),
+                json.dumps(row_of(sample)),
+            )
         self.skips += [skip for _, skip in sorted(self.unpaired, key=lambda entry: entry[0])]
 
     def _choose_archives(self) -> None:
-        """Beside pictures or tars, a zip is often what they came from, and a parquet file their metadata."""
+        """Picks one kind of archive: beside pictures or tars, a zip is often their origin and parquet metadata."""
         kinds = ["tar"] if self.has_pictures else ["tar", "parquet", "zip"]
         chosen = next((self.archives[kind] for kind in kinds if self.archives[kind]), [])
-        self.summary.archives = sorted(chosen, key=_place)
+        self.summary.archives = sorted(chosen, key=_sort_key)
         if others := sorted(path for paths in self.archives.values() if paths is not chosen for path in paths):
             warn(
                 f"{len(others)} zip or parquet files such as {others[0]} are not read: name them in --src to have them"
             )
 
     def _warn_of_strays(self, samples: Iterator[Sample]) -> None:
-        """For a folder without pictures, which has no report to name them in."""
-        names = [skip.name for skip in self.skips if skip.reason not in NOTES] + [
-            sample.media.name for sample in samples
-        ]
+        """Warns of the unused files in a folder without pictures, which has no report to list them in."""
+        names = [skip.name for skip in self.skips if skip.reason not in NOTES]
+        names += [sample.media.name for sample in samples]
         if strays := [name for name in names if not archive_kind(name) or self.kind is ZipMember]:
             listed = any(skip.detail == "listed in the metadata" for skip in self.skips) and self.summary.archives
             hint = "; give the table as --captions to apply it to the archives" if listed else ""
@@ -209,7 +219,7 @@ class Lister:
             )
 
     def _numbered(self, size: int) -> Iterator[tuple[int, list[Sample]]]:
-        """The files that a shard has dealt with stay in its part. The others fill the free numbers."""
+        """Yields (part number, samples). A file that a shard has dealt with keeps its part; others fill free ones."""
         rows = self.database.execute(
             """select coalesce(by_key.part, by_name.part) as number, row from samples
             left join taken by_key on by_key.is_key = 1 and by_key.text = key
@@ -228,7 +238,7 @@ class Lister:
                 yield next(free), part
 
     def parts(self, ignore: Path, size: int, history: History) -> Iterator[tuple[int, Listing]]:
-        """Each with its number. The lowest has all the skips."""
+        """Yields (part number, listing) for each part. The part with the lowest number holds all the skips."""
         self.database.executemany("insert into files values (?, ?, ?)", self._files(ignore))
         self.database.executemany("insert into samples values (?, ?, ?, ?)", self._paired())
         self._choose_archives()
@@ -250,7 +260,8 @@ def _fingerprint(samples: list[Sample], skips: list[Skip], rules: CaptionRules) 
     rows = [sample.row for sample in samples if sample.row]
     labels = list(filter(rules.label_counts, dict.fromkeys(sample.folder for sample in samples)))
     references = [(each.size, each.modified) for each in (sample.reference for sample in samples) if each]
-    state = (files, skips, *filter(None, (rows, labels, references)))  # as released, where these three don't apply
+    # Empty lists are left out, so that the fingerprints in shards of earlier releases still match.
+    state = (files, skips, *filter(None, (rows, labels, references)))
     return hashlib.sha256(ascii(state).encode()).hexdigest()[:24]
 
 
@@ -268,7 +279,7 @@ def read_part(path: Path) -> Listing:
 
 
 def part_is_current(path: Path) -> bool:
-    """A file that is edited in place leaves its folder's stamp as it was."""
+    """Returns whether a part's files are unchanged. An edit in place does not show in the folder's stamp."""
     try:
         members = [member for sample in read_part(path)[0] for member in (sample.media, *sample.sidecars)]
         files = [member for member in members if not isinstance(member, ZipMember)]  # the zip itself is watched
@@ -277,7 +288,8 @@ def part_is_current(path: Path) -> bool:
         return False
 
 
-def _list(folder: Path, out: Path, size: int, rules: CaptionRules, store: Path, history: History) -> Summary:
+def _write_listing(folder: Path, out: Path, size: int, rules: CaptionRules, store: Path, history: History) -> Summary:
+    """Lists the folder afresh, writes its parts and summary to `store`, and removes stale parts."""
     lister = Lister(folder, rules)
     written = {store / "summary.json"}
     ignore = store.parent if out.resolve() == folder.resolve() else out
@@ -310,8 +322,8 @@ def _still_fails(path: str) -> bool:
     return False
 
 
-def _stored(store: Path, size: int, rules: CaptionRules) -> Summary | None:
-    """Unless a file has been added, removed or renamed since, or a table of captions has changed."""
+def _cached_summary(store: Path, size: int, rules: CaptionRules) -> Summary | None:
+    """Returns the cached summary, unless a file has been added, removed or renamed, or a table or flag has changed."""
     with contextlib.suppress(UserError, FileNotFoundError, TypeError):
         summary = Summary(**read_json(store / "summary.json"))
         stamps = readers().map(stamp_or_error, summary.watched)
@@ -324,13 +336,15 @@ def _stored(store: Path, size: int, rules: CaptionRules) -> Summary | None:
 def list_once(
     folder: Path, out: Path, size: int, rules: CaptionRules, reuse: bool, history: History
 ) -> tuple[Path, Summary]:
-    """-> where the parts are, and their summary. With `reuse`, check the parts that matter with `part_is_current`."""
+    """Lists a folder under a lock, and returns where its parts are stored, and their summary.
+
+    With `reuse` a cached listing may be returned, so check the parts that matter with `part_is_current`.
+    """
     folder = Path(os.path.abspath(folder))
-    # One for a folder: a listing with other flags would not know of the shards that were made since.
+    # A folder has one store whatever the flags: a second listing would not know of the shards that were made since.
     name = hashlib.sha256(ascii((LAYOUT, os.fspath(folder))).encode()).hexdigest()[:16]
     store = out / "listings" / name
     with locks.hold(store / ".lock", folder, patience=math.inf):
-        summary = (_stored(store, size, rules) if reuse and not rules.pairs else None) or _list(
-            folder, out, size, rules, store, history
-        )
+        cached = _cached_summary(store, size, rules) if reuse and not rules.pairs else None
+        summary = cached or _write_listing(folder, out, size, rules, store, history)
     return store, summary

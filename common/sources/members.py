@@ -1,4 +1,4 @@
-"""A file within a source, and the files of a folder, listed without reading them."""
+"""The files within a source (members), the records of those skipped, and helpers for file names and folder walks."""
 
 import contextlib
 import errno
@@ -32,6 +32,8 @@ NOTES = (ROW_USED_TWICE, LACKS_FIELD, FROM_TEMPLATE, FROM_FOLDER, OTHER_PICTURES
 
 
 class Skip(NamedTuple):
+    """A file or row that was left out, and why. With a reason in NOTES it is only a note."""
+
     name: str
     reason: str
     detail: str = ""
@@ -93,7 +95,7 @@ def archive_kind(name: str) -> str | None:
 
 
 def without_fields(name: str) -> str:
-    """a/0.image.jpg -> a/0; frame.0001.jpg -> frame.0001."""
+    """Strips WebDataset's field suffixes: a/0.image.jpg -> a/0; frame.0001.jpg -> frame.0001."""
     while True:
         stem, extension = posixpath.splitext(name)
         if not FIELD.fullmatch(extension[1:].lower()) and extension != ".":
@@ -106,7 +108,7 @@ def as_blob(text: str) -> bytes:
 
 
 def pairing_key(name: str) -> bytes:
-    """Files and rows of tables that could be paired have the same."""
+    """Returns a key that is equal for all the files and table rows that could belong to one sample."""
     return as_blob(without_fields(posixpath.basename(name)).lower())
 
 
@@ -116,19 +118,19 @@ def plain_name(name: str) -> str:
 
 
 def is_litter(name: str) -> bool:
-    """What macOS and Windows leave beside the real files."""
+    """Returns whether this is one of the files that macOS and Windows leave beside the real ones."""
     base = posixpath.basename(name)
     return base.startswith("._") or base in (".DS_Store", "Thumbs.db") or "__MACOSX/" in name
 
 
 def walk(root: Path, ignore: Path, on_folder: Callable[[str], object] = lambda _: None) -> Iterator[Member | Skip]:
-    """The files under `root` in any order, following links, without hidden folders and `ignore`."""
+    """Yields the files under `root` in any order. It follows links, and leaves out hidden folders and `ignore`."""
     ignored = {os.path.realpath(ignore)} - {os.path.realpath(root)}
-    waiting = [(str(root), "", frozenset(ignored))]  # a folder, its name, and the folders that it must not lead to
-    while waiting:
-        folder, prefix, above = waiting.pop()
+    stack = [(str(root), "", frozenset(ignored))]  # a folder, its name, and the folders that it must not lead to
+    while stack:
+        folder, prefix, ancestors = stack.pop()
         real = os.path.realpath(folder)
-        if real in above:
+        if real in ancestors:
             continue
         on_folder(folder)
         try:
@@ -151,4 +153,4 @@ def walk(root: Path, ignore: Path, on_folder: Callable[[str], object] = lambda _
                 elif not stat.S_ISDIR(found.st_mode):  # reading a pipe would wait for ever
                     yield Skip(name, "not a regular file")
                 elif not entry.name.startswith("."):
-                    waiting.append((entry.path, f"{name}/", above | {real}))
+                    stack.append((entry.path, f"{name}/", ancestors | {real}))

@@ -20,32 +20,32 @@ MAIN_FIELDS = ("image", "img", "video")  # of a WebDataset sample that has sever
 ARCHIVE_SUFFIX = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2|txz|zip|parquet)$", re.IGNORECASE)
 
 
-def _spelling(name: str) -> str:
+def _normalised(name: str) -> str:
     return plain_name(name).lower()
 
 
 class Finder:
-    """It lists a folder once, and only if a path's own spelling is not there."""
+    """A file lookup that ignores case and Unicode form. It lists a folder once, and only if the exact path fails."""
 
     def __init__(self) -> None:
         self._entries = functools.cache(self._list)
 
     @staticmethod
     def _list(folder: str) -> dict[str, list[str]]:
-        """By spelling, and pictures also by their stem followed by a slash, which no name has."""
+        """Maps each normalised name to its entries. Pictures are also under their stem plus "/", which no name has."""
         entries: dict[str, list[str]] = {}
         for name in os.listdir(folder) if os.path.isdir(folder) else ():
-            entries.setdefault(_spelling(name), []).append(name)
+            entries.setdefault(_normalised(name), []).append(name)
             if suffix(name) in images.SUFFIXES:
-                entries.setdefault(posixpath.splitext(_spelling(name))[0] + "/", []).append(name)
+                entries.setdefault(posixpath.splitext(_normalised(name))[0] + "/", []).append(name)
         return entries
 
     def _within(self, folder: str, name: str, any_suffix: bool = False) -> str:
-        """The path as it was written, if none or several fit."""
+        """Returns the path of the one entry of `folder` that fits `name`, or else the path as it was written."""
         written = os.path.join(folder, name)
         if os.path.exists(written):
             return written
-        key = posixpath.splitext(_spelling(name))[0] + "/" if any_suffix else _spelling(name)
+        key = posixpath.splitext(_normalised(name))[0] + "/" if any_suffix else _normalised(name)
         found = self._entries(folder).get(key, [])
         return os.path.join(folder, found[0]) if len(found) == 1 else written
 
@@ -64,7 +64,7 @@ def is_table(name: str) -> bool:
 
 
 def table_rows(table: Member, rules: CaptionRules, skips: list[Skip], exists: Callable[[str], bool]) -> list[Row]:
-    """Of a table within a source, whose pictures may have captions of their own if it fails."""
+    """Returns the rows of a table within a source. A bad table only warns: its pictures may have other captions."""
     try:
         rows = read_table(table, rules.fields, rules.encoding, skips, rules.reference_field)
         return anchor(rows, [rows[0].folder], exists)
@@ -77,6 +77,7 @@ def table_rows(table: Member, rules: CaptionRules, skips: list[Skip], exists: Ca
 
 
 def source_label(root: str) -> str:
+    """Returns a folder's or archive's name without its path and archive suffix."""
     return ARCHIVE_SUFFIX.sub("", plain_name(posixpath.basename(root))) if root else ""
 
 
@@ -88,7 +89,10 @@ def make_keys_unique(samples: Iterable[Sample]) -> None:
 
 
 def _take_row(sample: Sample, row: Row, root: str, members: Mapping[str, Member], finder: Finder) -> None:
-    """A reference's path starts where the row's own does. members: an archive's, whose rows name nothing outside."""
+    """Gives a sample its row's caption and reference, whose path is relative to the same folder as the row's own.
+
+    members: the files of an archive, whose rows can't name anything outside it.
+    """
     sample.listed_caption = row.caption
     if row.reference:
         name = row._replace(path=row.reference).name
@@ -97,7 +101,7 @@ def _take_row(sample: Sample, row: Row, root: str, members: Mapping[str, Member]
 
 
 def _find_references(samples: Sequence[Sample], folder: str, in_archive: bool) -> None:
-    """An archive often holds the results' folder itself, whose name the references' doesn't share."""
+    """Gives each sample the picture of its name in `folder`, also trying without an archive's top-level folder."""
     finder = Finder()
     for sample in samples:
         name = sample.media.name
@@ -107,12 +111,12 @@ def _find_references(samples: Sequence[Sample], folder: str, in_archive: bool) -
 
 
 def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> None:
-    """--captions wins over all else. Its other rows may be another source's, so they are no skips here."""
+    """Applies --captions, which overrides other captions. Unmatched rows are no skips: they may be another source's."""
     if not rules.table:
         return
     names = [sample.media.name for sample in samples]
     rows = rules.table.rows_near(names)
-    if not os.path.isdir(root):  # only folders were looked at for where the paths start
+    if not os.path.isdir(root):  # rows were anchored against folders only, not archives
         rows = [row._replace(anchored=False) for row in rows]
     matched, _ = match_rows(rows, names, root)
     finder = Finder()
@@ -125,7 +129,7 @@ def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> No
 def pair(
     archives: Iterable[list[Member]], rules: CaptionRules, listed: Sequence[Row] = (), root: str = ""
 ) -> tuple[list[Sample], list[Skip]]:
-    """Samples in the order of their media, with unique keys. Every member that is part of none is in the skips.
+    """Returns the samples, in their media's order and with unique keys, and a skip for each member that is in none.
 
     listed: rows of tables that are not among the members. root: the path of the folder or the archive.
     """
@@ -136,15 +140,15 @@ def pair(
     if rules.references:
         _find_references(samples, str(rules.references), in_archive=not os.path.isdir(root))
     skips = [skip for _, skips in parts for skip in skips]
-    if rules.template and TAR.search(root):  # it would make a sample of each mask
+    if rules.template and TAR.search(root):  # the template would otherwise make a sample of each mask
         others = _other_pictures(samples)
         skips += [Skip(sample.media.name, "no caption", "another picture of its sample") for sample in others.values()]
         samples = [sample for sample in samples if sample.key not in others]
     return samples, skips
 
 
-def _match(sidecars: list[Member], owners: list[str], turn: int) -> list[Member]:
-    """Which of the like-named `sidecars` belongs to `owners[turn]`, of the files that they could describe."""
+def _sidecar_for(sidecars: list[Member], owners: list[str], turn: int) -> list[Member]:
+    """Returns which of the like-named `sidecars` belongs to `owners[turn]`. owners: the files they could describe."""
     if len(sidecars) == len(owners):  # a name that a tar repeats: the n-th goes with the n-th
         return [sidecars[turn]]
     if len(owners) == 1 or (len(sidecars) == 1 and len(owners) < 32 and len(set(owners)) == len(owners)):
@@ -152,8 +156,8 @@ def _match(sidecars: list[Member], owners: list[str], turn: int) -> list[Member]
     return []  # a guess could give a picture another's caption
 
 
-def _by_name(media: list[Member], sidecars: dict[str, list[Member]]) -> list[Sample]:
-    """a.jpg with a.jpg.txt, which is named after the file, and with a.txt, which is named after its stem."""
+def _pair_by_name(media: list[Member], sidecars: dict[str, list[Member]]) -> list[Sample]:
+    """Pairs media with sidecars by name: a.jpg gets a.jpg.txt, named after the file, and a.txt, after its stem."""
     owners: dict[str, list[str]] = collections.defaultdict(list)
     turns = []
     for member in media:
@@ -167,20 +171,20 @@ def _by_name(media: list[Member], sidecars: dict[str, list[Member]]) -> list[Sam
         for start, kind in itertools.product(turn, CAPTION_SUFFIXES):
             near = sidecars.get(f"{start}.{kind}".lower(), [])
             near = [m for m in near if m.name.startswith(start)] or near  # the same letter case wins
-            found += _match(near, owners[start], turn[start])
+            found += _sidecar_for(near, owners[start], turn[start])
         samples.append(Sample(posixpath.splitext(member.name)[0], member, tuple(found), None))
     return samples
 
 
 def _main_picture(key: str, samples: list[Sample]) -> Sample | None:
-    """Of those that WebDataset would give one key, such as 0.image.jpg and 0.mask.png."""
+    """Returns the main one of the pictures that share a WebDataset key, such as 0.image.jpg and 0.mask.png."""
     plain = [sample for sample in samples if sample.key == key]
     named = [sample for sample in samples if suffix(sample.key) in MAIN_FIELDS]
     found = plain or named or samples
     return found[0] if len(found) == 1 else None
 
 
-def _by_sample(samples: list[Sample]) -> dict[str, list[Sample]]:
+def _group_by_key(samples: list[Sample]) -> dict[str, list[Sample]]:
     groups = collections.defaultdict(list)
     for sample in samples:
         groups[without_fields(sample.media.name)].append(sample)
@@ -188,9 +192,9 @@ def _by_sample(samples: list[Sample]) -> dict[str, list[Sample]]:
 
 
 def _other_pictures(samples: list[Sample]) -> dict[str, Sample]:
-    """By their keys: those without a caption of their own that are a further field, such as 0.mask.png."""
+    """Returns, by key, the uncaptioned pictures that are only a further field of a sample, such as 0.mask.png."""
     others = {}
-    for key, group in _by_sample(samples).items():
+    for key, group in _group_by_key(samples).items():
         main = _main_picture(key, group)
         for sample in group if main else ():
             is_field = posixpath.splitext(sample.media.name)[0] != key
@@ -200,8 +204,8 @@ def _other_pictures(samples: list[Sample]) -> dict[str, Sample]:
 
 
 def _add_fields(samples: list[Sample], spare: list[Member], rules: CaptionRules) -> None:
-    """To WebDataset, 0.image.jpg, 0.txt, 0.caption.txt and 0.meta.json are fields of the sample 0."""
-    groups = _by_sample(samples)
+    """Attaches spare sidecars as WebDataset would: 0.txt, 0.caption.txt and 0.meta.json belong to 0.image.jpg."""
+    groups = _group_by_key(samples)
     fields = collections.defaultdict(list)
     for member in spare:
         fields[without_fields(member.name)].append(member)
@@ -239,7 +243,7 @@ def _pair_archive(
         else:
             skips.append(Skip(member.name, "unknown file type"))
 
-    samples = _by_name(media, sidecars)
+    samples = _pair_by_name(media, sidecars)
 
     def spare() -> list[Member]:
         used = {sidecar for sample in samples for sidecar in sample.sidecars}

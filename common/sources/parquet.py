@@ -31,7 +31,7 @@ def _is_damage(error: Exception) -> bool:
 
 
 def split_parquet(path: Path, rows: int) -> list[tuple[range | None, int]]:
-    """Runs of row groups with at least so many rows, and their bytes. None stands for a file that can't be read."""
+    """Returns runs of row groups of at least `rows` rows, with their bytes. An unreadable file gives a run of None."""
     try:
         metadata = _open(path).metadata
     except Exception as error:
@@ -53,8 +53,8 @@ def split_parquet(path: Path, rows: int) -> list[tuple[range | None, int]]:
 @dataclass
 class _Columns:
     media: str
-    others: list[str]  # that hold pictures too
-    texts: list[str]  # that may hold the name or the caption
+    others: list[str]  # further columns of pictures
+    texts: list[str]  # columns that may hold the name or the caption
     label: str | None
     classes: list[str]
     reference: str | None
@@ -93,14 +93,14 @@ def _choose_columns(schema: Any, name: str, rules: CaptionRules) -> _Columns:
         for field in schema
         if field.name not in media and wanted & {*map(column, [field.name, *_inner_names(field.type)])}
     ]
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-    classes = {key: value["names"] for key, value in described.items() if isinstance(value, dict) and "names" in value}
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    classes = {key: value["names"] for key, value in features.items() if isinstance(value, dict) and "names" in value}
     labels = [each for each in schema.names if column(each) in LABEL_COLUMNS] + list(classes)
     label = next(iter(labels), None)
     return _Columns(main, [each for each in embedded if each != main], texts, label, classes.get(label, []), reference)
 
 
-def _label(value: Any, classes: list[str]) -> str:
+def _label(value: object, classes: list[str]) -> str:
     if type(value) is int and classes:
         return classes[value] if 0 <= value < len(classes) else ""  # -1 marks a test set's hidden labels
     return str(value) if isinstance(value, str | int) else ""
@@ -121,20 +121,20 @@ def _records(file: Any, groups: range, columns: _Columns) -> Iterator[Any]:
             yield from parquet_rows(batch)
 
 
-def _store(value: Any, name: str, spool: IO[bytes], beside: Path | None) -> Member | None:
-    """Datasets that were made from local files may hold only their paths."""
+def _store(value: Any, name: str, spool: IO[bytes], folder: Path | None) -> Member | None:
+    """Appends a cell's bytes to `spool`, or finds the file it names: datasets of local files may hold only paths."""
     data, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, None)
     if data:
         return Member(name, spool.name, spool.tell(), spool.write(data))
-    if beside and path and (beside / path).is_file():
-        return Member(name, str(beside / path), 0, (beside / path).stat().st_size)
+    if folder and path and (folder / path).is_file():
+        return Member(name, str(folder / path), 0, (folder / path).stat().st_size)
     return None
 
 
-def _media_name(value: Any, record: dict[str, Any], otherwise: str) -> str:
-    """With a suffix, so that a dot within a key is not taken for one."""
+def _media_name(value: Any, record: dict[str, Any], fallback: str) -> str:
+    """Returns a picture's name, always with a suffix, so that a dot within a key is not taken for one."""
     path = value.get("path") if isinstance(value, dict) else None
-    name = plain_name(path or name_of(record, name_fields(record)) or otherwise)
+    name = plain_name(path or name_of(record, name_fields(record)) or fallback)
     return name if suffix(name) in MEDIA_SUFFIXES else f"{name}.jpg"
 
 
@@ -146,10 +146,10 @@ def fingerprint(path: Path, groups: range | None) -> str:
 def read_parquet(
     path: Path, name: str, groups: range | None, scratch: Path, rules: CaptionRules
 ) -> tuple[list[Sample], list[Skip]]:
-    """The samples of some row groups, or of all. Their pictures go to a file in `scratch`, a few at a time."""
+    """Reads the samples of some row groups, or of all. Their pictures go to a file in `scratch`, a few at a time."""
     samples: list[Sample] = []
     skips: list[Skip] = []
-    beside = None if name.startswith("hf://") else path.parent  # a stranger's file must not name ours
+    folder = None if name.startswith("hf://") else path.parent  # a downloaded file must not refer to local files
     stem = source_label(name)
     scratch.mkdir(parents=True, exist_ok=True)
     try:
@@ -164,11 +164,11 @@ def read_parquet(
                     continue
                 value = record.pop(columns.media)
                 media_name = _media_name(value, record, f"{stem}-{number:06d}")
-                media = _store(value, media_name, spool, beside)
+                media = _store(value, media_name, spool, folder)
                 if media is None:
                     skips.append(Skip(media_name, "no picture", f"row {number} has none"))
                     continue
-                reference = _store(record.pop(columns.reference, None), media_name, spool, beside)
+                reference = _store(record.pop(columns.reference, None), media_name, spool, folder)
                 label = _label(record.get(columns.label or ""), columns.classes) or ("" if "/" in media_name else stem)
                 try:
                     caption = _caption(record, rules)
@@ -180,7 +180,7 @@ def read_parquet(
         if not _is_damage(error):
             raise
         skips.append(Skip(name, "damaged parquet", f"after {len(samples)} samples: {one_line(error)}"))
-    require("pyarrow").default_memory_pool().release_unused()  # it would keep a few pages, of 100 pictures each
+    require("pyarrow").default_memory_pool().release_unused()  # its pool would keep pages of 100 pictures each
     make_keys_unique(samples)
     apply_table(samples, rules, name)
     return samples, skips

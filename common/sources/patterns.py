@@ -16,7 +16,7 @@ def _range_length(first: str, last: str, step: str | None) -> int:
 
 
 def count_names(pattern: str) -> int:
-    """Without expanding it, which braceexpand does whole before it gives the first name."""
+    """Counts a pattern's names without expanding it, since braceexpand builds them all before it yields the first."""
     finished, current = [0], [1]  # for each open brace: the names of its past choices, and of the present one
     for token in BRACE_TOKEN.finditer(pattern):
         if token[1]:

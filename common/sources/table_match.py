@@ -25,32 +25,33 @@ from .tables import Row, read_table
 ROWS_TRIED = 1000
 
 
-def _ends(path: str) -> Iterator[tuple[int, str]]:
-    """The path in lower case without 0, 1, 2, ... leading folders."""
+def _path_endings(path: str) -> Iterator[tuple[int, str]]:
+    """Yields (n, the path in lower case without its first n folders) for n = 0, 1, 2, ..."""
     parts = path.lower().split("/")
     return ((cut, "/".join(parts[cut:])) for cut in range(len(parts)))
 
 
 def _by_ending(names: Iterable[str], root: str) -> dict[str, list[str]]:
+    """Maps each ending of the files' paths, with and without the extension, to the files that have it."""
     found = collections.defaultdict(list)
     for name in names:
         path = posixpath.join(root, name)
         for spelling in dict.fromkeys((path, posixpath.splitext(path)[0])):
-            for _, end in _ends(spelling):
+            for _, end in _path_endings(spelling):
                 found[end].append(name)
     return found
 
 
 def _candidates(row: Row, by_ending: dict[str, list[str]]) -> list[str]:
-    """The files whose path ends as the row's does.
+    """Returns the files whose path ends as the row's does.
 
-    Only folders that all rows share may be dropped, and what remains must have all of the file's own. Or else
-    cats/1.jpg would be taken for dogs/1.jpg.
+    Only folders that all rows share may be dropped, and what remains must include all of the file's own folders.
+    Otherwise cats/1.jpg would be taken for dogs/1.jpg.
     """
     inside = not posixpath.isabs(row.folder)  # a table within the source describes only what lies below it
     below = f"{row.folder}/" if inside and row.folder else ""
     foreign = False
-    for cut, end in _ends(row.path):
+    for cut, end in _path_endings(row.path):
         names = [name for name in by_ending.get(end, ()) if name.startswith(below)]
         if foreign:
             names = [name for name in names if name.removeprefix(below).count("/") <= end.count("/")]
@@ -64,7 +65,10 @@ def _candidates(row: Row, by_ending: dict[str, list[str]]) -> list[str]:
 
 
 def anchor(rows: list[Row], folders: Iterable[str], exists: Callable[[str], bool]) -> list[Row]:
-    """If the paths lead to files from one of `folders`, a row that doesn't has lost its file, and gets no other."""
+    """Anchors the rows to the first of `folders` from which some of their paths lead to files.
+
+    An anchored row whose path leads nowhere has lost its file, and is not matched to another.
+    """
     tried = rows[:: len(rows) // ROWS_TRIED + 1]
     for folder in folders:
         if any(exists(row._replace(folder=folder).name) for row in tried):
@@ -73,7 +77,7 @@ def anchor(rows: list[Row], folders: Iterable[str], exists: Callable[[str], bool
 
 
 def _match_whole_paths(listed: dict[str, Row], names: list[str], root: str) -> dict[str, Row]:
-    """In the same letter case, and then in any."""
+    """Matches files to rows by their whole paths, first in the same letter case and then in any."""
     matched: dict[str, Row] = {}
     for spell in (str, str.lower):
         used = set(matched.values())
@@ -86,7 +90,7 @@ def _match_whole_paths(listed: dict[str, Row], names: list[str], root: str) -> d
 
 
 def match_rows(rows: Iterable[Row], names: Iterable[str], root: str) -> tuple[dict[str, Row], list[Skip]]:
-    """Each file's row, and the rows of no file. `names` are relative to `root`."""
+    """Returns each file's row, and a skip for each row that got no file. `names` are relative to `root`."""
     listed = {row.name: row for row in rows}
     if not listed:
         return {}, []
@@ -96,7 +100,7 @@ def match_rows(rows: Iterable[Row], names: Iterable[str], root: str) -> tuple[di
     rest = [row for row in listed.values() if row not in used]
     by_ending = _by_ending(names, root) if not all(row.anchored for row in rest) else {}
     skips = []
-    for row in sorted(rest, key=lambda row: -row.path.count("/")):  # the row that says most has the first claim
+    for row in sorted(rest, key=lambda row: -row.path.count("/")):  # the row with the deepest path chooses first
         found = [] if row.anchored else _candidates(row, by_ending)
         found = [row.path] if row.path in found else found
         if len(found) == 1 and found[0] not in matched:
@@ -112,12 +116,14 @@ def match_rows(rows: Iterable[Row], names: Iterable[str], root: str) -> tuple[di
 
 
 def row_mark(row: Row) -> int:
-    """What a report keeps of a row that it used. It stays the same when other rows come and go."""
+    """Returns the id under which a report records a used row. It stays the same when other rows come and go."""
     return int.from_bytes(hashlib.sha256(as_blob(row.path)).digest()[:6])
 
 
 @dataclass(frozen=True)
 class TableIndex:
+    """The --captions table, as an SQLite database whose rows are looked up by `pairing_key`."""
+
     database: Path
     digest: str  # of the table's bytes
 
@@ -128,7 +134,7 @@ class TableIndex:
                 yield from (text for (text,) in connection.execute(sql, values))
 
     def rows_near(self, names: Iterable[str]) -> list[Row]:
-        """All that could mean one of these files."""
+        """Returns all the rows that could refer to one of these files."""
         families = ((each,) for each in dict.fromkeys(map(pairing_key, names)))
         return [Row(*json.loads(text)) for text in self._query("select row from rows where family = ?", families)]
 
@@ -136,7 +142,10 @@ class TableIndex:
         return [Skip(*json.loads(text)) for text in self._query("select skip from skips")]
 
     def misused_rows(self, uses: Mapping[int, int], complete: bool) -> Iterator[Skip]:
-        """uses: of each mark. complete: whether they are those of all the sources."""
+        """Yields a skip for each row that was used twice, or never.
+
+        uses: how often each `row_mark` was used. complete: whether that covers all sources, so unused rows are known.
+        """
         for text in self._query("select row from rows"):
             row = Row(*json.loads(text))
             count = uses.get(row_mark(row), 0)
@@ -159,8 +168,8 @@ def _write(database: Path, rows: list[Row], skips: list[Skip]) -> None:
         store.commit()
 
 
-def _anchor(rows: list[Row], roots: list[str]) -> list[Row]:
-    """The paths may start at the table, at each source folder, or at the folder that holds them all."""
+def _anchor_to_sources(rows: list[Row], roots: list[str]) -> list[Row]:
+    """Anchors the rows of --captions, whose paths may start at the table, at each source folder, or at their parent."""
 
     def is_in_a_source(name: str) -> bool:
         if not os.path.isabs(name):
@@ -170,7 +179,8 @@ def _anchor(rows: list[Row], roots: list[str]) -> list[Row]:
     parents = {os.path.dirname(root) for root in roots}
     rows = anchor(rows, [rows[0].folder, "", *(parents if len(parents) == 1 else ())], is_in_a_source)
     elsewhere = not rows[0].anchored and not os.path.isabs(rows[0].path) and os.path.isfile(rows[0].name)
-    return [row._replace(shared=0) for row in rows] if elsewhere else rows  # train/1.jpg is there, and is not val/1.jpg
+    # If the table's train/1.jpg exists outside the sources, it must not be matched to their val/1.jpg.
+    return [row._replace(shared=0) for row in rows] if elsewhere else rows
 
 
 def index_table(
@@ -181,7 +191,7 @@ def index_table(
     folders: list[Path],
     reference_field: str | None,
 ) -> TableIndex:
-    """folders: those among the sources."""
+    """Reads the --captions table into a database in `out`, unless it is there. folders: the folders in --src."""
     path = Path(os.path.abspath(path))
     roots = [plain_name(os.path.abspath(folder)) for folder in folders]
     if not path.is_file():
@@ -195,12 +205,11 @@ def index_table(
         if not database.exists():
             skips: list[Skip] = []
             try:
-                rows = read_table(
-                    Member(str(path), str(path), 0, path.stat().st_size), fields, encoding, skips, reference_field
-                )
+                table = Member(str(path), str(path), 0, path.stat().st_size)
+                rows = read_table(table, fields, encoding, skips, reference_field)
             except UserError:
                 raise
             except ValueError as error:
                 raise UserError(f"cannot use --captions {path}: {error}") from error
-            _write(database, _anchor(rows, roots), skips)
+            _write(database, _anchor_to_sources(rows, roots), skips)
     return TableIndex(database, digest)

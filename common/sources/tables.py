@@ -1,4 +1,4 @@
-"""Tables of captions or prompts: CSV, JSONL, JSON or parquet. A bad row is given as its error, and costs no other."""
+"""Tables of captions or prompts: CSV, JSONL, JSON or parquet. A bad row yields its error and spoils no other row."""
 
 import contextlib
 import csv
@@ -26,7 +26,7 @@ FILE_FIELDS = (
     ),
     *("file_path", "filepath", "media_path", "img", "result", "target", "target_image", "edited_image"),
 )
-KEY_FIELDS = ("__key__", "key", "image_url", "url", "name", "image_id", "id")  # which may mean something else
+KEY_FIELDS = ("__key__", "key", "image_url", "url", "name", "image_id", "id")  # these may not be file names
 NAME_FIELDS = FILE_FIELDS + KEY_FIELDS
 
 TABLES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # those that are found without --captions
@@ -38,33 +38,34 @@ Records = Iterator[tuple[int, Any]]  # a line's number, and its record or else t
 
 
 def column(name: object) -> str:
-    """'File Name' -> 'file_name'."""
+    """Normalises a column's name: 'File Name' -> 'file_name'."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
-def _values(record: Any, fields: Iterable[str]) -> Iterator[Any]:
+def _values(record: object, fields: Iterable[str]) -> Iterator[Any]:
     if isinstance(record, Mapping):
         values = {column(key): value for key, value in record.items()}
         yield from (values.get(column(field)) for field in fields)
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip())
 
 
-def caption_of(record: Any, fields: Iterable[str]) -> str | None:
-    """The first of `fields` that holds text. Of a list, the first text."""
+def caption_of(record: object, fields: Iterable[str]) -> str | None:
+    """Returns the text in the first of `fields` that has one. From a list it takes the first text."""
     texts = (entry for value in _values(record, fields) for entry in (value if isinstance(value, list) else [value]))
     return next(filter(_is_text, texts), None)
 
 
 def name_fields(columns: Iterable[object]) -> tuple[str, ...]:
-    """For a whole table, so that a row with an empty file name is not known by its number."""
+    """Chooses the fields that name files, once per table, so that a row without a name never falls back on its id."""
     found = {column(name) for name in columns}
     return FILE_FIELDS if found & {*FILE_FIELDS} else next(((key,) for key in KEY_FIELDS if key in found), ())
 
 
-def name_of(record: Any, fields: Iterable[str] = NAME_FIELDS) -> str | None:
+def name_of(record: object, fields: Iterable[str] = NAME_FIELDS) -> str | None:
+    """Returns the file name in the first of `fields` that has one."""
     for value in _values(record, fields):
         value = value[0] if isinstance(value, list) and value else value
         value = value.get("path") if isinstance(value, dict) else value  # as Hugging Face datasets export a picture
@@ -76,10 +77,10 @@ def name_of(record: Any, fields: Iterable[str] = NAME_FIELDS) -> str | None:
 class Row(NamedTuple):
     path: str
     caption: str
-    folder: str  # that `path` is relative to
+    folder: str  # the folder that `path` is relative to
     shared: int  # how many leading folders all the table's paths have in common
     anchored: bool = False  # other rows of its table lead straight to their files, so this one must too
-    reference: str | None = None  # a path too
+    reference: str | None = None  # the path of an edit's reference picture
 
     @property
     def name(self) -> str:
@@ -87,7 +88,7 @@ class Row(NamedTuple):
 
 
 class Header(NamedTuple):
-    place: int  # among the lines
+    place: int  # the index of its line
     delimiter: str
     names: list[str]
 
@@ -102,16 +103,16 @@ def json_lines(text: str, ignored: str = " \t\n") -> Records:
                 yield number, error
 
 
-def _coco(whole: dict[str, Any]) -> Records:
-    """Of a picture's several captions, the first."""
-    notes = [note for note in whole["annotations"] if isinstance(note, dict)]
-    firsts = {str(note.get("image_id")): note for note in reversed(notes)}
+def _coco_records(whole: dict[str, Any]) -> Records:
+    """Returns a record for each image of a COCO file, with the first of its captions."""
+    annotations = [note for note in whole["annotations"] if isinstance(note, dict)]
+    firsts = {str(note.get("image_id")): note for note in reversed(annotations)}
     images = (image for image in whole["images"] if isinstance(image, dict))
     return enumerate((firsts.get(str(image.get("id")), {}) | image for image in images), start=1)
 
 
-def _json(text: str, fields: tuple[str, ...]) -> Records:
-    """One record a line, a list of records, or an object of each file's caption or record."""
+def _json_records(text: str, fields: tuple[str, ...]) -> Records:
+    """Parses JSON lines, a list of records, a COCO file, or an object that maps file names to captions or records."""
     try:
         whole = parse_nested(text)
     except ValueError:
@@ -119,7 +120,7 @@ def _json(text: str, fields: tuple[str, ...]) -> Records:
     if not isinstance(whole, dict):
         return enumerate(whole, start=1)
     if all(isinstance(whole.get(key), list) for key in ("images", "annotations")):
-        return _coco(whole)
+        return _coco_records(whole)
     if name_of(whole):
         return enumerate([whole], start=1)
     records = (
@@ -140,7 +141,7 @@ def find_header(lines: Sequence[str], fits: Callable[[list[str]], bool], delimit
     return None
 
 
-def _broken_row(line: str, delimiter: str) -> list[str]:
+def _split_broken_row(line: str, delimiter: str) -> list[str]:
     """Splits a line that is not valid CSV. Quotes that don't enclose a whole cell are text, as in `"OPEN" in neon`."""
     between = re.escape(delimiter)
     cell = rf'{between} *(?:"((?:[^"]|"")*+)" *(?={between}|$)|([^{between}]*))'
@@ -166,7 +167,7 @@ def _split_rows(lines: Sequence[str], start: int, delimiter: str) -> Iterator[tu
             start += reader.line_num
         except csv.Error:
             try:
-                yield start + 1, _broken_row(lines[start], delimiter)
+                yield start + 1, _split_broken_row(lines[start], delimiter)
             except csv.Error as error:
                 yield start + 1, csv.Error(f"is not valid CSV ({error}): close its quotes, and double those within")
             start += 1
@@ -200,7 +201,7 @@ def _csv(text: str) -> Records:
 
 
 def parquet_rows(batch: Any) -> Iterator[Any]:
-    """Of a batch of pyarrow's. A row with a text that is not UTF-8 gives its error."""
+    """Yields the rows of a pyarrow batch as dicts, or the error for a row whose text is not UTF-8."""
     for row in range(len(batch)):
         try:
             yield batch.slice(row, 1).to_pylist()[0]
@@ -221,10 +222,10 @@ def _records(table: Member, fields: tuple[str, ...], encoding: str | None) -> Re
         return _parquet(data)
     try:
         text = decode_text(data, encoding)
-    except NotText as error:  # its pictures must not get other captions in place of these
+    except NotText as error:  # fatal, or the table's pictures would get other captions in place of these
         raise UserError(f"cannot read {table.name}, because {error}: {NAME_THE_ENCODING}") from error
     is_json = suffix(table.name) == "jsonl" or re.match(r"\s*(\{|\[\s*\{)", text)
-    return _json(text, fields) if is_json else _csv(text)
+    return _json_records(text, fields) if is_json else _csv(text)
 
 
 def _path(written: str) -> str:
@@ -240,16 +241,18 @@ def _shared_folders(paths: list[str]) -> int:
 def read_table(
     table: Member, fields: tuple[str, ...], encoding: str | None, skips: list[Skip], reference_field: str | None = None
 ) -> list[Row]:
-    """Adds the bad rows to `skips`. A ValueError says why none can be used, and a UserError ends the job."""
+    """Returns a table's rows, and adds the bad ones to `skips`.
+
+    A ValueError says why no row can be used, which a caller may survive. A UserError ends the job.
+    """
     captions: dict[str, str] = {}
     references: dict[str, str] = {}
     records = _records(table, fields, encoding)
     first = list(itertools.islice(records, COLUMNS_WITHIN))
     columns = list(dict.fromkeys(name for _, record in first if isinstance(record, dict) for name in record))
     if not columns:
-        raise ValueError(
-            "it has no readable row" + (f": line {first[0][0]} gives {first[0][1]}"[:200] if first else "")
-        )
+        example = f": line {first[0][0]} gives {first[0][1]}"[:200] if first else ""
+        raise ValueError("it has no readable row" + example)
     found = f"its columns are {', '.join(columns)[:300]}"
     if reference_field and column(reference_field) not in map(column, columns):
         raise ValueError(f"it has no {reference_field} ({found}): give the right one as --reference-field")
@@ -262,9 +265,8 @@ def read_table(
         where = f"{table.name}:{number}"
         name = name_of(record, naming)
         if name is None:
-            skips.append(
-                Skip(where, "bad metadata line", str(record) if isinstance(record, Exception) else "no file name")
-            )
+            detail = str(record) if isinstance(record, Exception) else "no file name"
+            skips.append(Skip(where, "bad metadata line", detail))
             continue
         caption = caption_of(record, fields)
         if caption and captions.setdefault(_path(name), caption) != caption:

@@ -16,16 +16,17 @@ from ..files import atomic
 from .engine import TOLERANCE, TensorRTEngine, gpu_architecture, import_tensorrt, make_logger, relative_error, start
 from .ranges import POINTS
 
-# The size that TensorRT-RTX reports is the limit plus the weights, whatever is needed.
+# Only the kind of error is matched: the size that TensorRT-RTX reports is the limit plus the weights, not the need.
 WORKSPACE_ERROR = re.compile("workspace|insufficient memory|OutOfMemory", re.IGNORECASE)
 
-# Makes an input and a function that gives the right outputs for it, and names that function.
-Reference = Callable[[], tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Tensor]], str]]
+Runner = Callable[[Sequence[Tensor]], list[Tensor]]
+# A reference returns example inputs, a function that gives the right outputs for them, and that function's name.
+Reference = Callable[[], tuple[list[Tensor], Runner, str]]
 
 
 def _monitor(trt: Any, bar: Any) -> Any:
     class Monitor(trt.IProgressMonitor):
-        """Shows the outermost phase."""
+        """A progress monitor that shows the build's outermost phase on the bar."""
 
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
@@ -46,29 +47,29 @@ def _monitor(trt: Any, bar: Any) -> Any:
 
 
 class Builder:
+    """A TensorRT builder for this machine's GPU, or a TensorRT-RTX one for the `targets`."""
+
     def __init__(self, device: torch.device, targets: Sequence[str], workspace_gib: float, opt_level: int) -> None:
         gpu = device.type == "cuda"
         self.trt = trt = import_tensorrt(None if gpu and not targets else "tensorrt_rtx")
         self.rtx = trt.__name__ == "tensorrt_rtx"
-        here = [gpu_architecture(device)] if gpu else []
+        local_targets = [gpu_architecture(device)] if gpu else []
         if self.rtx:
             known = [name.lower() for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
             # Left to itself, TensorRT-RTX builds for all its architectures from Ampere on.
-            self.chosen, self.targets = (
-                bool(targets or here),
-                list(targets or here or [n for n in known if n != "sm75"]),
-            )
+            self.chosen = bool(targets or local_targets)
+            self.targets = list(targets or local_targets or [n for n in known if n != "sm75"])
             if unknown := [target for target in self.targets if target not in known]:
                 raise UserError(
                     f"TensorRT-RTX builds for {', '.join(known)}, not {unknown[0]}: for that, pip install tensorrt"
                 )
-        elif not gpu or (targets and list(targets) != here):
+        elif not gpu or (targets and list(targets) != local_targets):
             raise UserError(
                 "TensorRT builds only for the GPU it runs on: pip install tensorrt-rtx, or use --export-only"
             )
         else:
-            self.chosen, self.targets = False, here
-        # What makes an engine stale, besides its source.
+            self.chosen, self.targets = False, local_targets
+        # A change in these settings makes an engine stale, as one in its source does.
         self.settings = {"library": trt.__name__, "tensorrt": trt.__version__, "targets": self.targets}
         self.settings |= {"workspace_gib": workspace_gib, "opt_level": opt_level}
         self.platform = {
@@ -78,7 +79,10 @@ class Builder:
         }
 
     def build(self, onnx: Path, inputs: dict[str, Any], plan: Path, timing_cache: Path, graphed: bool) -> None:
-        """`inputs` are a record's: each has min, opt and max shapes. `graphed`: it will run under a CUDA graph."""
+        """Builds the engine at `plan`.
+
+        inputs: those of a record, each with min, opt and max shapes. graphed: it will run under a CUDA graph.
+        """
         trt, logger = self.trt, make_logger(self.trt)
         builder = start(trt.Builder, logger)
         typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -98,7 +102,7 @@ class Builder:
             if -1 in tuple(tensor.shape):
                 profile.set_shape(tensor.name, *(inputs[tensor.name][point] for point in POINTS))
         config.add_optimization_profile(profile)
-        if self.rtx and graphed:  # or it may allocate while it runs, which a capture forbids
+        if self.rtx and graphed:  # the engine may otherwise allocate while it runs, which a graph capture forbids
             config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         if self.chosen:
             config.num_compute_capabilities = len(self.targets)
@@ -108,16 +112,18 @@ class Builder:
         if not self.rtx:  # TensorRT-RTX times no kernels
             saved = timing_cache.read_bytes() if timing_cache.exists() else b""
             cache = config.create_timing_cache(saved)
-            if cache is None or not config.set_timing_cache(cache, False):  # from another GPU or version
+            if cache is None or not config.set_timing_cache(cache, False):  # it is from another GPU or version
                 config.set_timing_cache(cache := config.create_timing_cache(b""), False)
 
         with contextlib.closing(progress(desc=plan.name, miniters=0)) as bar:
             config.progress_monitor = monitor = _monitor(trt, bar)  # noqa: F841 (TensorRT holds no reference)
             engine = builder.build_serialized_network(network, config)
         if engine is None:
-            said = "; ".join(logger.errors)
+            messages = "; ".join(logger.errors)
             cure = f", perhaps for want of a --workspace-gib above {self.settings['workspace_gib']:g}"
-            raise UserError(f"TensorRT cannot build {onnx}{cure if WORKSPACE_ERROR.search(said) else ''}: {said}")
+            raise UserError(
+                f"TensorRT cannot build {onnx}{cure if WORKSPACE_ERROR.search(messages) else ''}: {messages}"
+            )
         plan.write_bytes(engine)
         if not self.rtx:
             with atomic(timing_cache) as draft:
@@ -125,11 +131,11 @@ class Builder:
 
 
 def verify(plan: Path, record: dict[str, Any], reference: Reference, device: torch.device) -> dict[str, Any]:
-    """Runs the engine beside its reference at the usual shape, so that nobody has to trust it unchecked."""
+    """Compares and times the engine against its reference at the opt shape. Returns the record's `engine_check`."""
     if device.type != "cuda" or gpu_architecture(device) not in record["targets"]:
         return {"skipped": "it needs a GPU of its target architecture"}
 
-    def timed(run: Callable[[Sequence[Tensor]], list[Tensor]], repeats: int) -> tuple[list[Tensor], float]:
+    def timed(run: Runner, repeats: int) -> tuple[list[Tensor], float]:
         outputs = run(inputs)
         torch.cuda.synchronize()
         began = time.perf_counter()

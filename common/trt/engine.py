@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 RECORD_START = b'{"format_version":'
 
 TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}  # relative error that counts as a mismatch
-NO_DRIVER = re.compile(r"error:? 35\b", re.IGNORECASE)  # CUDA's number for one that is missing or too old
+NO_DRIVER = re.compile(r"error:? 35\b", re.IGNORECASE)  # CUDA's error for a driver that is missing or too old
 TYPES = {
     "float": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "double": torch.float64,
     "bool": torch.bool, "int8": torch.int8, "uint8": torch.uint8, "int32": torch.int32, "int64": torch.int64,
@@ -35,12 +35,12 @@ def onnx_path(folder: Path, name: str) -> Path:
 
 
 def record_path(path: Path) -> Path:
-    """model.onnx and dit.plan have model.json and dit.json."""
+    """Returns the path of a file's JSON record: model.json for model.onnx, and dit.json for dit.plan."""
     return path.with_suffix(".json")
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
-    """The record of an export or an engine; None unless both exist."""
+    """Returns the record of an export or an engine, or None unless both the file and its record exist."""
     if not (path.is_file() and record_path(path).is_file()):
         return None
     record = read_json(record_path(path))
@@ -60,7 +60,7 @@ def check_own_files(path: Path) -> None:
 
 
 def stale(path: Path, wanted: dict[str, Any], force: bool) -> bool:
-    """Whether `path` has to be made, saying why or why not."""
+    """Returns whether `path` has to be made to match the record `wanted`, and logs why or why not."""
     check_own_files(path)
     try:
         record = read_record(path)
@@ -74,7 +74,7 @@ def stale(path: Path, wanted: dict[str, Any], force: bool) -> bool:
         return True
     wanted = json.loads(json.dumps(wanted))
     if record.get("workspace_gib", math.inf) <= wanted.get("workspace_gib", 0):
-        del wanted["workspace_gib"]  # an engine that was built within less is within this limit too
+        del wanted["workspace_gib"]  # an engine that was built with a smaller workspace meets this limit too
     changed = [key.replace("_", " ") for key in wanted if record.get(key) != wanted[key]]
     if "engine_hash" in record and not changed and record["engine_hash"] != hash_files([path]):
         changed = ["file"]
@@ -100,13 +100,13 @@ def import_tensorrt(prefer: str | None = None) -> Any:
 
 
 def make_logger(trt: Any) -> Any:
-    """A TensorRT logger that keeps the errors: most failures are otherwise a bare None."""
+    """Returns a TensorRT logger that keeps the errors, since most failures are otherwise a bare None."""
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
-            self.driver = ""  # that it is missing or too old, which is said only once
+            self.driver = ""  # the message about a missing or old driver, which TensorRT logs only once
 
         def log(self, severity: Any, message: str) -> None:
             if NO_DRIVER.search(message):  # without a GPU, TensorRT-RTX logs this even when it succeeds
@@ -121,21 +121,21 @@ def make_logger(trt: Any) -> Any:
 
 
 def start(kind: Any, logger: Any) -> Any:
-    """A trt.Builder or trt.Runtime. If CUDA can't start, they raise a TypeError and tell only the logger why."""
+    """Creates a trt.Builder or trt.Runtime. If CUDA can't start, they raise TypeError and tell only the logger why."""
     try:
         return kind(logger)
     except TypeError as error:
         raise _cannot_start(logger, one_line(error)) from error
 
 
-def _cannot_start(logger: Any, otherwise: str = "") -> UserError:
-    said = "; ".join(filter(None, [logger.driver, *logger.errors])) or otherwise
+def _cannot_start(logger: Any, fallback: str = "") -> UserError:
+    messages = "; ".join(filter(None, [logger.driver, *logger.errors])) or fallback
     cure = "update the NVIDIA driver, or install a TensorRT for the CUDA version that nvidia-smi shows"
-    return UserError(f"TensorRT cannot start: {cure} [{said}]")
+    return UserError(f"TensorRT cannot start: {cure} [{messages}]")
 
 
 def torch_type(kind: Any) -> torch.dtype:
-    """Of a trt.DataType. It may differ from the ONNX file's: TensorRT has no double."""
+    """Returns the torch dtype of a trt.DataType. It may differ from the ONNX file's, since TensorRT has no double."""
     name = {"HALF": "float16", "BF16": "bfloat16"}.get(kind.name, kind.name.lower())
     if name not in TYPES:
         raise NotImplementedError(f"an input or output is of type {kind.name}")
@@ -143,7 +143,7 @@ def torch_type(kind: Any) -> torch.dtype:
 
 
 class Engine:
-    """Tensors in the order of the record's inputs -> the first output. `flags` name the model to build_trt.py."""
+    """A callable from tensors, in the record's order, to the first output. `flags` name the model to build_trt.py."""
 
     def __init__(self, record: dict[str, Any] | None, flags: Sequence[str] = ()) -> None:
         self.record, self.flags = record or {}, list(flags)
@@ -154,9 +154,8 @@ class Engine:
     def __call__(self, *inputs: Tensor) -> Tensor:
         entries = self.record.get("inputs", {})
         for (name, entry), x in zip(entries.items(), inputs, strict=bool(entries)):
-            if x.ndim != len(entry["min"]) or any(
-                not a <= n <= b for a, n, b in zip(entry["min"], x.shape, entry["max"])
-            ):
+            in_range = all(low <= size <= high for low, size, high in zip(entry["min"], x.shape, entry["max"]))
+            if x.ndim != len(entry["min"]) or not in_range:
                 if name == "text" and "ranges" in self.record:  # an edit's length is known only once it is encoded
                     self.admit(text_len=x.shape[1])
                 problem = f"input '{name}' is {list(x.shape)} and the engine takes {entry['min']} to {entry['max']}"
@@ -172,14 +171,14 @@ class Engine:
         if outside := [name for name, size in sizes.items() if not ranges[name].min <= size <= ranges[name].max]:
             problem = ", ".join(f"{name} {sizes[name]} is outside the engine's {ranges[name]}" for name in outside)
             for name in outside:
-                ranges[name] = Span(
-                    min(ranges[name].min, sizes[name]), ranges[name].opt, max(ranges[name].max, sizes[name])
-                )
+                built = ranges[name]
+                ranges[name] = Span(min(built.min, sizes[name]), built.opt, max(built.max, sizes[name]))
             if "text_len" in outside and "references" in ranges:
                 del ranges["text_len"]  # a later edit may be longer still, which the default allows for
             raise mismatch(problem, self.flags, self.record | {"ranges": ranges})
 
     def admit_references(self, count: int) -> None:
+        """Refuses an edit with more reference pictures than the engine takes."""
         ranges = self.record["ranges"]
         _, usual, most = ranges.get("references", (0, count, 0))
         if count > most:
@@ -209,7 +208,7 @@ class OnnxEngine(Engine):
 
 
 class TensorRTEngine(Engine):
-    """Reads and writes torch's own GPU memory, in order with torch's current stream, so a CUDA graph can capture it."""
+    """An engine that works on torch's GPU memory, in order with its current stream, so a CUDA graph can capture it."""
 
     def __init__(self, path: Path, record: dict[str, Any], flags: Sequence[str] = ()) -> None:
         super().__init__(record, flags)
@@ -225,12 +224,12 @@ class TensorRTEngine(Engine):
         self._types = {name: torch_type(self.engine.get_tensor_dtype(name)) for name in names}
         # A captured graph holds a context's state, so each set of shapes has its own. They run one at a time
         # and share one block of working memory.
-        self._how = shared = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if record["library"] == "tensorrt_rtx":  # left lazy, it would have its slow first kernels captured for good
-            self._how = self.engine.create_runtime_config()
-            self._how.set_execution_context_allocation_strategy(shared)
+        self._context_config = shared = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if record["library"] == "tensorrt_rtx":  # if it specialised lazily, a graph would capture its slow kernels
+            self._context_config = self.engine.create_runtime_config()
+            self._context_config.set_execution_context_allocation_strategy(shared)
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-            self._how.dynamic_shapes_kernel_specialization_strategy = eager
+            self._context_config.dynamic_shapes_kernel_specialization_strategy = eager
         self._stream = torch.cuda.Stream()  # on the default stream, TensorRT would synchronise the device
         self._memory = torch.empty(max(self.engine.device_memory_size_v2, 1), dtype=torch.uint8, device="cuda")
         self._contexts: dict[tuple[torch.Size, ...], Any] = {}
@@ -241,10 +240,10 @@ class TensorRTEngine(Engine):
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         inputs = [x.to(self._types[name]).contiguous() for name, x in zip(self.record["inputs"], inputs)]
-        # TensorRT also wants each at a multiple of 256 bytes.
+        # TensorRT also needs each input aligned to 256 bytes.
         tensors = {name: x.clone() if x.data_ptr() % 256 else x for name, x in zip(self.record["inputs"], inputs)}
         if (shapes := tuple(x.shape for x in inputs)) not in self._contexts:
-            context = self.engine.create_execution_context(self._how)
+            context = self.engine.create_execution_context(self._context_config)
             self._expect(context, "make an execution context")
             for name, x in tensors.items():
                 self._expect(context.set_input_shape(name, tuple(x.shape)), f"set the shape of '{name}'")
@@ -266,7 +265,7 @@ class TensorRTEngine(Engine):
 
 
 def mismatch(problem: str, flags: Sequence[str], record: dict[str, Any]) -> UserError:
-    """The problem, and the command that builds a fitting engine."""
+    """Returns an error that states the problem and the command that builds a fitting engine."""
     ranges = {name: str(Span(*values)) for name, values in record.get("ranges", {}).items()}
     command = ["python", "build_trt.py", *flags, *as_flags({"dtype": record.get("dtype"), **ranges})]
     return UserError(f"{problem}; to build it: {shlex.join(command)}")
@@ -282,7 +281,7 @@ def _locate(folder: Path, name: str, runtime: str, flags: Sequence[str]) -> tupl
 
 
 def engine_dtype(folder: Path, name: str, runtime: str, wanted: str, flags: Sequence[str]) -> str:
-    """The --dtype that the engine was built with, which `wanted` must be unless it is auto."""
+    """Returns the --dtype that the engine was built with, and refuses a `wanted` that is neither that nor auto."""
     path, record, flags = _locate(folder, name, runtime, flags)
     if wanted not in ("auto", record["dtype"]):
         raise mismatch(f"{path} is {record['dtype']}, not {wanted}", flags, record | {"dtype": wanted})
@@ -290,7 +289,7 @@ def engine_dtype(folder: Path, name: str, runtime: str, wanted: str, flags: Sequ
 
 
 def platform_problem(record: dict[str, Any], library: str, version: str, capability: str) -> str | None:
-    """Why an engine can't run with this TensorRT on this GPU, if it can't."""
+    """Returns why an engine can't run with this TensorRT on this GPU, or None if it can."""
     if (record["library"], record["tensorrt"]) != (library, version):
         return f"it was built with {record['library']} {record['tensorrt']} and this is {library} {version}"
     if capability not in record["targets"]:
@@ -305,7 +304,7 @@ def gpu_architecture(device: torch.device) -> str:
 def load_engine(
     folder: Path, name: str, runtime: str, device: torch.device, source: str, flags: Sequence[str]
 ) -> Engine:
-    """The engine `name` of a build_trt.py folder, if it was made from the weights whose hash is `source`."""
+    """Loads the engine `name` of a build_trt.py folder, if it was made from the weights whose hash is `source`."""
     path, record, flags = _locate(folder, name, runtime, flags)
     if record["source_hash"] != source:
         raise mismatch(f"{path} was made from other weights", flags, record)
@@ -313,9 +312,8 @@ def load_engine(
         try:
             return OnnxEngine(path, record, flags)
         except NotImplementedError as error:
-            raise mismatch(
-                f"ONNX Runtime can't run {record['precision']}", flags, record | {"dtype": "fp32"}
-            ) from error
+            in_fp32 = record | {"dtype": "fp32"}
+            raise mismatch(f"ONNX Runtime can't run {record['precision']}", flags, in_fp32) from error
     if hash_files([path]) != record["engine_hash"]:
         raise mismatch(f"{path} is damaged, or not the file that its record describes", flags, record)
     if device.type != "cuda":

@@ -1,4 +1,4 @@
-"""A TOML list of ONNX files to build. docs/tensorrt.md has the format."""
+"""A manifest, which is a TOML list of ONNX files to build, and its summary. docs/tensorrt.md has the format."""
 
 import tomllib
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Component:
 
 
 def summarise(components: list[Component], outcomes: dict[str, str], errors: dict[str, str]) -> dict[str, Any]:
-    """outcomes: each component's, of OUTCOMES."""
+    """Returns the summary of a manifest's build. outcomes: one of OUTCOMES for each component's name."""
     entries = {
         each.name: {"status": outcomes[each.name], "onnx": str(each.onnx), "engine": str(each.engine)}
         | ({"error": errors[each.name]} if each.name in errors else {})
@@ -35,7 +35,7 @@ def summarise(components: list[Component], outcomes: dict[str, str], errors: dic
 
 
 def _flat(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML reads an input name such as `input.1` as a nested table."""
+    """Flattens nested tables into dotted keys, since TOML reads an input name such as `input.1` as a nested table."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= {f"{key}.{k}": v for k, v in _flat(value).items()} if isinstance(value, dict) else {key: value}

@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 
 def span(text: str) -> Span:
-    """'8' or 'MIN:OPT:MAX'."""
+    """Parses 'N' or 'MIN:OPT:MAX'."""
     if not re.fullmatch(r"\s*\d{1,10}\s*(([:/]\s*\d{1,10}\s*){2})?", text):
         raise UserError(f"'{text}' is not N or MIN:OPT:MAX")
     sizes = [int(size) for size in re.split("[:/]", text)]
@@ -63,15 +63,15 @@ def read_graph(path: Path) -> Graph:
     return Graph(inputs, {value.name: describe(value) for value in model.graph.output}, [path, *data])
 
 
-def _parse(kind: str, name: str, value: Any) -> Span:
+def _parse(kind: str, name: str, value: object) -> Span:
     try:
         return span(":".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
     except UserError as error:
         raise UserError(f"{kind} '{name}': {error}") from None
 
 
-def resolve(graph: Graph, shapes: Mapping[str, Any], axes: Mapping[str, Any]) -> dict[str, list[Span]]:
-    """A span for every dimension of every input.
+def resolve(graph: Graph, shapes: Mapping[str, object], axes: Mapping[str, object]) -> dict[str, list[Span]]:
+    """Returns a span for every dimension of every input.
 
     shapes: input -> its dimensions, as a list or joined by "x" or commas; each is N or MIN:OPT:MAX.
     axes: the name of a dynamic axis -> N or MIN:OPT:MAX, for all the inputs that have it.
@@ -83,7 +83,7 @@ def resolve(graph: Graph, shapes: Mapping[str, Any], axes: Mapping[str, Any]) ->
     shared = {axis: (_parse("axis", axis, value), f"the axis '{axis}'") for axis, value in axes.items()}
     resolved: dict[str, list[Span]] = {}
     for name, value in shapes.items():
-        dims: Sequence[Any] = value if isinstance(value, list | tuple) else re.split("[xX,]", str(value).strip("()[] "))
+        dims = value if isinstance(value, list | tuple) else re.split("[xX,]", str(value).strip("()[] "))
         declared = graph.inputs[name]["shape"]
         resolved[name] = spans = [_parse("input", name, dim) for dim in dims]
         if len(spans) != len(declared):
@@ -91,13 +91,12 @@ def resolve(graph: Graph, shapes: Mapping[str, Any], axes: Mapping[str, Any]) ->
         for i, (dim, given_span) in enumerate(zip(declared, spans)):
             if isinstance(dim, int) and given_span != (dim, dim, dim):
                 raise UserError(f"input '{name}': dimension {i} is fixed at {dim}, so it can't be {given_span}")
-            if (
-                isinstance(dim, str)
-                and (first := shared.setdefault(dim, (given_span, f"input '{name}'")))[0] != given_span
-            ):
-                raise UserError(
-                    f"input '{name}' gives the shared axis '{dim}' {given_span}, and {first[1]} gives {first[0]}"
-                )
+            if isinstance(dim, str):
+                first_span, origin = shared.setdefault(dim, (given_span, f"input '{name}'"))
+                if first_span != given_span:
+                    raise UserError(
+                        f"input '{name}' gives the shared axis '{dim}' {given_span}, and {origin} gives {first_span}"
+                    )
     for name, entry in graph.inputs.items():
         if name not in resolved:
             if open_dims := [d for d in entry["shape"] if not isinstance(d, int) and d not in shared]:
@@ -108,7 +107,7 @@ def resolve(graph: Graph, shapes: Mapping[str, Any], axes: Mapping[str, Any]) ->
 
 
 def describe_interface(graph: Graph, spans: Mapping[str, Sequence[Span]]) -> dict[str, Any]:
-    """The `inputs` and `outputs` of a record."""
+    """Returns the `inputs` and `outputs` of a record."""
     inputs = {
         name: entry | {point: [s[i] for s in spans[name]] for i, point in enumerate(POINTS)}
         for name, entry in graph.inputs.items()
