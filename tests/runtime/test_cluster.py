@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from common.errors import explain
-from common.runtime import graphs, ranks, slurm
+from common.runtime import compiling, ranks, slurm
 from testbed.local_ranks import run_ranks
 from tests.helpers import error_of, train
 
@@ -58,7 +58,7 @@ def test_a_launcher_or_a_lone_task_is_left_alone(change, env):
 
 def test_each_node_has_its_own_compile_cache(env, tmp_path):
     env["XDG_CACHE_HOME"] = str(tmp_path)
-    graphs.prepare_compiler()
+    compiling.prepare_compiler()
     assert env["TORCHINDUCTOR_CACHE_DIR"] == f"{tmp_path}/diffusion-stages/inductor/{socket.gethostname()}"
 
 
