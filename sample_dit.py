@@ -76,8 +76,8 @@ from common.trt.engine import Engine, engine_dtype, load_engine
 
 OVERRIDES = "vae vae_config t5 t5_len clip shift editing"  # these flags override the model's spec
 # The flags that shape every picture, which its metadata keeps.
-NOTED = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
-NOTED += " other_encoders solver guidance_interval"
+METADATA_FLAGS = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
+METADATA_FLAGS += " other_encoders solver guidance_interval"
 NO_NEGATIVE = "this model runs no negative prompt"
 
 
@@ -279,7 +279,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
     flags, model = parse_flags(argv)
     requests = read_requests(flags)
-    with ranks.launch(flags.device) as world, open_job("sample_dit.py", flags, requests, NOTED) as job:
+    with ranks.launch(flags.device) as world, open_job("sample_dit.py", flags, requests, METADATA_FLAGS) as job:
         dtype = dtype_name(pick_dtype(flags.dit_dtype or flags.dtype, world.device))
         ranks.announce(world.device, "the engine's precision" if flags.engine else dtype)
         check_job(flags, model, job)

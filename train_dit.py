@@ -244,6 +244,14 @@ def told_to_stop(signals: list[int]) -> bool:
     return stopping
 
 
+def start_run(flags: Flags, world: ranks.World) -> Run:
+    """Opens the data and builds the model, at step 0."""
+    ranks.announce(world.device, dtype_name(pick_dtype(flags.dtype, world.device)))
+    ranks.on_rank_zero(lambda: check_out(flags))
+    with memory_advice(cures_for_weights(flags, world)):
+        return set_up(flags, world, loss=flow_loss)
+
+
 def fit(run: Run, signals: list[int]) -> bool:
     """Resumes, trains, and saves the model. Returns False if a signal stopped the run."""
     flags = run.flags
@@ -271,11 +279,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             print_plan(flags)
             return
         with ranks.launch(flags.device) as world, locks.alone_in(Path(flags.out), "training", signals):
-            ranks.announce(world.device, dtype_name(pick_dtype(flags.dtype, world.device)))
-            ranks.on_rank_zero(lambda: check_out(flags))
-            with memory_advice(cures_for_weights(flags, world)):
-                run = None if told_to_stop(signals) else set_up(flags, world, flow_loss)
-            finished = run is not None and fit(run, signals)
+            finished = not told_to_stop(signals) and fit(start_run(flags, world), signals)
             warned = any(ranks.gather(signal.SIGUSR1 in signals))
         if flags.requeue and not finished and world.rank == 0:
             slurm.requeue(warned)

@@ -223,7 +223,7 @@ def header_json(path: Path, key: str) -> dict[str, Any]:
 def check_version(record: Mapping[str, Any], newest: int, path: object) -> None:
     """Refuses a record whose "format_version" is not a number, or is above `newest`."""
     version = record.get("format_version", 1)
-    if not isinstance(version, int | float):
+    if not isinstance(version, int | float) or version % 1:
         raise UserError(f"{path} has the format version {version!r}, which must be a whole number")
     if version > newest:
         raise NewerFormat(f"{path} has format version {version}: upgrade diffusion-stages to read it")

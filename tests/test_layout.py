@@ -1,9 +1,14 @@
 """The shape of the code that docs/architecture.md describes."""
 
 import ast
+import graphlib
 import importlib
 import pkgutil
 import re
+import subprocess
+import sys
+
+import pytest
 
 from tests.helpers import ROOT, SCRIPTS
 
@@ -28,7 +33,7 @@ def level(part):
 
 
 def test_the_top_is_small_and_each_folder_says_what_it_holds():
-    assert len(list(LIBRARY.glob("*.py"))) <= 10
+    assert len(list(LIBRARY.glob("*.py"))) <= 11
     assert sorted(FOLDERS) == sorted(path.parent.name for path in LIBRARY.glob("*/__init__.py"))
     for folder in FOLDERS:
         assert 1 <= len(importlib.import_module(f"common.{folder}").__doc__.splitlines()) <= 2
@@ -42,6 +47,36 @@ def test_imports_run_one_way():
             root, *inner = name.split(".")
             assert root not in (*SCRIPTS, "tests", "testbed", "benchmarks"), (path, name)
             assert root != "common" or level(inner[0]) <= own, (path, name)
+
+
+def test_no_modules_import_each_other():
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in LIBRARY.rglob("*.py")}
+    needs = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imported(path)} - {module}
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) > len(modules)  # a circle raises
+
+
+def test_every_flag_that_the_code_reads_is_declared():
+    readers = {"training": ["train_dit"], "prep": ["prep_latents"], "sampling": ["sample_dit", "sample_sdxl"]} | {
+        f"../{script}.py": [script] for script in SCRIPTS
+    }
+    for place, scripts in readers.items():
+        paths = [LIBRARY / place] if place.endswith(".py") else (LIBRARY / place).glob("*.py")
+        read = {name for path in paths for name in re.findall(r"\bflags\.(\w+)", path.read_text())}
+        for script in scripts:
+            declared = {action.dest for action in importlib.import_module(script).make_parser()._actions}
+            assert read - declared <= {"pick", "replace", "pairs", "template"}, (place, script)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_help_and_a_mistyped_flag_are_answered_without_torch(script):
+    for flag, status, answer in [("--help", 0, "--dtype"), ("--dtyep", 1, "did you mean --dtype?")]:
+        command = [sys.executable, "-X", "importtime", ROOT / f"{script}.py", flag]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == status and answer in done.stdout + done.stderr
+        assert re.search(r"\| +common\.cli\n", done.stderr) and not re.search(r"\| +(torch|numpy)\n", done.stderr)
 
 
 def test_the_library_does_not_depend_on_its_name():

@@ -63,7 +63,7 @@ def test_a_fine_tune_begun_with_version_2_keeps_the_shift_that_it_had(tmp_path):
 
 def test_version_2_shards_and_a_fine_tuned_joyais_settings_open_whole():
     dataset, stored, everyone = Dataset(V3 / "latents"), np.load(V3 / "latents/shard_0000.npz"), np.arange(3)
-    assert (dataset.settings.text_family, dataset.settings.t5_len) == ("joyai", 2048)
+    assert (dataset.spec.text_family, dataset.spec.t5_len) == ("joyai", 2048)
     assert dataset.captions(everyone) == ["a", "an the", "the of and"]
     assert np.array_equal(dataset.read(everyone, ["latents"])["latents"][:, :, 0], stored["latents"])
     assert (

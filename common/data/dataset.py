@@ -30,7 +30,7 @@ TEXT = ("t5", "t5_len", "template", "clip", "clip_len")
 STORED_NAMES = dict(zip(BARE.stored(), vars(BARE)))  # a key in a shard's settings -> the field of the spec
 
 
-class DataSet(NamedTuple):
+class WeightedFolders(NamedTuple):
     """One argument of --data, before its shards are opened."""
 
     name: str
@@ -51,7 +51,7 @@ def _shard_folders(folder: Path, above: frozenset[Path] = frozenset()) -> list[P
     ]
 
 
-def _read_set(given: Path) -> DataSet:
+def _read_set(given: Path) -> WeightedFolders:
     name, colon, number = str(given).rpartition(":")
     weight = None
     if colon and not given.exists() and Path(name).exists():
@@ -67,10 +67,10 @@ def _read_set(given: Path) -> DataSet:
         raise UserError(f"--data {given} is not a folder: it does not exist")
     if not folders:
         raise UserError(f"--data {given} is not a folder with .npz shards: make them with prep_latents.py")
-    return DataSet(str(given), folders, weight)
+    return WeightedFolders(str(given), folders, weight)
 
 
-def read_sets(given: Sequence[Path]) -> list[DataSet]:
+def read_sets(given: Sequence[Path]) -> list[WeightedFolders]:
     """Parses the arguments of --data, each DIR or DIR:WEIGHT, and refuses a folder that is given twice."""
     sets = [_read_set(Path(each)) for each in given]
     if len(sets) == 1 and sets[0].weight:
@@ -83,47 +83,47 @@ def read_sets(given: Sequence[Path]) -> list[DataSet]:
     return sets
 
 
-def _settings(recorded: dict[str, Any], arrays: dict[str, Array]) -> ModelSpec:
-    settings = BARE.replace(**{name: recorded[key] for key, name in STORED_NAMES.items() if key in recorded})
-    return settings.replace(
+def _spec(recorded: dict[str, Any], arrays: dict[str, Array]) -> ModelSpec:
+    spec = BARE.replace(**{name: recorded[key] for key, name in STORED_NAMES.items() if key in recorded})
+    return spec.replace(
         channels=arrays["latents"].shape[1],
-        t5_len=settings.t5_len if settings.text_family else arrays["t5_ids"].shape[1],  # a template's rows are unpadded
+        t5_len=spec.t5_len if spec.text_family else arrays["t5_ids"].shape[1],  # a template's rows are unpadded
         clip_len=arrays["clip_ids"].shape[1] if "clip_ids" in arrays else 0,
         dino_dim=arrays["dino"].shape[-1] if "dino" in arrays else 0,
     )
 
 
-def _folder_settings(shards: Sequence[Shard]) -> ModelSpec:
+def _folder_spec(shards: Sequence[Shard]) -> ModelSpec:
     """Returns the settings that a folder's shards must share. Bare shards take those of shards prep added to them."""
     continued: dict[str, Any] = next((shard.meta["settings"] for shard in shards if shard.meta.get("beside_plain")), {})
     first = None
     for shard in shards:
         for arrays in shard.groups.values():
-            settings = _settings(shard.meta.get("settings", continued), arrays)
-            first = first or settings
-            if changed := made_differently(first.stored(), settings.stored()):
+            spec = _spec(shard.meta.get("settings", continued), arrays)
+            first = first or spec
+            if changed := made_differently(first.stored(), spec.stored()):
                 raise UserError(f"{shard.path} was not made like {shards[0].path.name} ({changed}): keep them apart")
-            first = first if first.vae_digest else settings
+            first = first if first.vae_digest else spec
     assert first
     return first
 
 
-def _joint_settings(folders: dict[Path, ModelSpec], captioned: bool) -> ModelSpec:
+def _joint_spec(folders: dict[Path, ModelSpec], captioned: bool) -> ModelSpec:
     """Returns the first folder's settings, and refuses folders that conflict with them.
 
     Captions are tokenised anew, so the text settings must agree only if some shards have just token ids.
     """
     (first_folder, first), *others = folders.items()
     needed = LATENTS if captioned else LATENTS + TEXT
-    for folder, settings in others:
-        ours, theirs = ({key: each.stored()[key] for key in needed} for each in (first, settings))
+    for folder, spec in others:
+        ours, theirs = ({key: each.stored()[key] for key in needed} for each in (first, spec))
         if changed := made_differently(ours, theirs):
             raise UserError(f"{folder} was not made like {first_folder} ({changed}): make it again with those flags")
-        first = first.replace(vae_digest=first.vae_digest or settings.vae_digest)
-    if any((settings.dino, settings.dino_dim) != (first.dino, first.dino_dim) for _, settings in others):
+        first = first.replace(vae_digest=first.vae_digest or spec.vae_digest)
+    if any((spec.dino, spec.dino_dim) != (first.dino, first.dino_dim) for _, spec in others):
         warn("the sets don't all have the same --dino features, so none are used")
         first = first.replace(dino=None, dino_dim=0)
-    if any(settings.stored()[key] != first.stored()[key] for _, settings in others for key in TEXT):
+    if any(spec.stored()[key] != first.stored()[key] for _, spec in others for key in TEXT):
         log(f"the sets' tokenizers or text lengths differ: those of {first_folder} are the default")
     return first
 
@@ -154,7 +154,7 @@ class Part(NamedTuple):
 class Dataset:
     """The shards of one or more sets. Samples are numbered in file order; a bucket holds those of one latent shape."""
 
-    def __init__(self, folder: Path | Sequence[DataSet], shards: Sequence[Shard] | None = None) -> None:
+    def __init__(self, folder: Path | Sequence[WeightedFolders], shards: Sequence[Shard] | None = None) -> None:
         """Opens the shards of all the folders, unless they are given as `shards`."""
         sets = read_sets([folder]) if isinstance(folder, Path | str) else folder
         by_folder: dict[Path, list[Shard]] = {inner: [] for each in sets for inner in each.folders}
@@ -179,8 +179,8 @@ class Dataset:
             raise UserError("--data has editing pairs beside plain pictures: train on them one after the other")
         self.edits = paired.pop()  # each sample has a reference picture
         self.captioned = all(shard.has_captions(group) for shard, group in self._groups)
-        settings = _joint_settings({inner: _folder_settings(own) for inner, own in by_folder.items()}, self.captioned)
-        self.settings: ModelSpec = settings.replace(fps=_usual_rate(shards))
+        spec = _joint_spec({inner: _folder_spec(own) for inner, own in by_folder.items()}, self.captioned)
+        self.spec: ModelSpec = spec.replace(fps=_usual_rate(shards))
         self.buckets = self._find_buckets()
         self._repeats = self._read_repeats()
         self.fingerprint = self._fingerprint()

@@ -298,9 +298,9 @@ class Job:
 
 
 @contextlib.contextmanager
-def open_job(script: str, flags: Flags, requests: list[Request], noted: str) -> Iterator[Job]:
-    """Yields the job, while no other sampler writes to --out. `noted` names the flags that shape all its pictures."""
-    job = Job(script, flags, requests, flags.pick(noted))
+def open_job(script: str, flags: Flags, requests: list[Request], shared_flags: str) -> Iterator[Job]:
+    """Yields the job, while no other sampler writes to --out. `shared_flags` names those that shape every picture."""
+    job = Job(script, flags, requests, flags.pick(shared_flags))
     with locks.alone_in(job.out, "sampling"):
         ranks.on_rank_zero(job.check_early)
         yield job

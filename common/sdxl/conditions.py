@@ -80,7 +80,7 @@ def time_ids(stock: Any, call: Call, size: Size, guided: bool) -> Tensor:
     return torch.tensor([negative, own] if guided else [own], dtype=torch.float32).repeat_interleave(call.batch, 0)
 
 
-def unapplied(call: Call, guided: bool, steered: bool) -> dict[str, str]:
+def ignored(call: Call, guided: bool, steered: bool) -> dict[str, str]:
     """Returns a warning for each kind of argument that the call ignores. `steered` says if there is a ControlNet."""
     given = (call.prompt, call.prompt_2, call.negative_prompt, call.negative_prompt_2)
     texts = [text for each in given for text in ([each] if isinstance(each, str) else each or ())]

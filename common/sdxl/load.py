@@ -28,7 +28,7 @@ from .denoiser import Options
 from .embeddings import Embeddings
 from .linfusion import apply_linfusion
 from .lora import PREFIXES, sdxl_layers
-from .schedules import MULTISTEP, believe_file, choose_scheduler
+from .schedules import MULTISTEP, apply_file_settings, choose_scheduler
 from .unet import check_unet
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
@@ -52,7 +52,7 @@ def _load_stock(name: str, config: str | None, dtype: torch.dtype, options: dict
             raise UserError(f"'{name}' is not a .safetensors file: check the path, or convert the checkpoint")
         options.pop("use_safetensors", None)
         pipe = Stock.from_single_file(name, config=config, **options)
-        believe_file(pipe, name)
+        apply_file_settings(pipe, name)
         pipe.scheduler = options.get("scheduler", pipe.scheduler)
         return pipe
     if variant:

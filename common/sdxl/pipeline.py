@@ -31,7 +31,7 @@ from ..trt.engine import Engine
 from . import conditions, schedules
 from .call import Call, Generators, Pictures, Size, Text
 from .components import Components
-from .conditions import unapplied
+from .conditions import ignored
 from .controlnet import control_pictures, steer
 from .decode import Decoder
 from .denoiser import BandDenoiser, Options
@@ -277,7 +277,7 @@ class SDXLPipeline(Components):
 
     def _warn_of_ignored(self, call: Call) -> None:
         """Warns of ignored arguments, once for each kind, since a job makes many calls."""
-        found = unapplied(call, self.is_guided(call.guidance_scale), bool(self._controlnets))
+        found = ignored(call, self.is_guided(call.guidance_scale), bool(self._controlnets))
         for kind in found.keys() - self._warned:
             warn(found[kind])
         self._warned |= found.keys()

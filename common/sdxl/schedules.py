@@ -21,7 +21,7 @@ A1111_NAMES = {"EulerDiscrete": "Euler", "EulerAncestralDiscrete": "Euler a", "H
 A1111_NAMES |= {"DPMSolverMultistep": "DPM++ 2M", "DPMSolverSinglestep": "DPM++", "UniPCMultistep": "UniPC"}
 
 
-def believe_file(pipe: Any, path: str | Path) -> None:
+def apply_file_settings(pipe: Any, path: str | Path) -> None:
     """Applies the markers of a single-file checkpoint, which diffusers ignores. They are ComfyUI's convention."""
     import diffusers
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,11 +45,20 @@ def _reporting_failure(repo: str, doing: str, cure: str) -> Iterator[None]:
 
 
 def download(hub: HubFile, scratch: Path) -> Path:
+    """Fetches a file. huggingface_hub retries a busy hub and a broken connection, but no error of its file servers."""
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HfHubHTTPError
 
+    place: dict[str, Any] = {"repo_type": "dataset", "revision": hub.commit, "local_dir": scratch}
     with _reporting_failure(hub.repository, f"download {hub.file} of", "run the command again to continue"):
-        path = hf_hub_download(hub.repository, hub.file, repo_type="dataset", revision=hub.commit, local_dir=scratch)
-    return Path(path)
+        for pause in (1, 2, 4, 8):
+            try:
+                return Path(hf_hub_download(hub.repository, hub.file, **place))
+            except HfHubHTTPError as error:
+                if error.response.status_code not in (403, 500, 502, 503, 504):  # 403: a signed link has expired
+                    raise
+            time.sleep(pause)
+        return Path(hf_hub_download(hub.repository, hub.file, **place))
 
 
 def _list_files(repo: str, revision: str | None, folder: str) -> tuple[str, dict[str, Any]]:

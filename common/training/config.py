@@ -32,7 +32,7 @@ def _with_digest(model: ModelSpec) -> ModelSpec:
 
 
 def _choose_vae(dataset: Dataset, model: ModelSpec, vae: str | None, vae_config: str | None) -> ModelSpec:
-    data = dataset.settings
+    data = dataset.spec
     if dataset.bare and (vae or model.vae):  # what the shards are taken for is only a guess
         data = data.replace(vae=model.vae, vae_config=model.vae_config, vae_digest=model.vae_digest)
     chosen = data.with_flags(vae=vae, vae_config=vae_config)
@@ -75,7 +75,7 @@ def check_vae(spec: ModelSpec) -> None:
 def _choose_text(spec: ModelSpec, dataset: Dataset, model: ModelSpec, flags: Flags) -> ModelSpec:
     if model.t5:  # the captions are read as the model learned to read them, whatever prep was told
         spec = spec.replace(t5=model.t5, text_family=model.text_family, clip=model.clip or spec.clip)
-        if model.text_family or dataset.settings.text_family:
+        if model.text_family or dataset.spec.text_family:
             spec = spec.replace(t5_len=model.t5_len)
     spec = spec.with_flags(t5=flags.t5, t5_len=flags.t5_len, clip=flags.clip)
     if flags.t5 and spec.text_family and not model.t5 and not text_family(spec).takes_encoder(str(spec.t5)):
@@ -160,7 +160,7 @@ def some_samples(dataset: Dataset) -> np.ndarray:
 
 def check_captions(dataset: Dataset, spec: ModelSpec) -> None:
     """Warns of captions that are cut. Refuses token ids without captions if they are not the model's own."""
-    made = dataset.settings
+    made = dataset.spec
     if dataset.captioned and all(getattr(spec, key) == getattr(made, key) for key in ("t5", "t5_len", "text_family")):
         return  # prep has counted the captions that are cut
     tokenizer = load_tokenizer(spec)

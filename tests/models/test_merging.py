@@ -41,7 +41,7 @@ def test_any_rows_of_a_fused_layer_equal_the_formula_and_cost_one_product(part, 
         by_name(weight.clone(), bias.clone()),
         by_name(weight.lerp(merged, 0.5), bias + 0.5 * 3 / RANK * up_bias),
     )
-    merger = Merger([(adapter, 0.5)], {name: tuple(x.shape) for name, x in stored.items()}, FLUX)
+    merger = Merger([(adapter, 0.5)], {name: tuple(x.shape) for name, x in stored.items()}, FLUX.original_names)
     rows = slice(start, min(start + count, PARTS[part]))
     products = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=products) as counter:

@@ -93,7 +93,7 @@ def test_a_corrected_caption_gives_the_arrays_of_a_fresh_run(t5, vae, clip, dino
     for word in ("cat", "dog"):
         write_files(src, {"v.txt": word.encode(), "001.txt": word.encode()})
         again = prep(write_tar(tmp_path / "a.tar", files_of(src)), tmp_path / "out", t5, flags)
-    assert encodings(capsys) == 0 and again.skipped == {"v#2": "short clip"} and Dataset(again.out).settings.fps == 12
+    assert encodings(capsys) == 0 and again.skipped == {"v#2": "short clip"} and Dataset(again.out).spec.fps == 12
     assert same_arrays(again.shards, prep(tmp_path / "a.tar", tmp_path / "fresh", t5, flags).shards)
 
 

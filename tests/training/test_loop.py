@@ -171,7 +171,7 @@ def test_training_learns_pixels_and_init_continues(t5, tmp_path):
     train(data, tmp_path / "b", f"--init {tmp_path}/a --lr 0 --optimizer adamw --steps 2")
     assert torch.equal(weights(tmp_path / "b"), weights(tmp_path / "a"))
     flow = load_pipeline(tmp_path / "b").scheduler  # halfway, sigma is s / (1 + s)
-    assert [float(flow.sigmas(2, (1, side, side))[1]) for side in (32, 1024)] == pytest.approx([5 / 6, 8 / 9])
+    assert [flow.schedule(2, (1, side, side), "euler")[1] for side in (32, 1024)] == pytest.approx([5 / 6, 8 / 9])
 
 
 def test_refusals(latents, whole, t5, tmp_path, capsys):

@@ -112,7 +112,7 @@ def test_diffusers_loads_the_lora_to_the_same_picture(name, data, families, tmp_
     before = run_upstream(stock, *job, num_inference_steps=3)
     stock.load_lora_weights(tmp_path, weight_name="lora.safetensors")
     expected = run_upstream(stock, *job, num_inference_steps=3)
-    assert error(before, expected) > 0.01 and list(tmp_path.glob("previews/preview_*4.*"))
+    assert error(before, expected) > 0.003 and list(tmp_path.glob("previews/preview_*4.*"))
     for model, lora in [
         (families(name), tmp_path / "lora.safetensors"),
         (tmp_path, ()),

@@ -52,13 +52,13 @@ def _read_shift(path: Path) -> float:
     if not path.exists():
         warn(f"{path} is missing, so the shift is taken to be the original's, {PUBLISHED['shift']}")
     config = read_json(path) if path.exists() else {}
-    unapplied = [key for key in OTHER_SCHEDULES if config.get(key)]
+    ignored = [key for key in OTHER_SCHEDULES if config.get(key)]
     for key, usual in (("_class_name", EULER), ("num_train_timesteps", 1000)):
         if config.get(key, usual) != usual:
-            unapplied.append(f"{key} {config[key]}")
-    if unapplied:
+            ignored.append(f"{key} {config[key]}")
+    if ignored:
         cure = "JoyAI-Image takes Euler's steps with a fixed shift, so remove that"
-        raise UserError(f"{path} asks for {', '.join(unapplied)}, which can't be applied: {cure}")
+        raise UserError(f"{path} asks for {', '.join(ignored)}, which can't be applied: {cure}")
     return config.get("shift", PUBLISHED["shift"])
 
 
