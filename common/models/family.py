@@ -249,8 +249,8 @@ class Family:
         self, spec: ModelSpec, pooled: bool, device: torch.device, dtype: torch.dtype, offload: bool = False
     ) -> TextEncoder:
         tokenizer = self.load_tokenizer(str(spec.t5), spec.t5_len)
-        encoder = PipelineEncoder(spec, tokenizer, pooled, device, dtype, offload)
-        encoder.join(self.pipelines[0], self.encoders, self.encode)
+        encoder = PipelineEncoder(spec, tokenizer, pooled or "clip" in self.encoders, device, dtype, offload)
+        encoder.join(self.pipelines[0], self.encoders, self.encode, pooled)
         return encoder
 
     def encode(self, pipe: Any, texts: list[str], length: int, device: torch.device) -> Condition:

@@ -218,8 +218,11 @@ class PipelineEncoder(TextEncoder):
         whole.config.get_text_config().use_cache = False
         return whole
 
-    def join(self, pipeline: str, folders: Mapping[str, str], encode: Callable[..., Condition]) -> None:
-        """Puts the encoders into a pipeline, under the names in `folders`. `encode` is the family's."""
+    def join(self, pipeline: str, folders: Mapping[str, str], encode: Callable[..., Condition], pooled: bool) -> None:
+        """Puts the encoders into a pipeline, under the names in `folders`. `encode` is the family's.
+
+        pooled: whether the model takes CLIP's features, which a pipeline that has a CLIP computes in any case.
+        """
         from transformers import AutoTokenizer
 
         parts: dict[str, Any] = {}
@@ -228,9 +231,11 @@ class PipelineEncoder(TextEncoder):
             with loading("tokenizer", name):
                 tokenizer = AutoTokenizer.from_pretrained(companion_folder(str(name), "tokenizer"))
             parts |= {folder: model, folder.replace("text_encoder", "tokenizer"): tokenizer}
+        self._gives_pooled = pooled
         self._encode_with = functools.partial(encode, pipeline_with(pipeline, **parts))
 
     def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> Condition:
         if pictures:
             raise UserError(f"the text encoder '{self.name}' can't look at pictures")
-        return self._encode_with(list(texts), self.tokenizer.length, self.device)
+        condition = self._encode_with(list(texts), self.tokenizer.length, self.device)
+        return condition if self._gives_pooled else replace(condition, pooled=None)

@@ -194,6 +194,14 @@ def test_training_a_distilled_model_says_what_that_does(data, families, tmp_path
         assert ("is distilled to draw in few steps" in capsys.readouterr().err) == (name != shards)
 
 
+@pytest.mark.parametrize("name", ["flux", "klein"])
+def test_a_new_dit_learns_on_a_published_models_shards(name, data, tmp_path, capsys):
+    train(data / name, tmp_path / "run", "--steps 4 --lr 0.05")
+    cat, dog = load_pipeline(tmp_path / "run").denoise(["cat", "dog"], [0, 0], steps=2)
+    assert not torch.equal(cat, dog)
+    assert "can't express" in refusal(capsys, call, export_model, f"--model {tmp_path}/run --out {tmp_path}/export")
+
+
 def test_the_base_is_half_precision_and_has_no_state(latents, trained, tmp_path):
     flags = f"--data {latents} --init {trained} --out {tmp_path} --lora-rank 2 --dtype bf16"
     with ranks.launch("cpu") as world:

@@ -193,6 +193,10 @@ class DiTFamily(Family):
         return mixed * (positive.norm(dim=1, keepdim=True) / mixed.norm(dim=1, keepdim=True).clamp(min=1e-6))
 
     def exported_classes(self, spec: ModelSpec) -> tuple[str | None, str]:
+        if spec.text_family:
+            raise UserError(
+                f"diffusers can't express this model: it is our DiT, and reads text as {spec.text_family} does"
+            )
         return None, self.transformer
 
     def exported_config(self, config: DiTConfig) -> dict[str, Any]:
