@@ -74,7 +74,8 @@ def server(tmp_path_factory):
                 if self.command == "GET" and status == 200:
                     server.downloads.append(name)
                     server.on_download()
-                    status = 403 if name in server.flaky and server.downloads.count(name) == 1 else 200
+                    if name in server.flaky and server.downloads.count(name) == 1:
+                        status, body = 403, b"{}"
             self.send_response(status)
             for key, value in {**headers, "Content-Length": len(body)}.items():
                 self.send_header(key, value)

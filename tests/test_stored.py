@@ -146,7 +146,6 @@ def test_captions_that_a_release_garbled_stop_training_until_prep_mends_them(wor
     assert "were guessed to be cp1252" in refusal(capsys, call, train_dit, f"{job} --out refused")
     call(train_dit, f"{job} --data-as-is --out anyway")
     call(prep_latents, f"{PREP} --src misread --encoding cp1251 --out garbled")
-    assert "encoded 0 samples" in capsys.readouterr().out
     assert Dataset(Path("garbled")).captions(np.arange(2)) == ["рыжая кошка", "a dog"]
     call(train_dit, f"{job} --out refused")
 

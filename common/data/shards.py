@@ -106,6 +106,8 @@ def read_contents(path: Path, arrays: bool = True) -> dict[str, Any]:
                     end = _seek_to_data(file, info)
                     contents["meta"] = upgrade_shard_meta(parse_nested(npy.read_array(file, allow_pickle=False).item()))
                     contents["checksums"] = [file.tell(), end]
+                    if contents["meta"].get("format_version") not in range(FORMAT_VERSION + 1):
+                        archive.read(info)  # which checks it: a flipped bit must not pass for a newer version
                 elif arrays and (header := _read_array_header(file, info)):
                     contents["arrays"][info.filename.removesuffix(".npy")] = header
     except Exception as error:

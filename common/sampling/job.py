@@ -24,7 +24,16 @@ from ..files import atomic, check_own_lines, check_version, not_ours, own_line, 
 from ..media.images import read_picture
 from ..pixels import SHEET_MARK, contact_sheet, save_mp4, save_png
 from ..runtime import locks, ranks
-from .metadata import FORMAT_VERSION, as_stored, command, is_whole, png_chunks, read_metadata, with_paths_as
+from .metadata import (
+    FORMAT_VERSION,
+    as_stored,
+    command,
+    is_cut_short,
+    is_whole,
+    png_chunks,
+    read_metadata,
+    with_paths_as,
+)
 from .prompts import Request
 from .rounds import Round
 
@@ -180,7 +189,7 @@ class Job:
     def _check_picture(self, path: Path, resolved: bool) -> None:
         """Refuses a file that is in this job's way. resolved: the model is loaded, so all the metadata is known."""
         found = read_metadata(path)
-        is_damaged = not found and (not path.stat().st_size or path.name in self._index)
+        is_damaged = not found and (not path.stat().st_size or (path.name in self._index and is_cut_short(path)))
         if "command" not in found and not is_damaged and self._would_write(path, resolved):
             raise not_ours(path)
         if "command" not in found or self.flags.overwrite:

@@ -86,6 +86,11 @@ def is_whole(path: Path) -> bool:
         return path.suffix != ".png" or file.read(4) == b"IEND"
 
 
+def is_cut_short(path: Path) -> bool:
+    """Returns whether a file without metadata lacks the part that ends every whole PNG, or every MP4 of ours."""
+    return (b"IEND" if path.suffix == ".png" else b"moov") not in path.read_bytes()
+
+
 def read_metadata(path: Path) -> dict[str, Any]:
     """Returns a picture's or a clip's metadata, or {} for a file that is damaged or has none."""
     failures: tuple[type[Exception], ...] = (OSError, ValueError, SyntaxError, KeyError)

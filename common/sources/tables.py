@@ -161,9 +161,10 @@ def _split_rows(lines: Sequence[str], start: int, delimiter: str) -> Iterator[tu
         reader = csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             cells = next(reader)
-            if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
-                raise csv.Error  # a TSV's quotes are often text, and this one has swallowed rows
-            yield start + 1, cells
+            # Many tools write a TSV's quotes as text, and two of those would swallow the rows between them.
+            is_ambiguous = delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells)
+            problem = "opens a quote that spans lines with tabs, which may be rows: save the table as CSV"
+            yield start + 1, csv.Error(problem) if is_ambiguous else cells
             start += reader.line_num
         except csv.Error:
             try:

@@ -121,8 +121,11 @@ def test_a_row_draws_what_its_flags_would(joyai, sdxl, tmp_path):
         assert np.array_equal(Image.open(out / "rows/00003.png"), Image.open(out / "flags/00001.png"))
 
 
-def test_a_tsvs_open_quote_swallows_no_rows_and_fast_follows_each_rows_steps(tmp_path):
-    (tmp_path / "p.tsv").write_text('prompt\tsteps\n"half open\t6\ncat\t30\na disk of 12"\t\n')
-    flags = sample_dit.make_parser().parse(f"--model x --prompts {tmp_path}/p.tsv --steps 12 --fast".split())
+def test_fast_follows_each_rows_steps_and_a_tsvs_quotes_swallow_no_rows(tmp_path):
+    (path := tmp_path / "p.tsv").write_text('prompt\tsteps\n"half open\t6\ncat\t30\ndog\t\n')
+    flags = sample_dit.make_parser().parse(f"--model x --prompts {path} --steps 12 --fast".split())
     found = [(each.prompt, each.forecast) for each in read_requests(resolve_shortcuts(flags, keeps_solver=True))]
-    assert found == [('"half open', 0), ("cat", 0.6667), ('a disk of 12"', 0.3333)]
+    assert found == [('"half open', 0), ("cat", 0.6667), ("dog", 0.3333)]
+    path.write_text(path.read_text().replace("dog", 'a disk of 12"'))
+    with pytest.raises(UserError, match=r"p\.tsv:2 opens a quote that spans lines"):
+        read_requests(flags)
