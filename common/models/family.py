@@ -103,6 +103,7 @@ class Family:
     unused_layers: str | None = None  # a pattern for the last block's layers on which no output depends
     unsupported: Sequence[str] = ()  # entries of model_index.json or the config that mark a related model
     training_flags: Sequence[str] = ()  # which of --model, --pooled-clip, --token-drop, --repa, --fused-kernels apply
+    is_dit = False  # whether its model is our `DiT` class, which `load_dit` gives and engines are built of
     draws_clips = False
     reads_padding = False  # it was trained to attend to its text's padding, so that is never masked or cut
     packs_text = False  # `predict` takes `text_runs`

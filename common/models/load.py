@@ -20,7 +20,6 @@ from ..runtime.hashes import hash_tensors
 from . import hub
 from .dit import DiT, DiTConfig
 from .families import describe_pipeline, family_of_weights, spec_of_bare_weights, text_family
-from .families.dit import DiTFamily
 from .family import Config, Family
 from .spec import ModelSpec
 from .stored import EXPORTED, FORMAT_VERSION, fetch_description
@@ -29,7 +28,7 @@ from .tokens import Tokenizer
 from .vae import VAE
 from .weights import Weights
 
-Shard = Callable[..., None]  # shards a model that is on the meta device
+Shard = Callable[..., None]  # It is given a model on the meta device, and its blocks.
 
 
 def _read_spec(name: str, folder: Path, record: dict[str, Any]) -> ModelSpec:
@@ -84,7 +83,7 @@ class Model:
         in_fp32 = set(() if shard else getattr(model, "_keep_in_fp32_modules", None) or ())
         fsdp.cast(model, dtype, lambda name: in_fp32.isdisjoint(name.split(".")))
         if shard:
-            shard(*((model,) if isinstance(model, DiT) else (model, self.family.blocks(model))))
+            shard(model, self.family.blocks(model))
         if device.type == "cpu":
             fsdp.check_host_memory(model)
         fsdp.allocate(model, device)
@@ -116,7 +115,7 @@ class Model:
 
     def own_dit(self) -> DiTConfig:
         """Returns the config, for callers that can run only our DiT's class. Refuses any other family."""
-        if not isinstance(self.family, DiTFamily):
+        if not self.family.is_dit:
             raise UserError(
                 f"'{self.name}' is a {self.family.transformer}, and this takes only the DiT and JoyAI-Image"
             )
@@ -203,4 +202,4 @@ def load_dit(
     """
     model = open_model(name, None if isinstance(config, DiTConfig) else config)
     model.config = config if isinstance(config, DiTConfig) else model.own_dit()
-    return cast(DiT, model.load_transformer(torch.device(device), dtype, shard))
+    return cast(DiT, model.load_transformer(torch.device(device), dtype, shard and (lambda dit, _: shard(dit))))

@@ -38,6 +38,7 @@ class _Layer:
     parts: list[str]
     weight: Tensor  # on the meta device
     bias: Tensor | None
+    is_own_name: bool  # or the original model's
 
     def read_weight(self, read: Read) -> Tensor:
         return torch.cat([read(f"{part}.weight", slice(None)) for part in self.parts])
@@ -63,7 +64,8 @@ def _layers(shapes: Mapping[str, tuple[int, ...]], names: OriginalNames) -> dict
     for name, parts in (fused | {layer: [layer] for layer in own}).items():
         rows = sum(shapes[f"{part}.weight"][0] for part in parts)
         weight = torch.empty(rows, *shapes[f"{parts[0]}.weight"][1:], device="meta")
-        layer = _Layer(parts, weight, torch.empty(rows, device="meta") if f"{parts[0]}.bias" in shapes else None)
+        bias = torch.empty(rows, device="meta") if f"{parts[0]}.bias" in shapes else None
+        layer = _Layer(parts, weight, bias, parts == [name])
         found |= {(prefix + name).replace(".", "_"): layer for prefix in PREFIXES}
     return found
 
@@ -87,8 +89,11 @@ class Merger:
             ours, clips = _split_off_clip(adapter)
             if clips.updates:
                 self.for_clip.append((clips, scale))
-            for layer, update in bind(ours, layers):
-                for part in layer.parts:
+            bound = bind(ours, layers)
+            # Some files hold a layer's update under both its own name and the original's. As in diffusers, one counts.
+            named = {layer.parts[0] for layer, _ in bound if layer.is_own_name}
+            for layer, update in bound:
+                for part in layer.parts if layer.is_own_name else set(layer.parts) - named:
                     self._updates[part].append((layer, update, scale))
 
     def read(self, read: Read, name: str, rows: slice, device: torch.device | str) -> Tensor:

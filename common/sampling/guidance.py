@@ -21,7 +21,7 @@ def guided_steps(steps: int, interval: Interval | None) -> range:
     """Returns the steps of a guidance interval (arXiv 2404.07724), counted as by diffusers' guiders."""
     start, stop = (int(share * steps) for share in interval_bounds(interval or (0, 1)))
     if start == stop:
-        raise UserError(f"--guidance-interval holds none of the {steps} steps: widen it, or use --guidance 1")
+        raise UserError(f"--guidance-interval holds none of the {steps} steps: widen it, or leave it out")
     return range(start, stop)
 
 

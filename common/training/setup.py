@@ -139,9 +139,9 @@ def effective_batch(flags: Flags, order: Order) -> int:
 
 def _check_distilled(flags: Flags, spec: ModelSpec) -> None:
     if spec.is_distilled:
-        effect = f"training on pictures undoes that, and its {spec.usual_steps} steps will give blurrier ones"
+        effect = f"Training undoes that, so its {spec.usual_steps} steps will give blurrier pictures"
         cure = "train on its base model, whose LoRAs it takes" if flags.lora_rank else "train its base model instead"
-        warn(f"'{flags.init}' is distilled to draw in few steps without guidance, and {effect}: {cure}")
+        warn(f"'{flags.init}' is distilled to draw in few steps without guidance. {effect}: {cure}")
 
 
 def log_start(run: Run) -> None:

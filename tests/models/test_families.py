@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import sample_dit
+from common.models.load import open_model
 from common.pixels import to_uint8
 from common.runtime import ranks
 from common.runtime.graphs import Graphed
@@ -142,6 +143,18 @@ def test_kohyas_flux_lora_equals_diffusers_reading_of_it(families, tmp_path):
     save_file(tensors, tmp_path / "a.safetensors")
     found = load_pipeline(families("flux"), lora=f"{tmp_path}/a.safetensors:0.8").denoise("cat", [0], (1, 32, 32), 3)
     assert error(found[0], run_upstream(stock, "cat", 0, (1, 32, 32), "latent", num_inference_steps=3)) < 1e-5
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_z_images_fused_lora_is_split_in_order_and_counts_once(twice, families, tmp_path):
+    up, down = torch.randn(3 * 48, 2, generator=seeded(1)), torch.randn(2, 48, generator=seeded(2))
+    halves = {"qkv": up} | (dict(zip(("to_q", "to_k", "to_v"), up.chunk(3))) if twice else {})
+    tensors = {f"diffusion_model.layers.1.attention.{name}.lora_B.weight": x.clone() for name, x in halves.items()}
+    save_file(tensors | {key.replace("_B", "_A"): down.clone() for key in tensors}, tmp_path / "a.safetensors")
+    plain, merged = (open_model(families("z-image"), lora=lora).weights for lora in ([], [tmp_path / "a.safetensors"]))
+    for part, change in zip("qkv", (up @ down).chunk(3)):
+        rows = (f"layers.1.attention.to_{part}.weight", slice(None))
+        assert error(merged.read(*rows) - plain.read(*rows), change) < 1e-5
 
 
 def test_what_cannot_be_run_is_refused_by_name(families, sdxl, tmp_path, capsys):

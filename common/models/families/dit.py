@@ -111,6 +111,7 @@ class DiTFamily(Family):
     transformer = "JoyImageEditTransformer3DModel"
     block_lists = ("double_blocks",)
     training_flags = ("--model", "--pooled-clip", "--token-drop", "--repa", "--fused-kernels")
+    is_dit = True
     draws_clips = True
     packs_text = True
     original_names = ((r"(double_blocks\.\d+)\.((?:img|txt)_attn_\w+)", r"\1.attn.\2"),)  # here, diffusers' spelling

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...errors import UserError
 from ..family import Family, grid_positions
 from ..lora import within_blocks
 from ..sequence_parallel import Share
@@ -17,6 +18,7 @@ from ..spec import ModelSpec
 from ..text import Condition
 from ..tokens import ChatTokenizer, Tokenizer
 
+TIME = "time_guidance_embed.timestep_embedder"
 TEXT_LAYERS = 3  # of the encoder, whose states lie side by side
 DOUBLE = {
     **{f"attn.to_{part}": "img_attn.qkv" for part in "qkv"},
@@ -30,6 +32,7 @@ DOUBLE = {
 }
 SINGLE = {"attn.to_qkv_mlp_proj": "linear1", "attn.to_out": "linear2"}
 ENDS = {"x_embedder": "img_in", "context_embedder": "txt_in", "proj_out": "final_layer.linear"}
+ENDS |= {f"{TIME}.linear_{n}": f"time_in.{end}_layer" for n, end in ((1, "in"), (2, "out"))}
 
 
 class Flux2Klein(Family):
@@ -91,6 +94,10 @@ class Flux2Klein(Family):
         from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 
         return compute_empirical_mu(tokens, steps) if steps else super()._mu(scheduler, tokens, steps)
+
+    def check_references(self, spec: ModelSpec, count: int) -> None:
+        if count:
+            raise UserError(f"editing with {self.title} is not supported: leave out --image")
 
     def export_parts(self, spec: ModelSpec, folder: Path) -> dict[str, Any]:
         return {"is_distilled": spec.is_distilled}

@@ -52,7 +52,11 @@ class ZImage(Family):
     output_weight = f"all_final_layer.{PATCH}.linear.weight"
     unguided_scale = 0
     unsupported = ("siglip_feat_dim",)  # Z-Image-Omni
-    original_names = ((r"(\w+\.\d+\.attention)\.to_[qkv]", r"\1.qkv"), (r"(\w+\.\d+\.attention)\.to_out\.0", r"\1.out"))
+    # Each of q, k and v has its own rule, which fixes their order in the fused matrix.
+    original_names = (
+        *((rf"(\w+\.\d+\.attention)\.to_{part}", r"\1.qkv") for part in "qkv"),
+        (r"(\w+\.\d+\.attention)\.to_out\.0", r"\1.out"),
+    )
 
     def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
         is_turbo = scheduler.get("shift") == TURBO_SHIFT
