@@ -55,6 +55,7 @@ def make_parser() -> cli.Parser:
     add("--references", type=a_range, help="pictures in an edit; the engine then edits too")
     add("--export-only", action="store_true", help="stop after the checked ONNX file; needs no TensorRT")
     cli.add_sdxl_flags(add)
+    add("--transformer", metavar="FILE", help="with --dit: weights in place of the model's")
     add("--vae-config", metavar="NAME|DIR", help="with --dit: the model that a bare --vae file is for")
     add = parser.add_argument_group("with --onnx").add_argument
     add("--shape", type=assignment, action="append", default=[], metavar="INPUT=RANGExRANGE...", help="for one input")
@@ -106,7 +107,7 @@ def check_flags(flags: Flags) -> None:
     """Refuses a flag that does not apply: it would be ignored, and the engine would not be what was asked for."""
     is_model = flags.dit or flags.sdxl
     applies: dict[str, object] = dict.fromkeys((*RANGES, "export_only", "config", "vae"), is_model)
-    applies |= dict.fromkeys(("frames", "vae_config", "references"), flags.dit)
+    applies |= dict.fromkeys(("frames", "transformer", "vae_config", "references"), flags.dit)
     applies |= {"unet": flags.sdxl, "lora": is_model, "linfusion": flags.sdxl, "shape": flags.onnx, "axis": flags.onnx}
     if ignored := [name for name, fits in applies.items() if getattr(flags, name) and not fits]:
         raise UserError(f"--{ignored[0].replace('_', '-')} does not apply to this kind of source (see --help)")
@@ -214,7 +215,9 @@ def choose_ranges(
 
 
 def build_dit(flags: Flags, builder: Builder | None, dtype: str) -> None:
-    model = open_model(flags.dit, flags.config, flags.lora, **flags.pick("vae vae_config"))
+    model = open_model(
+        flags.dit, flags.config, flags.lora, flags.transformer, flag="--dit", **flags.pick("vae vae_config")
+    )
     family, config, spec = model.family, model.own_dit(), model.spec
     if flags.vae or (spec.vae and not spec.spatial):
         spec = spec.measured(spec.load_vae())

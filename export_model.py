@@ -38,13 +38,12 @@ TRANSFORMER = "transformer"
 
 def check_model(flags: Flags, dtype: torch.dtype) -> Exported:
     """Opens the model, and refuses it if its parts don't fit or diffusers can't express it."""
-    model = open_model(flags.model, lora=flags.lora, **flags.pick("vae vae_config t5 clip"))
+    model = open_model(flags.model, lora=flags.lora, **flags.pick("transformer text_encoder vae vae_config t5 clip"))
     family, weights, config = model.family, model.weights, model.config
     with torch.device("meta"):
         weights.check_fits(family.build(config))
     family.exported_config(config)
-    if weights.merger.for_clip and not config.pooled_dim:
-        raise UserError(f"a LoRA changes a CLIP, and '{flags.model}' has none")
+    weights.merger.check_clip(bool(config.pooled_dim))
     if flags.other_encoders:
         model.spec = model.spec.replace(vae_digest=None)
     vae = model.load_vae()

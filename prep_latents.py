@@ -72,6 +72,7 @@ def make_parser() -> cli.Parser:
     add("--pad-clips", action="store_true", help="keep a video's last, short clip, filled by reflection")
     add = parser.add_argument_group("models").add_argument
     add("--model", metavar="NAME|DIR", help="the model to fine-tune; its VAE and encoders become the defaults below")
+    cli.add_file_flags(add)
     add("--vae", default=DEFAULT_VAE, metavar="NAME|DIR|FILE|pixels", help="pixels stores RGB")
     add("--vae-config", metavar="NAME|DIR", help="the model that --vae is for: it sets the latents' scale")
     add("--t5", default=DEFAULT_T5, metavar="NAME|DIR", help="a T5, or a decoder model such as Qwen")
@@ -93,13 +94,14 @@ from common.console import log, warn
 from common.errors import UserError, memory_advice, require
 from common.models import hub
 from common.models.load import open_model
+from common.models.migrations import former_defaults
 from common.models.spec import ModelSpec
 from common.models.vae import VAE
 from common.prep.batches import read_batches, start_workers
 from common.prep.claims import Claims
 from common.prep.decode import SampleDecoder, make_buckets
 from common.prep.encode import LatentEncoder, encode_all, wanted_dtype
-from common.prep.resume import ShardFolder
+from common.prep.resume import ShardFolder, folder_settings
 from common.runtime import ranks, slurm
 from common.runtime.devices import dtype_name
 from common.runtime.workers import prefetch
@@ -115,14 +117,22 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, ModelSpec | None]:
     flags = parser.parse(argv)
     derived = {"min_size": flags.min_size or max(flags.size // 4, 1), "template": None}
     derived["pairs"] = bool(flags.references or flags.reference_field)
+    begun = folder_settings(Path(flags.out))
+    hub.pin(begun.get("commits"))
     if not flags.model:
+        if flags.transformer or flags.text_encoder:
+            raise UserError("--transformer and --text-encoder need --model, which gives their configs")
         return flags.replace(**derived), None
-    model = open_model(flags.model)
-    spec = model.spec
+    # Prep runs neither the transformer nor a text encoder, but an all-in-one checkpoint also brings its VAE.
+    model = open_model(flags.model, **flags.pick("transformer text_encoder"))
+    model.check_transformer()
+    spec = model.recorded
+    if begun.get("t5_len") == former_defaults(spec.text_family).get("t5_len", 0):
+        spec = spec.replace(t5_len=begun["t5_len"])
     if not (spec.vae and spec.t5):
         raise UserError(f"'{flags.model}' does not record its VAE and text encoder: give --vae and --t5 instead")
     model.family.check_frames(flags.frames)
-    parser.set_defaults(vae=spec.vae, t5=spec.t5, t5_len=spec.t5_len)
+    parser.set_defaults(vae=model.spec.vae, t5=spec.t5, t5_len=spec.t5_len)
     parser.set_defaults(clip=spec.clip or "none", clip_len=spec.clip_len or flags.clip_len)
     flags = parser.parse(argv)
     derived |= {"template": spec.text_family, "vae_config": spec.with_flags(**flags.pick("vae vae_config")).vae_config}
@@ -133,7 +143,8 @@ def check_other_vae(flags: Flags, model: ModelSpec, vae: VAE) -> None:
     """Compares --vae with the VAE of --model. Training would find a difference only after the whole pass."""
     if flags.vae == model.vae and model.vae_digest not in (None, vae.digest):
         model.load_vae()  # this reports that the VAE has been replaced
-    if flags.vae == model.vae or hub.is_gone(str(model.vae)) or model.vae_digest == vae.digest:
+    is_spared = model.is_spared_by(model.replace(**flags.pick("vae vae_config")))
+    if flags.vae == model.vae or hub.is_gone(str(model.vae)) or model.vae_digest == vae.digest or is_spared:
         return
     own = model.load_vae()
     if own.channels != vae.channels:
@@ -160,6 +171,8 @@ def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
     settings |= {name: cli.model_name(given) for name, given in flags.pick("vae vae_config t5 clip dino").items()}
     settings |= {"pairs": True} if flags.pairs else {}
     settings |= {"vae_digest": vae.digest} if vae.digest else {}
+    commits = (folder_settings(Path(flags.out)) or {"commits": hub.commits()}).get("commits")
+    settings |= {"commits": commits} if commits else {}
     return settings | {"spatial": vae.spatial, "temporal": vae.temporal, "patch": vae.patch}
 
 
@@ -225,8 +238,7 @@ def choose_sources(flags: Flags, rules: CaptionRules) -> tuple[list[SourceShard]
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    flags, model = parse_flags(argv)
-    check_pairs(flags, model)
+    flags = make_parser().parse(argv)
     if flags.frames > 1:
         require("av")
     with (
@@ -235,6 +247,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         ranks.launch(flags.device, timeout=timedelta(days=7)) as world,  # ranks may finish hours apart
     ):
         ranks.announce(world.device, dtype_name(wanted_dtype(flags, world.device)))
+        flags, model = parse_flags(argv)  # within the ranks' group, where one rank asks the hub for all
+        check_pairs(flags, model)
         rules = ranks.on_rank_zero(lambda: caption_rules(flags))
         sources, wanted = ranks.on_rank_zero(lambda: choose_sources(flags, rules))
         encoder = LatentEncoder(flags, world.device)

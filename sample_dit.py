@@ -2,6 +2,7 @@
 
     python sample_dit.py --model run/model --prompt "a red fox in snow"
     python sample_dit.py --model black-forest-labs/FLUX.1-dev --lora lora/lora.safetensors --prompt "sks dog on a beach"
+    python sample_dit.py --model black-forest-labs/FLUX.1-dev --transformer flux1-dev-Q4_K_S.gguf --prompt "a fox"
     python sample_dit.py --model jdopensource/JoyAI-Image-Edit-Diffusers --image fox.jpg --prompt "make it summer"
     python sample_dit.py --model run/model --prompt "a cat" --init-image fox.jpg --mask fox-mask.png --fast
     torchrun --nproc-per-node 8 sample_dit.py --model run/model --prompt "a fox"         # one picture over 8 GPUs
@@ -13,7 +14,6 @@ Leaves 00000.png, ... (.mp4 for clips), index.jsonl and a labelled sheet.png. Ru
 is missing. docs/sample-dit.md has the details.
 """
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
@@ -28,6 +28,7 @@ def make_parser() -> cli.Parser:
     add("--config", metavar="PRESET|CONFIG.json", help="for weights that have no config.json beside them")
     add("--t5-len", type=cli.number(int, 2, 8192), help="tokens kept of a prompt; as in training by default")
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; as in training by default")
+    add("--true-cfg-scale", type=cli.number(float, 0), help="above 1, FLUX.1 also runs the negative prompt")
     add = parser.add_argument_group("editing").add_argument
     add("--image", type=Path, action="append", default=[], metavar="FILE", help="a reference; repeat it for Edit-Plus")
     add("--editing", choices=["edit", "edit-plus"], help="which model it is, if its layout doesn't say")
@@ -58,6 +59,7 @@ from common.cli import Flags
 from common.console import warn
 from common.errors import UserError, memory_advice, require
 from common.models.load import Model, open_model, sharding, vae_dtype
+from common.models.migrations import former_defaults
 from common.pixels import to_pil, to_uint8
 from common.runtime import ranks, slurm
 from common.runtime.compiling import can_compile, prepare_compiler
@@ -67,27 +69,29 @@ from common.runtime.hashes import combine
 from common.runtime.teams import check_team_size, form_teams
 from common.sampling import img2img
 from common.sampling.batching import plan
-from common.sampling.job import Job, open_job
+from common.sampling.job import Job, open_job, take_up
 from common.sampling.load import load_pipeline
 from common.sampling.pipeline import DiTPipeline
-from common.sampling.prompts import Request, check_guidance, naming, read_requests
+from common.sampling.prompts import Request, Scales, check_guidance, naming, read_requests
 from common.sampling.shortcuts import Shortcuts, resolve_shortcuts
 from common.trt.engine import Engine, engine_dtype, load_engine
 
 OVERRIDES = "vae vae_config t5 t5_len clip shift editing"  # these flags override the model's spec
 # The flags that shape every picture, which its metadata keeps.
 METADATA_FLAGS = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
-METADATA_FLAGS += " other_encoders solver guidance_interval"
-NO_NEGATIVE = "this model runs no negative prompt"
+METADATA_FLAGS += " transformer text_encoder other_encoders solver guidance_interval"
 
 
-def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, Model]:
-    """Opens the model, and reads the flags a second time over its own defaults."""
+def parse_flags(argv: Sequence[str] | None, former: bool = False) -> tuple[Flags, Model]:
+    """Opens the model, and reads the flags a second time over its own defaults, which may be its `former` ones."""
     parser = make_parser()
     first = parser.parse(argv)
-    model = open_model(first.model, first.config, first.lora, **first.pick(OVERRIDES))
+    model = open_model(
+        first.model, first.config, first.lora, former=former, **first.pick(f"transformer text_encoder {OVERRIDES}")
+    )
     parser.set_defaults(steps=model.spec.usual_steps, guidance=model.spec.usual_guidance)
-    flags = parser.parse(argv).replace(lora=tuple(first.lora))  # an empty tuple is left out of the metadata
+    # An empty tuple is left out of the metadata.
+    flags = parser.parse(argv).replace(lora=tuple(first.lora), text_encoder=tuple(first.text_encoder))
     return resolve_shortcuts(flags, keeps_solver=flags.solver == "euler"), model
 
 
@@ -107,7 +111,7 @@ def open_engine(flags: Flags, model: Model, world: ranks.World) -> Engine:
             raise UserError(f"--engine runs the model as it was built: leave out --{flag.replace('_', '-')}")
     if (flags.ranks_per_picture or 1) > 2:
         raise UserError("an engine can't share its tokens: use --ranks-per-picture 1 or 2, or leave out --engine")
-    source = cli.as_flags({"dit": flags.model} | flags.pick("config vae vae_config lora"))
+    source = cli.as_flags({"dit": flags.model} | flags.pick("transformer config vae vae_config lora"))
     model.own_dit()  # this refuses the other families
     engine_dtype(flags.engine, "dit", flags.runtime, flags.dit_dtype or flags.dtype, source)
     return load_engine(flags.engine, "dit", flags.runtime, world.device, model.digest(), source)
@@ -156,12 +160,17 @@ def cures_for_drawing(flags: Flags, world: ranks.World, job: Job) -> dict[str, b
 def check_job(flags: Flags, model: Model, job: Job) -> None:
     """Refuses all that can be refused before the model is loaded, which takes minutes."""
     family, spec = model.family, model.spec
-    is_guided = functools.partial(family.is_guided, spec)
+
+    def is_guided(request: Request) -> bool:
+        return family.is_guided(spec, request.guidance, request.true_cfg_scale)
+
     check_team_size(flags.ranks_per_picture or 1)
     if spec.guidance_rule == "none" and any(request.guidance for request in job.requests):
         warn("--guidance is not applied: this model was distilled to need none")
-    needed = f"it needs a --guidance above {family.unguided_scale}"
-    check_guidance(flags, job.requests, is_guided, needed if spec.runs_negative_prompt else NO_NEGATIVE)
+    cause = f"it needs a --guidance above {family.unguided_scale}"
+    if not spec.runs_negative_prompt:
+        cause = "it needs a --true-cfg-scale above 1" if family.takes_true_cfg else "this model runs no negative prompt"
+    check_guidance(flags, job.requests, is_guided, cause)
     edits = [request for request in job.requests if request.image]
     if edits:
         family.check_references(spec, max(len(request.image) for request in edits))
@@ -177,7 +186,7 @@ def check_job(flags: Flags, model: Model, job: Job) -> None:
         if request.init_image:
             with naming(request):
                 steps = img2img.steps_run(request.steps, img2img.choose_strength(request.strength, bool(request.mask)))
-                Shortcuts(guidance_interval=flags.guidance_interval).phases(steps, is_guided(request.guidance))
+                Shortcuts(guidance_interval=flags.guidance_interval).phases(steps, is_guided(request))
     starts = [request for request in job.requests if request.strength is not None]
     if starts and not any(request.init_image for request in starts):
         warn("--strength is not applied: it needs --init-image")
@@ -194,6 +203,14 @@ def check_prompts(pipeline: DiTPipeline, texts: Sequence[str]) -> None:
         warn(f"{truncated} prompts are cut to {tokenizer.length} tokens: shorten them, or raise --t5-len")
     if unknown:
         warn(f"{unknown} prompts hold characters that the text encoder does not know")
+
+
+def former_flags(model: Model) -> dict[str, object]:
+    """Returns the flags that give a new job the defaults of this one, which an earlier release began."""
+    spec = model.spec
+    values: dict[str, object] = {"t5_len": spec.t5_len, "negative_prompt": spec.negative_prompt or ""}
+    values["shift"] = spec.shift or model.family.shift(spec, 0, None)
+    return {name: value for name, value in values.items() if name in former_defaults(model.family.name)}
 
 
 def resolve(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
@@ -266,6 +283,7 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
             mask=job.inputs.read_optional(first.mask),
             strength=first.strength,
             forecast=first.forecast,
+            true_cfg_scale=first.true_cfg_scale,
             **flags.pick("solver guidance_interval"),
         )
         return [to_pil(clip[:, 0]) if first.frames == 1 else to_uint8(clip).cpu() for clip in clips]
@@ -274,25 +292,34 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
     close_graphs()  # this is skipped after a failure, when the GPU may be waiting for a peer
 
 
+def run(flags: Flags, model: Model, job: Job, world: ranks.World) -> None:
+    check_job(flags, model, job)
+    compiles = flags.compile and can_compile(world.device)
+    with memory_advice(cures_for_weights(flags, world)):
+        pipeline = load(flags, model, world)
+    drawn = [request for request in job.requests if not request.image]  # an edit's prompt is not cut
+    check_prompts(pipeline, list({text for r in drawn for text in (r.prompt, r.negative_prompt or "")}))
+    resolve(flags, pipeline, job, world)
+    if compiles:
+        compile_blocks(pipeline, job)
+    with memory_advice(cures_for_drawing(flags, world, job)):
+        draw(flags, pipeline, job, world)
+
+
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
-    flags, model = parse_flags(argv)
-    requests = read_requests(flags)
-    with ranks.launch(flags.device) as world, open_job("sample_dit.py", flags, requests, METADATA_FLAGS) as job:
+    flags = make_parser().parse(argv)
+    with ranks.launch(flags.device) as world:
         dtype = dtype_name(pick_dtype(flags.dit_dtype or flags.dtype, world.device))
         ranks.announce(world.device, "the engine's precision" if flags.engine else dtype)
-        check_job(flags, model, job)
-        compiles = flags.compile and can_compile(world.device)
-        with memory_advice(cures_for_weights(flags, world)):
-            pipeline = load(flags, model, world)
-        drawn = [request for request in requests if not request.image]  # an edit's prompt is not cut
-        check_prompts(pipeline, list({text for r in drawn for text in (r.prompt, r.negative_prompt or "")}))
-        resolve(flags, pipeline, job, world)
-        if compiles:
-            compile_blocks(pipeline, job)
-        with memory_advice(cures_for_drawing(flags, world, job)):
-            draw(flags, pipeline, job, world)
+        begun = take_up(flags)
+        former = bool(begun) and ("format_version" not in begun or "former_defaults" in begun)
+        flags, model = parse_flags(argv, former)
+        requests = read_requests(flags, Scales(model.spec.guidance_rule == "embedded", model.family.unguided_scale))
+        with open_job("sample_dit.py", flags, requests, METADATA_FLAGS) as job:
+            job.settings["former_defaults"] = former_flags(model) if former else None
+            run(flags, model, job, world)
 
 
 if __name__ == "__main__":

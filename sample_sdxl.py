@@ -80,7 +80,7 @@ from common.runtime.devices import dtype_name, pick_dtype
 from common.runtime.hashes import combine
 from common.sampling import img2img
 from common.sampling.img2img import check_own_size
-from common.sampling.job import Job, open_job
+from common.sampling.job import Job, open_job, take_up
 from common.sampling.prompts import Request, check_guidance, naming, read_requests
 from common.sampling.rounds import group_by, plan_rounds
 from common.sampling.shortcuts import resolve_shortcuts
@@ -271,13 +271,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
     flags = resolve_flags(make_parser().parse(argv))
     requests = read_requests(flags)
-    check_guidance(flags, requests, lambda scale: scale > 1, "it needs a --guidance above 1")
+    check_guidance(flags, requests, lambda request: request.guidance > 1, "it needs a --guidance above 1")
     if flags.strength is not None and not (flags.two_pass or any(request.init_image for request in requests)):
         warn("--strength is not applied: it needs --init-image or --two-pass")
     recorded_flags = f"{MODEL_FLAGS} {SCHEDULE_FLAGS} {MODE_FLAGS} {CALL_FLAGS} {OTHER_FLAGS}"
     with ranks.launch(flags.device) as world, open_job("sample_sdxl.py", flags, requests, recorded_flags) as job:
         dtype = dtype_name(pick_dtype(flags.dtype, world.device, half=torch.float16))
         ranks.announce(world.device, "the engine's precision" if flags.engine else dtype)
+        take_up(flags)
         flags = flags.replace(compile=flags.compile and can_compile(world.device))
         for i, request in enumerate(requests):
             with naming(request):

@@ -46,6 +46,7 @@ def make_parser() -> cli.Parser:
     add("--data-as-is", action="store_true", help="train although shards are missing, or prep may have misread them")
     add("--model", metavar="PRESET|CONFIG.json", help=f"{', '.join(PRESETS)}; by default B, or the shape of --init")
     add("--init", metavar="PATH", help="start from this model: a run, a checkpoint, a pipeline, weights or a hub name")
+    cli.add_file_flags(add)
     add("--lora-rank", type=cli.number(int, 1, 1024), metavar="N", help=f"train only a LoRA, by default with {lora}")
     add("--lora-targets", type=pattern, metavar="REGEX", help="of the blocks' layers; by default attention and MLP")
     add("--pooled-clip", action="store_true", help="also condition on CLIP's pooled caption")
@@ -133,6 +134,7 @@ def parse_flags(argv: Sequence[str] | None) -> Flags:
         "--lora-targets needs --lora-rank": flags.lora_targets and not flags.lora_rank,
         "--preview-prompt needs a --preview-every above 0": flags.preview_prompt and not flags.preview_every,
         "--plain-start does not apply: the weights come from --init": flags.plain_start and flags.init,
+        "--transformer needs --init, the model that gives its config": flags.transformer and not flags.init,
         "--lora-rank needs --init, the model to adapt": trains and flags.lora_rank and not flags.init,
         "--data is required: the folder that prep_latents.py wrote": trains and not flags.data,
         "gradients underflow in fp16: train with --dtype bf16 or fp32": trains and flags.dtype == "fp16",

@@ -6,6 +6,7 @@ The floor of a merge is a copy of each weight into fp32 and back, with one addmm
 CPU-seconds on one thread, and are scaled to the whole model by its parameters.
 """
 
+import functools
 import os
 import tempfile
 import time
@@ -38,7 +39,11 @@ def measure(folder: Path) -> dict[str, Any]:
     }
     tensors = {f"transformer.{name}.lora_{half}.weight": x for name in factors for half, x in zip("BA", factors[name])}
     save_file(tensors, folder / "lora.safetensors")
-    weights = Weights(folder / "model", [folder / "lora.safetensors"])
+    weights = Weights(
+        folder / "model",
+        [folder / "lora.safetensors"],
+        rename=functools.partial(FLUX.rename, FLUX.config_of(model.config)),
+    )
     targets = {name: parameter for name, parameter in model.named_parameters() if "blocks" in name}
 
     def ours() -> None:
@@ -46,7 +51,7 @@ def measure(folder: Path) -> dict[str, Any]:
             target.copy_(weights.read(name, slice(None)))
 
     def floor() -> None:
-        stored = load_file(weights.files[0])
+        stored = load_file(weights.files[0].path)
         for name, target in targets.items():
             pair = factors.get(name.removesuffix(".weight"))
             target.copy_(stored[name].float().addmm_(*pair) if pair else stored[name])

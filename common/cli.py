@@ -46,10 +46,12 @@ class Flags(argparse.Namespace):
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser with the flags that all scripts have."""
+    """An argument parser with the flags that all scripts have, except one that runs no model and has no `out`."""
 
-    def __init__(self, doc: str | None, out: str, dtype_help: str = "auto is half precision on a GPU") -> None:
+    def __init__(self, doc: str | None, out: str | None, dtype_help: str = "auto is half precision on a GPU") -> None:
         super().__init__(description=doc, formatter_class=_Help, allow_abbrev=False)
+        if out is None:
+            return
         self.add_argument("--out", default=out, metavar="DIR", help="where the results go")
         self.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"], help="auto prefers a GPU")
         self.add_argument("--dtype", default="auto", choices=["auto", *PRECISIONS], help=dtype_help)
@@ -132,7 +134,12 @@ def add_sampler_flags(parser: Parser, steps: int, guidance: float, batch: int | 
     group = parser.add_argument_group("what to draw")
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for more pictures")
-    source.add_argument("--prompts", type=Path, metavar="FILE", help="one prompt a line, or a .jsonl or .csv table")
+    source.add_argument(
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="one prompt a line, with kohya's options, or a .jsonl or .csv table",
+    )
     add = group.add_argument
     side = number(int, 1, MAX_SIDE)
     add("--encoding", type=encoding, metavar="NAME", help="of a --prompts file that is not Unicode, such as cp1252")
@@ -168,11 +175,19 @@ def add_sdxl_flags(add: Callable[..., object]) -> None:
     add("--linfusion", nargs="?", const=DEFAULT_LINFUSION, metavar="NAME|DIR", help="linear attention, for 2K and up")
 
 
-def add_model_flags(add: Callable[..., object]) -> None:
+def add_file_flags(add: Callable[..., object]) -> None:
+    """Adds the flags for single files, which take the place of a model's own weights."""
+    add("--transformer", metavar="FILE", help="weights in place of the model's: .safetensors (also FP8) or .gguf")
+    add("--text-encoder", action="append", default=[], metavar="FILE", help="the same for an encoder; one for each")
+
+
+def add_model_flags(add: Callable[..., object], required: bool = True) -> None:
     """Adds the flags that name a trained model, its LoRAs and its encoders."""
-    add("--model", required=True, metavar="NAME|DIR", help="a run, a checkpoint, a pipeline, weights or a hub name")
+    add("--model", required=required, metavar="NAME|DIR", help="a run, a checkpoint, a pipeline, weights or a hub name")
     add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="merged in; repeat it for more")
-    for name in ("vae", "t5", "clip"):
+    add_file_flags(add)
+    add("--vae", metavar="NAME|DIR|FILE", help="a single file, or if the model doesn't name its own, or it has moved")
+    for name in ("t5", "clip"):
         add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
     add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for, if not this one")
     add("--other-encoders", action="store_const", const=True, help="take a --vae, --t5 or --clip that is not its own")

@@ -8,6 +8,7 @@ import diffusers
 import torch
 import transformers
 
+from common.models.families.wan import NEGATIVE_PROMPT
 from testbed import models
 
 TEXT_WIDTH = 32
@@ -174,6 +175,13 @@ def run_upstream(pipe: Any, prompt: str, seed: int, shape: tuple[int, int, int],
     frames, height, width = shape
     options = {"height": height, "width": width, "generator": torch.Generator().manual_seed(seed)} | options
     if isinstance(pipe, diffusers.WanPipeline):
+        options = {"negative_prompt": NEGATIVE_PROMPT} | options
+        if (pipe.scheduler.config.get("flow_shift") or pipe.scheduler.config.get("shift")) == 3:  # its makers' is 5
+            shift = {"flow_shift" if "flow_shift" in pipe.scheduler.config else "shift": 5.0}
+            pipe = diffusers.WanPipeline(
+                **pipe.components | {"scheduler": type(pipe.scheduler).from_config(pipe.scheduler.config, **shift)}
+            )
+            pipe.set_progress_bar_config(disable=True)
         (result,) = pipe(prompt, num_frames=frames, output_type=output, **options).frames
         return result if output == "latent" else 2 * result.transpose(0, 1) - 1
     if isinstance(pipe, diffusers.QwenImagePipeline):

@@ -48,7 +48,7 @@ from testbed.local_ranks import start_ranks
 from testbed.models import WORDS
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl", "export_model"]
+SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl", "export_model", "fetch_models"]
 MICRO = ROOT / "tests" / "micro.json"
 
 

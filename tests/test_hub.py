@@ -4,7 +4,9 @@ import hashlib
 import http.server
 import json
 import os
+import re
 import shutil
+import socket
 import threading
 from urllib.parse import parse_qs, unquote, urlparse
 
@@ -14,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from huggingface_hub import constants
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 
 import sample_dit
 import sample_sdxl
@@ -42,13 +44,18 @@ def server(tmp_path_factory):
     """Serves `hub.files` as every repository, and fails the first download of each name in `hub.flaky`.
 
     As the hub does, it lists 1,000 files at a time. `hub.busy` requests get a 429, and `hub.gated` refuses the files.
+    `hub.commit` is the latest, and `hub.earlier` has other commits' files. With `hub.silent`, nothing is answered.
     """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            path, status, headers = unquote(urlparse(self.path).path), 200, {"X-Repo-Commit": COMMIT}
-            sums = {name: hashlib.sha1(data).hexdigest() for name, data in server.files.items()}
+            path = unquote(urlparse(self.path).path)
+            commit = next((each for each in server.earlier if each in path), server.commit)
+            files, status, headers = server.earlier.get(commit, server.files), 200, {"X-Repo-Commit": commit}
+            sums = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
             server.requests.append(path)
+            if server.silent:
+                return self.rfile.read()  # until the client gives up
             if server.busy:
                 server.busy -= 1
                 status, body, headers["Retry-After"] = 429, b"{}", "0"
@@ -56,21 +63,23 @@ def server(tmp_path_factory):
                 status, body, headers["X-Error-Code"] = 401, b"{}", "GatedRepo"
             elif "/tree/" in path:
                 folder = path.partition("/tree/")[2].partition("/")[2]
-                names = [name for name in server.files if name.startswith(f"{folder}/".lstrip("/"))]
+                names = [name for name in files if name.startswith(f"{folder}/".lstrip("/"))]
                 start = int(parse_qs(urlparse(self.path).query).get("cursor", [0])[0])
-                page = [{"type": "file", "path": n, "size": len(server.files[n]), "oid": sums[n]} for n in names]
+                page = [{"type": "file", "path": n, "size": len(files[n]), "oid": sums[n]} for n in names]
                 body = json.dumps(page[start : start + 1000]).encode()
                 if start + 1000 < len(names):
                     headers["Link"] = f'<http://{self.headers["Host"]}{path}?cursor={start + 1000}>; rel="next"'
             elif path.startswith("/api/"):
-                siblings = [{"rfilename": n, "size": len(d), "blobId": sums[n]} for n, d in server.files.items()]
-                info = {"id": "owner/name", "sha": COMMIT, "siblings": siblings[:1000], "gated": server.gated}
+                siblings = [{"rfilename": n, "size": len(d), "blobId": sums[n]} for n, d in files.items()]
+                info = {"id": "owner/name", "sha": commit, "siblings": siblings[:1000], "gated": server.gated}
                 body = json.dumps(info).encode()
             else:
                 name = path.partition("/resolve/")[2].partition("/")[2]  # after the revision
-                if name not in server.files:
+                if name not in files:
                     status, headers["X-Error-Code"] = 404, "EntryNotFound"
-                body, headers["ETag"] = server.files.get(name, b""), f'"{sums.get(name)}"'
+                body, headers["ETag"] = files.get(name, b""), f'"{sums.get(name)}"'
+                if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                    status, body = 206, body[int(span[1]) : int(span[2]) + 1]
                 if self.command == "GET" and status == 200:
                     server.downloads.append(name)
                     server.on_download()
@@ -101,8 +110,22 @@ def hub(server):
     """The server with no files, and its client with an empty cache."""
     server.files, server.downloads, server.flaky, server.on_download = {}, [], set(), lambda: None
     server.requests, server.busy, server.gated = [], 0, False
+    server.commit, server.earlier, server.silent = COMMIT, {}, False
     shutil.rmtree(server.home, ignore_errors=True)
     return server
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def served(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+
+
+def weights_fetched(hub):
+    return sorted(name for name in hub.downloads if name.endswith((".safetensors", ".gguf", ".bin", ".pth")))
 
 
 def run(hub, *command, status=0):
@@ -218,7 +241,7 @@ def test_a_dit_loads_by_hub_name(hub, trained, tmp_path):
 @pytest.mark.parametrize("layout", ["joyai", "original"])
 def test_joyai_loads_by_hub_name_and_prep_fetches_only_its_vae(layout, hub, tmp_path, request):
     folder = request.getfixturevalue(layout)
-    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    hub.files = served(folder)
     src = write_pictures(tmp_path / "src", [(32, 32)])
     run(hub, "prep_latents.py", *f"--model owner/name --src {src} --size 32 --out {tmp_path}/data".split())
     assert {name.split("/")[0] for name in hub.downloads if name.endswith((".safetensors", ".pth"))} == {"vae"}
@@ -231,7 +254,7 @@ def test_joyai_loads_by_hub_name_and_prep_fetches_only_its_vae(layout, hub, tmp_
 
 def test_flux_by_hub_name_fetches_no_single_file_and_a_dry_run_no_weights(hub, families, tmp_path):
     folder = families("flux")
-    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    hub.files = served(folder)
     hub.files |= dict.fromkeys(["flux1-dev.safetensors", "ae.safetensors"], b"the same weights again")
     run(hub, "train_dit.py", "--init", "owner/name", "--lora-rank", 2, "--dry-run")
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
@@ -243,7 +266,7 @@ def test_flux_by_hub_name_fetches_no_single_file_and_a_dry_run_no_weights(hub, f
 
 
 def test_a_pipelines_name_serves_as_its_vae_and_its_text_encoder(hub, joyai, tmp_path):
-    hub.files = {str(path.relative_to(joyai)): path.read_bytes() for path in joyai.rglob("*.*")}
+    hub.files = served(joyai)
     job = f"--model {joyai} --prompt cat --height 32 --width 32 --steps 2 --out {tmp_path}"
     run(hub, "sample_dit.py", *f"{job}/named --vae owner/name --t5 owner/name".split())
     call(sample_dit, f"{job}/local")
@@ -259,3 +282,110 @@ def test_a_lora_in_a_repository_of_several(hub, sdxl_kin, tmp_path):
     call(sample_sdxl, f"{job}/local --lora {sdxl_kin}/pixel.safetensors:9")
     assert hub.downloads == ["pixel.safetensors"]
     assert np.abs(pngs(tmp_path / "named") - pngs(tmp_path / "local")).max() <= 1
+
+
+DRAW = "--prompt cat --height 32 --width 32 --steps 2"
+TRANSFORMER = "transformer/diffusion_pytorch_model.safetensors"
+LORA = save({f"x_embedder.lora_{half}.weight": torch.ones(shape) for half, shape in (("A", (1, 16)), ("B", (32, 1)))})
+
+
+def test_what_is_no_pipeline_is_refused_before_any_weights_move(hub, families, tmp_path):
+    transformer = served(families("flux"))[TRANSFORMER]
+    for files, name, cure in [
+        ({"a/flux.safetensors": transformer}, "owner/name/a/flux.safetensors", "--transformer owner/name/a/flux."),
+        ({"flux-Q4.gguf": b"", "flux-Q8.gguf": b""}, "owner/name", "flux-Q4.gguf, flux-Q8.gguf"),
+        ({"flux-Q4.gguf": b""}, "owner/name/flux-Q4.gguf", "--transformer owner/name/flux-Q4.gguf"),
+        ({"style.safetensors": LORA}, "owner/name", "is a LoRA"),
+        (served(families("z-image") / "text_encoder"), "owner/name", "is no pipeline"),
+    ]:
+        hub.files, hub.commit = files, hashlib.sha1(cure.encode()).hexdigest()
+        assert cure in run(hub, "train_dit.py", "--init", name, "--dry-run", status=1)
+    assert not weights_fetched(hub)
+
+
+def test_no_weights_are_fetched_that_a_file_replaces(hub, families, tmp_path):
+    folder, src = families("flux"), write_pictures(tmp_path / "src", [(32, 32)])
+    hub.files = served(folder)
+    hub.files["one/flux.safetensors"] = hub.files[TRANSFORMER]
+    flags = "owner/name --transformer owner/name/one/flux.safetensors"
+    flags += f" --vae {folder}/vae/diffusion_pytorch_model.safetensors"
+    flags += "".join(f" --text-encoder {folder}/text_encoder{n}/model.safetensors" for n in ("", "_2"))
+    run(hub, "train_dit.py", *f"--init {flags} --dry-run".split())
+    assert not weights_fetched(hub)
+    run(hub, "prep_latents.py", *f"--model {flags} --src {src} --size 32 --out {tmp_path}/data".split())
+    run(
+        hub,
+        "train_dit.py",
+        *f"--init {flags} --data {tmp_path}/data --lora-rank 1 --steps 1 --out {tmp_path}/run".split(),
+    )
+    run(hub, "sample_dit.py", *f"--model {tmp_path}/run {DRAW} --out {tmp_path}/a".split())
+    run(hub, "sample_dit.py", *f"--model {flags} {DRAW} --out {tmp_path}/b".split())
+    assert weights_fetched(hub) == ["one/flux.safetensors"]
+
+
+def test_ranks_ask_once_and_a_busy_or_silent_hub_leaves_the_cache(hub, families, tmp_path):
+    hub.files, hub.busy = served(families("flux")), 1
+    job = f"--model owner/name {DRAW} --out {tmp_path}"
+    (tmp_path / "ranks.py").write_text(
+        "import os, sys, sample_dit\n"
+        "child = os.fork()\n"
+        "os.environ.update(RANK=str(int(not child)), WORLD_SIZE='2', MASTER_ADDR='127.0.0.1')\n"
+        f"os.environ['MASTER_PORT'] = '{free_port()}'\n"
+        "sample_dit.main(sys.argv[1:])\n"
+        "os._exit(child and os.wait()[1])"
+    )
+    run(hub, tmp_path / "ranks.py", *f"{job}/first".split())
+    assert len([path for path in hub.requests if path.startswith("/api/models")]) == 2  # the first got the 429
+
+    (tmp_path / "quick.py").write_text(
+        "import sample_dit; from common.models import hub; hub.TIME_LIMIT, hub.PAUSES = 0.5, (0, 0); sample_dit.main()"
+    )
+    for hub.busy, hub.silent, requests in [(99, False, 3), (0, True, 1)]:
+        hub.requests = []
+        done = hub.run([str(tmp_path / "quick.py"), *f"{job}/{requests}".split()])
+        assert "is taken from the cache" in done.stderr and len(hub.requests) == requests
+        assert np.abs(pngs(tmp_path / str(requests)) - pngs(tmp_path / "first")).max() <= 1
+
+
+def test_resumed_work_keeps_its_commit(hub, families, tmp_path):
+    hub.files, src = served(families("flux")), write_pictures(tmp_path / "src", [(32, 32)])
+    jobs = [
+        f"prep_latents.py --model owner/name --src {src} --size 32 --out {tmp_path}/data",
+        f"train_dit.py --init owner/name --data {tmp_path}/data --lora-rank 1 --out {tmp_path}/run --steps N",
+        f"sample_dit.py --model owner/name {DRAW} --out {tmp_path}/drawn --per-prompt N",
+    ]
+    for job in jobs:
+        run(hub, *job.replace(" N", " 1").split())
+    hub.earlier, hub.commit, hub.files = {COMMIT: hub.files}, "b" * 40, {"README.md": b"withdrawn"}
+    shutil.rmtree(hub.home)
+    for job in [*jobs, f"sample_dit.py --model {tmp_path}/run {DRAW} --out {tmp_path}/tuned"]:
+        run(hub, *job.replace(" N", " 2").split())
+    assert "has no pipeline" in run(hub, *jobs[2].replace(" N", " 1 --overwrite").split(), status=1)
+
+
+def test_what_fetch_models_has_fetched_runs_offline(hub, families, sdxl, tmp_path):
+    (tmp_path / "offline.py").write_text(
+        "import importlib, sys, huggingface_hub; huggingface_hub.constants.HF_HUB_OFFLINE = True\n"
+        "importlib.import_module(sys.argv[1]).main(sys.argv[2:])"
+    )
+    job = f"sample_dit --model owner/flux --lora owner/style {DRAW} --out {tmp_path}/a".split()
+    hub.files = served(families("flux"))
+    run(hub, "train_dit.py", "--init", "owner/flux", "--dry-run")
+    said = run(hub, tmp_path / "offline.py", *job, status=1)
+    assert "lacks transformer" in said and "fetch_models.py" in said
+    hub.files["style.safetensors"] = LORA
+    run(hub, "fetch_models.py", "--model", "owner/flux", "--lora", "owner/style")
+    hub.files, hub.downloads = served(sdxl) | {"sd_xl.safetensors": b"", "unet/diffusion_pytorch_model.bin": b""}, []
+    run(hub, "fetch_models.py", "--model", "owner/sdxl")
+    assert len(weights_fetched(hub)) == 4
+    hub.requests = []
+    run(hub, tmp_path / "offline.py", *job)
+    run(hub, tmp_path / "offline.py", *f"sample_sdxl --model owner/sdxl {DRAW} --out {tmp_path}/b".split())
+    assert not hub.requests
+
+
+def test_an_unaccepted_licence_is_named(hub, families, tmp_path):
+    hub.files, hub.gated = served(families("flux")), "auto"
+    for script in ("sample_dit.py", "sample_sdxl.py"):
+        said = run(hub, script, *f"--model owner/name {DRAW} --out {tmp_path}".split(), status=1)
+        assert "accept its licence at https://huggingface.co/owner/name" in said and "network" not in said

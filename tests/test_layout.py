@@ -72,7 +72,7 @@ def test_every_flag_that_the_code_reads_is_declared():
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_help_and_a_mistyped_flag_are_answered_without_torch(script):
-    for flag, status, answer in [("--help", 0, "--dtype"), ("--dtyep", 1, "did you mean --dtype?")]:
+    for flag, status, answer in [("--help", 0, "--vae"), ("--vaee", 1, "did you mean --vae?")]:
         command = [sys.executable, "-X", "importtime", ROOT / f"{script}.py", flag]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == status and answer in done.stdout + done.stderr

@@ -3,11 +3,13 @@
 import importlib
 import json
 import os
+import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import prep_latents
 import sample_dit
@@ -139,6 +141,30 @@ def test_a_stored_sampling_job_goes_on(ended_before, work, capsys):
     call(sample_dit, f"--model {FLUX} --lora /proc/self/cwd/lora/lora.safetensors --vae {FLUX}/vae {DRAW} --out job")
     assert "1 of 3 are in job already" in capsys.readouterr().out
     assert np.abs(pngs(Path("job"))[1:] - pngs(Path("job-rest"))).max() <= 1
+
+
+def test_stored_work_on_wan_keeps_the_defaults_that_it_began_with(work, capsys):
+    """Release aec20c6 gave Wan no negative prompt, and its scheduler's shift."""
+    wan, wanted = "/proc/self/cwd/wan", np.concatenate([pngs(Path("wan-job")), pngs(Path("wan-job-rest"))])
+    call(
+        train_dit,
+        f"{TRAIN} --init {wan} --data wan-prepared --lora-rank 2 --out wan-lora".replace("--data prepared", ""),
+    )
+    assert "resuming after step 2" in capsys.readouterr().out
+    assert metric(Path("wan-lora")) == pytest.approx(metric(V3 / "work/wan-lora"), rel=1e-4)
+
+    for lost in ([], ["00000.png"]):  # in the second round, no picture of the earlier release is left
+        for name in lost:
+            Path("wan-job", name).unlink()
+        call(sample_dit, f"--model {wan} {DRAW} --frames 1 --out wan-job")
+        assert np.abs(pngs(Path("wan-job")) - wanted).max() <= 1
+    sample_dit.main(shlex.split(Image.open("wan-job/00002.png").info["command"].replace(".../wan", wan))[2:])
+    assert np.abs(pngs(Path("redrawn")) - wanted[2]).max() <= 1
+
+    shutil.copy("wan-exported-config.json", shutil.copytree("wan", "wan-exported") + "/transformer/config.json")
+    for model, is_same in (("wan-exported", True), (wan, False)):
+        call(sample_dit, f"--model {model} {DRAW} --frames 1 --out drawn --overwrite")
+        assert (np.abs(pngs(Path("drawn")) - wanted).max() <= 1) == is_same
 
 
 def test_captions_that_a_release_garbled_stop_training_until_prep_mends_them(work, capsys):

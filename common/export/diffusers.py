@@ -14,13 +14,14 @@ from ..models.family import make_scheduler
 from ..models.load import Model
 from ..models.save import write_tensors
 from ..models.stored import EXPORTED, FORMAT_VERSION
-from ..models.text import T5_KINDS, load_frozen, text_config
+from ..models.text import T5_KINDS, load_clip, load_frozen, text_config
 from ..models.tokens import companion_folder
 from ..models.vae import VAE
 from ..runtime.devices import dtype_name
 from ..sampling.flow import Flow
 
-KEPT_SETTINGS = ("shape", "fps", "t5_len", "step", "steps", "guidance")  # a pipeline's own files lack these
+# A pipeline's own files lack these.
+KEPT_SETTINGS = ("shape", "fps", "t5_len", "step", "steps", "guidance", "negative_prompt")
 
 START = """\
 import diffusers
@@ -84,7 +85,7 @@ def _our_record(exported: Exported) -> dict[str, Any]:
         kept = {name: stored[name] for name in KEPT_SETTINGS}
         return {"format_version": FORMAT_VERSION, "pipeline": kept, "parts": {}}
     parts = {"t5": "text_encoder"} | ({} if exported.vae.model is None else {"vae": "vae"})
-    kept = stored | dict.fromkeys([*parts, "vae_config", "clip", "dino"])
+    kept = stored | dict.fromkeys([*parts, "vae_config", "t5_file", "clip", "clip_file", "dino", "commits"])
     prediction = exported.model.config.prediction
     return {"format_version": FORMAT_VERSION, "pipeline": kept, "parts": parts, "prediction": prediction}
 
@@ -115,17 +116,18 @@ def _load_encoder(field: str, exported: Exported) -> Any:
     """Loads the text encoder that a field of the spec names, as the class that a pipeline expects."""
     import transformers
 
-    name, dtype = getattr(exported.model.spec, field), exported.dtype
-    config = text_config(name)
+    spec, dtype = exported.model.spec, exported.dtype
+    config = text_config(getattr(spec, field))
     if field == "clip":
-        clip = load_frozen(transformers.CLIPTextModel, "CLIP model", name, dtype)
-        exported.model.weights.merger.merge_into_clip(clip)
-        return clip
-    if config.model_type in T5_KINDS:
+        encoder = load_clip(spec, dtype)
+    elif config.model_type in T5_KINDS:
         safe = torch.bfloat16 if dtype == torch.float16 else dtype  # T5's activations overflow fp16
-        return load_frozen(transformers.AutoModelForTextEncoding, "text encoder", name, safe)
-    kind = getattr(transformers, config.architectures[0]) if exported.pipeline else transformers.AutoModel
-    return load_frozen(kind, "text encoder", name, dtype)
+        encoder = load_frozen(transformers.AutoModelForTextEncoding, "text encoder", str(spec.t5), safe, spec.t5_file)
+    else:
+        kind = getattr(transformers, config.architectures[0]) if exported.pipeline else transformers.AutoModel
+        encoder = load_frozen(kind, "text encoder", str(spec.t5), dtype, spec.t5_file)
+    exported.model.weights.merger.merge_into_encoder(field, encoder)
+    return encoder
 
 
 def _without_paths(config: Any) -> Any:
@@ -205,8 +207,8 @@ def _loop_code(exported: Exported) -> str:
 
 
 def _base_repository(exported: Exported) -> str | None:
-    """Returns the hub repository that the VAE is part of. Local paths stay out of a card, which is to be published."""
-    repository = str(exported.model.spec.vae).rpartition("/")[0]
+    """Returns the hub repository that holds the text encoder. Local paths stay out of a card, which is published."""
+    repository = str(exported.model.spec.t5).rpartition("/")[0]
     return repository if exported.pipeline and hub.is_repository(repository) else None
 
 

@@ -24,12 +24,15 @@ PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
 PARTS = {
     r"[._]lora(?:_linear_layer)?[._](?:down|A)(?:\.\w+)?\.weight": "down",
     r"[._]lora(?:_linear_layer)?[._](?:up|B)(?:\.\w+)?\.weight": "up",
+    r"(?<=_lora[12])\.down\.weight": "down",  # XLabs numbers its two streams
+    r"(?<=_lora[12])\.up\.weight": "up",
     r"\.lora_B(?:\.\w+)?\.bias": "up_bias",
     r"\.lora_mid\.weight": "mid",
     r"\.lora_embedding_A": "table_down",
     r"\.lora_embedding_B": "table_up",
     r"\.lora_magnitude_vector(?:\.\w+)*": "magnitude",
-    r"\.(?:diff|w_norm)": "diff",
+    r"(?:\.scale)?\.(?:diff|w_norm)": "diff",
+    r"(?<=_norm)\.scale|\.set_weight": "whole",  # a trained weight that takes the place of the model's
     r"\.(?:diff_b|b_norm)": "diff_bias",
     r"\.(alpha|dora_scale|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2))": None,  # these keep their names
 }
@@ -83,25 +86,19 @@ def _choose_files(name: str, files: Iterable[str], components: Iterable[str]) ->
     return chosen
 
 
-def _fetch(repository: str, file: str) -> Path:
-    """Downloads the file, and PEFT's config if that lies beside it. Returns the file's path."""
-    from huggingface_hub import snapshot_download
-
-    wanted = [re.sub(r"([*?\[])", r"[\1]", file), str(Path(file).with_name(PEFT_CONFIG))]
-    return Path(snapshot_download(repository, allow_patterns=wanted), file)
-
-
 def find_files(name: str, components: Iterable[str] = ()) -> list[Path]:
     """Returns the local adapter files for a file, a folder, OWNER/NAME or OWNER/NAME/FILE."""
     path = Path(name)
     if path.is_dir():
         inside = (str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern))
         return [path / file for file in _choose_files(name, inside, components)]
-    if hub.is_repository(name):
-        return [_fetch(name, file) for file in _choose_files(name, hub.list_files(name), components)]
-    remote = re.fullmatch(f"({hub.REPOSITORY})/(.+)", name)
-    if remote and not Path(remote[1]).exists():
-        path = _fetch(*remote.groups())
+    if remote := hub.split(name):
+        source, file = hub.repository(remote[0]), remote[1]
+        if file not in source.files and (file or not any(map(hub.is_weights_file, source.files))):
+            raise source.lacks(file or "weights")
+        files = [file] if file else _choose_files(name, source.files, components)
+        root = source.fetch([*files, *(str(Path(file).with_name(PEFT_CONFIG)) for file in files)])
+        return [root / file for file in files]
     if not path.is_file():
         raise UserError(f"there is no file '{name}': give a file, a folder, OWNER/NAME or OWNER/NAME/FILE")
     return [path]
@@ -109,7 +106,7 @@ def find_files(name: str, components: Iterable[str] = ()) -> list[Path]:
 
 def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns a file's contents, and the metadata in its header."""
-    if path.suffix.lower() != ".safetensors":
+    if path.suffix.lower() not in (".safetensors", ".sft"):
         return torch.load(path, map_location="cpu", weights_only=True), {}
     with safe_open(path, "pt") as opened:
         return load_file(path), opened.metadata() or {}
@@ -148,6 +145,7 @@ def add_tensors(
         if bundled := re.fullmatch(r"bundle_emb\.(.+)\.(\w+)", key):
             adapter.embeddings.setdefault(bundled[1], {})[bundled[2]] = tensor
             continue
+        key = re.sub(r"\.diff_m$", ".modulation.diff", key)  # LightX2V's name for the change of Wan's tables
         endings = ((re.search(f"{ending}$", key), part) for ending, part in PARTS.items())
         match, part = next(((match, part) for match, part in endings if match), (None, None))
         if match is None:

@@ -17,6 +17,10 @@ Bound = list[tuple[Any, Update]]  # an adapter's updates, each with its layer
 BESIDE_THE_WEIGHT = {"alpha", "up_bias", "diff_bias"}
 
 
+class _OtherShape(ValueError):
+    """An update that was made for a layer of another size."""
+
+
 def layer_names(
     model: nn.Module, prefixes: Iterable[str], spellings: Callable[[str], Iterable[str]] = lambda name: [name]
 ) -> dict[str, nn.Module]:
@@ -87,10 +91,12 @@ def _factor(update: Update, rank: int | None) -> float:
 def _weight_change(update: Update, weight: Tensor) -> Tensor:
     """Returns what the update adds, at a scale of 1, to the whole fp32 `weight`."""
     parts = {name: part.to(weight) for name, part in update.parts.items() if name not in BESIDE_THE_WEIGHT}
-    difference, rank = _difference(parts)
-    if len(difference) != len(weight) or difference.numel() != weight.numel():
-        raise ValueError(f"it makes {tuple(difference.shape)} for a weight of {tuple(weight.shape)}")
-    change = _apply_dora(weight + _factor(update, rank) * difference.reshape(weight.shape), parts) - weight
+    is_whole = "whole" in parts
+    made, rank = (parts.pop("whole"), None) if is_whole else _difference(parts)
+    if len(made) != len(weight) or made.numel() != weight.numel():
+        raise _OtherShape(f"it makes {tuple(made.shape)} for a weight of {tuple(weight.shape)}")
+    made = made.reshape(weight.shape)
+    change = _apply_dora(made if is_whole else weight + _factor(update, rank) * made, parts) - weight
     if parts:
         raise ValueError(f"{', '.join(parts)} is left over")
     return change
@@ -104,7 +110,9 @@ def _bias_change(update: Update) -> Tensor | None:
 
 def changes_kind(update: Update, kind: str) -> bool:
     """Returns whether the update changes its layer's parameter of that name, such as "weight" or "bias"."""
-    return kind == "weight" or (kind == "bias" and _bias_change(update) is not None)
+    if kind == "weight":
+        return update.parts.keys() != {"diff_bias"}
+    return _bias_change(update) is not None
 
 
 def add_update(
@@ -132,32 +140,41 @@ def fp32_copy(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 def _check_fits(update: Update, layer: Any) -> None:
-    _weight_change(update, torch.empty(layer.weight.shape, device="meta"))  # shapes only
+    if changes_kind(update, "weight"):
+        _weight_change(update, torch.empty(layer.weight.shape, device="meta"))  # shapes only
     bias = _bias_change(update)
     if bias is not None and getattr(layer.bias, "shape", None) != bias.shape:
-        raise ValueError("it changes a bias that the layer doesn't have")
+        raise _OtherShape("it changes a bias that the layer doesn't have")
     if not all(part.float().isfinite().all() for part in update.parts.values()):
         raise ValueError("it holds NaN or infinity")
 
 
 def bind(adapter: Adapter, layers: Layers) -> Bound:
     """Finds each update's layer. Refuses the whole adapter, before anything has changed, if any part doesn't fit."""
-    bound, problems = [], []
+    bound = []
+    other_shapes, unknown, damaged = [], [], []
     for name, update in adapter.updates.items():
         layer = layers.get(name.replace(".", "_"))
+        if layer is None:
+            unknown.append(f"{name} (it matches no layer)")
+            continue
         try:
-            if layer is None:
-                raise ValueError("it matches no layer")
             _check_fits(update, layer)
             bound.append((layer, update))
+        except _OtherShape as error:
+            other_shapes.append(f"{name} ({error})")
         except KeyError as error:
-            problems.append(f"{name} (it lacks {error})")
+            damaged.append(f"{name} (it lacks {error})")
         except (ValueError, RuntimeError) as error:
-            problems.append(f"{name} ({error})")
-    if problems:
+            damaged.append(f"{name} ({error})")
+    if problems := other_shapes + unknown + damaged:
+        cause = "it is damaged, or of a kind that can't be merged"
+        if other_shapes:  # only a shape proves that it is another model's
+            cause = "use one made for this model"
+        elif unknown:
+            cause = "it is for another model, or has names that can't be read here"
         share = f"{len(problems)} of its {len(adapter.updates)} layers"
-        listed = "; ".join(problems[:3])
-        raise UserError(f"the LoRA '{adapter.name}' doesn't fit in {share}: use one made for this model. {listed}")
+        raise UserError(f"the LoRA '{adapter.name}' doesn't fit in {share}: {cause}. {'; '.join(problems[:3])}")
     return bound
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import UserError, loading
+from . import hub
 from .text import load_frozen
 
 
@@ -16,7 +17,7 @@ def check_teacher(name: str) -> None:
     from transformers import AutoConfig
 
     with loading("DINOv2 model", name):
-        AutoConfig.from_pretrained(name)
+        AutoConfig.from_pretrained(hub.locate(name, weights=False))
 
 
 class Teacher:

@@ -21,9 +21,10 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from ..files import read_json
-from .lora import OriginalNames
+from .key_names import Renamed, Rule, shapes_of
 from .sequence_parallel import WHOLE, Share
 from .spec import ModelSpec
+from .tensor_files import TensorFile
 from .text import Condition, PipelineEncoder, TextEncoder, text_width
 from .tokens import Tokenizer
 from .weights import Weights
@@ -109,8 +110,11 @@ class Family:
     packs_text = False  # `predict` takes `text_runs`
     vae_in_fp32 = False  # whether its model card loads the VAE in fp32
     patch_side = 2  # `predict` pads the latents to a multiple of this
-    original_names: OriginalNames = ()
+    original_names: Sequence[Rule] = ()  # the layers' other spellings, in single files and in LoRAs
+    unread_keys = ""  # a pattern for keys in single files that no layer reads
     lora_in_original_names = False  # true where ComfyUI knows no other names
+    mark: str  # a pattern for a key that only this family's files have, in any spelling
+    bases: Sequence[str] = ()  # the repositories whose configs and tokenizers suit its single files
 
     # Recognising a model, and its defaults.
 
@@ -197,6 +201,11 @@ class Family:
                 parameter.requires_grad_(False)
         model.forward = functools.partial(self._cast_and_forward, model)  # so that FSDP's hooks run around ours
         return model
+
+    def rename(self, config: Any, files: Sequence[TensorFile]) -> Renamed:
+        """Finds the transformer's tensors in its files."""
+        with torch.device("meta"):
+            return Renamed(files, shapes_of(self.build(config)), self.original_names, self.unread_keys)
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """Returns the layers that are sharded, recomputed and compiled one by one, and whose matrices take Muon."""
@@ -298,9 +307,15 @@ class Family:
 
     unguided_scale = 1  # at or below this scale, the prompt's own prediction is taken
 
-    def is_guided(self, spec: ModelSpec, scale: float) -> bool:
-        """Returns whether the negative prompt is run at this scale."""
-        return scale > self.unguided_scale and spec.runs_negative_prompt
+    takes_true_cfg = False  # whether a model that runs no negative prompt by itself can be given a scale for one
+
+    def is_guided(self, spec: ModelSpec, scale: float, true_cfg: float | None = None) -> bool:
+        """Returns whether the negative prompt is run at these scales."""
+        if true_cfg is None:
+            return scale > self.unguided_scale and spec.runs_negative_prompt
+        if not self.takes_true_cfg:
+            raise UserError(f"--true-cfg-scale does not apply to {self.title}: leave it out, or use --guidance")
+        return true_cfg > 1
 
     def guide(self, spec: ModelSpec, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
         return negative + scale * (positive - negative)  # torch.lerp would round differently from diffusers
@@ -337,10 +352,10 @@ class Family:
 
     def lora_name(self, layer: str) -> str:
         """Returns a layer's name in a LoRA file that both diffusers and ComfyUI read."""
-        for pattern, replacement in self.original_names if self.lora_in_original_names else ():
-            if match := re.fullmatch(pattern, layer):
-                return f"diffusion_model.{match.expand(replacement)}"
-        return f"transformer.{layer}"
+        if not self.lora_in_original_names:
+            return f"transformer.{layer}"
+        matches = ((re.fullmatch(rule.pattern, layer), rule.replacement) for rule in self.original_names)
+        return "diffusion_model." + next((match.expand(name) for match, name in matches if match), layer)
 
     def exported_classes(self, spec: ModelSpec) -> tuple[str | None, str]:
         """Returns diffusers' pipeline, if it has one for this model, and its transformer."""

@@ -1,8 +1,10 @@
 """Opening a model by its name, which is the one way in for every script, and loading its parts."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -12,38 +14,76 @@ from torch import nn
 
 from ..cli import model_name
 from ..console import warn
-from ..errors import UserError
+from ..errors import UserError, loading
 from ..files import check_version
 from ..runtime import fsdp, ranks
 from ..runtime.devices import pick_dtype
 from ..runtime.hashes import hash_tensors
-from . import hub
+from . import encoder_files, hub
 from .dit import DiT, DiTConfig
-from .families import describe_pipeline, family_of_weights, spec_of_bare_weights, text_family
+from .families import describe_pipeline, family_of_weights, refuse_published_file, spec_of_bare_weights, text_family
+from .families.dit import DIT
 from .family import Config, Family
+from .lora import are_lora_keys
+from .migrations import former_defaults
 from .spec import ModelSpec
-from .stored import EXPORTED, FORMAT_VERSION, fetch_description
+from .stored import EXPORTED, FORMAT_VERSION, fetch_description, peek
+from .tensor_files import is_gguf
 from .text import TextEncoder
-from .tokens import Tokenizer
+from .tokens import Tokenizer, companion_folder, encoder_folder
 from .vae import VAE
 from .weights import Weights
 
 Shard = Callable[..., None]  # It is given a model on the meta device, and its blocks.
 
 
-def _read_spec(name: str, folder: Path, record: dict[str, Any]) -> ModelSpec:
+def _read_spec(name: str, folder: Path, record: dict[str, Any], former: bool) -> ModelSpec:
     """Returns what a model of train_dit.py, an export or a published pipeline says about itself."""
     if "pipeline" in record:
         return ModelSpec.from_stored(record["pipeline"], folder / "config.json")
     folder = Path(os.path.abspath(folder))
     root = folder.parent if folder.name == "transformer" else folder
-    place = str(name if hub.is_repository(name) else model_name(str(root)))
+    remote = hub.split(name)
+    place = remote[0] if remote else str(model_name(str(root)))
     stored = describe_pipeline(root, place)
+    if former or EXPORTED in record:  # an export's own files and record say all, whatever the makers advise
+        stored |= former_defaults(stored.get("template"))
     if EXPORTED in record:
         check_version(record[EXPORTED], FORMAT_VERSION, name)
         parts = {field: f"{place}/{part}" for field, part in record[EXPORTED]["parts"].items()}
         stored |= record[EXPORTED]["pipeline"] | parts
     return ModelSpec.from_stored({"clip": None, "vae_config": None} | stored, name) if stored else ModelSpec()
+
+
+def _refuse_other_weights(name: str | Path, flag: str) -> None:
+    """Refuses weights without a pipeline unless they may be our DiT's, before any is fetched."""
+    with loading("DiT", name):
+        keys = peek(name)
+    if keys is None or (any(re.search(DIT.mark, key) for key in keys) and not are_lora_keys(keys)):
+        return
+    refuse_published_file(name, keys, flag)
+    if remote := hub.split(str(name)):
+        file = name if hub.is_weights_file(str(name)) else f"{remote[0]}/FILE"
+        cure = f"if it holds a transformer, give {flag} its base model and --transformer {file}"
+        raise UserError(f"'{name}' is no pipeline: {cure}{hub.repository(remote[0]).suggestion()}")
+
+
+def single_files(
+    transformer: str | Path | None, text_encoder: Sequence[str | Path] | str | Path, given: Container[str]
+) -> dict[str, str]:
+    """Returns the spec's fields that some files set. An all-in-one checkpoint brings the parts not `given`."""
+    found: dict[str, str] = {}
+    for name in map(str, [text_encoder] if isinstance(text_encoder, str | Path) else text_encoder):
+        fields = [f"{field}_file" for field in encoder_files.parts_in(name) if field != "vae"]
+        if not fields:
+            raise UserError(f"--text-encoder {name} holds no text encoder: check which file is which")
+        for field in fields:
+            if found.setdefault(field, name) != name:
+                raise UserError(f"--text-encoder has two files for one encoder: leave out {found[field]} or {name}")
+    if transformer and hub.is_weights_file(str(transformer)):
+        parts = [part for part in encoder_files.parts_in(str(transformer)) if part not in given]
+        return {part if part == "vae" else f"{part}_file": str(transformer) for part in parts} | found
+    return found
 
 
 @dataclass
@@ -57,10 +97,12 @@ class Model:
     spec: ModelSpec  # `recorded`, with the user's overrides
     lora: Sequence[str | Path]
     config_changes: str | None
+    transformer: str | None = None  # weights in place of its own
 
     @functools.cached_property
     def weights(self) -> Weights:
-        return Weights(self.name, self.lora, self.family.original_names)
+        rename = None if self.family.is_dit else functools.partial(self.family.rename, self.config)
+        return Weights(self.name, self.lora, self.transformer, rename, self.family.original_names)
 
     @functools.cached_property
     def config(self) -> Config:
@@ -108,10 +150,28 @@ class Model:
         if not self.recorded.t5:
             spec_of_bare_weights(self.name, self.spec)
         if not is_own_text_encoder(self.recorded, encoder):
-            names = " with ".join(f"'{name}'" for name in (encoder.name, encoder.clip_name) if name)
+            given = (file or name for file, name in zip(encoder.files, (encoder.name, encoder.clip_name)))
+            names = " with ".join(f"'{name}'" for name in given if name)
             raise UserError(f"{names} is not the text encoder that the model was trained with: {cure}")
         if self.recorded.vae and not self.recorded.same_latents(self.spec):
             raise UserError(f"'{self.spec.vae}' is not the VAE that the model was trained with: {cure}")
+
+    def check_transformer(self) -> None:
+        """Refuses at once, from its header, a single file that does not fit."""
+        if self.transformer:
+            with torch.device("meta"):
+                model = self.family.build(self.config)
+            self.weights.check_fits(model)
+
+    def fetch(self) -> None:
+        """Downloads all that running or training the model reads."""
+        has_clip = self.config.pooled_dim or "clip" in text_family(self.spec).encoders
+        self.weights.merger.check_clip(bool(has_clip))
+        if self.spec.vae:
+            self.spec.load_vae()
+        fetch_encoders(self.spec if has_clip else self.spec.replace(clip=None))
+        with contextlib.suppress(UserError):  # a model that lacks these files can still draw
+            self.family.check_editing_files(self.spec)
 
     def own_dit(self) -> DiTConfig:
         """Returns the config, for callers that can run only our DiT's class. Refuses any other family."""
@@ -122,17 +182,38 @@ class Model:
         return cast(DiTConfig, self.config)
 
 
-def open_model(name: str | Path, config: str | None = None, lora: Sequence[str | Path] = (), **overrides: Any) -> Model:
+def open_model(
+    name: str | Path,
+    config: str | None = None,
+    lora: Sequence[str | Path] = (),
+    transformer: str | Path | None = None,
+    text_encoder: Sequence[str | Path] | str | Path = (),
+    *,
+    flag: str = "--model",
+    former: bool = False,
+    **overrides: Any,
+) -> Model:
     """Finds a run, a checkpoint, a pipeline, bare weights or a hub repository, and reads what it says about itself.
 
     config: a preset or a JSON file whose fields replace the model's own. lora: PATH[:SCALE] of each to merge.
+    transformer, text_encoder: weights in place of the model's. flag: what the user calls `name`.
+    former: gives a published pipeline the defaults of earlier releases, for work that began with them.
     overrides: fields of the spec, where they are not None.
     """
     folder, record = fetch_description(name)
-    recorded = _read_spec(str(name), folder, record)
+    recorded = _read_spec(str(name), folder, record, former)
+    hub.pin(recorded.commits)
     text_family(recorded)  # this refuses an unknown text family
+    is_lone_file = hub.is_weights_file(str(name)) and "_class_name" not in record
+    if "pipeline" not in record and (is_lone_file or not recorded.t5):
+        _refuse_other_weights(name, flag)
     family = family_of_weights(record, recorded, name)
-    return Model(str(name), family, record, recorded, recorded.with_flags(**overrides), lora, config)
+    given = {field: value for field, value in overrides.items() if value is not None}
+    files = single_files(transformer, text_encoder, given)
+    if "clip_file" in files and not given.get("clip", recorded.clip) and files["clip_file"] != str(transformer):
+        raise UserError(f"--text-encoder {files['clip_file']} is a CLIP, and this model has none: leave it out")
+    spec = recorded.with_flags(**files | given)
+    return Model(str(name), family, record, recorded, spec, lora, config, str(transformer) if transformer else None)
 
 
 def check_widths(config: Config, spec: ModelSpec) -> None:
@@ -141,6 +222,15 @@ def check_widths(config: Config, spec: ModelSpec) -> None:
         raise UserError(f"the DiT makes {config.out_channels} channels and --vae {spec.vae} takes {spec.channels}")
     if (width := text_family(spec).text_width(spec)) != config.text_dim:
         raise UserError(f"the DiT takes text {config.text_dim} wide and --t5 {spec.t5} gives {width}")
+
+
+def fetch_encoders(spec: ModelSpec) -> None:
+    for name, file in ((spec.t5, spec.t5_file), (spec.clip, spec.clip_file)):
+        if name:
+            encoder_folder(name, weights=not file)
+            companion_folder(name, "tokenizer")
+        if file:
+            hub.locate(file)
 
 
 def load_tokenizer(spec: ModelSpec) -> Tokenizer:
@@ -155,6 +245,9 @@ def load_text_encoder(
 
 def is_own_text_encoder(spec: ModelSpec, encoder: TextEncoder) -> bool:
     """Returns whether `encoder` is the one that a model with this spec was trained with, wherever it lies now."""
+    files = (spec.t5_file, spec.clip_file if encoder.clip else None)
+    if files != encoder.files and any(map(is_gguf, (*files, *encoder.files))) and spec.t5 == encoder.name:
+        return True  # GGUF rounds small values to zero, which changes the fingerprint
     if spec.text_digest:
         return encoder.fingerprint() == spec.text_digest
     if spec.t5 is None or (spec.t5 == encoder.name and encoder.clip_name in (None, spec.clip)):

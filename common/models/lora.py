@@ -4,8 +4,7 @@ import collections
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,108 +13,94 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..errors import UserError
 from ..files import atomic, elided, header_json, read_json, sweep, write_json
 from .adapter_files import Adapter, Update
 from .adapters import add_update, bind, changes_kind, fp32_copy, layer_names, merge
+from .key_names import Layer, Rule, Shapes, layers_of, split_name
+from .spec import PATH_FIELDS
+from .tensor_files import ALL
 
 LORA_FILE = "lora.safetensors"
 LOCAL_RECORD = "lora.paths.json"  # beside the LoRA: its record, with the paths of this machine
 RECORD_KEY = "diffusion_stages"  # in the file's header: what config.json is to a model
 PREFIXES = ("transformer.", "", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
-CLIP_PREFIXES = ("lora_te1_", "lora_te_", "text_encoder.")
+# The prefixes of the text encoders' layers: kohya's and OneTrainer's, diffusers', ComfyUI's and ai-toolkit's.
+TEXT_PREFIX = r"lora_te\d?_|(text_encoder(_\d)?|text_encoders\.\w+\.transformer|lora_te)\."
+CLIP_LAYER = r"text_model[._]|encoder[._]layers[._]"
+CONTROL_INPUTS = ("x_embedder", "patch_embedding")  # a Control LoRA doubles the width of one of these
 
-# (pattern, replacement) from a model's layer names to other spellings in LoRA files. Layers that get one name are, in
-# this order, the rows of one matrix there.
-OriginalNames = Sequence[tuple[str, str]]
 Scaled = Sequence[tuple[Adapter, float]]
 Read = Callable[[str, slice], Tensor]
 
 
-@dataclass(eq=False)
-class _Layer:
-    """A layer as a LoRA file sees it. Its rows are those of the model's layers in `parts`, one after the other."""
-
-    parts: list[str]
-    weight: Tensor  # on the meta device
-    bias: Tensor | None
-    is_own_name: bool  # or the original model's
-
-    def read_weight(self, read: Read) -> Tensor:
-        return torch.cat([read(f"{part}.weight", slice(None)) for part in self.parts])
+def _by_model(adapter: Adapter) -> dict[str, Adapter]:
+    """Splits an adapter into its updates of "transformer", and of the encoders that the spec calls "t5" and "clip"."""
+    parts: dict[str, Adapter] = collections.defaultdict(lambda: Adapter(adapter.name))
+    for name, update in adapter.updates.items():
+        prefix = re.match(TEXT_PREFIX, name)
+        layer = name[prefix.end() :] if prefix else name
+        parts["transformer" if not prefix else "clip" if re.match(CLIP_LAYER, layer) else "t5"].updates[layer] = update
+    return parts
 
 
-def within_blocks(ours: str, theirs: str, layers: Mapping[str, str]) -> OriginalNames:
-    """Returns the renaming rules for a list of blocks, and for the layers in them, that has other names in files."""
-    return [(rf"{ours}\.(\d+)\.{layer}", rf"{theirs}.\1.{original}") for layer, original in layers.items()]
+def _refuse_control(adapter: Adapter, layers: Mapping[str, Layer]) -> None:
+    for name, update in adapter.updates.items():
+        layer, down = layers.get(name.replace(".", "_")), update.parts.get("down")
+        if layer is None or down is None or layer.parts.keys().isdisjoint(CONTROL_INPUTS):
+            continue
+        if down.shape[1:2] == (2 * layer.weight.shape[1],):
+            why = "it widens the model's input for a control picture, such as a depth map, which can't be given here"
+            raise UserError(f"'{adapter.name}' is a Control LoRA: {why}")
 
 
-def _other_names(layers: Sequence[str], names: OriginalNames) -> Iterator[tuple[str, str]]:
-    for pattern, replacement in names:
-        matches = (re.fullmatch(pattern, layer) for layer in layers)
-        yield from ((match[0], match.expand(replacement)) for match in matches if match)
-
-
-def _layers(shapes: Mapping[str, tuple[int, ...]], names: OriginalNames) -> dict[str, Any]:
-    own = [name.removesuffix(".weight") for name in shapes if name.endswith(".weight")]
-    fused = collections.defaultdict(list)
-    for ours, other in _other_names(own, names):
-        fused[other].append(ours)
-    found: dict[str, Any] = {}
-    for name, parts in (fused | {layer: [layer] for layer in own}).items():
-        rows = sum(shapes[f"{part}.weight"][0] for part in parts)
-        weight = torch.empty(rows, *shapes[f"{parts[0]}.weight"][1:], device="meta")
-        bias = torch.empty(rows, device="meta") if f"{parts[0]}.bias" in shapes else None
-        layer = _Layer(parts, weight, bias, parts == [name])
-        found |= {(prefix + name).replace(".", "_"): layer for prefix in PREFIXES}
-    return found
-
-
-def _split_off_clip(adapter: Adapter) -> tuple[Adapter, Adapter]:
-    """Splits an adapter into its updates of the transformer and those of CLIP."""
-    of_clip = {name: update for name, update in adapter.updates.items() if name.startswith(CLIP_PREFIXES)}
-    rest = {name: update for name, update in adapter.updates.items() if name not in of_clip}
-    return Adapter(adapter.name, rest), Adapter(adapter.name, of_clip)
+def _whole_weight(layer: Layer, read: Read) -> Tensor:
+    whole = torch.cat([read(kinds["weight"], ALL) for kinds in layer.parts.values()])
+    return whole.roll(len(whole) // 2, 0) if layer.swapped else whole
 
 
 class Merger:
     """LoRAs that are merged in fp32 into the rows being read, which serves sharded and offloaded models alike."""
 
-    def __init__(self, scaled: Scaled, shapes: Mapping[str, tuple[int, ...]], names: OriginalNames) -> None:
-        self._shapes = shapes
-        self._updates: dict[str, list[tuple[_Layer, Update, float]]] = collections.defaultdict(list)
-        self.for_clip: list[tuple[Adapter, float]] = []
-        layers = _layers(shapes, names) if scaled else {}
+    def __init__(self, scaled: Scaled, shapes: Shapes, names: Sequence[Rule]) -> None:
+        self._updates: dict[str, list[tuple[Layer, Update, float]]] = collections.defaultdict(list)
+        self._for_text: dict[str, list[tuple[Adapter, float]]] = {"t5": [], "clip": []}
+        spelled = reversed(layers_of(shapes, names)) if scaled else ()  # the model's own names come last, and win
+        layers: Any = {(prefix + layer.name).replace(".", "_"): layer for layer in spelled for prefix in PREFIXES}
         for adapter, scale in scaled:
-            ours, clips = _split_off_clip(adapter)
-            if clips.updates:
-                self.for_clip.append((clips, scale))
-            bound = bind(ours, layers)
+            parts = _by_model(adapter)
+            for field in parts.keys() - {"transformer"}:
+                self._for_text[field].append((parts[field], scale))
+            _refuse_control(parts["transformer"], layers)
+            bound = bind(parts["transformer"], layers)
             # Some files hold a layer's update under both its own name and the original's. As in diffusers, one counts.
-            named = {layer.parts[0] for layer, _ in bound if layer.is_own_name}
+            named = {layer.name for layer, _ in bound if layer.is_own}
             for layer, update in bound:
-                for part in layer.parts if layer.is_own_name else set(layer.parts) - named:
+                for part in layer.parts if layer.is_own else set(layer.parts) - named:
                     self._updates[part].append((layer, update, scale))
 
     def read(self, read: Read, name: str, rows: slice, device: torch.device | str) -> Tensor:
         """Returns some rows of a tensor. If any LoRA changes them, they are merged on `device`, in fp32."""
-        part, _, kind = name.rpartition(".")
+        part, kind = split_name(name)
         updates = [each for each in self._updates.get(part, ()) if changes_kind(each[1], kind)]
         if not updates:
             return read(name, rows)
         total = fp32_copy(read(name, rows), device)
-        start, stop, _ = rows.indices(self._shapes[name][0])
         for layer, update, scale in updates:
-            first = sum(self._shapes[f"{each}.weight"][0] for each in layer.parts[: layer.parts.index(part)])
-            own_rows = slice(first + start, first + stop)
-            add_update(total, kind, own_rows, update, scale, functools.partial(layer.read_weight, read))
+            spans = layer.spans(part, rows)
+            for piece, span in zip(total.split([span.stop - span.start for span in spans]), spans):
+                add_update(piece, kind, span, update, scale, functools.partial(_whole_weight, layer, read))
         return total
 
-    def merge_into_clip(self, clip: torch.nn.Module) -> None:
-        def spellings(name: str) -> list[str]:
-            return [name.removeprefix("text_model."), f"text_model.{name.removeprefix('text_model.')}"]
+    def check_clip(self, has_clip: bool) -> None:
+        if self._for_text["clip"] and not has_clip:
+            raise UserError(f"the LoRA '{self._for_text['clip'][0][0].name}' changes a CLIP, and this model has none")
 
-        layers = layer_names(clip, CLIP_PREFIXES, spellings)
-        merge([(*bound, scale) for adapter, scale in self.for_clip for bound in bind(adapter, layers)])
+    def merge_into_encoder(self, field: str, encoder: torch.nn.Module) -> None:
+        """Merges the LoRAs' parts for "t5" or "clip". Versions of transformers nest an encoder's layers differently."""
+        nestings = ("", "text_model.", "model.", "language_model.", "model.language_model.")
+        layers = layer_names(encoder, nestings, lambda name: [re.sub(r"^((text_|language_)?model\.)+", "", name)])
+        merge([(*bound, scale) for adapter, scale in self._for_text[field] for bound in bind(adapter, layers)])
 
 
 def lora_keys(tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> dict[str, Tensor]:
@@ -129,7 +114,7 @@ def lora_keys(tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> di
 
 def _shared_record(record: Mapping[str, Any]) -> dict[str, Any]:
     pipeline = record["pipeline"]
-    parts = {key: elided(pipeline[key]) for key in ("vae", "vae_config", "t5", "clip", "dino") if pipeline.get(key)}
+    parts = {key: elided(pipeline[key]) for key in PATH_FIELDS if pipeline.get(key)}
     return json.loads(json.dumps({**record, "base": elided(record["base"]), "pipeline": {**pipeline, **parts}}))
 
 
@@ -151,6 +136,10 @@ def lora_record(path: Path) -> dict[str, Any] | None:
     return header or None
 
 
+def are_lora_keys(keys: Iterable[str]) -> bool:
+    return any(re.search(r"[._](lora\d?|lokr|hada)[._]", key) for key in keys)
+
+
 def holds_lora(path: Path) -> bool:
     with safe_open(path, "np") as opened:
-        return any(re.search(r"[._](lora|lokr|hada)[._]", key) for key in opened.keys())  # noqa: SIM118
+        return are_lora_keys(opened.keys())

@@ -13,6 +13,19 @@ from ..files import read_json
 GUESSED_VAE_CONFIG = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 
 
+# What the published families had before their makers' defaults were taken.
+FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "flux": {"t5_len": 512},
+    "qwen-image": {"shape": [1, 1024, 1024]},
+    "wan": {"guidance": 5.0, "shift": None, "negative_prompt": None},
+}
+
+
+def former_defaults(family: str | None) -> dict[str, Any]:
+    """Returns the fields of a published pipeline's spec that an export or a sampling job may not have recorded."""
+    return FORMER_DEFAULTS.get(str(family), {})
+
+
 def upgrade_spec(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Upgrades the stored spec of a shard or a model. Missing fields take their defaults."""
     is_guessed = "vae_config" not in stored and str(stored.get("vae")).endswith(".safetensors")

@@ -14,11 +14,13 @@ from ..cli import model_name
 from ..console import warn
 from ..defaults import DEFAULT_CLIP, DEFAULT_GUIDANCE, DEFAULT_STEPS, MAX_FRAMES, MAX_SIDE
 from ..errors import UserError, differences
+from . import hub
 from .migrations import upgrade_spec
 from .vae import VAE
 from .vae_files import config_to_borrow
 
 MAX_TOKENS = 65_536
+PATH_FIELDS = ("vae", "vae_config", "t5", "t5_file", "clip", "clip_file", "dino")
 GUIDANCE_RULES = (None, "patch-norm", "embedded", "none")
 
 
@@ -29,7 +31,7 @@ class ChangedVAE(UserError):
 def made_differently(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     """Returns how two shards' specs differ, in words. VAEs count by digest where both have one, and else by name."""
     has_digests = old.get("vae_digest") and new.get("vae_digest")
-    passed_over = dict.fromkeys(("vae", "vae_config") if has_digests else ("vae_digest",))
+    passed_over = dict.fromkeys(("commits", *(("vae", "vae_config") if has_digests else ("vae_digest",))))
     if has_digests and old["vae_digest"] != new["vae_digest"]:
         return f"the VAE was {old['vae']!r}, and {new['vae']!r} now has other weights"
     return differences({**old, **passed_over}, {**new, **passed_over})
@@ -49,9 +51,11 @@ class ModelSpec:
 
     t5: str | None = None  # any text encoder, despite the name
     t5_len: int = 256
+    t5_file: str | None = None  # weights in one file, for which `t5` gives only the config and the tokenizer
     text_family: str | None = None  # the family whose way of encoding text it has; None for the DiT's
     clip: str | None = DEFAULT_CLIP
     clip_len: int = 77
+    clip_file: str | None = None
     text_digest: str | None = None  # the fingerprint of the encoders that the model was trained with
 
     dino: str | None = None
@@ -71,6 +75,7 @@ class ModelSpec:
     negative_prompt: str | None = None
     editing: str | None = None  # "edit", "edit-plus" or "either"
     step: int | None = None  # of training, at which the model was saved
+    commits: dict | None = None  # of the hub's repositories that it was made with
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], where: object = "the settings") -> Self:
@@ -117,7 +122,8 @@ class ModelSpec:
     def with_flags(self, **flags: Any) -> Self:
         """Returns the spec with the flags that were given. Another VAE keeps the model's normalisation."""
         given = {name: value for name, value in flags.items() if value is not None}
-        given |= {name: model_name(str(given[name])) for name in ("vae", "vae_config", "t5", "clip") if name in given}
+        given |= {name: model_name(str(given[name])) for name in PATH_FIELDS if name in given}
+        given = {f"{name}_file": None for name in ("t5", "clip") if name in given} | given
         if given.get("vae", self.vae) != self.vae and "vae_config" not in given:
             given["vae_config"] = config_to_borrow(given["vae"], self.vae_config or self.vae)
         return self.replace(**given | ({"vae_digest": None} if given.keys() & {"vae", "vae_config"} else {}))
@@ -135,8 +141,15 @@ class ModelSpec:
         sizes = {name: getattr(vae, name) for name in ("channels", "spatial", "temporal", "patch")}
         return self.replace(vae_digest=vae.digest, **sizes)
 
+    def is_spared_by(self, other: "ModelSpec") -> bool:
+        """Returns whether `other` has a file for this VAE, whose own weights are not here and need not be fetched."""
+        stands_in = hub.is_weights_file(str(other.vae)) and other.vae_config == self.vae
+        return stands_in and not self.vae_digest and not hub.has_weights_here(str(self.vae))
+
     def same_latents(self, other: "ModelSpec") -> bool:
         """Returns whether the two VAEs give the same latents. One that has gone and has no digest is taken to match."""
+        if self.is_spared_by(other):
+            return True
         has_digests = self.vae_digest and other.vae_digest
         names = [(each.vae, each.vae_config) for each in (self, other)]
         if self.vae_digest == other.vae_digest if has_digests else names[0] == names[1]:

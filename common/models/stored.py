@@ -1,6 +1,8 @@
 """Where a model is, and what it says about itself, without reading its weights."""
 
 import json
+import posixpath
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,38 +12,72 @@ from ..files import ELIDED, check_version, header_json, read_json
 from . import hub
 from .checkpoint_files import checkpoint_record, is_checkpoint
 from .lora import LOCAL_RECORD, LORA_FILE, holds_lora, lora_record
+from .tensor_files import is_gguf, open_tensors
 from .tokens import ORIGINAL_ENCODER
 
 FORMAT_VERSION = 3  # earlier versions lack fields of the spec, which then have their defaults
 EXPORTED = "_diffusion_stages"  # a key of an export's config.json, which diffusers ignores: what its class can't hold
+WEIGHT_FOLDERS = ("model", "transformer")  # within a run and within a pipeline
+INDEX = ".safetensors.index.json"
 STEMS = ("model", "diffusion_pytorch_model")  # of the weights' files: ours and diffusers'
 CONFIG_KEY = "diffusion_stages.config"  # in the header of a model's weights, which people copy without config.json
 
 
-def fetch(name: str | Path, **patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _no_model(name: object) -> UserError:
+    return UserError(f"there is no model at '{name}': give train_dit.py's --out, a file or a hub name")
 
+
+def _remote_weights(source: hub.Repository, part: str) -> list[str]:
+    """Returns the files of the transformer that OWNER/NAME/PART names. A pipeline's repository holds much else."""
+    if part in source.files:
+        return [part]
+    folders = (posixpath.join(part, sub).rstrip("/") for sub in (*WEIGHT_FOLDERS, ""))
+    return source.weights(next(filter(source.within, folders), part))
+
+
+def fetch_weights(name: str | Path) -> Path:
+    """Returns the local file or folder of a transformer, with its weights."""
     if Path(name).exists():
         return Path(name)
-    if not hub.is_repository(str(name)):
-        raise UserError(f"there is no model at '{name}': give train_dit.py's --out, a file or a hub name")
-    return Path(snapshot_download(str(name), **patterns))  # type: ignore[call-overload]
+    if not (remote := hub.split(str(name))):
+        raise _no_model(name)
+    source, part = hub.repository(remote[0]), remote[1]
+    files = _remote_weights(source, part)
+    if not files:
+        raise source.lacks(part or "transformer")
+    if part not in files and not all(re.search(r"-\d+-of-\d+", file) for file in files[1:]):
+        raise UserError(f"'{name}' holds several models: name one, as in {remote[0]}/{files[0]}{source.suggestion()}")
+    beside = [file for file in source.within(posixpath.dirname(files[0])) if file.endswith(("config.json", INDEX))]
+    return source.fetch(files + beside) / (part if part in files else posixpath.dirname(files[0]))
+
+
+def peek(name: str | Path) -> list[str] | None:
+    """Returns the keys in the first file of a model's weights, without fetching any, or None if it can't."""
+    path = Path(name)
+    if remote := hub.split(str(name)):
+        source = hub.repository(remote[0])
+        if not (files := _remote_weights(source, remote[1])):
+            raise source.lacks(remote[1] or "pipeline")
+        if not (path := source.root / files[0]).exists():
+            return source.keys_in(files[0]) if path.suffix == ".safetensors" else [] if is_gguf(path) else None
+    local = model_files(weights_folder(path)) if path.is_dir() else [path]
+    return list(open_tensors(local[0]).shapes) if local else None
 
 
 def weights_folder(path: Path) -> Path:
     if not path.is_dir():
         return path.parent
-    return next((path / sub for sub in ("model", "transformer") if (path / sub).is_dir()), path)
+    return next((path / sub for sub in WEIGHT_FOLDERS if (path / sub).is_dir()), path)
 
 
 def model_files(folder: Path) -> list[Path]:
     """Returns the files of the weights in a folder, in which people also keep LoRAs and backups."""
     for stem in STEMS:
-        if (folder / f"{stem}.safetensors.index.json").exists():
-            return _indexed(folder / f"{stem}.safetensors.index.json")
+        if (folder / f"{stem}{INDEX}").exists():
+            return _indexed(folder / f"{stem}{INDEX}")
         if (file := folder / f"{stem}.safetensors").exists():
             return [file]
-    if index := next(folder.glob("*.safetensors.index.json"), None):
+    if index := next(folder.glob(f"*{INDEX}"), None):
         return _indexed(index)
     files = sorted(file for file in folder.glob("[!.]*.safetensors") if not holds_lora(file))
     return files or sorted([*folder.glob("[!.]*.pt"), *folder.glob("[!.]*.pth")])
@@ -99,9 +135,15 @@ def check_config(config: Path, weights: Path) -> None:
 
 def fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:
     """Returns the folder of the weights, and their config.json or what stands for it. No weights are fetched."""
+    path = Path(name)
+    if remote := hub.split(str(name)):
+        source, part = hub.repository(remote[0]), remote[1]
+        folders = ("", *WEIGHT_FOLDERS, ORIGINAL_ENCODER, part, posixpath.dirname(part))
+        configs = [posixpath.join(folder, "config.json") for folder in folders]
+        path = source.fetch([*configs, "model_index.json", "scheduler/scheduler_config.json"]) / part
+    elif not path.exists():
+        raise _no_model(name)
     with loading("DiT", name):
-        configs = [f"{folder}config.json" for folder in ("", "model/", "transformer/", f"{ORIGINAL_ENCODER}/")]
-        path = fetch(name, allow_patterns=[*configs, "model_index.json", "scheduler/scheduler_config.json"])
         folder = weights_folder(path)
         record = own_record(path) or read_config_file(folder / "config.json")
     if str(record.get("base")).startswith(ELIDED):

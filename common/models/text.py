@@ -16,6 +16,7 @@ from torch.utils._pytree import register_pytree_node
 from ..errors import UserError, loading
 from ..runtime.devices import moved
 from ..runtime.hashes import hash_tensors
+from . import encoder_files
 from .spec import ModelSpec
 from .tokens import Tokenizer, companion_folder, encoder_folder
 
@@ -56,12 +57,25 @@ class Condition:
 register_pytree_node(Condition, lambda each: (list(vars(each).values()), None), lambda parts, _: Condition(*parts))
 
 
-def load_frozen(loader: Any, what: str, name: str, dtype: torch.dtype) -> Any:
+def load_frozen(loader: Any, what: str, name: str, dtype: torch.dtype, file: str | None = None) -> Any:
+    """Loads a model with one of transformers' classes. With `file`, its name gives only the config."""
+    if file:
+        config = text_config(name)
+        if hasattr(loader, "from_config"):  # an Auto class
+            return encoder_files.load(loader.from_config, config, file, dtype)
+        own = config if isinstance(config, loader.config_class) else config.get_text_config()  # as of a whole CLIP
+        return encoder_files.load(loader._from_config, own, file, dtype)
     with loading(what, name):
         model, report = loader.from_pretrained(encoder_folder(name), dtype=dtype, output_loading_info=True)
     if report["missing_keys"]:
         raise UserError(f"'{name}' is not a complete {what}: it lacks {sorted(report['missing_keys'])[0]}")
     return model.eval().requires_grad_(False)
+
+
+def load_clip(spec: ModelSpec, dtype: torch.dtype) -> Any:
+    from transformers import CLIPTextModel
+
+    return load_frozen(CLIPTextModel, "CLIP model", str(spec.clip), dtype, spec.clip_file)
 
 
 def text_config(name: str) -> Any:
@@ -112,22 +126,37 @@ class TextEncoder:
         import transformers
 
         self.name, self.tokenizer, self.device = str(spec.t5), tokenizer, device
+        self.files = (spec.t5_file, spec.clip_file if pooled else None)
         if text_config(self.name).model_type in T5_KINDS:
             safe = torch.float32 if dtype == torch.float16 else dtype  # T5's activations overflow fp16
-            model = load_frozen(transformers.AutoModelForTextEncoding, "text encoder", self.name, safe)
+            model = load_frozen(transformers.AutoModelForTextEncoding, "text encoder", self.name, safe, spec.t5_file)
         else:
             model = self._load_decoder_model(dtype)
         self.model = model.to("cpu" if offload else device)
         self.clip_name = clip = spec.clip if pooled else None
-        self.clip = load_frozen(transformers.CLIPTextModel, "CLIP model", clip, dtype).to(device) if clip else None
+        self.clip = load_clip(spec, dtype).to(device) if clip else None
         self.clip_tokenizer = Tokenizer(clip, spec.clip_len) if clip else None
         self._offload = offload
 
     def _load_decoder_model(self, dtype: torch.dtype) -> Any:
         """Returns a decoder model that gives its last layer's states before the final norm."""
+        return self._without_last_norm(self._load_whole(dtype))
+
+    def _load_whole(self, dtype: torch.dtype) -> Any:
+        """Loads a decoder model without its head, whose logits nothing reads, and its vision tower only if needed."""
         import transformers
 
-        return self._without_last_norm(load_frozen(transformers.AutoModel, "text encoder", self.name, dtype))
+        def build(config: Any, **options: Any) -> Any:
+            return self._without_vision(transformers.AutoModel.from_config(config, **options))
+
+        if file := self.files[0]:
+            return encoder_files.load(build, text_config(self.name), file, dtype)
+        return self._without_vision(load_frozen(transformers.AutoModel, "text encoder", self.name, dtype))
+
+    def _without_vision(self, whole: Any) -> Any:
+        if hasattr(whole, "visual") and not self.keeps_vision_tower:
+            del whole.visual
+        return whole
 
     def _without_last_norm(self, whole: Any) -> Any:
         language = getattr(whole, "language_model", whole)
@@ -209,12 +238,7 @@ class PipelineEncoder(TextEncoder):
     takes_ids = False
 
     def _load_decoder_model(self, dtype: torch.dtype) -> Any:
-        """Loads a decoder model without its head, whose logits nothing reads, and without its vision tower."""
-        import transformers
-
-        whole = load_frozen(transformers.AutoModel, "text encoder", self.name, dtype)
-        if hasattr(whole, "visual"):
-            del whole.visual
+        whole = self._load_whole(dtype)
         whole.config.get_text_config().use_cache = False
         return whole
 

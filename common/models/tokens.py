@@ -29,6 +29,8 @@ def companion_folder(name: str, kind: str) -> str:
     """Returns where an encoder's "tokenizer" or "processor" is. A diffusers pipeline keeps them beside the encoder."""
     name = _within_pipeline(name)
     beside = re.sub(r"(?<![^/])text_encoder(_\d)?/?$", rf"{kind}\1", name)
+    if (remote := hub.split(beside)) and not hub.repository(remote[0]).within(remote[1]):
+        beside = name
     has_its_own = Path(name, "tokenizer_config.json").exists() and not Path(beside).exists()
     if not has_its_own and Path(name).exists() and not Path(beside).exists():
         raise UserError(f"{beside} is missing, which the text encoder beside it needs: fetch it again")

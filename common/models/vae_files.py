@@ -1,14 +1,17 @@
 """Reading a VAE from a folder, a pipeline, the hub or a bare file, with the config that gives its latents meaning."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..console import log, relayed, warn
-from ..errors import UserError, loading
+from ..errors import UserError, loading, one_line
 from ..files import read_json
 from . import hub
+from .key_names import VAE_PREFIXES
+from .tensor_files import open_tensors
 from .tokens import ORIGINAL_ENCODER
 
 CLASSES = (
@@ -26,19 +29,25 @@ WAN_FILE = "vae/Wan2.1_VAE.pth"
 WAN_KEY = "decoder.middle.0.residual.0.gamma"  # in Wan's own spelling, not in diffusers'
 
 
-def _locate(name: str, weights: bool) -> str:
+def locate_vae(name: str, weights: bool) -> str:
+    """Returns the local folder or file of a VAE, which may be a pipeline's. A file is fetched in any case."""
     if hub.is_repository(name) and hub.has_part(name, ORIGINAL_ENCODER):
         name = f"{name}/{WAN_FILE}"
+    elif hub.is_repository(name) and hub.has_part(name, "vae"):
+        name = f"{name}/vae"
     path = hub.locate(name, weights)
     return str(Path(path, WAN_FILE)) if Path(path, WAN_FILE).is_file() else path
 
 
 def _read_file(path: str) -> dict[str, torch.Tensor]:
-    from diffusers.loaders.single_file_utils import load_single_file_checkpoint
-
+    """Returns a VAE's tensors, also from an all-in-one checkpoint."""
     if not Path(path).is_file():
         raise UserError(f"there is no VAE at '{path}'")
-    return load_single_file_checkpoint(path)  # maps the file, and unpickles nothing but tensors
+    file = open_tensors(Path(path))
+    inner = {key.partition(".")[2]: key for key in file.shapes if key.startswith(VAE_PREFIXES)}
+    if not inner and not any(re.match(r"decoder\.(conv|layers|\d)", key) for key in file.shapes):
+        raise UserError(f"'{path}' holds no VAE: check which file is which")
+    return {name: file.read(key) for name, key in (inner or {key: key for key in file.shapes}).items()}
 
 
 def _folder_config(path: str) -> tuple[dict[str, Any], str | None]:
@@ -68,7 +77,7 @@ def read_config(name: str) -> dict[str, Any]:
     import diffusers
 
     with loading("VAE", name, "--vae"):
-        path = _locate(name, weights=False)
+        path = locate_vae(name, weights=False)
         config = _file_config(path) if hub.is_weights_file(path) else _folder_config(path)[0]
     # The config decides: a Tiny checkpoint loads into AutoencoderKL without an error, and without weights.
     kind = config.get("_class_name")
@@ -107,18 +116,30 @@ def config_to_borrow(name: str, served: str | None) -> str | None:
     return served
 
 
-def _load_file(path: str, config: dict[str, Any]) -> Any:
-    import diffusers
+def _in_diffusers_names(state: dict[str, torch.Tensor], config: dict[str, Any]) -> dict[str, torch.Tensor]:
     from diffusers.loaders import single_file_utils
 
-    with torch.device("meta"):
-        model = getattr(diffusers, config["_class_name"]).from_config(config)
-    state = _read_file(path)
     if WAN_KEY in state:
-        state = single_file_utils.convert_wan_vae_to_diffusers(state)
-    elif any("decoder.mid.block_1" in key for key in state):
-        state = single_file_utils.convert_ldm_vae_checkpoint(state, config)
-    model.load_state_dict(state, assign=True)
+        return single_file_utils.convert_wan_vae_to_diffusers(state)
+    if not any("decoder.mid.block_1" in key for key in state):
+        return state
+    # FLUX.2 keeps two layers within the encoder and the decoder, and has the latents' statistics in `bn`.
+    state = {re.sub(r"^(en|de)coder\.(?=(post_)?quant_conv)", "", key): value for key, value in state.items()}
+    statistics = {key: value for key, value in state.items() if key.startswith("bn.")}
+    return single_file_utils.convert_ldm_vae_checkpoint(state, config) | statistics
+
+
+def _load_file(path: str, config: dict[str, Any]) -> Any:
+    import diffusers
+
+    kind, state = config["_class_name"], _read_file(path)
+    with torch.device("meta"):
+        model = getattr(diffusers, kind).from_config(config)
+    try:
+        model.load_state_dict(_in_diffusers_names(state, config), assign=True)
+    except (KeyError, RuntimeError) as error:
+        cure = "give the VAE that was made for this model"
+        raise UserError(f"'{path}' does not fit the model's {kind}: {cure} [{one_line(error)}]") from error
     return model
 
 
@@ -143,12 +164,12 @@ def load_autoencoder(name: str, dtype: torch.dtype, config: str | None = None) -
     config: a model, a VAE or a JSON file. A bare file takes its whole config, and a folder its normalisation.
     """
     with loading("VAE", name, "--vae"):
-        path = _locate(name, weights=True)
+        path = locate_vae(name, weights=False)
         if hub.is_weights_file(path):
             own = read_config(config or name)
             return torch.nn.Module.to(_load_file(path, own), safe_dtype(own, dtype))
         own = read_config(name)
-        model = _load_folder(name, path, own["_class_name"], safe_dtype(own, dtype))
+        model = _load_folder(name, locate_vae(name, weights=True), own["_class_name"], safe_dtype(own, dtype))
     if config:
         theirs = read_config(config)
         if own["_class_name"] in SELF_NORMALISED or _channels(own) != _channels(theirs):

@@ -11,7 +11,17 @@ from ..console import log, warn
 from ..data.shards import FROM_TEMPLATE, ROW_USED_TWICE, report_path
 from ..errors import UserError
 from ..files import NAME_THE_ENCODING, atomic, not_ours, read_json
-from ..sources.members import FROM_FOLDER, LACKS_FIELD, NOTES, OTHER_ASPECT, OTHER_ENCODING, OTHER_PICTURES, Skip
+from ..sources.members import (
+    FROM_CLASS,
+    FROM_FOLDER,
+    LACKS_FIELD,
+    NOTES,
+    OTHER_ASPECT,
+    OTHER_ENCODING,
+    OTHER_PICTURES,
+    SECOND_CAPTION,
+    Skip,
+)
 from ..sources.table_match import TableIndex
 
 SKIPS_FILE = "skipped.jsonl"
@@ -19,6 +29,10 @@ NAMES_SHOWN = 10
 WARNINGS = {
     OTHER_ENCODING: f"pictures are skipped for their caption's encoding: {NAME_THE_ENCODING}, and run again",
     LACKS_FIELD: "samples lack --caption-field, and have their text file's caption",
+    SECOND_CAPTION: (
+        "caption files are not used, since their pictures have another: "
+        "--caption-field caption takes the .caption files, and --caption-field txt the .txt files"
+    ),
     OTHER_PICTURES: "source shards have another column of pictures, which is not read: --image-column chooses",
     OTHER_ASPECT: "references have another aspect than their result, and are cropped to it",
 }
@@ -146,7 +160,11 @@ def summarise(out: Path, wanted: range, sources: int, length: int | None, table:
             report_path(out, index).unlink(missing_ok=True)
         raise UserError(f"no usable samples ({skipped or 'the sources are empty'}): {_cure(totals)}see {listing}")
     log(f"{totals.samples:,} samples in {out}")
-    origin_words = {FROM_TEMPLATE: "from --caption", FROM_FOLDER: "from their folder's name"}
+    origin_words = {
+        FROM_TEMPLATE: "from --caption",
+        FROM_FOLDER: "from their folder's name",
+        FROM_CLASS: "from their class",
+    }
     origins = "".join(
         f", {totals.reasons[note]:,} {words}" for note, words in origin_words.items() if totals.reasons[note]
     )

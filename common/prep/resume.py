@@ -35,6 +35,7 @@ from .report import SKIPS_FILE, Report, read_report, summarise
 
 # A plain shard is one that another script wrote, without metadata. It can't have been made with these settings.
 NEVER_PLAIN = ("buckets", "dino", "template")
+SETTINGS_FILE = "settings.json"
 
 
 def count_plain_rows(path: Path, settings: dict[str, Any], channels: int) -> int:
@@ -73,6 +74,11 @@ def _is_worth_another_try(report: Report, source: SourceShard) -> bool:
         return True
     unreadable = {skip.name for skip in report.skipped if skip.reason == "unreadable"}
     return bool(unreadable) and source.can_read_any(unreadable)
+
+
+def folder_settings(out: Path) -> dict[str, Any]:
+    """Returns the settings that --out was begun with, or {}."""
+    return upgrade_spec(read_json(out / SETTINGS_FILE)) if (out / SETTINGS_FILE).exists() else {}
 
 
 class ShardFolder:
@@ -209,14 +215,14 @@ class ShardFolder:
 
     def _pin_settings(self) -> None:
         """Writes settings.json, or checks the first writer's, so that jobs that start together can't mix settings."""
-        path = self.out / "settings.json"
+        path = self.out / SETTINGS_FILE
         if not path.exists():
             with tempfile.TemporaryDirectory(prefix=".settings", dir=self.out) as scratch:
                 write_json(draft := Path(scratch, path.name), self.settings)
                 with contextlib.suppress(OSError):  # another job was first, or the file system has no links
                     os.link(draft, path)
         if path.exists():
-            self._check_settings(upgrade_spec(read_json(path)))
+            self._check_settings(folder_settings(self.out))
 
     def begin(self, index: int) -> ShardWriter:
         self.out.mkdir(parents=True, exist_ok=True)

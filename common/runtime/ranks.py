@@ -1,6 +1,7 @@
 """Joining the process group, with no launcher, under torchrun or on several nodes, and small collectives over it."""
 
 import contextlib
+import json
 import os
 import socket
 import sys
@@ -168,6 +169,23 @@ def all_or_raise(function: Callable[[], T]) -> T:
     for failure in filter(None, gather("")):
         raise UserError(failure)
     return value
+
+
+def once(key: str, function: Callable[[], Any]) -> Any:
+    """Returns `function()`, as JSON gives it back, from the first rank that asks under `key`. No rank has to ask."""
+    if position()[1] == 1:
+        return function()
+    store = dist.distributed_c10d._get_default_store()
+    key = f"once/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{key}"  # torchrun's store outlives a restart
+    if store.add(f"{key}/askers", 1) == 1:
+        try:
+            store.set(key, json.dumps({"value": function()}))
+        except UserError as error:
+            store.set(key, json.dumps({"error": str(error)}))
+    outcome = json.loads(store.get(key))
+    if "error" in outcome:
+        raise UserError(outcome["error"])
+    return outcome["value"]
 
 
 def on_rank_zero(function: Callable[[], T]) -> T:

@@ -50,7 +50,12 @@ def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequenc
 
 def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, sharded: bool) -> list[Round]:
     """Plans the rounds. By default each rank has its own pictures, and ranks that would idle at the end form teams."""
-    tokens = count_tokens(pipeline, [text for r in job.requests for text in (r.prompt, r.negative_prompt or "")])
+
+    def negative_of(request: Request) -> str:
+        own = pipeline.family.negative_prompt(pipeline.settings, len(request.image))
+        return own if request.negative_prompt is None else request.negative_prompt
+
+    tokens = count_tokens(pipeline, [text for r in job.requests for text in (r.prompt, negative_of(r))])
     largest = 2 if flags.engine else world.size
     team_sizes = [size for size in range(1, largest + 1) if world.size % size == 0]
     team_sizes = [flags.ranks_per_picture] if flags.ranks_per_picture else team_sizes
@@ -62,12 +67,13 @@ def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, shar
     # With --shard, the teams of a round must call the model equally often.
     alike = collections.defaultdict(list)
     for (request, prompt_class), numbers in group_by(job.missing, kind_of).items():
-        negative = tokens[request.negative_prompt or ""]
+        negative = tokens[negative_of(request)]
         longest = max(negative, *(tokens[job.request(number).prompt] for number in numbers))
         references = [job.inputs.seen[path] for path in request.image]
         limit = flags.batch or default_batch(pipeline, request.shape, references, longest)
         together = prompt_class == pipeline.length_class(negative, request.shape)
-        calls = (together, request.strength, request.steps, pipeline.scheduler.is_guided(request.guidance))
+        is_guided = pipeline.scheduler.is_guided(request.guidance, request.true_cfg_scale)
+        calls = (together, request.strength, request.steps, is_guided)
         alike[calls if sharded else ()].append((numbers, limit))
     rounds = [each for groups in alike.values() for each in plan_rounds(groups, world.size, team_sizes)]
 

@@ -38,6 +38,7 @@ class Prompts(NamedTuple):
     negative: Condition
     guidance: float
     apart: bool = True  # whether the two need a call each, because their lengths differ
+    true_cfg: float | None = None  # the scale of the negative prompt, for a model whose `guidance` runs none
 
 
 def _shift(sigma: Tensor, by: float) -> Tensor:
@@ -108,8 +109,8 @@ class Flow:
         tokens = batch_tensor_to_sparse(error.square(), self.config.patch_size)
         return average_with_scatter_add(tokens.feats.mean(1), tokens.coords[:, 0], len(error))
 
-    def is_guided(self, scale: float) -> bool:
-        return self.family.is_guided(self.spec, scale)
+    def is_guided(self, scale: float, true_cfg: float | None = None) -> bool:
+        return self.family.is_guided(self.spec, scale, true_cfg)
 
     def own_solver(self, shortcuts: Shortcuts) -> str | None:
         """Returns the pipeline's scheduler's class name, if that takes the steps in place of one of our solvers."""
@@ -143,15 +144,16 @@ class Flow:
         on_step: Callable[[], object] = lambda: None,
     ) -> Tensor:
         """Turns noise (B, C, T, H, W) into latents."""
-        positive, negative, guidance, apart = prompts
+        positive, negative, guidance, apart, true_cfg = prompts
         if self.spec.guidance_rule == "embedded":
-            positive = replace(positive, guidance=noise.new_full((len(noise),), guidance))
+            told = noise.new_full((len(noise),), guidance)
+            positive, negative = replace(positive, guidance=told), replace(negative, guidance=told)
         strength = start.strength if start else 1.0
-        phases = shortcuts.phases(steps_run(steps, strength), self.is_guided(guidance))
+        phases = shortcuts.phases(steps_run(steps, strength), self.is_guided(guidance, true_cfg))
         velocities = []
         for phase in phases:
             branches = branches_of(denoiser, [negative, positive] if phase.guided else [positive], apart, team)
-            velocities.append(self._velocity(branches, guidance, noise, start))
+            velocities.append(self._velocity(branches, true_cfg or guidance, noise, start))
 
         sigmas = self.schedule(steps, noise.shape[2:], shortcuts.solver, strength)
         x = torch.lerp(start.latents, noise, sigmas[0]) if start else noise

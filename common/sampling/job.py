@@ -22,6 +22,7 @@ from ..console import log, progress, warn
 from ..errors import UserError, differences, require
 from ..files import atomic, check_own_lines, check_version, not_ours, own_line, sweep
 from ..media.images import read_picture
+from ..models import hub
 from ..pixels import SHEET_MARK, contact_sheet, save_mp4, save_png
 from ..runtime import locks, ranks
 from .metadata import (
@@ -45,7 +46,18 @@ STRIP_FRAMES = 4
 
 INDEX, SHEET = "index.jsonl", "sheet.png"
 # Keys of the metadata that may change within a job: where a hashed file lies, and how the work is done.
-MAY_CHANGE = {"model", "config", "lora", "image", "init_image", "mask", "command"}
+MAY_CHANGE = {
+    "model",
+    "transformer",
+    "commits",
+    "former_defaults",
+    "config",
+    "lora",
+    "image",
+    "init_image",
+    "mask",
+    "command",
+}
 MAY_CHANGE |= {"unet", "control_image", "ranks", "bands", "compile", "engine", "runtime", "format_version"}
 ENCODERS = {"vae", "vae_config", "t5", "clip", "other_encoders"}  # encoder_hash stands for these keys
 # (the team's size, the batch's requests, what to call after each step) -> a picture or a clip (3, T, H, W) for each
@@ -119,6 +131,22 @@ def _last_name(path: str) -> str:
     return Path(path).name
 
 
+def _numbered_files(out: Path) -> list[Path]:
+    return sorted(path for path in out.glob("[0-9]*") if path.stem.isdecimal() and path.suffix in (".png", ".mp4"))
+
+
+def take_up(flags: Flags) -> dict[str, Any]:
+    """Returns the metadata of a picture of the job that this one continues, or {}, and keeps to its hub commits."""
+
+    def first() -> dict[str, Any]:
+        found = map(read_metadata, [] if flags.overwrite else _numbered_files(Path(flags.out)))
+        return next((metadata for metadata in found if "command" in metadata), {})
+
+    begun = ranks.on_rank_zero(first)
+    hub.pin(begun.get("commits"))
+    return begun
+
+
 class Job:
     """The pictures to draw in --out. All ranks make the same calls. `settings` is the metadata that all share."""
 
@@ -151,12 +179,9 @@ class Job:
         if not self.is_clip(number):
             metadata.pop("fps", None)
         return metadata | {
-            "command": command(self.script, metadata, vars(self.flags)),
+            "command": command(self.script, metadata.get("former_defaults", {}) | metadata, vars(self.flags)),
             "format_version": FORMAT_VERSION,
         }
-
-    def _numbered_files(self) -> list[Path]:
-        return sorted(path for path in self.out.iterdir() if path.stem.isdecimal() and path.suffix in (".png", ".mp4"))
 
     def _would_write(self, path: Path, resolved: bool = True) -> bool:
         """Returns whether a file in --out has one of this job's names. Until it is resolved, either suffix counts."""
@@ -212,13 +237,13 @@ class Job:
         """Takes a quick look at --out, before the model is loaded."""
         self._check_inputs()
         self._check_index_and_sheet()
-        for path in self._numbered_files()[:1]:
+        for path in _numbered_files(self.out)[:1]:
             self._check_picture(path, resolved=False)
 
     def _find_done(self) -> set[int]:
         for name in ("[0-9]*.png", "[0-9]*.mp4", INDEX, SHEET):
             sweep(self.out / name)
-        earlier = self._numbered_files()
+        earlier = _numbered_files(self.out)
         for path in earlier:
             self._check_picture(path, resolved=True)
         if not self.flags.overwrite:
@@ -231,7 +256,7 @@ class Job:
 
     def resolve(self, **settings: Any) -> None:
         """Adds the metadata that only the loaded model knows, and finds what is missing. `requests` must have sizes."""
-        self.settings |= settings
+        self.settings |= settings | {"commits": hub.commits()}
         done = ranks.on_rank_zero(self._find_done)
         if done:
             log(f"{len(done):,} of {self.count:,} are in {self.out} already")

@@ -68,6 +68,8 @@ def load_pipeline(
     cpu_offload: bool = False,
     ranks_per_picture: int = 1,
     lora: Sequence[str | Path] | str | Path = (),
+    transformer: str | Path | None = None,
+    text_encoder: Sequence[str | Path] | str | Path = (),
     other_encoders: bool = False,
     **overrides: Any,
 ) -> DiTPipeline:
@@ -79,6 +81,7 @@ def load_pipeline(
         offload too, as `sharding` does.
     ranks_per_picture: teams of so many ranks draw each picture together. Call it inside `ranks.launch`.
     lora: PATH[:SCALE] of each to merge.
+    transformer, text_encoder: single files, for which the model gives only the configs and the tokenizers.
     other_encoders: takes a VAE or a text encoder that the model was not trained with.
     overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len`, `shift` and `editing` replace the recorded
         ones. `t5_len` does not cut an edit's prompt.
@@ -88,8 +91,9 @@ def load_pipeline(
     device = torch.device(device)
     team = form_teams(ranks_per_picture)
     loras = [lora] if isinstance(lora, str | Path) else lora
-    model = name if isinstance(name, Model) else open_model(name, config, loras, **overrides)
+    model = name if isinstance(name, Model) else open_model(name, config, loras, transformer, text_encoder, **overrides)
     merger, pooled = model.weights.merger, bool(model.config.pooled_dim)
+    merger.check_clip(pooled)
     if model.spec.clip != model.recorded.clip and not pooled:
         warn("--clip is not applied: this model takes no pooled CLIP features")
     if model.spec.editing and not model.recorded.editing:
@@ -100,15 +104,14 @@ def load_pipeline(
     encoder = load_text_encoder(model.spec, pooled, device, text_dtype, cpu_offload)
     if not other_encoders:
         model.check_encoders(encoder)
-    if merger.for_clip:
-        if encoder.clip is None:
-            raise UserError(f"the LoRA '{merger.for_clip[0][0].name}' changes a CLIP, and this model has none")
-        merger.merge_into_clip(encoder.clip)
+    merger.merge_into_encoder("t5", encoder.model)
+    if encoder.clip:
+        merger.merge_into_encoder("clip", encoder.clip)
     if isinstance(dit, Engine) and "references" in dit.record.get("ranges", {}):
         dit = EditingEngine(dit, model.own_dit())
     if dit:
         return DiTPipeline(model, vae, encoder, dit, team, text_lengths=_stand_in_lengths(dit, model.spec))
     if cpu_offload and not shard:
         shard = sharding(device, dit_dtype, shard_dim=1, cpu_offload=True)
-    transformer = model.load_transformer(torch.device("cpu") if cpu_offload else device, dit_dtype, shard)
-    return DiTPipeline(model, vae, encoder, transformer, team, model.family.blocks(transformer))
+    loaded = model.load_transformer(torch.device("cpu") if cpu_offload else device, dit_dtype, shard)
+    return DiTPipeline(model, vae, encoder, loaded, team, model.family.blocks(loaded))

@@ -15,6 +15,7 @@ from ..files import elided, parse_nested
 
 FORMAT_VERSION = 2  # version 1 has no format_version, holds absolute paths, and has no encoder_hash
 PATHS = {"model", "config", "unet", "refiner", "vae", "vae_config", "t5", "clip", "engine"}
+PATHS |= {"transformer", "text_encoder"}
 PATHS |= {"lora", "linfusion", "embedding", "controlnet", "image", "init_image", "mask", "control_image"}
 # The labels in A1111's `parameters` chunk, which its readers know.
 LABELS = {"steps": "Steps", "sampler": "Sampler", "guidance": "CFG scale", "seed": "Seed", "size": "Size"}

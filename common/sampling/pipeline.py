@@ -152,6 +152,7 @@ class DiTPipeline:
         solver: str | None = None,
         forecast: float = 0.0,
         guidance_interval: Interval | None = None,
+        true_cfg_scale: float | None = None,
     ) -> Tensor:
         """Returns normalised latents (B, C, T', H', W'). Every prompt edits all the `images`.
 
@@ -164,6 +165,7 @@ class DiTPipeline:
             {"prompts": prompts, "seeds": seeds, "shape": shape, "steps": steps, "guidance": guidance}
             | {"negative_prompt": negative_prompt, "images": [*pictures, init_image, mask], "strength": strength}
             | {"solver": solver, "forecast": forecast, "guidance_interval": guidance_interval}
+            | {"true_cfg_scale": true_cfg_scale}
         )
         if len(prompts) != len(seeds):
             raise ValueError(f"{len(prompts)} prompts need as many seeds, not {len(seeds)}")
@@ -181,7 +183,9 @@ class DiTPipeline:
         unit = self.vae.spatial
         latent_shape = self.vae.latent_shape(frames, _round_up(height, unit), _round_up(width, unit))
         noise = draw_noise(latent_shape, make_generators(seeds)).to(self.text_encoder.device)
-        encoded = self._encode_prompts(prompts, negative_prompt, guidance, pictures, shape)
+        encoded = self._encode_prompts(prompts, negative_prompt, guidance, pictures, shape)._replace(
+            true_cfg=true_cfg_scale
+        )
         start = self._start(init_image, strength, mask, shape) if init_image else None
         return self.scheduler.sample(
             self.denoiser, noise, encoded, steps, shortcuts=shortcuts, start=start, team=self.team, on_step=on_step

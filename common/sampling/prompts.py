@@ -5,6 +5,7 @@ import contextlib
 import io
 import math
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -29,13 +30,55 @@ MAX_PROMPT_CHARS = 20_000
 MAX_PICTURES = 10_000_000
 SPELLINGS = {"negative": "negative_prompt", "num_frames": "frames", "mask_image": "mask"}
 SPELLINGS |= {"num_inference_steps": "steps"} | dict.fromkeys(("guidance_scale", "cfg_scale", "cfg"), "guidance")
+# Other tools' two scales, which `_with_scales` turns into this model's flags.
+CFG, EMBEDDED = "--l", "--g"
+KOHYA_OPTIONS = {"w": "width", "h": "height", "d": "seed", "s": "steps", "n": "negative_prompt", "f": "frames"}
+KOHYA_OPTIONS |= {"l": CFG, "g": EMBEDDED}
+A1111_OPTIONS = {"cfg_scale": CFG, "distilled_cfg_scale": EMBEDDED}
 SEVERAL = ("image", "control_image")  # columns that hold any number of files
 
 
-def _lines(path: Path, text: str) -> Records:
+def _kohya_cells(line: str) -> Cells | None:
+    """Reads a line such as `a fox --w 768 --n blurry`. One without any of kohya's options is all prompt."""
+    prompt, *options = re.split(r"\s--(?=[A-Za-z]+(?:\s|$))", line)
+    pairs = [[*option.split(None, 1), ""][:2] for option in options]
+    if not any(name.lower() in KOHYA_OPTIONS for name, _ in pairs):
+        return None
+    return [
+        ("prompt", prompt),
+        *((KOHYA_OPTIONS.get(name.lower(), f"--{name}"), value.strip()) for name, value in pairs),
+    ]
+
+
+def _a1111_cells(line: str, where: str) -> Cells | None:
+    """Reads a line such as `--prompt "a fox" --steps 20`, in which a text need not be quoted."""
+    if not re.match(r"\s*--\w", line) or not re.search(r"(^|\s)--prompt\s", line):
+        return None
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise UserError(f"{where} has an open quote: put each text within double quotes") from error
+    options: list[list[str]] = []
+    for word in words:
+        if re.fullmatch(r"--\w+", word) or not options:
+            options.append([word[2:]])
+        else:
+            options[-1].append(word)
+    cells = [(A1111_OPTIONS.get(name, name), " ".join(value)) for name, *value in options]
+    return [cell for cell in cells if cell != ("seed", "-1")]  # which asks for any seed
+
+
+def _line_rows(path: Path, text: str) -> Rows:
     if re.match(r'\s*\[?\s*\{.{0,1000}?"prompt"\s*:', text, re.DOTALL):  # some models take JSON as a prompt
         warn(f"{path} looks like JSON, and is drawn as literal text: name it .jsonl to have its fields read")
-    return ((number, line) for number, line in enumerate(io.StringIO(text), start=1) if line.strip())
+    for number, line in enumerate(map(str.strip, io.StringIO(text)), start=1):
+        where = f"{path}:{number}"
+        if re.match(r"#+\w", line):
+            warn(
+                f"{where} is taken for a comment: to draw a prompt that begins with #, put it in a .jsonl or .csv file"
+            )
+        if line and not line.startswith("#"):
+            yield where, _a1111_cells(line, where) or _kohya_cells(line) or [("prompt", line)]
 
 
 def _json_cells(value: object, where: str) -> Cells:
@@ -81,7 +124,9 @@ def read_rows(path: Path, encoding: str | None) -> Rows:
         return _csv_rows(path, text)
     if kind == ".json":
         return _json_rows(path, text)
-    return _numbered(f"{path}:", json_lines(text) if kind in (".jsonl", ".ndjson") else _lines(path, text))
+    if kind == ".toml":
+        raise UserError(f"{path} is TOML, which is not read: write one prompt on each line of a .txt file")
+    return _numbered(f"{path}:", json_lines(text)) if kind in (".jsonl", ".ndjson") else _line_rows(path, text)
 
 
 class Request(NamedTuple):
@@ -100,6 +145,7 @@ class Request(NamedTuple):
     control_image: tuple[Path, ...] = ()
     steps: int = 0  # this and the next are the flags' unless the row has its own
     guidance: float = 0.0
+    true_cfg_scale: float | None = None
     forecast: float = 0.0  # this is no column: --fast derives it from a row's own steps
 
     @property
@@ -177,6 +223,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "steps": _integer(cli.number(int, 1, MAX_STEPS)),
     "strength": _decimal(cli.fraction),
     "guidance": _decimal(cli.number(float, 0)),
+    "true_cfg_scale": _decimal(cli.number(float, 0)),
 }
 
 
@@ -198,9 +245,28 @@ def _fields(key: str, value: object, folder: Path) -> dict[str, Any]:
     return {key: PARSERS.get(key, path)(value)}
 
 
-def _row_fields(where: str, cells: Cells, flags: Flags, ignored: dict[str, None]) -> dict[str, Any]:
+class Scales(NamedTuple):
+    """How a model counts its guidance."""
+
+    is_embedded: bool = False  # whether --guidance is an input of the model
+    unguided: float = 1  # the --guidance at which the prompt's own prediction is taken
+
+
+USUAL_SCALES = Scales()
+
+
+def _with_scales(cells: Cells, scales: Scales) -> Cells:
+    """Renames other tools' scales. A lone one is --guidance, since kohya's releases disagree on FLUX.1's letters."""
+    names = {CFG: "guidance"}
+    if scales.is_embedded and any(name == EMBEDDED for name, _ in cells):
+        names = {CFG: "true_cfg_scale", EMBEDDED: "guidance"}
+    return [(names.get(name, name), value) for name, value in cells]
+
+
+def _row_fields(where: str, cells: Cells, flags: Flags, scales: Scales, ignored: dict[str, None]) -> dict[str, Any]:
     """Returns a row's fields. The columns that this sampler doesn't take are added to `ignored`."""
-    cells = [(name, value) for name, value in cells if not (value is None or _is_nan(value))]
+    has_cfg = any(name == CFG for name, _ in cells)
+    cells = [(name, value) for name, value in _with_scales(cells, scales) if not (value is None or _is_nan(value))]
     prompt = next((key for key in PROMPT_COLUMNS if any(name == key for name, _ in cells)), None)
     if prompt is None:
         raise UserError(f"{where} has no prompt: give it one, under `prompt`")
@@ -223,6 +289,8 @@ def _row_fields(where: str, cells: Cells, flags: Flags, ignored: dict[str, None]
                 own[field] = own.get(field, ()) + found
             elif own.setdefault(field, found) != found:
                 raise UserError(f"{where} gives its {field} twice: keep one")
+    if has_cfg and "guidance" in own:  # other tools count it from 1
+        own["guidance"] = max(own["guidance"] + (scales.unguided - 1), 0)
     if "steps" in own and flags.fast and flags.solver == "multistep":
         own["steps"] = fast_steps(own["steps"])
     elif "steps" in own and flags.fast and flags.forecast == fast_forecast(flags.steps):
@@ -234,19 +302,19 @@ def _is_nan(value: object) -> bool:
     return isinstance(value, float) and math.isnan(value)  # an empty cell, after pandas
 
 
-def check_guidance(flags: Flags, requests: list[Request], is_guided: Callable[[float], bool], cause: str) -> None:
+def check_guidance(flags: Flags, requests: list[Request], is_guided: Callable[[Request], bool], cause: str) -> None:
     """Refuses an interval that holds none of the steps, and warns with `cause` of flags that need guidance."""
     shortcuts = Shortcuts(guidance_interval=flags.guidance_interval)
-    for steps, guidance in {(request.steps, request.guidance) for request in requests}:
-        shortcuts.phases(steps, is_guided(guidance))
-    unguided = [request for request in requests if not is_guided(request.guidance)]
+    for steps, guided in {(request.steps, is_guided(request)) for request in requests}:
+        shortcuts.phases(steps, guided)
+    unguided = [request for request in requests if not is_guided(request)]
     if flags.guidance_interval and len(unguided) == len(requests):
         warn(f"--guidance-interval is not applied: {cause}")
     if any(request.negative_prompt for request in unguided):
         warn(f"--negative-prompt is not applied: {cause}")
 
 
-def read_requests(flags: Flags) -> list[Request]:
+def read_requests(flags: Flags, scales: Scales = USUAL_SCALES) -> list[Request]:
     """Returns a request for each prompt, which stands for --per-prompt pictures."""
     shared: dict[str, Any] = {name: getattr(flags, name, None) for name in Request._fields}
     shared |= {name: tuple(shared[name] or ()) for name in SEVERAL}
@@ -255,7 +323,7 @@ def read_requests(flags: Flags) -> list[Request]:
     rows: Iterator[dict[str, Any]] = ({"prompt": check_text(text)} for text in flags.prompt or ())
     if flags.prompts and not flags.prompt:
         table = read_rows(flags.prompts, flags.encoding)
-        rows = (_row_fields(where, cells, flags, ignored) for where, cells in table)
+        rows = (_row_fields(where, cells, flags, scales, ignored) for where, cells in table)
     requests: list[Request] = []
     for own in rows:
         number = len(requests) * flags.per_prompt

@@ -28,13 +28,16 @@ class Control(NamedTuple):
 
 def _load_file(name: str, dtype: torch.dtype) -> Any:
     from diffusers import ControlNetModel
+    from diffusers.loaders.single_file_utils import fetch_diffusers_config
 
     (path,) = find_files(name)
     tensors, _ = read_tensors(path)
     if any(word in key for key in tensors for word in ("task_embedding", "lllite", "lora_controlnet", "adapter.body")):
         raise UserError(f"'{name}' is a Union, LLLite, LoRA or T2I adapter: use a plain ControlNet for SDXL")
-    beside = {"config": str(path.parent)} if path.with_name("config.json").is_file() else {}
-    return ControlNetModel.from_single_file(str(path), dtype=dtype, **beside)
+    config = str(path.parent)
+    if not path.with_name("config.json").is_file():
+        config = hub.locate(fetch_diffusers_config(tensors)["pretrained_model_name_or_path"], weights=False)
+    return ControlNetModel.from_single_file(str(path), dtype=dtype, config=config)
 
 
 def load_controlnet(name: str, dtype: torch.dtype) -> Any:
@@ -51,8 +54,8 @@ def load_controlnet(name: str, dtype: torch.dtype) -> Any:
     with loading("ControlNet", name):
         if hub.is_weights_file(name):
             return _load_file(name, dtype)
-        path = hub.locate(name)
-        if not (Path(path).is_dir() or hub.is_repository(path)):
+        path = hub.locate(name, prefer_fp16=dtype != torch.float32)
+        if not Path(path).is_dir():
             raise UserError(f"there is no ControlNet at '{name}': give a folder, a file or a hub name")
         model, unfit = hub.either_variant(load_folder, dtype != torch.float32)
     if unfit:

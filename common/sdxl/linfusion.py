@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError, loading
 from ..files import read_json
+from ..models import hub
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -27,10 +28,8 @@ def convert(attention: Any, hidden: int | None) -> None:
 
 def apply_linfusion(unet: nn.Module, name: str) -> None:
     """Loads a published checkpoint. It replaces the projections too, so a LoRA must be applied after it."""
-    from huggingface_hub import snapshot_download
-
     with loading("LinFusion model", name):
-        folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["config.json", WEIGHTS]))
+        folder = Path(hub.locate(name))
         entries, weights = read_json(folder / "config.json")["modules_list"], load_file(folder / WEIGHTS)
         modules = dict(unet.named_modules())
         for i, entry in enumerate(entries):

@@ -46,11 +46,14 @@ def _load_stock(name: str, config: str | None, dtype: torch.dtype, options: dict
     if are_progress_bars_disabled():  # diffusers has a switch of its own
         disable_progress_bar()
     options = {"dtype": dtype, "add_watermarker": False, **options}
+    # With any of the hub's own options, fetching is left to diffusers.
+    fetches = options.keys().isdisjoint((*HUB_OPTIONS, "variant", "use_safetensors"))
     variant = options.pop("variant", None)
     if Path(name).is_file() or name.lower().endswith((".safetensors", ".ckpt")):
         if not (Path(name).is_file() and name.lower().endswith(".safetensors")):
             raise UserError(f"'{name}' is not a .safetensors file: check the path, or convert the checkpoint")
         options.pop("use_safetensors", None)
+        config = hub.locate_pipeline(configs_of(name, config), weights=False) if fetches else config
         pipe = Stock.from_single_file(name, config=config, **options)
         apply_file_settings(pipe, name)
         pipe.scheduler = options.get("scheduler", pipe.scheduler)
@@ -58,10 +61,11 @@ def _load_stock(name: str, config: str | None, dtype: torch.dtype, options: dict
     if variant:
         return Stock.from_pretrained(name, variant=variant, **options)
     halved = dtype != torch.float32  # fp16 files halve the download
+    name = hub.locate_pipeline(name, prefer_fp16=halved, given=options) if fetches else name
     return hub.either_variant(lambda variant: Stock.from_pretrained(name, variant=variant, **options), halved)
 
 
-def _configs_of(name: str, config: str | None) -> str:
+def configs_of(name: str, config: str | None) -> str:
     """Returns the folder or repository with the model's configs. A single file's are where diffusers looks for them."""
     from diffusers.loaders import single_file_utils
 
@@ -76,11 +80,14 @@ def _load_unet(name: str, served: str, dtype: torch.dtype) -> Any:
     from diffusers import UNet2DConditionModel as Stock
 
     with loading("UNet", name):
-        path = hub.locate(name)
+        part = f"{name}/unet" if hub.is_repository(name) and hub.has_part(name, "unet") else name
+        path = hub.locate(part, prefer_fp16=dtype != torch.float32)
         if hub.is_weights_file(path):
             if not Path(path).is_file():
                 raise UserError(f"there is no UNet at '{name}': give a folder, a file or a hub name")
-            return Stock.from_single_file(path, config=served, subfolder="unet", dtype=dtype)
+            return Stock.from_single_file(
+                path, config=hub.locate_pipeline(served, weights=False), subfolder="unet", dtype=dtype
+            )
         options = {"dtype": dtype, "subfolder": "unet" if hub.has_part(path, "unet") else None}
         return hub.either_variant(lambda v: Stock.from_pretrained(path, variant=v, **options), dtype != torch.float32)
 
@@ -123,9 +130,9 @@ def load_sdxl(
     scaled = [(read_adapter(path, PREFIXES), scale) for path, scale in map(split_scale, map(str, lora))]
     with loading("SDXL model", name):
         if isinstance(vae, str | Path):  # it takes the normalisation that the model was trained on
-            vae = load_autoencoder(str(vae), dtype, config_to_borrow(str(vae), _configs_of(name, config)))
+            vae = load_autoencoder(str(vae), dtype, config_to_borrow(str(vae), configs_of(name, config)))
         if isinstance(unet, str | Path):
-            unet = _load_unet(str(unet), _configs_of(name, config), dtype)
+            unet = _load_unet(str(unet), configs_of(name, config), dtype)
         parts = {part: model for part, model in (("vae", vae), ("unet", unet)) if model is not None}
         pipe = _load_stock(name, config, dtype, {**(options or {}), **parts})
     check_unet(pipe.unet)

@@ -14,7 +14,7 @@ from ..data.shards import FROM_TEMPLATE
 from ..defaults import CAPTION_FIELDS
 from ..files import NotText, decode_text, parse_nested, refuse_nul
 from ..media.images import Unusable
-from .members import FROM_FOLDER, LACKS_FIELD, OTHER_ENCODING, Member, Skip, suffix
+from .members import FROM_CLASS, FROM_FOLDER, LACKS_FIELD, OTHER_ENCODING, SECOND_CAPTION, Member, Skip, suffix
 from .table_match import TableIndex
 from .tables import EDIT_FIELDS, caption_of
 
@@ -124,6 +124,7 @@ class Sample:
     label: str = ""  # used in place of the folder's name: a class, or the source's name if there is no folder
     row: int = 0  # the `row_mark` of its row in --captions
     reference: Member | None = None  # the picture of which this one is an edit
+    class_name: str = ""  # from a parquet file's ClassLabel column
 
     @property
     def folder(self) -> str:
@@ -136,9 +137,13 @@ class Sample:
         def lacks_field(sidecar: Member) -> bool:
             return rules.chosen and text_suffix(sidecar.name) != "json" and not rules.names_field(sidecar.name)
 
-        for sidecar in sorted(self.sidecars, key=lacks_field):
+        ordered = sorted(self.sidecars, key=lacks_field)
+        for place, sidecar in enumerate(ordered):
             if text := _read_sidecar(sidecar, rules):
-                return Caption(text, [Skip(sidecar.name, LACKS_FIELD)] if lacks_field(sidecar) else [])
+                notes = [Skip(sidecar.name, LACKS_FIELD)] if lacks_field(sidecar) else []
+                others = [] if rules.chosen else ordered[place + 1 :]
+                unused = [each for each in others if each.size and text_suffix(each.name) != "json"]
+                return Caption(text, notes + [Skip(each.name, SECOND_CAPTION) for each in unused])
         return Caption("", [])
 
     def read_caption(self, rules: CaptionRules) -> Caption:
@@ -148,10 +153,15 @@ class Sample:
         if rules.template and (not text or rules.uses("caption")):
             name = posixpath.splitext(posixpath.basename(self.media.name))[0]
             filled = _from_name(
-                rules.template.format(folder=folder, name=name, caption=text or (folder if repeats else ""))
+                rules.template.format(
+                    folder=folder, name=name, caption=text or self.class_name or (folder if repeats else "")
+                )
             )
             text = filled if text or not rules.uses("caption") else filled.strip(" ,")
             notes.append(Skip(self.media.name, FROM_TEMPLATE))
+        elif self.class_name and not text:
+            text = _tidy(self.class_name)
+            notes.append(Skip(self.media.name, FROM_CLASS))
         elif repeats and not text:
             text = _from_name(folder)
             notes.append(Skip(self.media.name, FROM_FOLDER))

@@ -28,7 +28,18 @@ LACKS_FIELD = "lacks the field"
 FROM_FOLDER = "from the folder"
 OTHER_PICTURES = "other pictures"
 OTHER_ASPECT = "reference of another aspect"
-NOTES = (ROW_USED_TWICE, LACKS_FIELD, FROM_TEMPLATE, FROM_FOLDER, OTHER_PICTURES, OTHER_ASPECT)
+FROM_CLASS = "from the class"
+SECOND_CAPTION = "second caption file"
+NOTES = (
+    SECOND_CAPTION,
+    FROM_CLASS,
+    ROW_USED_TWICE,
+    LACKS_FIELD,
+    FROM_TEMPLATE,
+    FROM_FOLDER,
+    OTHER_PICTURES,
+    OTHER_ASPECT,
+)
 
 
 class Skip(NamedTuple):

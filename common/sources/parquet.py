@@ -95,7 +95,9 @@ def _choose_columns(schema: Any, name: str, rules: CaptionRules) -> _Columns:
     ]
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
     classes = {key: value["names"] for key, value in features.items() if isinstance(value, dict) and "names" in value}
-    labels = [each for each in schema.names if column(each) in LABEL_COLUMNS] + list(classes)
+    asked = [each for each in classes if rules.chosen and column(each) in captions]
+    labels = asked + [each for each in schema.names if column(each) in LABEL_COLUMNS] + list(classes)
+    texts = [each for each in texts if each not in classes]  # a class's number is no caption
     label = next(iter(labels), None)
     return _Columns(main, [each for each in embedded if each != main], texts, label, classes.get(label, []), reference)
 
@@ -169,13 +171,15 @@ def read_parquet(
                     skips.append(Skip(media_name, "no picture", f"row {number} has none"))
                     continue
                 reference = _store(record.pop(columns.reference, None), media_name, spool, folder)
-                label = _label(record.get(columns.label or ""), columns.classes) or ("" if "/" in media_name else stem)
+                named = _label(record.get(columns.label or ""), columns.classes)
+                label = named or ("" if "/" in media_name else stem)
                 try:
                     caption = _caption(record, rules)
                 except NotText as error:
                     skips.append(Skip(media_name, OTHER_ENCODING, f"row {number}: {error}"))
                     continue
-                samples.append(Sample(posixpath.splitext(media_name)[0], media, (), caption, label, 0, reference))
+                key, class_name = posixpath.splitext(media_name)[0], named if columns.classes else ""
+                samples.append(Sample(key, media, (), caption, label, 0, reference, class_name))
     except Exception as error:  # pyarrow raises all kinds of things on damaged files
         if not _is_damage(error):
             raise

@@ -12,7 +12,7 @@ from ..errors import UserError
 from ..models import hub
 from ..models.families import spec_of_bare_weights, text_family
 from ..models.family import Config, Family
-from ..models.load import Model, check_widths, is_own_text_encoder, load_tokenizer
+from ..models.load import Model, check_widths, is_own_text_encoder, load_tokenizer, single_files
 from ..models.spec import ChangedVAE, ModelSpec
 from ..models.text import TextEncoder, check_text_encoder, text_width
 from .plan import RunDefaults
@@ -49,7 +49,13 @@ def _choose_vae(dataset: Dataset, model: ModelSpec, vae: str | None, vae_config:
     if not dataset.bare and not data.same_latents(chosen):
         cure = "give the VAE that did, or make the shards again"
         raise UserError(f"'{chosen.vae}' gives other latents than the '{data.vae}' that made the shards: {cure}")
-    if model.vae and not model.vae_digest and chosen.vae_digest and model.vae != chosen.vae:
+    if (
+        model.vae
+        and not model.vae_digest
+        and chosen.vae_digest
+        and model.vae != chosen.vae
+        and not model.is_spared_by(chosen)
+    ):
         model = _with_digest(model)
     if model.vae and not model.same_latents(chosen):
         problem = f"--init was trained on the latents of '{model.vae}', and the shards hold those of '{chosen.vae}'"
@@ -75,9 +81,12 @@ def check_vae(spec: ModelSpec) -> None:
 def _choose_text(spec: ModelSpec, dataset: Dataset, model: ModelSpec, flags: Flags) -> ModelSpec:
     if model.t5:  # the captions are read as the model learned to read them, whatever prep was told
         spec = spec.replace(t5=model.t5, text_family=model.text_family, clip=model.clip or spec.clip)
+        spec = spec.replace(t5_file=model.t5_file, clip_file=model.clip_file)
         if model.text_family or dataset.spec.text_family:
             spec = spec.replace(t5_len=model.t5_len)
-    spec = spec.with_flags(t5=flags.t5, t5_len=flags.t5_len, clip=flags.clip)
+    given = {name: value for name, value in flags.pick("t5 t5_len clip").items() if value}
+    files = single_files(flags.transformer, flags.text_encoder, [*given, "vae"])  # the VAE is that of the shards
+    spec = spec.with_flags(**given, **files)
     if flags.t5 and spec.text_family and not model.t5 and not text_family(spec).takes_encoder(str(spec.t5)):
         spec = spec.replace(text_family=None)
     if dataset.captioned and spec.clip and not spec.clip_len:
@@ -90,7 +99,7 @@ def _choose_text(spec: ModelSpec, dataset: Dataset, model: ModelSpec, flags: Fla
 
 def start_spec(init: Model | None, defaults: RunDefaults) -> ModelSpec:
     """Returns what the run takes from the model that it starts from."""
-    return init.recorded if init and defaults.follows_init else ModelSpec()
+    return init.recorded.replace(**defaults.published) if init and defaults.follows_init else ModelSpec()
 
 
 def choose_spec(flags: Flags, dataset: Dataset, init: Model | None, defaults: RunDefaults) -> ModelSpec:
@@ -149,7 +158,7 @@ def choose_config(flags: Flags, family: Family, init: Model | None, spec: ModelS
 
 def check_encoder(start: ModelSpec, encoder: TextEncoder) -> None:
     if not is_own_text_encoder(start, encoder):
-        cure = "leave out --t5 and --clip, or give the folder that it has moved to"
+        cure = "leave out --t5, --clip and --text-encoder, or give the folder that it has moved to"
         raise UserError(f"--init was trained with the text encoder '{start.t5}', and '{encoder.name}' differs: {cure}")
 
 

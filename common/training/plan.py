@@ -4,13 +4,14 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from ..cli import Flags
 from ..console import warn
 from ..errors import UserError
+from ..models import hub
 from ..models.family import Config, Family
 from ..models.spec import ModelSpec
 from .checkpoints import newest_record
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 LARGE = 1e9  # parameters in the blocks, above which a LoRA's run saves memory by default
 RESHARD_ABOVE = 2e9
+PUBLISHED_DEFAULTS = ("t5_len", "shift", "steps", "guidance", "negative_prompt")
 LEAST_JUDGED = 16  # held-out samples for --quality
 
 
@@ -61,6 +63,10 @@ class RunDefaults:
         self.least_shift: float | None = record["least_shift"] if record else None
         # What all of a LoRA's files and checkpoints have in common, until it is given other data.
         self.run_id: str | None = record.get("model", {}).get("run") if record and not flags.new_data else None
+        began = record.get("model", {}).get("pipeline", {}) if record else {}
+        # What a published model's defaults were, as fields of the spec.
+        self.published: dict[str, Any] = {name: began[name] for name in PUBLISHED_DEFAULTS if began.get("scheduler")}
+        hub.pin(began.get("commits"))
 
     def local_start(self, spec: ModelSpec | None) -> bool:
         """Returns whether the run has its family's tuned first weights."""

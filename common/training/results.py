@@ -8,9 +8,9 @@ from ..cli import Flags, model_name
 from ..console import log
 from ..errors import UserError
 from ..files import check_own_json, header_json, not_ours, read_json
+from ..models.load import open_model
 from ..models.lora import LOCAL_RECORD, LORA_FILE, RECORD_KEY, lora_keys, save_lora
 from ..models.save import MODEL_FILES, model_record, save_weights
-from ..models.weights import Weights
 from ..runtime import fsdp, ranks
 from ..runtime.hashes import combine
 from .checkpoints import has_checkpoints
@@ -42,7 +42,11 @@ def describe_model(run: Run) -> dict[str, Any]:
     fields = run.flow.family.store_config(run.flow.config)
     if run.flags.lora_rank:
         run_id = run.defaults.run_id or combine([], [run.identity, run.adjustable_flags()])[:12]
-        fields |= {"base": model_name(run.flags.init), "base_digest": run.identity["the LoRA's base"], "run": run_id}
+        fields |= {
+            "base": model_name(run.flags.transformer or run.flags.init),
+            "base_digest": run.identity["the LoRA's base"],
+            "run": run_id,
+        }
     return model_record(fields, run.flow.spec.replace(step=run.flags.steps))
 
 
@@ -56,7 +60,7 @@ def is_saved(run: Run) -> bool:
     """Returns whether --out holds the model or the LoRA of the run's last step already."""
     out = Path(run.flags.out)
     try:
-        record = Weights(out / LORA_FILE if run.flags.lora_rank else out / "model").record
+        record = open_model(out / LORA_FILE if run.flags.lora_rank else out / "model").weights.record
     except UserError:  # it is missing or damaged, or does not know where its base is
         return False
     is_placed = record.get("base") == describe_model(run).get("base")

@@ -20,6 +20,7 @@ from ..data.index import open_shards
 from ..data.order import Order
 from ..data.shards import Shard
 from ..errors import UserError, differences, memory_advice
+from ..models import hub
 from ..models.dino import check_teacher
 from ..models.families.dit import DIT
 from ..models.family import Config, Family
@@ -43,7 +44,11 @@ from .text_cache import TextCache, encode_alone
 
 
 def open_init(flags: Flags) -> Model | None:
-    return open_model(flags.init, flags.model) if flags.init else None
+    if not flags.init:
+        return None
+    init = open_model(flags.init, flags.model, flag="--init", **flags.pick("transformer text_encoder"))
+    init.check_transformer()
+    return init
 
 
 def build_on_meta(
@@ -162,6 +167,7 @@ def log_start(run: Run) -> None:
 
 def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Family = DIT) -> Run:
     """Returns a run at step 0. Without --init, it trains a model of `new_family` from scratch."""
+    defaults = RunDefaults(flags)
     init = open_init(flags)
     family = init.family if init else new_family
     if flags.cpu_offload:
@@ -173,13 +179,13 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     if flags.fused_kernels and world.device.type == "cuda" and (problem := devices.why_not_compile(world.device)):
         raise UserError(f"--fused-kernels can't be built, because {problem}")
     dataset = _open_data(flags)
+    hub.pin(dataset.spec.commits)
     if init:
         ranks.on_rank_zero(lambda: lora.secure_base(init, flags))
     if flags.fp8:
         fp8.check(world.device)
     if flags.quality:
         check_teacher(flags.quality)
-    defaults = RunDefaults(flags)
     spec = choose_spec(flags, dataset, init, defaults)
     ranks.on_rank_zero(lambda: check_vae(spec))
     check_captions(dataset, spec)
@@ -205,7 +211,9 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     with memory_advice({"lower --t5-len": dataset.captioned, "use a GPU that can hold the whole text encoder": True}):
         encoder = load_text_encoder(spec, bool(config.pooled_dim), world.device, dtype)
         check_encoder(start_spec(init, defaults), encoder)
-        spec = spec.replace(text_digest=encoder.fingerprint())
+        spec = spec.replace(
+            text_digest=encoder.fingerprint(), commits=(spec.commits or {}) | (hub.commits() or {}) or None
+        )
         texts, previews = _encode_texts(flags, order, dataset, spec, encoder)
     # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
     packs = family.packs_text and not (flags.deterministic and plan.compile)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import prep_latents
 import sample_dit
 from common.models.load import open_model
 from common.pixels import to_uint8
@@ -19,7 +20,7 @@ from common.sampling import load_pipeline
 from testbed import recorder
 from testbed.family_models import FAMILIES, MAKERS, run_upstream
 from testbed.local_ranks import run_ranks
-from tests.helpers import call, error, picture, pngs, refusal, seeded
+from tests.helpers import call, error, picture, pngs, refusal, seeded, write_pictures
 
 PROMPTS = ["a red cat on a blue square", "dog"]
 
@@ -30,7 +31,7 @@ def shape_of(name):
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_latents_equal_the_pipelines_for_the_same_seed(name, families):
-    ours, stock, shape = load_pipeline(families(name)), MAKERS[name](), shape_of(name)
+    ours, stock, shape = load_pipeline(families(name), t5_len=512), MAKERS[name](), shape_of(name)
     found = ours.denoise(PROMPTS, [3, 4], shape, steps=5, guidance=2.5)
     for latent, prompt, seed in zip(found, PROMPTS, [3, 4]):
         assert (
@@ -53,6 +54,7 @@ def test_the_command_has_the_pipelines_defaults(name, families, tmp_path, capsys
 def test_a_distilled_model_draws_as_its_card_says(name, steps, families):
     found = load_pipeline(families(name)).denoise("cat", [0], (1, 32, 32))[0]
     options = {"num_inference_steps": steps, "guidance_scale": 0.0}
+    options["max_sequence_length"] = 256 if name == "schnell" else 512
     assert error(found, run_upstream(MAKERS[name](), "cat", 0, (1, 32, 32), "latent", **options)) < 1e-5
 
 
@@ -73,13 +75,45 @@ def test_any_size_and_length_equals_the_pipeline(name, shape, families):
 def test_wan_with_eulers_scheduler_and_another_shift(families, tmp_path):
     stock = MAKERS["wan"]()
     job = (PROMPTS[0], 0, (1, 32, 32), "latent")
-    stock.scheduler = diffusers.UniPCMultistepScheduler.from_config(stock.scheduler.config, flow_shift=5.0)
-    found = load_pipeline(families("wan"), shift=5.0).denoise(PROMPTS[0], [0], (1, 32, 32), 4, negative_prompt="dog")
+    stock.scheduler = diffusers.UniPCMultistepScheduler.from_config(stock.scheduler.config, flow_shift=7.0)
+    found = load_pipeline(families("wan"), shift=7.0).denoise(PROMPTS[0], [0], (1, 32, 32), 4, negative_prompt="dog")
     assert error(found[0], run_upstream(stock, *job, num_inference_steps=4, negative_prompt="dog")) < 1e-5
-    stock.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    stock.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=4.0)  # a shift that someone chose stays
     stock.save_pretrained(tmp_path)
     found = load_pipeline(tmp_path).denoise(PROMPTS[0], [0], (1, 32, 32), 4)
     assert error(found[0], run_upstream(stock, *job, num_inference_steps=4)) < 1e-5
+
+
+def test_the_makers_defaults(families, tmp_path):
+    assert open_model(families("qwen-image")).spec.shape == [1, 1328, 1328]
+    config = shutil.copytree(families("wan"), tmp_path / "small") / "transformer/config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"num_attention_heads": 12, "attention_head_dim": 128})
+    )
+    specs = [open_model(folder).spec for folder in (families("wan"), tmp_path / "small")]
+    assert [(spec.guidance, spec.shift) for spec in specs] == [(5, 5), (6, 8)]
+    encode = load_pipeline(families("wan")).text_encoder.encode  # only ftfy makes full-width letters plain
+    assert torch.equal(encode(["a ｒｅｄ cat"]).text, encode(["a red cat"]).text)
+
+
+@pytest.mark.parametrize("name", ["flux", "schnell"])
+def test_fluxs_true_cfg_equals_the_pipelines(name, families, tmp_path):
+    flags = "--prompt cat --negative-prompt dog --true-cfg-scale 3 --height 32 --width 32 --steps 3 --t5-len 16"
+    call(sample_dit, f"--model {families(name)} {flags} --out {tmp_path}")
+    options = {"negative_prompt": "dog", "num_inference_steps": 3, "max_sequence_length": 16}
+    stock, plain = (
+        run_upstream(MAKERS[name](), "cat", 0, (1, 32, 32), "pt", true_cfg_scale=s, **options) for s in (3, 1)
+    )
+    found = torch.from_numpy(pngs(tmp_path)[0]).permute(2, 0, 1)[:, None]
+    assert (found - to_uint8(stock)).abs().max() <= 1 < (found - to_uint8(plain)).abs().max()
+
+
+def test_a_prep_folder_of_schnell_keeps_the_text_length_that_it_began_with(families, tmp_path, capsys):
+    src = write_pictures(tmp_path / "src", [(32, 32)])
+    job = f"--model {families('schnell')} --src {src} --size 32 --out {tmp_path}/a"
+    call(prep_latents, f"{job} --t5-len 512")
+    call(prep_latents, job)
+    assert "1 are done already" in capsys.readouterr().out
 
 
 def in_teams(folders):
@@ -165,12 +199,11 @@ def test_what_cannot_be_run_is_refused_by_name(families, sdxl, tmp_path, capsys)
     assert "is a UNet2DConditionModel" in said(sdxl / "unet")
     assert "knows only pictures" in said(families("flux"), "--frames 5")
     assert "at most 1024 tokens" in said(families("qwen-image"), "--t5-len 2000")
-    save_file({"img_in.weight": torch.zeros(8, 4)}, tmp_path / "flux1-dev.safetensors")
-    assert "give its diffusers folder" in said(tmp_path / "flux1-dev.safetensors")
+    assert "--true-cfg-scale does not apply to Wan" in said(families("wan"), "--true-cfg-scale 2")
     index = shutil.copytree(families("wan"), tmp_path / "wan22") / "model_index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"boundary_ratio": 0.875}))
     assert "has boundary_ratio" in said(index.parent)
-    assert "lacks its pipeline's files" in said(shutil.copytree(families("flux") / "transformer", tmp_path / "bare"))
+    assert "FLUX.1-dev --transformer" in said(shutil.copytree(families("flux") / "transformer", tmp_path / "bare"))
     flags = f"--model {families('schnell')} --prompt a --height 32 --width 32 --out {tmp_path}/s"
     call(sample_dit, f"{flags} --guidance 3 --negative-prompt dog")
     warnings = capsys.readouterr().err

@@ -9,7 +9,7 @@ from PIL import Image
 import sample_dit
 import sample_sdxl
 from common.errors import UserError
-from common.sampling.prompts import Request, read_requests
+from common.sampling.prompts import Request, Scales, read_requests
 from common.sampling.shortcuts import resolve_shortcuts
 from tests.helpers import call, flags_of, picture
 
@@ -103,6 +103,33 @@ def test_a_bad_row_is_named_with_its_place(name, text, cause, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=cause):
         read(tmp_path / name)
+
+
+def test_kohyas_and_a1111s_lines_give_the_requests_of_a_table(tmp_path, capsys):
+    lines = [
+        "# previews",
+        "a red cat, -- asleep --n blue dog, low-res --w 48 --H 32 --d 7 --s 2 --l 4.5 --ss euler",
+        """--prompt "a red cat, -- asleep" --negative_prompt blue dog, low-res --width 48 --height 32""",
+        "--prompt 'a 3\" nail' --seed -1",
+        "a fox --ar 16:9, no. #1",
+    ]
+    lines[2] += " --seed 7 --steps 2 --cfg_scale 4.5 --sampler_name 'DPM++ 2M'"
+    (tmp_path / "p.txt").write_text("\n".join(lines))
+    wanted = Request("a red cat, -- asleep", 7, "blue dog, low-res", 32, 48, steps=2, guidance=4.5)
+    *both, nail, fox = read(tmp_path / "p.txt")
+    assert both == [wanted] * 2 and (nail.prompt, nail.seed, fox.prompt) == ('a 3" nail', 2, lines[-1])
+    assert "not applied: '--ss', 'sampler_name'" in capsys.readouterr().err
+
+
+def test_other_tools_scales_become_the_models(tmp_path):
+    (tmp_path / "p.txt").write_text("a --l 3\nb --l 2 --g 3.5")
+    flags = flags_of(sample_dit, f"--model m --prompts {tmp_path}/p.txt")
+    for scales, wanted in {
+        Scales(): [(3, None), (2, None)],
+        Scales(is_embedded=True): [(3, None), (3.5, 2)],
+        Scales(unguided=0): [(2, None), (1, None)],
+    }.items():
+        assert [(each.guidance, each.true_cfg_scale) for each in read_requests(flags, scales)] == wanted
 
 
 def test_a_row_draws_what_its_flags_would(joyai, sdxl, tmp_path):

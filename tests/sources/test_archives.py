@@ -62,6 +62,9 @@ def test_class_labels_serve_as_folders_and_other_pictures_are_named(folder, t5, 
     as_dataset(folder[0], features, label=[0, 1] * 4, depth=depth).to_parquet(tmp_path / "a.parquet")
     result = prep(tmp_path / "a.parquet", tmp_path / "out", t5, "--caption 'a {folder}'")
     assert list(result.captions.values()) == ["a cat", "a dog"] * 4 and "(depth)" in capsys.readouterr().err
+    for number, flags in enumerate(["", "--caption-field label"]):
+        result = prep(tmp_path / "a.parquet", tmp_path / f"plain{number}", t5, flags)
+        assert list(result.captions.values()) == ["cat", "dog"] * 4 and "8 from their class" in capsys.readouterr().out
 
 
 def test_parquet_from_other_writers(t5, tmp_path, capsys):

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import tempfile
 
 import numpy as np
@@ -285,3 +286,14 @@ def test_the_truncation_warning_gives_a_length_that_fits(t5, tmp_path, capsys):
     assert f"2 of 3 captions are cut to 8 tokens: --t5-len {length} fits" in capsys.readouterr().err
     prep(src, tmp_path / "longer", t5, f"--t5-len {length}")
     assert "cut" not in capsys.readouterr().err
+
+
+def test_a_second_caption_file_is_named_with_the_flag_that_takes_it(t5, tmp_path, capsys):
+    picture(0).save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("cat, red")
+    (tmp_path / "a.caption").write_text("a red cat")
+    assert prep(tmp_path, tmp_path / "tags", t5).captions == {"a": "cat, red"}
+    assert re.search(r"1 caption files are not used.*--caption-field caption.*\(a.caption\)", capsys.readouterr().err)
+    for field, caption in {"caption": "a red cat", "txt": "cat, red"}.items():
+        assert prep(tmp_path, tmp_path / field, t5, f"--caption-field {field}").captions == {"a": caption}
+        assert "warning" not in capsys.readouterr().err

@@ -1,12 +1,15 @@
 """The model families, one to a file. To add one, write its file and list it here."""
 
-from collections.abc import Mapping
+import re
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...errors import UserError
 from ...files import read_json
 from ..family import Family
+from ..lora import are_lora_keys
 from ..spec import ModelSpec
 from .dit import DIT
 from .flux import FLUX
@@ -34,6 +37,17 @@ def family_of_weights(record: Mapping[str, Any], spec: ModelSpec, name: object) 
             return family
     known = ", ".join(dict.fromkeys(family.transformer for family in FAMILIES))
     raise UserError(f"'{name}' is a {record['_class_name']}, and the transformers that can be run are {known}")
+
+
+def refuse_published_file(name: object, keys: Sequence[str], flag: str) -> None:
+    """Answers a model that is only weights, unless they are our DiT's, with the command that takes them."""
+    if are_lora_keys(keys):
+        raise UserError(f"'{name}' is a LoRA: give the model that it is for as {flag}, and this as --lora")
+    for family in FAMILIES:
+        if family.bases and any(re.search(family.mark, key) for key in keys):
+            why = f"'{name}' holds weights of {family.title}, without their configs and tokenizers"
+            others = f", or {flag} {' or '.join(family.bases[1:])} if it was made from that" * bool(family.bases[1:])
+            raise UserError(f"{why}: give {flag} {family.bases[0]} --transformer {shlex.quote(str(name))}{others}")
 
 
 def describe_pipeline(root: Path, name: str) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from ..sequence_parallel import WHOLE, Share
 from ..spec import ModelSpec
 from ..stored import CONFIG_KEY, EXPORTED, FORMAT_VERSION, config_header
 from ..text import Condition, TextEncoder
-from ..weights import Weights
+from ..weights import DIT_NAMES, Weights
 
 DEFAULT_PRESET = "B"
 FIELDS = {field.name for field in dataclasses.fields(DiTConfig)}
@@ -54,10 +54,8 @@ def _given_fields(shape: str) -> dict[str, Any]:
 def _fields_of_bare_weights(weights: Weights) -> dict[str, Any]:
     """Returns the config in the weights' header or, without one, all that their shapes tell."""
     shapes = weights.shapes
-    if len(shapes.get("img_in.weight", (0,) * 5)) != 5 or "patch_embedding.weight" in shapes:
-        raise UserError(f"'{weights.name}' looks like a published model in one file: give its diffusers folder")
-    if header := header_json(weights.files[0], CONFIG_KEY):
-        check_version(header, FORMAT_VERSION, weights.files[0])
+    if header := header_json(weights.files[0].path, CONFIG_KEY):
+        check_version(header, FORMAT_VERSION, weights.files[0].path)
         return {key: value for key, value in header.items() if key in FIELDS}
     try:
         width, channels, *patch = shapes["img_in.weight"]
@@ -72,7 +70,7 @@ def _fields_of_bare_weights(weights: Weights) -> dict[str, Any]:
             "mlp_width_ratio": shapes["double_blocks.0.img_mlp.net.2.weight"][1] / width,
             "pooled_dim": shapes.get("condition_embedder.pooled_embedder.linear_1.weight", (0, 0))[1],
         }
-    except KeyError as error:
+    except (KeyError, ValueError) as error:
         raise UserError(f"'{weights.name}' is not a checkpoint of this DiT: it has no {error}") from error
 
 
@@ -114,7 +112,8 @@ class DiTFamily(Family):
     is_dit = True
     draws_clips = True
     packs_text = True
-    original_names = ((r"(double_blocks\.\d+)\.((?:img|txt)_attn_\w+)", r"\1.attn.\2"),)  # here, diffusers' spelling
+    original_names = DIT_NAMES
+    mark = r"double_blocks\.\d+\.(attn\.)?img_attn_qkv"
 
     def has_weights(self, record: Mapping[str, Any], spec: ModelSpec) -> bool:
         return str(record.get("_class_name", "JoyImage")).startswith("JoyImage")

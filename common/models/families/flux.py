@@ -1,4 +1,7 @@
-"""FLUX.1: dev, which is told the guidance scale, and schnell, which has none. Neither runs a negative prompt."""
+"""FLUX.1: dev, which is told the guidance scale, and schnell, which has none.
+
+Neither runs a negative prompt unless it is given a `true_cfg_scale`.
+"""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -7,16 +10,33 @@ import torch
 from torch import Tensor
 
 from ..family import Family, grid_positions, pack, unpack
-from ..lora import within_blocks
+from ..key_names import Rule, rules, within_blocks
 from ..sequence_parallel import Share
 from ..text import Condition
 
 TRAINING_GUIDANCE = 1.0  # real pictures are what an unguided model draws
-DOUBLE = {
+# Black Forest Labs' names. FLUX.2 has the first three tables too.
+ATTENTION = {
     **{f"attn.to_{part}": "img_attn.qkv" for part in "qkv"},
     **{f"attn.add_{part}_proj": "txt_attn.qkv" for part in "qkv"},
     "attn.to_out.0": "img_attn.proj",
     "attn.to_add_out": "txt_attn.proj",
+    "attn.norm_q": "img_attn.norm.query_norm",
+    "attn.norm_k": "img_attn.norm.key_norm",
+    "attn.norm_added_q": "txt_attn.norm.query_norm",
+    "attn.norm_added_k": "txt_attn.norm.key_norm",
+}
+SINGLE_NORMS = {"attn.norm_q": "norm.query_norm", "attn.norm_k": "norm.key_norm"}
+ENDS = (
+    *rules({"x_embedder": "img_in", "context_embedder": "txt_in", "proj_out": "final_layer.linear"}),
+    *(
+        Rule(rf"time_\w+_embed\.{ours}_embedder\.linear_{number}", f"{theirs}_in.{end}_layer")
+        for ours, theirs in (("timestep", "time"), ("guidance", "guidance"), ("text", "vector"))
+        for number, end in ((1, "in"), (2, "out"))
+    ),
+    Rule("norm_out.linear", "final_layer.adaLN_modulation.1", swapped=True),  # shift, scale there; scale, shift here
+)
+DOUBLE = {
     "ff.net.0.proj": "img_mlp.0",
     "ff.net.2": "img_mlp.2",
     "ff_context.net.0.proj": "txt_mlp.0",
@@ -29,7 +49,14 @@ SINGLE = {
     "proj_out": "linear2",
     "norm.linear": "modulation.lin",
 }
-ENDS = {"x_embedder": "img_in", "context_embedder": "txt_in", "proj_out": "final_layer.linear"}
+# XLabs' LoRAs number the picture's stream 1 and the text's 2. In a single block they leave the MLP's input alone.
+XLABS_DOUBLE = {
+    **{f"attn.to_{part}": "qkv_lora1" for part in "qkv"},
+    **{f"attn.add_{part}_proj": "qkv_lora2" for part in "qkv"},
+    "attn.to_out.0": "proj_lora1",
+    "attn.to_add_out": "proj_lora2",
+}
+XLABS_SINGLE = {**{f"attn.to_{part}": "qkv" for part in "qkv"}, "proj_out": "proj"}
 
 
 class Flux(Family):
@@ -40,16 +67,21 @@ class Flux(Family):
     encoders: ClassVar = {"t5": "text_encoder_2", "clip": "text_encoder"}
     block_lists = ("transformer_blocks", "single_transformer_blocks")
     reads_padding = True
+    takes_true_cfg = True
     original_names = (
-        *within_blocks("transformer_blocks", "double_blocks", DOUBLE),
-        *within_blocks("single_transformer_blocks", "single_blocks", SINGLE),
-        *ENDS.items(),
+        *within_blocks("transformer_blocks", "double_blocks", ATTENTION | DOUBLE),
+        *within_blocks("single_transformer_blocks", "single_blocks", SINGLE_NORMS | SINGLE),
+        *within_blocks("transformer_blocks", "double_blocks", XLABS_DOUBLE),
+        *within_blocks("single_transformer_blocks", "single_blocks", XLABS_SINGLE),
+        *ENDS,
     )
+    mark = r"img_mod\.lin\.|norm1_context"
+    bases = ("black-forest-labs/FLUX.1-dev", "black-forest-labs/FLUX.1-schnell")
 
     def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
         if fields["guidance_embeds"]:
             return {"t5_len": 512, "steps": 28, "guidance": 3.5, "guidance_rule": "embedded"}
-        return {"t5_len": 512, "steps": 4, "guidance": 0.0, "guidance_rule": "none"}
+        return {"t5_len": 256, "steps": 4, "guidance": 0.0, "guidance_rule": "none"}
 
     def sizes(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {

@@ -12,27 +12,21 @@ from torch import Tensor
 
 from ...errors import UserError
 from ..family import Family, grid_positions
-from ..lora import within_blocks
+from ..key_names import Rule, within_blocks
 from ..sequence_parallel import Share
 from ..spec import ModelSpec
 from ..text import Condition
 from ..tokens import ChatTokenizer, Tokenizer
+from .flux import ATTENTION, ENDS, SINGLE_NORMS
 
-TIME = "time_guidance_embed.timestep_embedder"
 TEXT_LAYERS = 3  # of the encoder, whose states lie side by side
 DOUBLE = {
-    **{f"attn.to_{part}": "img_attn.qkv" for part in "qkv"},
-    **{f"attn.add_{part}_proj": "txt_attn.qkv" for part in "qkv"},
-    "attn.to_out.0": "img_attn.proj",
-    "attn.to_add_out": "txt_attn.proj",
     "ff.linear_in": "img_mlp.0",
     "ff.linear_out": "img_mlp.2",
     "ff_context.linear_in": "txt_mlp.0",
     "ff_context.linear_out": "txt_mlp.2",
 }
 SINGLE = {"attn.to_qkv_mlp_proj": "linear1", "attn.to_out": "linear2"}
-ENDS = {"x_embedder": "img_in", "context_embedder": "txt_in", "proj_out": "final_layer.linear"}
-ENDS |= {f"{TIME}.linear_{n}": f"time_in.{end}_layer" for n, end in ((1, "in"), (2, "out"))}
 
 
 class Flux2Klein(Family):
@@ -45,11 +39,13 @@ class Flux2Klein(Family):
     reads_padding = True
     patch_side = 1
     original_names = (
-        *within_blocks("transformer_blocks", "double_blocks", DOUBLE),
-        *within_blocks("single_transformer_blocks", "single_blocks", SINGLE),
-        *ENDS.items(),
-        (r"(\w+_stream_modulation\w*)\.linear", r"\1.lin"),
+        *within_blocks("transformer_blocks", "double_blocks", ATTENTION | DOUBLE),
+        *within_blocks("single_transformer_blocks", "single_blocks", SINGLE_NORMS | SINGLE),
+        *ENDS,
+        Rule(r"(\w+_stream_modulation\w*)\.linear", r"\1.lin"),
     )
+    mark = "_stream_modulation"
+    bases = tuple(f"black-forest-labs/FLUX.2-klein-{kind}" for kind in ("4B", "base-4B", "9B", "base-9B"))
 
     def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
         if index.get("is_distilled"):

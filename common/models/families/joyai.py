@@ -120,6 +120,7 @@ class JoyAI(DiTFamily):
     name = "joyai"
     title = "JoyAI-Image"
     pipelines = tuple(PIPELINES)
+    lora_in_original_names = True
     max_edit_tokens = MAX_STATES
     max_reference_pixels = 1024 * 1024
 

@@ -29,9 +29,12 @@ class QwenImage(Family):
     block_lists = ("transformer_blocks",)
     unused_layers = r"txt_mlp|attn\.to_add_out"
     unsupported = ("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope")
+    mark = r"transformer_blocks\.\d+\.img_mod"
+    bases = ("Qwen/Qwen-Image",)
 
     def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
-        return {"t5_len": 512, "steps": 50, "guidance": 4.0, "guidance_rule": "patch-norm", "negative_prompt": " "}
+        guidance = {"guidance": 4.0, "guidance_rule": "patch-norm", "negative_prompt": " "}
+        return {"t5_len": 512, "steps": 50, "shape": [1, 1328, 1328], **guidance}
 
     def sizes(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {

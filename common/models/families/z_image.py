@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import UserError
 from ..family import Family, grid_positions
+from ..key_names import Rule
 from ..sequence_parallel import Share
 from ..spec import ModelSpec
 from ..text import Condition
@@ -54,9 +55,14 @@ class ZImage(Family):
     unsupported = ("siglip_feat_dim",)  # Z-Image-Omni
     # Each of q, k and v has its own rule, which fixes their order in the fused matrix.
     original_names = (
-        *((rf"(\w+\.\d+\.attention)\.to_{part}", r"\1.qkv") for part in "qkv"),
-        (r"(\w+\.\d+\.attention)\.to_out\.0", r"\1.out"),
+        *(Rule(rf"(\w+\.\d+\.attention)\.to_{part}", r"\1.qkv") for part in "qkv"),
+        Rule(r"(\w+\.\d+\.attention)\.to_out\.0", r"\1.out"),
+        Rule(r"(\w+\.\d+\.attention)\.norm_([qk])", r"\1.\2_norm"),
+        Rule(rf"all_(x_embedder|final_layer)\.{PATCH}(.*)", r"\1\2"),
     )
+    unread_keys = r"norm_final\.weight$"  # ComfyUI saves this layer of Lumina, and does not run it
+    mark = r"(noise|context)_refiner\.\d+\.attention\."
+    bases = ("Tongyi-MAI/Z-Image-Turbo", "Tongyi-MAI/Z-Image")
 
     def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
         is_turbo = scheduler.get("shift") == TURBO_SHIFT
