@@ -1,4 +1,4 @@
-"""What the sampler's start spends on a LoRA and on the weights' digest, for one FLUX.1 block of each kind in bf16.
+"""What a start spends on a LoRA, on the weights' digest and on quantised files, for FLUX.1 blocks at full size.
 
     python -m benchmarks.model_start
 
@@ -14,14 +14,17 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import gguf
 import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.timing import race, show
 from common.models.families.flux import FLUX
+from common.models.tensor_files import open_tensors
 from common.models.weights import Weights
 from common.runtime.hashes import CLOCK_TICK
 from testbed.models import default_dtype
+from testbed.single_files import save_gguf, save_scaled_fp8
 
 RANK = 16
 FLUX_PARAMETERS = 11.9e9
@@ -69,8 +72,30 @@ def measure(folder: Path) -> dict[str, Any]:
     return merging | {"merge over floor": seconds["merge"] / seconds["floor"]} | digests
 
 
+def measure_formats(folder: Path) -> dict[str, float]:
+    """Reads a single block's fused matrix into bf16. The baseline for GGUF is its package's own call."""
+    state, target = {"a.weight": torch.randn(21504, 3072)}, torch.empty(21504, 3072, dtype=torch.bfloat16)
+    save_file({"a.weight": state["a.weight"].bfloat16()}, folder / "bf16.safetensors")
+    save_scaled_fp8(state, folder / "scaled-fp8.safetensors", "marker")
+    for kind in ("Q8_0", "Q4_0"):
+        save_gguf(state, folder / f"{kind}.gguf", kind)
+
+    def ours(path: Path) -> None:
+        target.copy_(open_tensors(path).read("a.weight"))
+
+    def package(path: Path) -> None:
+        (tensor,) = gguf.GGUFReader(path).tensors
+        target.copy_(torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type)))
+
+    ways = {f"read {path.stem}": functools.partial(ours, path) for path in sorted(folder.iterdir())}
+    ways |= {f"gguf's {path.stem}": functools.partial(package, path) for path in sorted(folder.glob("*.gguf"))}
+    return {name: value * FLUX_PARAMETERS / target.numel() for name, value in race(ways, 3, time.process_time).items()}
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         show(measure(Path(scratch)))
+    with tempfile.TemporaryDirectory() as scratch:
+        show(measure_formats(Path(scratch)))

@@ -19,6 +19,7 @@ OTHER_PROGRAMS = {
     "--master-port",
     "--kill-on-bad-exit",
     "--signals-to-handle",
+    *("--w", "--h", "--d", "--s", "--l", "--n", "--f", "--g", "--cfg", "--negative", "--distilled"),  # in prompts files
 }
 
 
