@@ -125,7 +125,7 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, ModelSpec | None]:
         return flags.replace(**derived), None
     # Prep runs neither the transformer nor a text encoder, but an all-in-one checkpoint also brings its VAE.
     model = open_model(flags.model, **flags.pick("transformer text_encoder"))
-    model.check_transformer()
+    model.check_files()
     spec = model.recorded
     if begun.get("t5_len") == former_defaults(spec.text_family).get("t5_len", 0):
         spec = spec.replace(t5_len=begun["t5_len"])

@@ -56,7 +56,7 @@ def server(tmp_path_factory):
             server.requests.append(path)
             if server.silent:
                 return self.rfile.read()  # until the client gives up
-            if server.busy:
+            if server.busy and path.startswith("/api/"):
                 server.busy -= 1
                 status, body, headers["Retry-After"] = 429, b"{}", "0"
             elif server.gated and ("/resolve/" in path or path.endswith("/auth-check")):
@@ -100,7 +100,9 @@ def server(tmp_path_factory):
     server.home = tmp_path_factory.mktemp("hub") / "home"
     threading.Thread(target=server.serve_forever, daemon=True).start()
     client = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
-    with forked_commands(os.environ | client | {"HF_HOME": str(server.home)}) as server.run:
+    with forked_commands(
+        os.environ | client | {"HF_HOME": str(server.home), "XDG_CACHE_HOME": str(server.home)}
+    ) as server.run:
         yield server
     server.shutdown()
 
@@ -313,6 +315,11 @@ def test_no_weights_are_fetched_that_a_file_replaces(hub, families, tmp_path):
     run(hub, "train_dit.py", *f"--init {flags} --dry-run".split())
     assert not weights_fetched(hub)
     run(hub, "prep_latents.py", *f"--model {flags} --src {src} --size 32 --out {tmp_path}/data".split())
+    for mistake in ("--lora owner/name/typo.safetensors", "--vae a/typo.safetensors"):
+        assert "typo" in run(
+            hub, "sample_dit.py", *f"--model owner/name {mistake} {DRAW} --out {tmp_path}".split(), status=1
+        )
+    assert not weights_fetched(hub)
     run(
         hub,
         "train_dit.py",
@@ -347,6 +354,19 @@ def test_ranks_ask_once_and_a_busy_or_silent_hub_leaves_the_cache(hub, families,
         assert np.abs(pngs(tmp_path / str(requests)) - pngs(tmp_path / "first")).max() <= 1
 
 
+def test_a_hub_that_serves_only_lists_or_only_files_does_not_stop_a_job(hub, families, tmp_path):
+    (tmp_path / "quick.py").write_text(
+        "import sample_dit; from common.models import hub; hub.PAUSES = (); sample_dit.main()"
+    )
+    hub.files, job = served(families("flux")), f"--model owner/name {DRAW} --out {tmp_path}"
+    run(hub, "train_dit.py", "--init", "owner/name", "--dry-run")
+    hub.busy = 99
+    run(hub, tmp_path / "quick.py", *f"{job}/busy".split())
+    hub.busy, hub.commit, hub.gated = 0, "b" * 40, "auto"
+    run(hub, "sample_dit.py", *f"{job}/gated".split())
+    assert np.array_equal(pngs(tmp_path / "busy"), pngs(tmp_path / "gated"))
+
+
 def test_resumed_work_keeps_its_commit(hub, families, tmp_path):
     hub.files, src = served(families("flux")), write_pictures(tmp_path / "src", [(32, 32)])
     jobs = [
@@ -371,13 +391,15 @@ def test_what_fetch_models_has_fetched_runs_offline(hub, families, sdxl, tmp_pat
     job = f"sample_dit --model owner/flux --lora owner/style {DRAW} --out {tmp_path}/a".split()
     hub.files = served(families("flux"))
     run(hub, "train_dit.py", "--init", "owner/flux", "--dry-run")
-    said = run(hub, tmp_path / "offline.py", *job, status=1)
+    said = run(hub, tmp_path / "offline.py", *job[:3], *job[5:], status=1)
     assert "lacks transformer" in said and "fetch_models.py" in said
     hub.files["style.safetensors"] = LORA
     run(hub, "fetch_models.py", "--model", "owner/flux", "--lora", "owner/style")
     hub.files, hub.downloads = served(sdxl) | {"sd_xl.safetensors": b"", "unet/diffusion_pytorch_model.bin": b""}, []
     run(hub, "fetch_models.py", "--model", "owner/sdxl")
     assert len(weights_fetched(hub)) == 4
+    hub.commit, hub.files = "b" * 40, served(families("flux"))  # a later commit's configs must not hide the weights
+    run(hub, "train_dit.py", "--init", "owner/flux", "--dry-run")
     hub.requests = []
     run(hub, tmp_path / "offline.py", *job)
     run(hub, tmp_path / "offline.py", *f"sample_sdxl --model owner/sdxl {DRAW} --out {tmp_path}/b".split())

@@ -152,7 +152,9 @@ def add_tensors(
             unknown.append(key)
             continue
         layer = key[: match.start()]
-        update = adapter.updates[component + layer.replace(PEFT_PREFIX, "").replace(".processor.", ".")]
+        update = adapter.updates[
+            component + layer.replace(PEFT_PREFIX, "").replace("_orig_mod.", "").replace(".processor.", ".")
+        ]
         if update.parts.setdefault(part or match[1], tensor) is not tensor:
             unknown.append(key)  # a second adapter in the same file
         for prefix, config in configs.items():

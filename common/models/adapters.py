@@ -145,7 +145,9 @@ def _check_fits(update: Update, layer: Any) -> None:
     bias = _bias_change(update)
     if bias is not None and getattr(layer.bias, "shape", None) != bias.shape:
         raise _OtherShape("it changes a bias that the layer doesn't have")
-    if not all(part.float().isfinite().all() for part in update.parts.values()):
+    # A LoKr of two whole factors does not use its alpha, which ai-toolkit sets beyond what fp16 holds.
+    unused = {"alpha"} if update.parts.keys() >= {"lokr_w1", "lokr_w2"} else set()
+    if not all(part.float().isfinite().all() for name, part in update.parts.items() if name not in unused):
         raise ValueError("it holds NaN or infinity")
 
 

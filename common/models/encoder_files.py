@@ -10,7 +10,8 @@ import torch
 from ..errors import UserError, loading
 from . import hub
 from .key_names import VAE_PREFIXES, Renamed, Rule, rules, shapes_of, within_blocks
-from .tensor_files import TensorFile, open_tensors
+from .stored import peek
+from .tensor_files import open_tensors
 
 # Keys that tell the parts of a checkpoint, by the spec's field for each. "t5" is any text encoder but CLIP.
 MARKS = {
@@ -69,17 +70,16 @@ QWEN_IN_GGUF = (
 )
 
 
-def _open(name: str, what: str) -> TensorFile:
-    with loading(what, name, "--text-encoder" if what == "text encoder" else None):
-        if not hub.is_weights_file(name):
-            cure = "give a .safetensors or .gguf file, or give a folder or a repository as --t5 or --clip"
-            raise UserError(f"'{name}' is no single file: {cure}")
-        return open_tensors(Path(hub.locate(name)))
-
-
-def parts_in(name: str) -> list[str]:
-    """Returns which of "t5", "clip" and, within an all-in-one checkpoint, "vae" a file holds."""
-    keys = _open(name, "file").shapes
+def parts_in(name: str, usual: str | None = None) -> list[str]:
+    """Returns which of "t5", "clip" and "vae" a file holds, without fetching it. `usual` is taken if that hides it."""
+    if not hub.is_weights_file(name):
+        cure = "give a .safetensors or .gguf file, or give a folder or a repository as --t5 or --clip"
+        raise UserError(f"'{name}' is no single file: {cure}")
+    hub.check_exists(name)
+    with loading("file", name):
+        keys = peek(name)
+    if not keys:
+        return [usual] if usual else []
     return [part for part, mark in MARKS.items() if any(re.search(mark, key) for key in keys)]
 
 
@@ -93,10 +93,14 @@ def load(build: Callable[..., Any], config: Any, name: str, dtype: torch.dtype) 
     """Returns `build(config, dtype=dtype)` with the weights of a file, which are read one at a time."""
     from accelerate import init_empty_weights
 
+    with loading("text encoder", name, "--text-encoder"):
+        file = open_tensors(Path(hub.locate(name)))
+    if not any(re.search(r"(^|\.)(lm_head|output)\.weight$", key) for key in file.shapes):
+        config.tie_word_embeddings = True  # ComfyUI leaves out the head, which an export must have and nothing runs
     with init_empty_weights(include_buffers=False):
         model = build(config, dtype=dtype)
     model.tie_weights()
-    tensors = Renamed([_open(name, "text encoder")], shapes_of(model), _names(config.model_type), UNREAD)
+    tensors = Renamed([file], shapes_of(model), _names(config.model_type), UNREAD)
     tensors.check(name, f"model's {type(model).__name__}")
     for key, parameter in model.named_parameters():
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(tensors.read(key).to(dtype), requires_grad=False))

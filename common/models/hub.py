@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeVar
 
 from ..console import warn_from_any_rank
 from ..errors import UserError, one_line
-from ..files import atomic, read_json
-from ..runtime import ranks
+from ..files import atomic, read_json, write_json
+from ..runtime import devices, ranks
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ SHARD = r"(-\d+-of-\d+)?"
 # A folder's weights are the files that match the first of these that any matches.
 FP16_WEIGHTS = rf"{STEM}{SHARD}\.fp16{SHARD}\.safetensors"
 WEIGHTS = (rf"{STEM}{SHARD}\.safetensors", FP16_WEIGHTS, rf"{STEM}{SHARD}\.bin", r"[^.].*\.safetensors", r".+\.pth?")
-TIME_LIMIT = 10  # seconds for the hub's answer
+TIME_LIMIT = 10  # seconds for the hub's answer, if the cache can do without it
 PAUSES = (1, 2, 4)  # seconds between requests to a busy hub, after which the cache is used
 PAUSES_WITHOUT_CACHE = (*PAUSES, 8, 16, 32, 64, 64, 64, 64)  # the hub's quota starts anew every five minutes
 FETCH_AHEAD = "run fetch_models.py where the hub can be reached"
@@ -52,6 +52,15 @@ def split(name: str) -> tuple[str, str] | None:
 def is_gone(name: str) -> bool:
     """Returns whether `name` is a recorded path, which is absolute, with nothing there."""
     return Path(name).is_absolute() and not Path(name).exists()
+
+
+def check_exists(file: str) -> None:
+    """Refuses a file that is neither on the disk nor in its repository."""
+    if remote := split(file):
+        if remote[1] not in repository(remote[0]).files:
+            raise repository(remote[0]).lacks(remote[1])
+    elif not Path(file).exists():
+        raise UserError(f"'{file}' does not exist: check the path, or write a file on the hub as OWNER/NAME/FILE")
 
 
 def _cache(name: str) -> Path:
@@ -95,13 +104,18 @@ class Repository(NamedTuple):
         missing = [file for file in files if file in self.files and not (self.root / file).exists()]
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self._download, missing))
+        # The libraries look here for the commit when they are offline, so it must not leave weights for mere configs.
+        latest = _cache(self.name) / "refs/main"
+        if missing and (not latest.exists() or (any(map(is_weights_file, missing)) and self.name not in _pinned)):
+            with contextlib.suppress(OSError), atomic(latest) as draft:
+                draft.write_text(self.commit)
         return self.root
 
     def _download(self, file: str) -> None:
         from huggingface_hub import hf_hub_download
 
         with self._reporting(file):
-            hf_hub_download(self.name, file, revision=self.commit)
+            _patiently(lambda: hf_hub_download(self.name, file, revision=self.commit), PAUSES_WITHOUT_CACHE)
 
     def keys_in(self, file: str) -> list[str]:
         """Returns the keys of a safetensors file on the hub, from its header alone."""
@@ -141,30 +155,53 @@ def commits() -> dict[str, str] | None:
 
 
 def _from_cache(name: str, commit: str | None) -> Repository | None:
+    """Returns the snapshot of `commit` or of the last download, unless another has all its weights and more.
+
+    A dry run or prep leaves a snapshot that has only some files.
+    """
+    snapshots = {}
+    for root in sorted(_cache(name).glob("snapshots/*"), key=lambda root: -root.stat().st_mtime):
+        if files := sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()):
+            snapshots[root.name] = files
     with contextlib.suppress(OSError):
         commit = commit or (_cache(name) / "refs/main").read_text().strip()
-        root = Repository(name, commit, []).root
-        if files := sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()):
-            return Repository(name, commit, files)
-    return None
+    weights = {each: set(filter(is_weights_file, files)) for each, files in snapshots.items()}
+    enough = [each for each in snapshots if weights[each] >= weights.get(str(commit), set())]
+    best = max(enough, key=lambda each: (len(weights[each]), each == commit), default=None)
+    return Repository(name, best, snapshots[best]) if best else None
 
 
-def _from_hub(name: str, commit: str | None, pauses: Iterable[float]) -> Repository:
-    from huggingface_hub import model_info
-    from huggingface_hub.errors import HfHubHTTPError
+def _is_busy(error: BaseException | None) -> bool:
+    return getattr(getattr(error, "response", None), "status_code", None) in (429, 500, 502, 503, 504)
 
-    def ask() -> Repository:
-        info = model_info(name, revision=commit, timeout=TIME_LIMIT, expand=["sha", "siblings"])
-        return Repository(name, str(info.sha), sorted(file.rfilename for file in info.siblings or ()))
 
+def _patiently(request: Callable[[], T], pauses: Iterable[float]) -> T:
     for pause in pauses:
         try:
-            return ask()
-        except HfHubHTTPError as error:
-            if error.response.status_code not in (429, 500, 502, 503, 504):
+            return request()
+        except Exception as error:
+            if not (_is_busy(error) or _is_busy(error.__cause__)):
                 raise
         time.sleep(pause)
-    return ask()
+    return request()
+
+
+def _saved_list(name: str, commit: str) -> Path:
+    return devices.cache_folder() / "hub" / name / f"{commit}.json"
+
+
+def _from_hub(name: str, commit: str | None, cached: Repository | None) -> Repository:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, model_info
+
+    seconds, pauses = (TIME_LIMIT, PAUSES) if cached else (6 * TIME_LIMIT, PAUSES_WITHOUT_CACHE)
+    info = _patiently(lambda: model_info(name, revision=commit, timeout=seconds, expand=["sha", "siblings"]), pauses)
+    found = Repository(name, str(info.sha), sorted(file.rfilename for file in info.siblings or ()))
+    if cached and not found.root.exists():  # the cache is left for a new commit only if its files can be had
+        for file in [file for file in found.files if file.endswith((".json", *WEIGHT_SUFFIXES))][:1]:
+            get_hf_file_metadata(hf_hub_url(name, file, revision=found.commit), timeout=TIME_LIMIT)
+    with contextlib.suppress(OSError):
+        write_json(_saved_list(name, found.commit), {"files": found.files})
+    return found
 
 
 def _resolve(name: str, commit: str | None) -> Repository:
@@ -172,26 +209,24 @@ def _resolve(name: str, commit: str | None) -> Repository:
 
     cached = _from_cache(name, commit)
     try:
-        found = _from_hub(name, commit, PAUSES if cached else PAUSES_WITHOUT_CACHE)
+        return _from_hub(name, commit, cached)
     except Exception as error:
-        is_offline = isinstance(error, OfflineModeIsEnabled)
-        absence = "HF_HUB_OFFLINE is set" if is_offline else f"the hub gave no list of it [{one_line(error, 120)}]"
-        if cached:
-            if not is_offline:
-                warn_from_any_rank(f"'{name}' is taken from the cache, since {absence}")
-            return cached._replace(absence=absence)
-        if commit and (isinstance(error, RevisionNotFoundError) or _from_cache(name, None)):
-            warn_from_any_rank(f"the recorded commit {commit:.12} of '{name}' can't be had, so its latest is taken")
+        if commit and isinstance(error, RevisionNotFoundError) and not (cached and cached.commit == commit):
+            warn_from_any_rank(f"the recorded commit {commit:.12} of '{name}' has gone, so its latest is taken")
             return _resolve(name, None)
+        is_offline = isinstance(error, OfflineModeIsEnabled)
+        absence = "HF_HUB_OFFLINE is set" if is_offline else f"the hub does not serve it [{one_line(error, 120)}]"
+        if cached and (not is_offline or commit not in (None, cached.commit)):
+            warn_from_any_rank(f"'{name}' is taken from the cache, at commit {cached.commit:.12}, since {absence}")
+        if cached and _is_busy(error) and _saved_list(name, cached.commit).exists():  # files have a quota of their own
+            return cached._replace(files=read_json(_saved_list(name, cached.commit))["files"])
+        if cached:
+            return cached._replace(absence=absence)
         if isinstance(error, RepositoryNotFoundError):
             cure = "check the name, and run `hf auth login` if it is private"
             raise UserError(f"'{name}' is neither a local path nor a repository on the hub: {cure}") from error
         cure = f"check the name and the network, or {FETCH_AHEAD}"
         raise UserError(f"'{name}' is neither a local path nor in the cache, and {absence}: {cure}") from error
-    if not commit:  # this is where the libraries, too, look for the commit when they are offline
-        with contextlib.suppress(OSError), atomic(_cache(name) / "refs/main") as draft:
-            draft.write_text(found.commit)
-    return found
 
 
 def repository(name: str) -> Repository:

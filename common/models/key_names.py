@@ -128,7 +128,8 @@ class Renamed:
                 for kind, parameter in kinds.items():
                     keys = (prefix + layer.name + ending for ending in _endings(kind))
                     if key := next(filter(self._files.__contains__, keys), None):
-                        self._places.setdefault(parameter, (key, layer, getattr(layer, kind).shape))
+                        shape = torch.Size(shapes[parameter]) if layer.is_own else getattr(layer, kind).shape
+                        self._places.setdefault(parameter, (key, layer, shape))
         wanted = {key: tuple(shape) for key, _, shape in self._places.values()}
         found = {key: file.shapes[key] for key, file in self._files.items() if key.startswith(prefix)}
         spare = [key for key in found if key not in wanted and not key.removeprefix(prefix).startswith(OTHER_PARTS)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import re
 from collections.abc import Callable, Container, Sequence
@@ -14,12 +15,14 @@ from torch import nn
 
 from ..cli import model_name
 from ..console import warn
-from ..errors import UserError, loading
+from ..errors import UserError, differences, loading
 from ..files import check_version
 from ..runtime import fsdp, ranks
 from ..runtime.devices import pick_dtype
 from ..runtime.hashes import hash_tensors
 from . import encoder_files, hub
+from .adapter_files import find_files, split_scale
+from .checkpoint_files import is_checkpoint
 from .dit import DiT, DiTConfig
 from .families import describe_pipeline, family_of_weights, refuse_published_file, spec_of_bare_weights, text_family
 from .families.dit import DIT
@@ -62,10 +65,23 @@ def _refuse_other_weights(name: str | Path, flag: str) -> None:
     if keys is None or (any(re.search(DIT.mark, key) for key in keys) and not are_lora_keys(keys)):
         return
     refuse_published_file(name, keys, flag)
+    if any(re.match(r"decoder\.conv", key) or re.search(encoder_files.MARKS["t5"], key) for key in keys):
+        raise UserError(f"'{name}' is no pipeline, but a VAE or a text encoder: give it as --vae or --text-encoder")
     if remote := hub.split(str(name)):
         file = name if hub.is_weights_file(str(name)) else f"{remote[0]}/FILE"
         cure = f"if it holds a transformer, give {flag} its base model and --transformer {file}"
         raise UserError(f"'{name}' is no pipeline: {cure}{hub.repository(remote[0]).suggestion()}")
+
+
+def _check_own_config(transformer: str | Path, family: Family, base: dict[str, Any]) -> None:
+    """Refuses weights that come with diffusers' config or pipeline, if that says that they are another model's."""
+    folder, record = fetch_description(transformer)
+    if folder.name == "transformer":
+        describe_pipeline(folder.parent, str(transformer))  # this refuses the relatives that can't be run
+    if record.get("_class_name") == family.transformer:
+        ours, theirs = (json.loads(json.dumps(family.config_of(each).fields)) for each in (base, record))
+        if changed := differences(ours, theirs):
+            raise UserError(f"the config beside '{transformer}' is not the model's ({changed}): give its own model")
 
 
 def single_files(
@@ -74,7 +90,7 @@ def single_files(
     """Returns the spec's fields that some files set. An all-in-one checkpoint brings the parts not `given`."""
     found: dict[str, str] = {}
     for name in map(str, [text_encoder] if isinstance(text_encoder, str | Path) else text_encoder):
-        fields = [f"{field}_file" for field in encoder_files.parts_in(name) if field != "vae"]
+        fields = [f"{field}_file" for field in encoder_files.parts_in(name, "t5") if field != "vae"]
         if not fields:
             raise UserError(f"--text-encoder {name} holds no text encoder: check which file is which")
         for field in fields:
@@ -156,9 +172,12 @@ class Model:
         if self.recorded.vae and not self.recorded.same_latents(self.spec):
             raise UserError(f"'{self.spec.vae}' is not the VAE that the model was trained with: {cure}")
 
-    def check_transformer(self) -> None:
-        """Refuses at once, from its header, a single file that does not fit."""
-        if self.transformer:
+    def check_files(self) -> None:
+        """Refuses a LoRA's wrong name, or a single file that does not fit, before the model's weights are fetched."""
+        for path, _ in map(split_scale, map(str, self.lora)):
+            if not is_checkpoint(Path(path)):
+                find_files(path, ["transformer"])
+        if self.transformer and not hub.split(self.transformer):
             with torch.device("meta"):
                 model = self.family.build(self.config)
             self.weights.check_fits(model)
@@ -209,7 +228,14 @@ def open_model(
         _refuse_other_weights(name, flag)
     family = family_of_weights(record, recorded, name)
     given = {field: value for field, value in overrides.items() if value is not None}
+    for field in ("t5", "clip"):
+        if hub.is_weights_file(str(given.get(field))):
+            raise UserError(f"--{field} {given[field]} is a single file: give it as --text-encoder")
+    if hub.is_weights_file(str(given.get("vae"))):
+        hub.check_exists(str(given["vae"]))
     files = single_files(transformer, text_encoder, given)
+    if transformer and not family.is_dit:
+        _check_own_config(transformer, family, record)
     if "clip_file" in files and not given.get("clip", recorded.clip) and files["clip_file"] != str(transformer):
         raise UserError(f"--text-encoder {files['clip_file']} is a CLIP, and this model has none: leave it out")
     spec = recorded.with_flags(**files | given)

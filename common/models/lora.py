@@ -24,11 +24,14 @@ from .tensor_files import ALL
 LORA_FILE = "lora.safetensors"
 LOCAL_RECORD = "lora.paths.json"  # beside the LoRA: its record, with the paths of this machine
 RECORD_KEY = "diffusion_stages"  # in the file's header: what config.json is to a model
-PREFIXES = ("transformer.", "", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
+PREFIXES: tuple[str, ...] = ("transformer.", "", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
+PREFIXES += ("lora_unet__", "unet.", "model.diffusion_model.", "pipe.dit.")
 # The prefixes of the text encoders' layers: kohya's and OneTrainer's, diffusers', ComfyUI's and ai-toolkit's.
 TEXT_PREFIX = r"lora_te\d?_|(text_encoder(_\d)?|text_encoders\.\w+\.transformer|lora_te)\."
 CLIP_LAYER = r"text_model[._]|encoder[._]layers[._]"
 CONTROL_INPUTS = ("x_embedder", "patch_embedding")  # a Control LoRA doubles the width of one of these
+# Layers that only a relative of the model has.
+RELATIVES = {r"[._][kv]_img$|img_emb": "Wan's image to video", r"guidance_(in|embedder)": "FLUX.1 dev, and not schnell"}
 
 Scaled = Sequence[tuple[Adapter, float]]
 Read = Callable[[str, slice], Tensor]
@@ -40,13 +43,18 @@ def _by_model(adapter: Adapter) -> dict[str, Adapter]:
     for name, update in adapter.updates.items():
         prefix = re.match(TEXT_PREFIX, name)
         layer = name[prefix.end() :] if prefix else name
+        if prefix and layer == "text_projection":  # no model here runs that layer of CLIP
+            continue
         parts["transformer" if not prefix else "clip" if re.match(CLIP_LAYER, layer) else "t5"].updates[layer] = update
     return parts
 
 
-def _refuse_control(adapter: Adapter, layers: Mapping[str, Layer]) -> None:
+def _refuse_other_kinds(adapter: Adapter, layers: Mapping[str, Layer]) -> None:
     for name, update in adapter.updates.items():
         layer, down = layers.get(name.replace(".", "_")), update.parts.get("down")
+        for pattern, relative in RELATIVES.items():
+            if layer is None and re.search(pattern, name):
+                raise UserError(f"the LoRA '{adapter.name}' was made for {relative}: this model has no {name}")
         if layer is None or down is None or layer.parts.keys().isdisjoint(CONTROL_INPUTS):
             continue
         if down.shape[1:2] == (2 * layer.weight.shape[1],):
@@ -68,12 +76,16 @@ class Merger:
         spelled = reversed(layers_of(shapes, names)) if scaled else ()  # the model's own names come last, and win
         layers: Any = {(prefix + layer.name).replace(".", "_"): layer for layer in spelled for prefix in PREFIXES}
         for adapter, scale in scaled:
+            if adapter.embeddings:
+                why = f"brings an embedding for '{next(iter(adapter.embeddings))}', which only SDXL's sampler can apply"
+                raise UserError(f"the LoRA '{adapter.name}' {why}: save it without its embeddings")
             parts = _by_model(adapter)
             for field in parts.keys() - {"transformer"}:
                 self._for_text[field].append((parts[field], scale))
-            _refuse_control(parts["transformer"], layers)
-            bound = bind(parts["transformer"], layers)
-            # Some files hold a layer's update under both its own name and the original's. As in diffusers, one counts.
+            _refuse_other_kinds(parts["transformer"], layers)
+            # Some files hold an update under two prefixes or both names. As in other loaders, one counts.
+            found = bind(parts["transformer"], layers)
+            bound = {(layer, changes_kind(update, "weight")): (layer, update) for layer, update in found}.values()
             named = {layer.name for layer, _ in bound if layer.is_own}
             for layer, update in bound:
                 for part in layer.parts if layer.is_own else set(layer.parts) - named:

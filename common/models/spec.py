@@ -143,7 +143,7 @@ class ModelSpec:
 
     def is_spared_by(self, other: "ModelSpec") -> bool:
         """Returns whether `other` has a file for this VAE, whose own weights are not here and need not be fetched."""
-        stands_in = hub.is_weights_file(str(other.vae)) and other.vae_config == self.vae
+        stands_in = hub.is_weights_file(str(other.vae)) and self.vae in (other.vae_config, f"{other.vae_config}/vae")
         return stands_in and not self.vae_digest and not hub.has_weights_here(str(self.vae))
 
     def same_latents(self, other: "ModelSpec") -> bool:

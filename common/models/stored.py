@@ -80,7 +80,7 @@ def model_files(folder: Path) -> list[Path]:
     if index := next(folder.glob(f"*{INDEX}"), None):
         return _indexed(index)
     files = sorted(file for file in folder.glob("[!.]*.safetensors") if not holds_lora(file))
-    return files or sorted([*folder.glob("[!.]*.pt"), *folder.glob("[!.]*.pth")])
+    return files or sorted(file for suffix in ("pt", "pth", "gguf") for file in folder.glob(f"[!.]*.{suffix}"))
 
 
 def _indexed(index: Path) -> list[Path]:
@@ -148,5 +148,7 @@ def fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:
         record = own_record(path) or read_config_file(folder / "config.json")
     if str(record.get("base")).startswith(ELIDED):
         cure = "give that model as --model, and this as --lora"
+        if hub.is_weights_file(record["base"]):
+            cure = "give that file as --transformer, its base model as --model, and this as --lora"
         raise UserError(f"'{name}' is a LoRA of '{record['base']}', and does not say where that is: {cure}")
     return folder, record

@@ -16,7 +16,7 @@ from torch.utils._pytree import register_pytree_node
 from ..errors import UserError, loading
 from ..runtime.devices import moved
 from ..runtime.hashes import hash_tensors
-from . import encoder_files
+from . import encoder_files, hub
 from .spec import ModelSpec
 from .tokens import Tokenizer, companion_folder, encoder_folder
 
@@ -81,6 +81,8 @@ def load_clip(spec: ModelSpec, dtype: torch.dtype) -> Any:
 def text_config(name: str) -> Any:
     from transformers import AutoConfig
 
+    if hub.is_weights_file(name):
+        raise UserError(f"'{name}' is a single file, which has no config: give it as --text-encoder")
     with loading("text encoder", name, "--t5"):
         return AutoConfig.from_pretrained(encoder_folder(name, weights=False))
 

@@ -19,7 +19,7 @@ from . import hub
 from .adapter_files import Adapter, read_adapter, split_scale
 from .checkpoint_files import CheckpointTensors, checkpoint_record, is_checkpoint
 from .key_names import OTHER_PARTS, Renamed, Rule, Shapes, rules, shapes_of
-from .lora import LORA_FILE, Merger, lora_keys, lora_record
+from .lora import LORA_FILE, Merger, are_lora_keys, lora_keys, lora_record
 from .stored import check_config, fetch_weights, model_files, own_record, read_config_file, trained_lora, weights_folder
 from .tensor_files import TensorFile, open_tensors
 
@@ -83,9 +83,9 @@ class Weights:
         self._rename = rename or (lambda files: Renamed(files, _dit_shapes(files), DIT_NAMES))
         self._loras: list[_Lora] = []
         self._source = transformer or name
+        given = [_read_lora(*split_scale(str(each))) for each in lora]  # before the far larger weights are fetched
         with loading("transformer" if transformer else "DiT", transformer or name):
             self.record = self._open_replaced(Path(name), transformer) if transformer else self._open(name)
-        given = [_read_lora(*split_scale(str(each))) for each in lora]
         # A LoRA of the model's own run takes the place of the model's, on which it would otherwise be stacked.
         if self._loras and any(map(self._loras[0].is_of_run, given)):
             log(f"a --lora is of the same run as '{name}', so it takes the place of that run's LoRA")
@@ -104,6 +104,8 @@ class Weights:
         if record is None:
             self.files = list(map(open_tensors, self._find_files(path) if path.is_dir() else [path]))
             self._tensors: Renamed | CheckpointTensors = self._rename(self.files)
+            if is_base and are_lora_keys(self.files[0].shapes):
+                raise UserError(f"'{name}' is a LoRA, and no transformer: give it as --lora")
             self._tensors.check(name, "model")
             check_config(config := self.files[0].path.with_name("config.json"), self.files[0].path)
             return read_config_file(config)
@@ -111,6 +113,8 @@ class Weights:
             self._tensors = CheckpointTensors(path)
             return record
         base, cure = record["base"], "give the model as --model, and this as --lora"
+        if hub.is_weights_file(base):
+            cure = "give that file's place as --transformer"
         if is_base:
             raise UserError(f"'{self.name}' needs a whole model, and '{name}' is a LoRA itself: {cure}")
         if hub.is_gone(base) or base.startswith(ELIDED):

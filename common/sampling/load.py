@@ -92,8 +92,8 @@ def load_pipeline(
     team = form_teams(ranks_per_picture)
     loras = [lora] if isinstance(lora, str | Path) else lora
     model = name if isinstance(name, Model) else open_model(name, config, loras, transformer, text_encoder, **overrides)
-    merger, pooled = model.weights.merger, bool(model.config.pooled_dim)
-    merger.check_clip(pooled)
+    model.check_files()
+    pooled = bool(model.config.pooled_dim)
     if model.spec.clip != model.recorded.clip and not pooled:
         warn("--clip is not applied: this model takes no pooled CLIP features")
     if model.spec.editing and not model.recorded.editing:
@@ -104,6 +104,8 @@ def load_pipeline(
     encoder = load_text_encoder(model.spec, pooled, device, text_dtype, cpu_offload)
     if not other_encoders:
         model.check_encoders(encoder)
+    merger = model.weights.merger
+    merger.check_clip(pooled)
     merger.merge_into_encoder("t5", encoder.model)
     if encoder.clip:
         merger.merge_into_encoder("clip", encoder.clip)

@@ -31,9 +31,11 @@ MAX_PICTURES = 10_000_000
 SPELLINGS = {"negative": "negative_prompt", "num_frames": "frames", "mask_image": "mask"}
 SPELLINGS |= {"num_inference_steps": "steps"} | dict.fromkeys(("guidance_scale", "cfg_scale", "cfg"), "guidance")
 # Other tools' two scales, which `_with_scales` turns into this model's flags.
-CFG, EMBEDDED = "--l", "--g"
+CFG, EITHER, EMBEDDED = "--cfg_scale", "--l", "--g"
 KOHYA_OPTIONS = {"w": "width", "h": "height", "d": "seed", "s": "steps", "n": "negative_prompt", "f": "frames"}
-KOHYA_OPTIONS |= {"l": CFG, "g": EMBEDDED}
+KOHYA_OPTIONS |= {"l": EITHER, "g": EMBEDDED}
+KOHYA_UNAPPLIED = ("ss", "cn", "fs", "i", "ci", "ei", "mk")
+MIDJOURNEY_OPTIONS = ("ar", "v", "niji", "stylize", "chaos", "sref")  # its --s is no count of steps
 A1111_OPTIONS = {"cfg_scale": CFG, "distilled_cfg_scale": EMBEDDED}
 SEVERAL = ("image", "control_image")  # columns that hold any number of files
 
@@ -42,17 +44,16 @@ def _kohya_cells(line: str) -> Cells | None:
     """Reads a line such as `a fox --w 768 --n blurry`. One without any of kohya's options is all prompt."""
     prompt, *options = re.split(r"\s--(?=[A-Za-z]+(?:\s|$))", line)
     pairs = [[*option.split(None, 1), ""][:2] for option in options]
-    if not any(name.lower() in KOHYA_OPTIONS for name, _ in pairs):
+    names = {name.lower() for name, _ in pairs}
+    if names.isdisjoint({*KOHYA_OPTIONS, *KOHYA_UNAPPLIED}) or not names.isdisjoint(MIDJOURNEY_OPTIONS):
         return None
-    return [
-        ("prompt", prompt),
-        *((KOHYA_OPTIONS.get(name.lower(), f"--{name}"), value.strip()) for name, value in pairs),
-    ]
+    cells = [(KOHYA_OPTIONS.get(name.lower(), f"--{name}"), value.strip(" ,")) for name, value in pairs]
+    return [("prompt", prompt), *cells]
 
 
 def _a1111_cells(line: str, where: str) -> Cells | None:
     """Reads a line such as `--prompt "a fox" --steps 20`, in which a text need not be quoted."""
-    if not re.match(r"\s*--\w", line) or not re.search(r"(^|\s)--prompt\s", line):
+    if not re.match(r"\s*--\w", line) or not re.search(r"(^|\s)--(negative_)?prompt\s", line):
         return None
     try:
         words = shlex.split(line)
@@ -64,8 +65,7 @@ def _a1111_cells(line: str, where: str) -> Cells | None:
             options.append([word[2:]])
         else:
             options[-1].append(word)
-    cells = [(A1111_OPTIONS.get(name, name), " ".join(value)) for name, *value in options]
-    return [cell for cell in cells if cell != ("seed", "-1")]  # which asks for any seed
+    return [(A1111_OPTIONS.get(name, name), " ".join(value)) for name, *value in options]
 
 
 def _line_rows(path: Path, text: str) -> Rows:
@@ -78,7 +78,8 @@ def _line_rows(path: Path, text: str) -> Rows:
                 f"{where} is taken for a comment: to draw a prompt that begins with #, put it in a .jsonl or .csv file"
             )
         if line and not line.startswith("#"):
-            yield where, _a1111_cells(line, where) or _kohya_cells(line) or [("prompt", line)]
+            cells = _a1111_cells(line, where) or _kohya_cells(line) or [("prompt", line)]
+            yield where, [cell for cell in cells if cell != ("seed", "-1")]  # which asks for any seed
 
 
 def _json_cells(value: object, where: str) -> Cells:
@@ -256,16 +257,20 @@ USUAL_SCALES = Scales()
 
 
 def _with_scales(cells: Cells, scales: Scales) -> Cells:
-    """Renames other tools' scales. A lone one is --guidance, since kohya's releases disagree on FLUX.1's letters."""
-    names = {CFG: "guidance"}
-    if scales.is_embedded and any(name == EMBEDDED for name, _ in cells):
-        names = {CFG: "true_cfg_scale", EMBEDDED: "guidance"}
+    """Renames other tools' scales to this model's flags."""
+    given = dict(cells)
+    if not scales.is_embedded:
+        names = dict.fromkeys(next(([name] for name in (CFG, EITHER, EMBEDDED) if name in given), []), "guidance")
+    else:
+        # For FLUX.1, --l is the true scale in kohya's later releases, and the embedded one in its earlier ones.
+        is_true = EMBEDDED in given or "negative_prompt" in given or given.get(EITHER) in ("1", "1.0")
+        names = {CFG: "true_cfg_scale", EITHER: "true_cfg_scale" if is_true else "guidance", EMBEDDED: "guidance"}
     return [(names.get(name, name), value) for name, value in cells]
 
 
 def _row_fields(where: str, cells: Cells, flags: Flags, scales: Scales, ignored: dict[str, None]) -> dict[str, Any]:
     """Returns a row's fields. The columns that this sampler doesn't take are added to `ignored`."""
-    has_cfg = any(name == CFG for name, _ in cells)
+    has_cfg = any(name in (CFG, EITHER, EMBEDDED) for name, _ in cells)
     cells = [(name, value) for name, value in _with_scales(cells, scales) if not (value is None or _is_nan(value))]
     prompt = next((key for key in PROMPT_COLUMNS if any(name == key for name, _ in cells)), None)
     if prompt is None:

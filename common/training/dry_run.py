@@ -8,7 +8,6 @@ from torch import nn
 from ..cli import Flags
 from ..console import log
 from ..data.dataset import Dataset, read_sets
-from ..models import hub
 from ..models.families import text_family
 from ..models.families.dit import DIT
 from ..models.family import Config, Family
@@ -80,11 +79,6 @@ def _text_tokens(dataset: Dataset, spec: ModelSpec) -> int:
 
 def print_plan(flags: Flags) -> None:
     """Prints the plan of a run on --world-size ranks."""
-    # Files on the hub are left out, since a plan fetches no weights.
-    transformer = None if hub.split(flags.transformer or "") else flags.transformer
-    flags = flags.replace(
-        transformer=transformer, text_encoder=[name for name in flags.text_encoder if not hub.split(name)]
-    )
     defaults = RunDefaults(flags)
     init = open_init(flags)
     family = init.family if init else DIT

@@ -47,7 +47,7 @@ def open_init(flags: Flags) -> Model | None:
     if not flags.init:
         return None
     init = open_model(flags.init, flags.model, flag="--init", **flags.pick("transformer text_encoder"))
-    init.check_transformer()
+    init.check_files()
     return init
 
 

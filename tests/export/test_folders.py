@@ -73,7 +73,7 @@ def test_the_precision_and_the_refusals(families, trained, tmp_path, capsys):
     tensors = load_file(tmp_path / "out/transformer/diffusion_pytorch_model.safetensors")
     assert (tensors["proj_out.weight"].dtype, tensors["scale_shift_table"].dtype) == (torch.bfloat16, torch.float32)
     bare = shutil.copytree(families("flux") / "transformer", tmp_path / "bare")
-    assert "lacks its pipeline's files" in refusal(capsys, call, export_model, f"--model {bare} --out {tmp_path}/b")
+    assert "FLUX.1-dev --transformer" in refusal(capsys, call, export_model, f"--model {bare} --out {tmp_path}/b")
     config = shutil.copytree(families("flux"), tmp_path / "odd") / "transformer/config.json"
     for change, cause in [({"num_layers": 2}, "does not fit"), ({"quantization_config": {"bits": 4}}, "is quantised")]:
         config.write_text(json.dumps(json.loads(config.read_text()) | change))

@@ -144,6 +144,7 @@ def test_any_rows_of_the_layer_whose_halves_swap(start, count, dora):
         ("img_in", torch.ones(2, 32), "is a Control LoRA"),
         ("txt_in", torch.ones(2, 33), "use one made for this model"),
         ("txt_in", torch.full((2, 32), torch.nan), "it is damaged"),
+        ("blocks.0.cross_attn.k_img", torch.ones(2, 32), "was made for Wan's image to video"),
         ("a_new_spelling", torch.ones(2, 32), "or has names that can't be read here"),
     ],
 )
@@ -151,7 +152,19 @@ def test_only_another_shape_is_blamed_on_another_model(layer, down, cause, famil
     save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": torch.ones(32, 2)}, tmp_path / "a.safetensors")
     with pytest.raises(UserError, match=cause) as caught:
         open_model(families("flux"), lora=[tmp_path / "a.safetensors"]).weights.digest(None)
-    assert ("made for this model" in str(caught.value)) == ("made for" in cause)
+    assert ("made for this model" in str(caught.value)) == ("use one" in cause)
+
+
+def test_an_update_counts_once_and_nothing_is_dropped():
+    def merged(tensors):
+        merger = Merger([(read_adapter(tensors), 1)], {"a.weight": (4, 4)}, ())
+        return merger.read(lambda *_: torch.zeros(4, 4), "a.weight", slice(None), "cpu")
+
+    assert merged({f"{prefix}a.diff": torch.ones(4, 4) for prefix in ("transformer.", "lora_unet__")}).mean() == 1
+    whole = {"a.lokr_w1": torch.ones(2, 2), "a.lokr_w2": torch.ones(2, 2), "a.alpha": torch.tensor(1e10).half()}
+    assert merged(whole).mean() == 1
+    with pytest.raises(UserError, match="brings an embedding for 'sks'"):
+        merged(whole | {"bundle_emb.sks.t5": torch.ones(1, 4)})
 
 
 def test_joyais_loras_have_comfyuis_names_and_the_old_ones_still_load(joyai, tmp_path):

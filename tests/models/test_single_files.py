@@ -250,6 +250,17 @@ def test_an_all_in_one_checkpoint_goes_through_every_script_as_the_folder_does(a
     assert 0 < np.abs(pngs(tmp_path / "gguf") - pngs(tmp_path / "file/drawn")).mean() < 2
 
 
+def test_an_encoder_without_its_head_is_exported(families, tmp_path):
+    state = comfy_encoder(MAKERS["qwen-image"]().text_encoder)
+    save_file({key: value for key, value in state.items() if key != "lm_head.weight"}, tmp_path / "a.safetensors")
+    call(
+        export_model,
+        f"--model {families('qwen-image')} --text-encoder {tmp_path}/a.safetensors --dtype fp32 --out {tmp_path}/e",
+    )
+    pipes = (diffusers.QwenImagePipeline.from_pretrained(tmp_path / "e"), MAKERS["qwen-image"]())
+    assert torch.equal(*(pipe.encode_prompt("a cat")[0] for pipe in pipes))
+
+
 def test_joyai_takes_a_file_too(joyai, tmp_path):
     state = prefixed("model.diffusion_model.", load_file(joyai / "transformer/diffusion_pytorch_model.safetensors"))
     values = save_scaled_fp8(state, tmp_path / "a.safetensors", "header")
@@ -290,6 +301,11 @@ def test_files_that_do_not_fit_are_refused(all_in_one, families, tmp_path, capsy
     save_gguf(load_file(tmp_path / "values.safetensors"), tmp_path / "cut.gguf")
     (tmp_path / "cut.gguf").write_bytes((tmp_path / "cut.gguf").read_bytes()[:-99])
     assert all("check that it is complete" in said(f"--transformer {file}") for file in tmp_path.glob("cut.*"))
+    assert "give it as --text-encoder" in said(f"--t5 {t5}")
+    relative = shutil.copytree(families("qwen-image"), tmp_path / "edit") / "transformer/config.json"
+    relative.write_text(json.dumps(json.loads(relative.read_text()) | {"zero_cond_t": True}))
+    assert "zero_cond_t" in said(f"--transformer {relative.parent}", "qwen-image")
+    assert "zero_cond_t" in said(f"--transformer {shutil.copytree(relative.parent, tmp_path / 'alone')}", "qwen-image")
     other = shutil.copy(families("z-image") / "vae/diffusion_pytorch_model.safetensors", tmp_path / "b.safetensors")
     save_file({key: value * 2 for key, value in load_file(other).items()}, tmp_path / "c.safetensors")
     assert "is not the VAE that the model was trained with" in said(f"--vae {tmp_path}/c.safetensors")

@@ -176,10 +176,10 @@ def test_refusals(t5, sdxl, tmp_path, capsys):
         (write_files(tmp_path / "uncaptioned", {"a.png": PNG}), "", "no usable samples (1 no caption)"),
         (table, "", "1 unusable metadata"),
         (src, "--start 1", "select none"),
-        (src, "--vae nobody/nothing", "cannot load the VAE 'nobody/nothing'"),
+        (src, "--vae nobody/nothing", "'nobody/nothing' is neither a local path nor in the cache"),
         (src, f"--vae {sdxl}/unet", "is a UNet2DConditionModel"),
         (src, f"--vae {sdxl} --size 30", "multiples of 8"),
-        (src, "--t5 nobody/nothing", "cannot load the tokenizer"),
+        (src, "--t5 nobody/nothing", "is neither a local path"),
         (src, "--background nothing", "--background"),
         ("hf://datasets/nobody/nothing", "", "cannot list the dataset"),
     ]:

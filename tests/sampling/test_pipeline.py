@@ -63,7 +63,7 @@ def test_sampler_refusals(trained, tmp_path, capsys):
         f"--model {trained} --prompt a --steps 0": "--steps",
         f"--model {trained} --prompt a --vae pixels": "channels",
         f"--model {tmp_path}/absent --prompt a": "no model at",
-        "--model nobody/nothing --prompt a": "cannot load the DiT",
+        "--model nobody/nothing --prompt a": "is neither a local path",
         f"--model {tmp_path}/model.safetensors --prompt a": "--vae and --t5",
     }.items():
         assert cause in refusal(capsys, sample, f"{flags} --out {tmp_path}/b")

@@ -108,10 +108,10 @@ def test_a_bad_row_is_named_with_its_place(name, text, cause, tmp_path):
 def test_kohyas_and_a1111s_lines_give_the_requests_of_a_table(tmp_path, capsys):
     lines = [
         "# previews",
-        "a red cat, -- asleep --n blue dog, low-res --w 48 --H 32 --d 7 --s 2 --l 4.5 --ss euler",
+        "a red cat, -- asleep --n blue dog, low-res --w 48, --H 32 --d 7 --s 2 --l 4.5 --ss euler",
         """--prompt "a red cat, -- asleep" --negative_prompt blue dog, low-res --width 48 --height 32""",
         "--prompt 'a 3\" nail' --seed -1",
-        "a fox --ar 16:9, no. #1",
+        "a fox, no. #1 --ar 16:9 --s 250",
     ]
     lines[2] += " --seed 7 --steps 2 --cfg_scale 4.5 --sampler_name 'DPM++ 2M'"
     (tmp_path / "p.txt").write_text("\n".join(lines))
@@ -122,12 +122,12 @@ def test_kohyas_and_a1111s_lines_give_the_requests_of_a_table(tmp_path, capsys):
 
 
 def test_other_tools_scales_become_the_models(tmp_path):
-    (tmp_path / "p.txt").write_text("a --l 3\nb --l 2 --g 3.5")
+    (tmp_path / "p.txt").write_text("a --l 3\nb --l 2 --g 3.5\nc --l 3 --n d\n--prompt e --cfg_scale 1")
     flags = flags_of(sample_dit, f"--model m --prompts {tmp_path}/p.txt")
     for scales, wanted in {
-        Scales(): [(3, None), (2, None)],
-        Scales(is_embedded=True): [(3, None), (3.5, 2)],
-        Scales(unguided=0): [(2, None), (1, None)],
+        Scales(): [(3, None), (2, None), (3, None), (1, None)],
+        Scales(is_embedded=True): [(3, None), (3.5, 2), (4, 3), (4, 1)],
+        Scales(unguided=0): [(2, None), (1, None), (2, None), (0, None)],
     }.items():
         assert [(each.guidance, each.true_cfg_scale) for each in read_requests(flags, scales)] == wanted
 

@@ -224,7 +224,7 @@ def test_refusals(sdxl, tmp_path, capsys):
     for flags, cause in {
         f"--model {tmp_path}/unet": "UNet gave NaN",
         f"--model {tmp_path}/vae": "picture holds NaN",
-        "--model nobody/nothing": "cannot load the SDXL model 'nobody/nothing'",
+        "--model nobody/nothing": "'nobody/nothing' is neither a local path",
         "--linfusion": "Yuanshi/LinFusion-XL",
         "--steps 1000": "between 1 and 999",
         f"--vae {tmp_path}/flux": "4 latent channels",

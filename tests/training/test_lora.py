@@ -92,7 +92,7 @@ def test_the_loss_is_the_formula_on_the_stock_class(name, kept, data, families, 
             shift = {
                 "flux": math.exp(0.5 - 252 * 0.65 / 3840),
                 "qwen-image": math.exp(0.5 - 252 * 0.4 / 7936),
-                "wan": 3,
+                "wan": 5,
                 "z-image": 6,
                 "klein": math.exp(0.5 - 252 * 0.65 / 3840),
             }

@@ -153,10 +153,10 @@ def test_a_signal_during_the_imports_is_a_clean_stop(latents, tmp_path):
 def train_with_a_signal_in(function, number, latents, out):
     original = getattr(train_dit, function)
 
-    def signalled(*args):
+    def signalled(*args, **options):
         if ranks.position()[0] == 1:
             os.kill(os.getpid(), number)
-        return original(*args)
+        return original(*args, **options)
 
     setattr(train_dit, function, signalled)
     train(latents, out, PLAIN)

@@ -57,6 +57,7 @@ XLABS_DOUBLE = {
     "attn.to_add_out": "proj_lora2",
 }
 XLABS_SINGLE = {**{f"attn.to_{part}": "qkv" for part in "qkv"}, "proj_out": "proj"}
+SINGLE_QKV = {f"attn.to_{part}": "linear1_qkv" for part in "qkv"}  # ComfyUI's name for the same three
 
 
 class Flux(Family):
@@ -73,6 +74,7 @@ class Flux(Family):
         *within_blocks("single_transformer_blocks", "single_blocks", SINGLE_NORMS | SINGLE),
         *within_blocks("transformer_blocks", "double_blocks", XLABS_DOUBLE),
         *within_blocks("single_transformer_blocks", "single_blocks", XLABS_SINGLE),
+        *within_blocks("single_transformer_blocks", "single_blocks", SINGLE_QKV),
         *ENDS,
     )
     mark = r"img_mod\.lin\.|norm1_context"
