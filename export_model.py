@@ -29,6 +29,7 @@ from common.console import log, warn
 from common.errors import UserError
 from common.export.diffusers import Exported, write_card, write_parts, write_transformer
 from common.files import atomic_folder, sweep
+from common.models.key_names import shapes_of
 from common.models.load import load_text_encoder, open_model
 from common.runtime import locks, ranks
 from common.runtime.devices import DTYPES
@@ -41,7 +42,7 @@ def check_model(flags: Flags, dtype: torch.dtype) -> Exported:
     model = open_model(flags.model, lora=flags.lora, **flags.pick("transformer text_encoder vae vae_config t5 clip"))
     family, weights, config = model.family, model.weights, model.config
     with torch.device("meta"):
-        weights.check_fits(family.build(config))
+        weights.check_fits(shapes_of(family.build(config)))
     family.exported_config(config)
     weights.merger.check_clip(bool(config.pooled_dim))
     if flags.other_encoders:

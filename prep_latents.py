@@ -164,12 +164,13 @@ def make_decoder(flags: Flags, vae: VAE, rules: CaptionRules) -> SampleDecoder:
     )
 
 
-def describe(flags: Flags, vae: VAE) -> dict[str, Any]:
+def describe(flags: Flags, vae: VAE, tiles: bool) -> dict[str, Any]:
     """Returns all the settings that decide the arrays. Later stages read the models' names from them."""
     settings = flags.pick("size buckets min_size background exact_decode frames fps pad_clips")
     settings |= flags.pick("caption_field t5_len clip_len template")
     settings |= {name: cli.model_name(given) for name, given in flags.pick("vae vae_config t5 clip dino").items()}
     settings |= {"pairs": True} if flags.pairs else {}
+    settings |= {"tiles": True} if tiles else {}
     settings |= {"vae_digest": vae.digest} if vae.digest else {}
     commits = (folder_settings(Path(flags.out)) or {"commits": hub.commits()}).get("commits")
     settings |= {"commits": commits} if commits else {}
@@ -256,7 +257,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if model:
             check_other_vae(flags, model, encoder.vae)
         decoder = make_decoder(flags, encoder.vae, rules)
-        settings = describe(flags, encoder.vae)
+        settings = describe(flags, encoder.vae, encoder.tiles)
         folder = ShardFolder(Path(flags.out), settings, len(sources), flags.verify, caption_flags(flags))
         pending = ranks.on_rank_zero(lambda: folder.pending(sources, wanted, encoder.vae.channels))
         folder.beside_plain = ranks.on_rank_zero(lambda: folder.beside_plain)

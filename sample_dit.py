@@ -37,7 +37,8 @@ def make_parser() -> cli.Parser:
     add("--strength", type=cli.fraction, help="how much of it is redrawn; by default 0.6, or 1 within a --mask")
     add("--mask", type=Path, metavar="FILE", help="white is redrawn, and black is kept")
     add = parser.add_argument_group("memory").add_argument
-    add("--cpu-offload", action="store_true", help="keep the weights in host memory: the 16B model on a 24 GB GPU")
+    cli.add_memory_flags(add)
+    add("--cpu-offload", action="store_true", help="stream every block from the host, and not only as many as needed")
     add("--shard", action="store_true", help="spread the weights over the ranks, for a model too large for one GPU")
     add("--hsdp-shard-dim", type=cli.positive, help="--shard over this many ranks, such as a node, and replicate")
     for part, words in (("dit", "the DiT"), ("text", "the text encoder"), ("vae", "the VAE")):
@@ -52,25 +53,28 @@ def make_parser() -> cli.Parser:
 
 cli.check_flags_first(__name__, make_parser)
 
+import torch
 from PIL import Image
 from torch import Tensor
 
 from common.cli import Flags
-from common.console import warn
+from common.console import log, warn
 from common.errors import UserError, memory_advice, require
-from common.models.load import Model, open_model, sharding, vae_dtype
+from common.models.load import Model, open_model, vae_dtype, without_downloads
 from common.models.migrations import former_defaults
+from common.models.planner import dry_run_budget, find_budget
 from common.pixels import to_pil, to_uint8
 from common.runtime import ranks, slurm
 from common.runtime.compiling import can_compile, prepare_compiler
-from common.runtime.devices import dtype_name, pick_dtype
+from common.runtime.devices import DTYPES, dtype_name, pick_dtype
 from common.runtime.graphs import Graphed, default_capture
 from common.runtime.hashes import combine
 from common.runtime.teams import check_team_size, form_teams
 from common.sampling import img2img
-from common.sampling.batching import plan
+from common.sampling.batching import plan, texts_of, with_sizes
 from common.sampling.job import Job, open_job, take_up
 from common.sampling.load import load_pipeline
+from common.sampling.memory import Precisions, SamplingMemory, plan_memory
 from common.sampling.pipeline import DiTPipeline
 from common.sampling.prompts import Request, Scales, check_guidance, naming, read_requests
 from common.sampling.shortcuts import Shortcuts, resolve_shortcuts
@@ -79,13 +83,14 @@ from common.trt.engine import Engine, engine_dtype, load_engine
 OVERRIDES = "vae vae_config t5 t5_len clip shift editing"  # these flags override the model's spec
 # The flags that shape every picture, which its metadata keeps.
 METADATA_FLAGS = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
-METADATA_FLAGS += " transformer text_encoder other_encoders solver guidance_interval"
+METADATA_FLAGS += " quantize transformer text_encoder other_encoders solver guidance_interval"
 
 
 def parse_flags(argv: Sequence[str] | None, former: bool = False) -> tuple[Flags, Model]:
     """Opens the model, and reads the flags a second time over its own defaults, which may be its `former` ones."""
     parser = make_parser()
     first = parser.parse(argv)
+    first = without_downloads(first) if first.dry_run else first
     model = open_model(
         first.model, first.config, first.lora, former=former, **first.pick(f"transformer text_encoder {OVERRIDES}")
     )
@@ -100,13 +105,13 @@ def is_sharded(flags: Flags) -> bool:
 
 
 def uses_graphs(flags: Flags) -> bool:
-    """Returns whether to use CUDA graphs, which can't capture FSDP's gathers or ONNX Runtime's host calls."""
+    """Returns whether to use CUDA graphs, which can't capture the shards' gathers or ONNX Runtime's host calls."""
     on_host = flags.engine and flags.runtime == "onnx"
-    return not (flags.no_cuda_graph or is_sharded(flags) or flags.cpu_offload or on_host)
+    return not (flags.no_cuda_graph or is_sharded(flags) or on_host)
 
 
 def open_engine(flags: Flags, model: Model, world: ranks.World) -> Engine:
-    for flag, given in flags.pick("shard hsdp_shard_dim cpu_offload compile").items():
+    for flag, given in flags.pick("shard hsdp_shard_dim cpu_offload compile quantize gpu_memory").items():
         if given:
             raise UserError(f"--engine runs the model as it was built: leave out --{flag.replace('_', '-')}")
     if (flags.ranks_per_picture or 1) > 2:
@@ -117,18 +122,23 @@ def open_engine(flags: Flags, model: Model, world: ranks.World) -> Engine:
     return load_engine(flags.engine, "dit", flags.runtime, world.device, model.digest(), source)
 
 
-def load(flags: Flags, model: Model, world: ranks.World) -> DiTPipeline:
-    dit_dtype = pick_dtype(flags.dit_dtype or flags.dtype, world.device)
+def choose_precisions(flags: Flags, model: Model, usual: torch.dtype) -> Precisions:
+    dit, text = (DTYPES.get(given or flags.dtype, usual) for given in (flags.dit_dtype, flags.text_dtype))
+    return Precisions(dit, vae_dtype(model.spec, flags.vae_dtype or flags.dtype, usual), text)
+
+
+def load(
+    flags: Flags, model: Model, job: Job, world: ranks.World, precisions: Precisions, memory: SamplingMemory
+) -> DiTPipeline:
     return load_pipeline(
         model,
         device=world.device,
-        dit_dtype=dit_dtype,
-        vae_dtype=vae_dtype(model.spec, flags.vae_dtype or flags.dtype, world.device),
-        text_dtype=pick_dtype(flags.text_dtype or flags.dtype, world.device),
-        shard=sharding(world.device, dit_dtype, flags.hsdp_shard_dim, flags.cpu_offload) if is_sharded(flags) else None,
         dit=open_engine(flags, model, world) if flags.engine else None,
-        cpu_offload=flags.cpu_offload,
         other_encoders=bool(flags.other_encoders),
+        quantize=flags.quantize,
+        memory=memory,
+        texts=() if memory.encoder_stays else texts_of(model, job),
+        **precisions._asdict(),
     )
 
 
@@ -137,13 +147,19 @@ def compile_blocks(pipeline: DiTPipeline, job: Job) -> None:
     prepare_compiler()
     any_length = any(pipeline.runs_unpadded(request.shape) for request in job.requests)
     for block in pipeline.blocks:
-        block.compile(fullgraph=True, dynamic=None if any_length else False)
+        block.forward = torch.compile(
+            block.forward, fullgraph=True, dynamic=None if any_length else False
+        )  # not its hooks
 
 
 def cures_for_weights(flags: Flags, world: ranks.World) -> dict[str, bool]:
     """Returns the ways to keep fewer weights on a GPU, and whether each is still open."""
     movable = not (flags.cpu_offload or flags.engine)
-    return {"add --shard": movable and world.size > 1 and not is_sharded(flags), "add --cpu-offload": movable}
+    return {
+        "give a smaller --gpu-memory": movable,
+        "add --shard": movable and world.size > 1 and not is_sharded(flags),
+        "add --cpu-offload": movable,
+    }
 
 
 def cures_for_drawing(flags: Flags, world: ranks.World, job: Job) -> dict[str, bool]:
@@ -215,25 +231,14 @@ def former_flags(model: Model) -> dict[str, object]:
 
 def resolve(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
     """Gives the job what only the model knows: each picture's size, and the metadata that identifies it."""
-    seen = job.inputs.seen
     model, spec = pipeline.model, pipeline.settings
-
-    def sized(request: Request) -> Request:
-        references = [seen[path] for path in request.image]
-        sizes = (request.frames, request.height, request.width)
-        frames, height, width = pipeline.choose_shape(references, *sizes, seen.get(request.init_image))
-        pipeline.family.check_frames(frames)
-        pipeline.vae.latent_shape(frames, 0, 0)  # refuses a frame count that this VAE can't take
-        pipeline.reference_sizes(references, (frames, height, width))  # and an edit that the model can't
-        strength = img2img.choose_strength(request.strength, bool(request.mask)) if request.init_image else None
-        return request._replace(frames=frames, height=height, width=width, strength=strength)
 
     def identify() -> str:
         place = str(cli.model_name(flags.model))  # a pipeline's parts lie there too
         recorded = {name: str(value).removeprefix(place) for name, value in model.recorded.stored().items() if value}
         return combine([model.digest()], recorded)[:16]
 
-    job.requests = [sized(request) for request in job.requests]
+    job.requests = [with_sizes(pipeline, job, request) for request in job.requests]
     clips = any(request.frames != 1 for request in job.requests)
     if clips:
         require("av")
@@ -244,6 +249,7 @@ def resolve(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -
         model_hash=ranks.on_rank_zero(identify),
         encoder_hash=combine([str(spec.vae_digest), pipeline.text_encoder.fingerprint()])[:16],
         model_step=spec.step,
+        tiled=pipeline.tiles or None,
         shift=spec.shift,
         fps=flags.fps or spec.fps or DEFAULT_FPS if clips else None,
         dtype=dtype_name(pick_dtype(flags.dtype, world.device)) if not flags.engine else flags.dtype,
@@ -252,8 +258,8 @@ def resolve(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -
     )
 
 
-def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> None:
-    rounds = plan(flags, pipeline, job, world, is_sharded(flags))
+def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, memory: SamplingMemory) -> None:
+    rounds = plan(flags, pipeline, job, world, is_sharded(flags), memory.room)
     teams = {size: form_teams(size) for size in sorted({each.team_size for each in rounds})}
     graphed: dict[Hashable, Graphed] = {}  # it holds only the present shapes, since a job may have thousands
 
@@ -267,7 +273,7 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
         shapes = (first.shape, pipeline.length_class(tokens, first.shape))
         if shapes not in graphed:
             close_graphs()
-            capture = default_capture(world.device, uses_graphs(flags))
+            capture = default_capture(world.device, memory.graphs)
             pipeline.denoiser = graphed[shapes] = Graphed(pipeline.predict, capture)
         pipeline.team = teams[team_size]
         clips = pipeline(
@@ -295,29 +301,53 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -> N
 def run(flags: Flags, model: Model, job: Job, world: ranks.World) -> None:
     check_job(flags, model, job)
     compiles = flags.compile and can_compile(world.device)
+    precisions = choose_precisions(flags, model, pick_dtype("auto", world.device))
+    budget = find_budget(world.device, flags.gpu_memory)
+    has_graphs = uses_graphs(flags) and world.device.type == "cuda"
+    memory = plan_memory(flags, model, job, world.size, budget, precisions, has_graphs)
     with memory_advice(cures_for_weights(flags, world)):
-        pipeline = load(flags, model, world)
+        pipeline = load(flags, model, job, world, precisions, memory)
     drawn = [request for request in job.requests if not request.image]  # an edit's prompt is not cut
     check_prompts(pipeline, list({text for r in drawn for text in (r.prompt, r.negative_prompt or "")}))
     resolve(flags, pipeline, job, world)
     if compiles:
         compile_blocks(pipeline, job)
     with memory_advice(cures_for_drawing(flags, world, job)):
-        draw(flags, pipeline, job, world)
+        draw(flags, pipeline, job, world, memory)
+
+
+def requests_for(flags: Flags, model: Model) -> list[Request]:
+    return read_requests(flags, Scales(model.spec.guidance_rule == "embedded", model.family.unguided_scale))
+
+
+def print_plan(flags: Flags, model: Model) -> None:
+    """Prints the plan for one GPU or, with --hsdp-shard-dim, for so many."""
+    if flags.engine:
+        raise UserError("--dry-run does not apply to --engine, whose memory is not planned")
+    job = Job("sample_dit.py", flags, requests_for(flags, model), {})
+    check_job(flags, model, job)
+    count = max(flags.hsdp_shard_dim or 1, flags.ranks_per_picture or 1)
+    precisions = choose_precisions(flags, model, torch.bfloat16)
+    log(f"{job.count:,} to draw with {model.family.title}, in {dtype_name(precisions.dit_dtype)}")
+    if flags.shard and count == 1:
+        warn("--shard is planned for one GPU: give their number as --hsdp-shard-dim")
+    plan_memory(flags, model, job, count, dry_run_budget(flags.gpu_memory), precisions, uses_graphs(flags))
 
 
 @cli.command
 def main(argv: Sequence[str] | None = None) -> None:
     slurm.take_ranks()
     flags = make_parser().parse(argv)
+    if flags.dry_run:
+        print_plan(*parse_flags(argv))
+        return
     with ranks.launch(flags.device) as world:
         dtype = dtype_name(pick_dtype(flags.dit_dtype or flags.dtype, world.device))
         ranks.announce(world.device, "the engine's precision" if flags.engine else dtype)
         begun = take_up(flags)
         former = bool(begun) and ("format_version" not in begun or "former_defaults" in begun)
         flags, model = parse_flags(argv, former)
-        requests = read_requests(flags, Scales(model.spec.guidance_rule == "embedded", model.family.unguided_scale))
-        with open_job("sample_dit.py", flags, requests, METADATA_FLAGS) as job:
+        with open_job("sample_dit.py", flags, requests_for(flags, model), METADATA_FLAGS) as job:
             job.settings["former_defaults"] = former_flags(model) if former else None
             run(flags, model, job, world)
 

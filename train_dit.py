@@ -5,7 +5,7 @@
     torchrun --nproc-per-node 8 train_dit.py --data more --init run/model --out tuned
     python train_dit.py --data latents --init black-forest-labs/FLUX.1-dev --lora-rank 16 --out lora
     python train_dit.py --data photos drawings:3 --out mixed
-    python train_dit.py --model 16B --dry-run --world-size 64 --activation-checkpointing
+    python train_dit.py --model 16B --dry-run --world-size 64 --gpu-memory 80
 
 Run the same command again to resume. Ctrl-C, SIGTERM or SIGUSR1 saves and exits. docs/train.md has the details.
 """
@@ -73,8 +73,9 @@ def make_parser() -> cli.Parser:
     add("--token-drop", type=cli.number(float, 0, 0.95), default=0.0, help="share that skips the middle blocks")
     add("--plain-start", action="store_true", help="Xavier's weights and RoPE's theta of 10,000; slower to learn")
     add = parser.add_argument_group("memory and speed").add_argument
-    add("--micro-batch", type=cli.positive, help="samples a rank takes at once; lower it if memory runs out")
-    add("--activation-checkpointing", action="store_true", help="recompute each block in the backward pass")
+    cli.add_memory_flags(add)
+    add("--micro-batch", type=cli.positive, help="samples a rank takes at once; by default as many as fit")
+    add("--activation-checkpointing", action="store_true", help="recompute every block, and not only as many as needed")
     add("--hsdp-shard-dim", type=cli.positive, help="shard over this many ranks, such as a node, and replicate")
     add("--reshard-after-forward", action=switch, help="saves memory, costs traffic; on above 2B parameters")
     add("--cpu-offload", action="store_true", help="keep weights and optimizer in host memory")
@@ -83,7 +84,6 @@ def make_parser() -> cli.Parser:
     add("--fused-kernels", action="store_true", help="Triton kernels in the DiT's blocks; never run on a GPU so far")
     add("--fp8", action="store_true", help="the blocks' matrix products in 8 bits, by torchao; emulated on a CPU")
     add("--deterministic", action="store_true", help="repeat bit for bit on a GPU too, at some cost in speed")
-    add("--dry-run", action="store_true", help="print the size, memory and batch plan; needs no GPU")
     add("--world-size", type=cli.positive, default=1, help="ranks that --dry-run plans for")
     add = parser.add_argument_group("checkpoints and reports").add_argument
     add("--save-every", type=cli.positive, default=1000, help="steps between checkpoints")
@@ -135,6 +135,8 @@ def parse_flags(argv: Sequence[str] | None) -> Flags:
         "--preview-prompt needs a --preview-every above 0": flags.preview_prompt and not flags.preview_every,
         "--plain-start does not apply: the weights come from --init": flags.plain_start and flags.init,
         "--transformer needs --init, the model that gives its config": flags.transformer and not flags.init,
+        "--quantize needs --lora-rank: only frozen weights can be quantised": flags.quantize and not flags.lora_rank,
+        "--fp8 has its own 8-bit products: leave out it or --quantize": flags.quantize and flags.fp8,
         "--lora-rank needs --init, the model to adapt": trains and flags.lora_rank and not flags.init,
         "--data is required: the folder that prep_latents.py wrote": trains and not flags.data,
         "gradients underflow in fp16: train with --dtype bf16 or fp32": trains and flags.dtype == "fp16",
@@ -221,6 +223,7 @@ def train(run: Run, checkpoints: Checkpoints, start: int, reporter: Reporter, si
 def cures_for_weights(flags: Flags, world: ranks.World) -> dict[str, bool]:
     """Returns the ways to keep fewer weights on a GPU, and whether each is still open."""
     return {
+        "give a smaller --gpu-memory": True,
         "raise --hsdp-shard-dim": (flags.hsdp_shard_dim or world.size) < world.size and not flags.cpu_offload,
         "add --cpu-offload": not flags.cpu_offload,
         "shard the model over more GPUs with torchrun": not flags.cpu_offload,
@@ -229,12 +232,12 @@ def cures_for_weights(flags: Flags, world: ranks.World) -> dict[str, bool]:
 
 def cures_for_steps(run: Run) -> dict[str, bool]:
     """Returns the ways to take less memory in a step, the cheapest first, and whether each is still open."""
-    plan = run.plan
+    memory = run.memory
     return {
-        f"try --micro-batch {plan.micro_batch // 2}": plan.micro_batch > 1,
-        "add --activation-checkpointing": not plan.recompute,
-        "add --reshard-after-forward": not plan.reshard_after_forward,
-        "prepare the data at a smaller --size": plan.micro_batch == 1 and plan.recompute,
+        f"try --micro-batch {memory.batch // 2}": memory.batch > 1,
+        "add --activation-checkpointing": not run.flags.activation_checkpointing,
+        "add --reshard-after-forward": not (memory.reshard or run.flags.lora_rank),
+        "prepare the data at a smaller --size": memory.batch == 1 and run.flags.activation_checkpointing,
     }
 
 

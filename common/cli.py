@@ -181,6 +181,18 @@ def add_file_flags(add: Callable[..., object]) -> None:
     add("--text-encoder", action="append", default=[], metavar="FILE", help="the same for an encoder; one for each")
 
 
+def add_memory_flags(add: Callable[..., object]) -> None:
+    """Adds the flags that training and sampling a DiT share for their memory."""
+    add(
+        "--gpu-memory",
+        type=number(float, 1e-6),
+        metavar="GIB",
+        help="plan for so much; by default what the GPU has free",
+    )
+    add("--quantize", choices=["int8", "fp8"], help="keep frozen weights in 8 bits, which changes the result slightly")
+    add("--dry-run", action="store_true", help="print the plan and its memory, and stop; needs no GPU")
+
+
 def add_model_flags(add: Callable[..., object], required: bool = True) -> None:
     """Adds the flags that name a trained model, its LoRAs and its encoders."""
     add("--model", required=required, metavar="NAME|DIR", help="a run, a checkpoint, a pipeline, weights or a hub name")

@@ -20,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
-from testbed.counting import Tally
+from common.runtime.counting import Tally
 
 # None is for what C++ makes from another tensor's options, which Python never sees. It suits either device.
 Place = Literal["gpu", "host", "pinned"] | None
@@ -80,8 +80,12 @@ def _is_dense(x: Tensor) -> bool:
     return x.permute(sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)).is_contiguous()
 
 
-def _next_power_of_two(size: int) -> int:
-    return size and 1 << (size - 1).bit_length()
+class _Pinned(Tally):
+    def watch(self, storage: Any, rounded: bool = True) -> None:
+        """Counts a storage as torch's pinned allocator would, which rounds up to a power of two."""
+        super().watch(storage)
+        if rounded and (size := storage.nbytes()):
+            self.resize(storage, 1 << (size - 1).bit_length())
 
 
 class Gpu:
@@ -90,7 +94,7 @@ class Gpu:
     def __init__(self, capacity: float = math.inf) -> None:
         self.capacity = capacity
         self.memory = Tally()
-        self.pinned = Tally(_next_power_of_two)  # as torch's pinned allocator rounds
+        self.pinned = _Pinned()
         self.faults: list[str] = []  # kept as well as raised, since previews and validation swallow their errors
         self.waits: collections.Counter[str] = collections.Counter()
         self.attention: collections.Counter[AttentionCall] = collections.Counter()

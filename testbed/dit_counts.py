@@ -11,9 +11,10 @@ from common.defaults import PRESETS
 from common.models.dit import DiT, DiTConfig
 from common.models.families.dit import DIT
 from common.models.text import Condition
+from common.runtime.counting import FusedAttention
 from common.runtime.teams import form_teams
 from common.sampling.flow import branches_of
-from testbed.counting import FusedAttention, Traffic
+from testbed.counting import Traffic
 
 
 @torch.no_grad()

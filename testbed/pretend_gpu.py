@@ -15,6 +15,8 @@ import os
 import runpy
 import sys
 import threading
+import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -30,7 +32,7 @@ import transformers.modeling_utils  # noqa: F401
 from torch import Tensor
 from torch.utils._device import _device_constructors
 
-from testbed.cuda_rules import Gpu, Place, Record, Strict, place_of
+from testbed.cuda_rules import Gpu, Place, Record, Strict, find_storage, place_of
 from testbed.recorder import Recorder
 
 RAW: Any = torch._C.TensorBase  # has the methods of Tensor as they were before the patches
@@ -202,9 +204,25 @@ def _patch_cuda(gpu: Gpu, own_device: torch.device) -> None:
         def __getattr__(self, name: str) -> Callable[..., Any]:
             return Stream
 
+    storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # those whose address is known
+
+    def data_ptr(x: Tensor) -> int:
+        if (storage := find_storage(x)) is not None:
+            storages[storage.data_ptr()] = storage
+        return RAW.data_ptr(x)
+
+    def register(address: int, size: int, flags: int) -> int:
+        """Pins the storage that holds these bytes, without the rounding of torch's allocator."""
+        (storage,) = (each for start, each in storages.items() if start <= address <= start + each.nbytes() - size)
+        storage.place = "pinned"
+        gpu.pinned.watch(storage, rounded=False)
+        return 0
+
+    Tensor.data_ptr = data_ptr  # type: ignore[assignment, method-assign]
     constants = {
+        "cudart": types.SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=lambda address: 0),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
-        **dict.fromkeys(("init", "set_device", "empty_cache", "manual_seed_all")),
+        **dict.fromkeys(("init", "set_device", "empty_cache", "manual_seed_all", "set_per_process_memory_fraction")),
         **dict.fromkeys(("device", "stream"), contextlib.nullcontext()),
         "device_count": 8,
         "current_device": own_device.index,

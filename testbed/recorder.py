@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from testbed.counting import Tally, storages
+from common.runtime.counting import Tally, storages
 
 ILLEGAL = (
     torch.ops.aten._local_scalar_dense.default,

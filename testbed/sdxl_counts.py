@@ -11,11 +11,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 from common.runtime import ranks
+from common.runtime.counting import FusedAttention, Memory
 from common.sdxl.bands import Bands, split_rows
 from common.sdxl.denoiser import BandDenoiser, Options
 from common.sdxl.layers import Layers, decode
 from testbed import models
-from testbed.counting import FusedAttention, Memory, Traffic
+from testbed.counting import Traffic
 
 
 @torch.no_grad()

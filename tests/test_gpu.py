@@ -1,5 +1,7 @@
 """What only a GPU can show. Ranks share one GPU and talk through NCCL over loopback."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -45,6 +47,10 @@ def draw(model, cases):
                 graphs = sum(len(denoiser.model.graphs) for denoiser in pipe._denoisers.values())
                 results.append((first.latents, second.latents, np.asarray(second.images[0]).astype(int), graphs))
     return results
+
+
+def run_script(name, flags):
+    call(importlib.import_module(name), flags)
 
 
 def stock(model):
@@ -149,6 +155,19 @@ def test_joyai_under_graphs_and_offloaded_equals_the_cpu(edit, joyai, tmp_path):
     for name, flags in {"graph": "", "offload": "--cpu-offload"}.items():
         run_ranks(1, sample, f"{job} {flags} --out {tmp_path / name}")
         assert np.abs(pngs(tmp_path / name) - pngs(tmp_path / "cpu")).max() <= 1
+
+
+@pytest.mark.parametrize(("count", "flags"), [(1, "--cpu-offload"), (2, "--hsdp-shard-dim 2"), (2, "--cpu-offload")])
+def test_a_streamed_quantised_base_equals_a_resident_one(count, flags, families, tmp_path):
+    model, pictures = families("flux"), write_pictures(tmp_path / "src", [(64, 64)] * 4)
+    call(prep_latents, f"--model {model} --src {pictures} --size 64 --out {tmp_path}/data")
+    job = f"--init {model} --data {tmp_path}/data --lora-rank 2 --steps 4 --lr 0.02 --quantize int8 --dtype fp32"
+    draw = f"--model {tmp_path}/plain --prompt cat --height 32 --width 48 --steps 6 --quantize fp8 --dtype fp32"
+    for way, ranks_of_way, more in (("plain", 1, ""), ("away", count, flags)):
+        run_ranks(ranks_of_way, run_script, "train_dit", f"{job} {more} --out {tmp_path / way}", timeout=600)
+        run_ranks(ranks_of_way, sample, f"{draw} {more} --out {tmp_path / way}/drawn")
+    assert metric(tmp_path / "away") == pytest.approx(metric(tmp_path / "plain"), rel=1e-3)
+    assert np.abs(pngs(tmp_path / "away/drawn") - pngs(tmp_path / "plain/drawn")).max() <= 1
 
 
 @pytest.mark.parametrize("name", ["flux", "qwen-image", "wan"])

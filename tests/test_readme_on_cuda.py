@@ -57,7 +57,7 @@ def test_photographs_become_a_flux_lora_and_a_picture(count, photos, families, t
         count, on_pretend_gpu, tmp_path, commands
     ):
         assert extra_waits(short, long) == {"read at common/runtime/ranks.py": 2}  # one in each step
-        assert extra_waits(three, five) == {} and (three.replays, five.replays, from_host.replays) == (2, 4, 0)
+        assert extra_waits(three, five) == {} and (three.replays, five.replays, from_host.replays) == (2, 4, 4)
         assert (torch.bfloat16, False) in kinds_of_attention(long, "families/flux.py")
         assert long.pinned_bytes > 0 and offloaded.pinned_bytes > long.pinned_bytes + 90_000 * 2 / count
         assert from_host.pinned_bytes > 90_000 * 2 and prepared.waits

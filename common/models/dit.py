@@ -88,10 +88,6 @@ class DiTConfig:
             total += 6 * d * d * (n + text) + (2 + 4 * self.mlp_width_ratio) * d * d * full + 4 * d * (n + text) ** 2
         return total
 
-    def saved_widths(self) -> float:
-        """Returns how many widths a compiled block keeps per token: inputs, norms, q, k, v and the MLP's two layers."""
-        return 13 + 2 * self.mlp_width_ratio
-
 
 def _embedder(inputs: int, width: int, activation: nn.Module) -> nn.Sequential:
     layers = OrderedDict(linear_1=nn.Linear(inputs, width), act=activation, linear_2=nn.Linear(width, width))

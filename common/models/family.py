@@ -52,9 +52,6 @@ class Config(Protocol):
     def flops(self, tokens: int, text: int, kept: int | None = None) -> float:
         """Returns the operations in one sample's forward pass."""
 
-    def saved_widths(self) -> float:
-        """Returns how many times `hidden_size` values a block keeps of each token for the backward pass."""
-
 
 class Sized(Protocol):
     """A picture, or what is known of one."""
@@ -86,9 +83,6 @@ class DiffusersConfig:
         width, both = self.hidden_size, tokens + text
         return self.layers * (2 * (4 + 2 * self.mlp_ratio) * width**2 * both + 4 * width * both**2)
 
-    def saved_widths(self) -> float:
-        return 13 + 2 * self.mlp_ratio
-
 
 class Family:
     """A kind of model: how it is recognised, built, run, guided and exported."""
@@ -99,7 +93,9 @@ class Family:
     transformer: str
     denoisers: Sequence[str] = ("transformer",)  # the transformers' folders in a pipeline
     encoders: ClassVar[Mapping[str, str]] = {"t5": "text_encoder"}  # a field of the spec -> its folder
-    block_lists: Sequence[str]  # the transformer's attributes that hold its blocks
+    block_lists: Sequence[str]  # the transformer's attributes that hold its blocks, in the order in which they run
+    # A block's large layers that read only its `temb` -> the SiLU before each. `modulation_input` must then give that.
+    modulation_layers: ClassVar[Mapping[str, str]] = {}
     output_weight = "proj_out.weight"
     unused_layers: str | None = None  # a pattern for the last block's layers on which no output depends
     unsupported: Sequence[str] = ()  # entries of model_index.json or the config that mark a related model
@@ -240,6 +236,10 @@ class Family:
 
     def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
         """Returns the velocity, shaped as `x`. `type(model).forward` is diffusers' own forward pass."""
+        raise NotImplementedError
+
+    def modulation_input(self, model: Any, timestep: Tensor, condition: Condition) -> Tensor:
+        """Returns the `temb` (B, D) that `forward` gives the blocks, as a keyword."""
         raise NotImplementedError
 
     # The text.

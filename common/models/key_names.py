@@ -158,3 +158,15 @@ class Renamed:
         else:
             parts = [file.read(key, span) for span in spans]
         return torch.cat(parts) if parts[1:] else parts[0]
+
+    @property
+    def in_fp8(self) -> dict[str, torch.dtype]:
+        """Returns the type of each tensor that is stored in FP8."""
+        stored = {name: self._files[key].in_fp8.get(key) for name, (key, _, _) in self._places.items()}
+        return {name: dtype for name, dtype in stored.items() if dtype}
+
+    def read_fp8(self, name: str, rows: slice) -> tuple[Tensor, Tensor]:
+        """Returns some rows of a block's matrix as they are stored, and their scales. No block's halves are swapped."""
+        key, layer, _ = self._places[name]
+        (span,) = layer.spans(split_name(name)[0], rows)
+        return self._files[key].read_fp8(key, span)

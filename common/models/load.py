@@ -13,12 +13,12 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from ..cli import model_name
+from ..cli import Flags, model_name
 from ..console import warn
 from ..errors import UserError, differences, loading
 from ..files import check_version
-from ..runtime import fsdp, ranks
-from ..runtime.devices import pick_dtype
+from ..runtime import fsdp
+from ..runtime.devices import DTYPES
 from ..runtime.hashes import hash_tensors
 from . import encoder_files, hub
 from .adapter_files import find_files, split_scale
@@ -27,8 +27,11 @@ from .dit import DiT, DiTConfig
 from .families import describe_pipeline, family_of_weights, refuse_published_file, spec_of_bare_weights, text_family
 from .families.dit import DIT
 from .family import Config, Family
+from .frozen import Frozen, Placement
+from .key_names import shapes_of
 from .lora import are_lora_keys
 from .migrations import former_defaults
+from .modulation import ModulationAhead
 from .spec import ModelSpec
 from .stored import EXPORTED, FORMAT_VERSION, fetch_description, peek
 from .tensor_files import is_gguf
@@ -37,7 +40,7 @@ from .tokens import Tokenizer, companion_folder, encoder_folder
 from .vae import VAE
 from .weights import Weights
 
-Shard = Callable[..., None]  # It is given a model on the meta device, and its blocks.
+Shard = Callable[[Any], None]  # It is given a model on the meta device.
 
 
 def _read_spec(name: str, folder: Path, record: dict[str, Any], former: bool) -> ModelSpec:
@@ -133,31 +136,52 @@ class Model:
         output = self.weights.read(self.family.output_weight, slice(None))
         return hash_tensors({"": output}, self.weights.lora_digests or None)[:12]
 
-    def load_transformer(self, device: torch.device, dtype: torch.dtype, shard: Shard | None = None) -> nn.Module:
-        """Builds the transformer on the meta device and fills it. With `shard`, a rank reads only its rows."""
+    def _on_meta(self, dtype: torch.dtype) -> nn.Module:
         with torch.device("meta"):
             model = self.family.build(self.config)
-        # diffusers keeps some layers in fp32. FSDP gathers all of a block in one precision.
-        in_fp32 = set(() if shard else getattr(model, "_keep_in_fp32_modules", None) or ())
+        in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())  # as diffusers keeps them
         fsdp.cast(model, dtype, lambda name: in_fp32.isdisjoint(name.split(".")))
+        return model.eval()
+
+    def load_transformer(self, device: torch.device, dtype: torch.dtype, shard: Shard | None = None) -> nn.Module:
+        """Builds the transformer on the meta device and fills it. With `shard`, a rank reads only its rows."""
+        model = self._on_meta(dtype)
         if shard:
-            shard(model, self.family.blocks(model))
+            shard(model)
         if device.type == "cpu":
-            fsdp.check_host_memory(model)
+            fsdp.check_host_memory(fsdp.unallocated_bytes(model))
         fsdp.allocate(model, device)
         self.weights.load_into(model)
-        return model.eval()
+        return model
+
+    @property
+    def in_fp8(self) -> dict[str, torch.dtype]:
+        """Returns the matrices that stay in their file's FP8. A folder on the hub is taken to have none."""
+        name = self.transformer or self.record.get("base") or self.name
+        is_at_hand = hub.is_weights_file(name) or (Path(name).is_dir() and hub.has_weights_here(name))
+        return self.weights.in_fp8 if is_at_hand else {}
+
+    def frozen(self, dtype: torch.dtype, quantize: str | None = None) -> Frozen:
+        """Returns the transformer on the meta device, for sampling."""
+        return Frozen(self.family, self._on_meta(dtype).requires_grad_(False), quantize, self.in_fp8)
+
+    def load_frozen(
+        self, frozen: Frozen, placement: Placement, device: torch.device, pin: bool = True
+    ) -> ModulationAhead | None:
+        with self.weights.source(frozen.shapes, device) as source:
+            return frozen.load(placement, source, self.weights.read_fp8, device, pin)
+
+    def check_parts(self) -> None:
+        self.family.check_spec(self.name, self.config, self.spec)
+        if not (self.spec.vae and self.spec.t5):
+            raise UserError(f"'{self.name}' does not record its VAE and text encoder: give --vae and --t5")
 
     def load_vae(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> VAE:
         """Loads the VAE, and completes `spec` with its sizes. Refuses parts that don't fit the transformer."""
-        config = self.config
-        self.family.check_spec(self.name, config, self.spec)
-        if not (self.spec.vae and self.spec.t5):
-            cure = "give --vae and --t5"
-            raise UserError(f"'{self.name}' does not record its VAE and text encoder: {cure}")
+        self.check_parts()
         vae = self.spec.load_vae(device, dtype)
         self.spec = self.spec.measured(vae)
-        check_widths(config, self.spec)
+        check_widths(self.config, self.spec)
         return vae
 
     def check_encoders(self, encoder: TextEncoder) -> None:
@@ -178,9 +202,7 @@ class Model:
             if not is_checkpoint(Path(path)):
                 find_files(path, ["transformer"])
         if self.transformer and not hub.split(self.transformer):
-            with torch.device("meta"):
-                model = self.family.build(self.config)
-            self.weights.check_fits(model)
+            self.weights.check_fits(shapes_of(self._on_meta(torch.float32)))
 
     def fetch(self) -> None:
         """Downloads all that running or training the model reads."""
@@ -286,24 +308,15 @@ def is_own_text_encoder(spec: ModelSpec, encoder: TextEncoder) -> bool:
     return encoder.fingerprint() == own.fingerprint()
 
 
-def vae_dtype(spec: ModelSpec, flag: str, device: torch.device) -> torch.dtype:
-    """Returns the precision in which to decode, for a --dtype. "auto" follows the family's model card."""
-    return torch.float32 if flag == "auto" and text_family(spec).vae_in_fp32 else pick_dtype(flag, device)
+def vae_dtype(spec: ModelSpec, flag: str, usual: torch.dtype) -> torch.dtype:
+    """Returns the precision in which to decode, for a --dtype. "auto" is `usual`, unless the model card says fp32."""
+    return DTYPES.get(flag) or (torch.float32 if text_family(spec).vae_in_fp32 else usual)
 
 
-def sharding(
-    device: torch.device, dtype: torch.dtype, shard_dim: int | None = None, cpu_offload: bool = False
-) -> Shard:
-    """Returns a `shard` for sampling. Groups of `shard_dim` ranks, or all, share the weights and gather by block."""
-    if not torch.distributed.is_initialized():
-        raise UserError("sharding and offloading need a process group: call this inside `with runtime.launch():`")
-    world = ranks.World(torch.distributed.get_rank(), torch.distributed.get_world_size(), device)
-    mesh = fsdp.make_mesh(world, shard_dim)
-
-    def shard(model: Any, blocks: Sequence[torch.nn.Module] = ()) -> None:
-        fsdp.shard(model, blocks or model.double_blocks, mesh, dtype, cpu_offload=cpu_offload)
-
-    return shard
+def without_downloads(flags: Flags) -> Flags:
+    """Returns the flags without a transformer or LoRAs that are on the hub, since a dry run fetches no weights."""
+    lora = [name for name in vars(flags).get("lora", ()) if not hub.split(name)]
+    return flags.replace(transformer=None if hub.split(flags.transformer or "") else flags.transformer, lora=lora)
 
 
 def load_dit(
@@ -321,4 +334,4 @@ def load_dit(
     """
     model = open_model(name, None if isinstance(config, DiTConfig) else config)
     model.config = config if isinstance(config, DiTConfig) else model.own_dit()
-    return cast(DiT, model.load_transformer(torch.device(device), dtype, shard and (lambda dit, _: shard(dit))))
+    return cast(DiT, model.load_transformer(torch.device(device), dtype, shard))

@@ -104,6 +104,10 @@ class Merger:
                 add_update(piece, kind, span, update, scale, functools.partial(_whole_weight, layer, read))
         return total
 
+    def changes(self, name: str) -> bool:
+        part, kind = split_name(name)
+        return any(changes_kind(update, kind) for _, update, _ in self._updates.get(part, ()))
+
     def check_clip(self, has_clip: bool) -> None:
         if self._for_text["clip"] and not has_clip:
             raise UserError(f"the LoRA '{self._for_text['clip'][0][0].name}' changes a CLIP, and this model has none")
@@ -116,7 +120,7 @@ class Merger:
 
 
 def lora_keys(tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> dict[str, Tensor]:
-    """Turns peft's keys within the model into a file's. `rename` takes a layer's name. Alpha is the rank."""
+    """Turns a LoRA's keys within the model into a file's. `rename` takes a layer's name. Alpha is the rank."""
     named = {}
     for key, tensor in tensors.items():
         layer, half = re.split(r"\.(lora_[AB])\.", key)[:2]

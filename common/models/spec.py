@@ -17,7 +17,7 @@ from ..errors import UserError, differences
 from . import hub
 from .migrations import upgrade_spec
 from .vae import VAE
-from .vae_files import config_to_borrow
+from .vae_files import config_to_borrow, read_config
 
 MAX_TOKENS = 65_536
 PATH_FIELDS = ("vae", "vae_config", "t5", "t5_file", "clip", "clip_file", "dino")
@@ -136,6 +136,15 @@ class ModelSpec:
                 f"the VAE '{self.vae}' has changed since it made the latents: give the earlier one as --vae"
             )
         return vae
+
+    def vae_on_meta(self, dtype: torch.dtype) -> VAE:
+        """Returns the VAE without its weights, which are not fetched."""
+        is_borrowed = self.vae_config and hub.is_weights_file(str(self.vae))
+        return (
+            VAE()
+            if self.vae == "pixels"
+            else VAE.on_meta(read_config(str(self.vae_config if is_borrowed else self.vae)), dtype)
+        )
 
     def measured(self, vae: VAE) -> Self:
         sizes = {name: getattr(vae, name) for name in ("channels", "spatial", "temporal", "patch")}

@@ -23,6 +23,7 @@ ALL = slice(None)
 MAPPED_BYTES = 256 << 20  # this much is read from a .pt file before it is mapped anew
 GGUF_CHUNK = 1 << 18  # values that a thread dequantises at once, which then stay in its core's cache
 FP8 = ("float8_e4m3fn", "float8_e5m2")
+FP8_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 SCALES = ("scale_weight", "weight_scale")  # the two spellings of scaled FP8
 # These keys only describe the quantisation. An input's scale is for programs that also multiply in FP8.
 NOT_WEIGHTS = (*SCALES, "scale_input", "input_scale", "comfy_quant", "scaled_fp8")
@@ -50,6 +51,7 @@ class TensorFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.in_fp8: dict[str, torch.dtype] = {}
         self._stamp = _stamp(path)
 
     @contextlib.contextmanager
@@ -66,6 +68,10 @@ class TensorFile:
             return self._read(key, rows)
 
     def _read(self, key: str, rows: slice) -> Tensor:
+        raise NotImplementedError
+
+    def read_fp8(self, key: str, rows: slice) -> tuple[Tensor, Tensor]:
+        """Returns some rows of a matrix in `in_fp8` as they are stored, and their scales (rows, 1)."""
         raise NotImplementedError
 
     def _refusal(self, quantisation: str) -> UserError:
@@ -105,8 +111,15 @@ class _ScaledFile(TensorFile):
             raise self._refusal(str(values.dtype).removeprefix("torch."))
         if key not in self._scales:
             return values.bfloat16() if values.itemsize == 1 else values  # bf16 holds every FP8 value exactly
-        scale = self._stored(self._scales[key], ALL).float().reshape(-1, *[1] * (values.ndim - 1))
-        return values.to(torch.float32, copy=True).mul_(scale if len(scale) == 1 else scale[rows])
+        return values.to(torch.float32, copy=True).mul_(self._scale(key, rows).view(-1, *[1] * (values.ndim - 1)))
+
+    def _scale(self, key: str, rows: slice) -> Tensor:
+        scale = self._stored(self._scales[key], ALL).float() if key in self._scales else torch.ones(())
+        return scale.reshape(-1, 1).expand(self.shapes[key][0], 1)[rows].contiguous()
+
+    def read_fp8(self, key: str, rows: slice) -> tuple[Tensor, Tensor]:
+        with self.unchanged():
+            return self._stored(key, rows), self._scale(key, rows)
 
 
 class _Safetensors(_ScaledFile):
@@ -115,6 +128,8 @@ class _Safetensors(_ScaledFile):
         with safe_open(path, "pt") as opened:
             shapes = {key: tuple(opened.get_slice(key).get_shape()) for key in opened.keys()}  # noqa: SIM118
             self._take_stock(shapes, opened.metadata() or {})
+            kinds = {key: opened.get_slice(key).get_dtype() for key in self.shapes}
+        self.in_fp8 = {key: FP8_DTYPES[kind] for key, kind in kinds.items() if kind in FP8_DTYPES}
 
     def _stored(self, key: str, rows: slice) -> Tensor:
         """Maps the file anew each time, so that pages already read leave this process's memory."""

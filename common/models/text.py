@@ -11,16 +11,18 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
-from torch.utils._pytree import register_pytree_node
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import register_pytree_node, tree_map_only
 
 from ..errors import UserError, loading
-from ..runtime.devices import moved
 from ..runtime.hashes import hash_tensors
+from ..runtime.streaming import visiting
 from . import encoder_files, hub
 from .spec import ModelSpec
-from .tokens import Tokenizer, companion_folder, encoder_folder
+from .tokens import Tokenizer, companion_folder, encoder_folder, round_length
 
 FINGERPRINT_VALUES = 1 << 16  # of each matrix
+TEXTS_AT_ONCE = 8  # where many are encoded ahead. A streaming encoder's journey then serves them all.
 T5_KINDS = ("t5", "mt5", "umt5")
 SELF_FEEDING = ("bart", "mbart", "mvp", "plbart")  # encoder-decoders that make their decoder's input themselves
 
@@ -34,6 +36,7 @@ class Condition:
     pooled: Tensor | None = None  # (B, P), from CLIP
     guidance: Tensor | None = None  # (B,), for a model that is told the scale
     references: Sequence[Tensor] = ()  # an edit's latents, each (1 or B, C, T, h, w)
+    modulation: Tensor | None = None  # (B, M), from `ModulationAhead`, for this timestep alone
 
     def lengths(self) -> list[int]:
         """Returns each text's tokens without the padding. It waits for the device."""
@@ -55,6 +58,25 @@ class Condition:
 
 # This lets CUDA graphs, uploads and FSDP find a Condition's tensors.
 register_pytree_node(Condition, lambda each: (list(vars(each).values()), None), lambda parts, _: Condition(*parts))
+
+
+def split_texts(batch: Condition) -> list[Condition]:
+    """Returns each text without its padding and without a batch axis."""
+    pooled = [None] * len(batch.text) if batch.pooled is None else batch.pooled
+    return [Condition(text[:n], pooled=each) for text, each, n in zip(batch.text, pooled, batch.lengths())]
+
+
+def stack_texts(texts: Sequence[Condition], limit: int) -> Condition:
+    """Undoes `split_texts`. Texts of one length need no mask, and others get one of a few lengths, up to `limit`."""
+    rows = [each.text for each in texts]
+    pooled = [each.pooled for each in texts if each.pooled is not None]
+    batch = Condition(pad_sequence(rows, batch_first=True), pooled=torch.stack(pooled) if pooled else None)
+    longest = batch.text.shape[1]
+    if min(map(len, rows)) == longest:
+        return batch
+    length = min(round_length(longest), limit) if longest <= limit else longest + -longest % 64
+    mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], batch_first=True)
+    return replace(batch, mask=mask).select(slice(None), length, masked=True)
 
 
 def load_frozen(loader: Any, what: str, name: str, dtype: torch.dtype, file: str | None = None) -> Any:
@@ -113,7 +135,7 @@ class TextEncoder:
 
     takes_ids = True  # if false, only `encode` gives what the model was trained on
     keeps_vision_tower = False
-    _digest: str | None = None
+    _hashes: tuple[str, str] | None = None  # the digest and the fingerprint, once the weights have gone
 
     def __init__(
         self,
@@ -124,7 +146,7 @@ class TextEncoder:
         dtype: torch.dtype,
         offload: bool = False,
     ) -> None:
-        """Loads the encoders. With `offload` the weights stay on the host, and visit the device for each `encode`."""
+        """Loads the encoders. With `offload` the weights stay on the host, and stream to the device by layer."""
         import transformers
 
         self.name, self.tokenizer, self.device = str(spec.t5), tokenizer, device
@@ -138,7 +160,8 @@ class TextEncoder:
         self.clip_name = clip = spec.clip if pooled else None
         self.clip = load_clip(spec, dtype).to(device) if clip else None
         self.clip_tokenizer = Tokenizer(clip, spec.clip_len) if clip else None
-        self._offload = offload
+        self.streams = offload
+        self._kept: dict[str, Condition] = {}
 
     def _load_decoder_model(self, dtype: torch.dtype) -> Any:
         """Returns a decoder model that gives its last layer's states before the final norm."""
@@ -168,19 +191,41 @@ class TextEncoder:
         return whole if self.keeps_vision_tower else language
 
     def release(self) -> None:
-        """Frees the weights. Only the tokenizers and `digest` work afterwards."""
-        self._digest = self.digest()
-        self.model.to("meta")
+        """Frees the weights. Only the tokenizers, the hashes and the texts that are kept work afterwards."""
+        self._hashes = (self.digest(), self.fingerprint())
+        for model in filter(None, (self.model, self.clip)):
+            model.to("meta")
+        torch.cuda.empty_cache()  # or the transformer's matrices would leave holes in the encoder's segments
+
+    def keep_only(self, texts: Sequence[str]) -> None:
+        """Encodes the only texts that will be asked for, keeps them on the host, and frees the weights."""
+        kept: dict[str, Condition] = {}
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            some = texts[start : start + TEXTS_AT_ONCE]
+            kept.update(zip(some, tree_map_only(Tensor, Tensor.cpu, split_texts(self.encode(some)))))
+        self._kept = kept
+        self.release()
+
+    def offload(self) -> None:
+        self.model.to("cpu")
+        torch.cuda.empty_cache()
+        self.streams = True
+
+    def _present(self) -> contextlib.AbstractContextManager[None]:
+        is_away = self.streams and self.model.device != self.device
+        return visiting(self.model, self.device) if is_away else contextlib.nullcontext()
 
     def digest(self) -> str:
         """Returns a hash of a few embeddings, alike in fp32 and bf16. Checkpoints of every version record it."""
-        if self._digest:
-            return self._digest
+        if self._hashes:
+            return self._hashes[0]
         tables = [model.get_input_embeddings().weight for model in (self.model, self.clip) if model is not None]
         return hash_tensors({str(i): table[:64].bfloat16() for i, table in enumerate(tables)})[:12]
 
     def fingerprint(self) -> str:
         """Returns a hash of signs in every matrix, which tells even fine-tunes apart and is alike in any precision."""
+        if self._hashes:
+            return self._hashes[1]
         weights = [weight for model in (self.model, self.clip) if model is not None for weight in model.parameters()]
         signs = [weight.flatten()[:FINGERPRINT_VALUES].signbit() for weight in weights if weight.ndim > 1]
         return hash_tensors({}, sorted(hash_tensors({"": part}) for part in signs))[:12]  # names may change
@@ -209,14 +254,18 @@ class TextEncoder:
     def __call__(self, tokens: dict[str, Tensor]) -> Condition:
         """Encodes what `tokenize` gives."""
         ids, mask = tokens["t5_ids"].to(self.device).long(), tokens["t5_mask"].to(self.device).bool()
-        text = self.model(input_ids=ids, attention_mask=self._attention_mask(mask)).last_hidden_state
+        with self._present():
+            text = self.model(input_ids=ids, attention_mask=self._attention_mask(mask)).last_hidden_state
         start = self.tokenizer.dropped
         return Condition(text[:, start:], mask[:, start:], self._pooled(tokens))
 
     @torch.no_grad()
     def encode(self, texts: Sequence[str], pictures: Sequence[Image.Image] = ()) -> Condition:
         """Encodes texts, with little padding. Every text is read together with all the `pictures`."""
-        with moved(self.model, self.device) if self._offload else contextlib.nullcontext():
+        if self._kept:
+            batch = stack_texts([self._kept[text] for text in texts], self.tokenizer.length)
+            return tree_map_only(Tensor, lambda part: part.to(self.device), batch)
+        with self._present():
             return self._encode(texts, pictures)
 
     def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> Condition:

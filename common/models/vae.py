@@ -13,6 +13,7 @@ from ..runtime.devices import moved
 from ..runtime.hashes import hash_tensors
 from .vae_files import load_autoencoder, safe_dtype
 
+TILE_SIDE = 512  # pixels, where memory is short. AutoencoderKL's own tiles are as large as a usual picture.
 TILE_ABOVE = 2048 * 2048  # pixels of a frame that one device takes in one piece
 
 
@@ -76,6 +77,19 @@ class VAE:
         vae.digest = digest
         return vae
 
+    @classmethod
+    def on_meta(cls, config: dict[str, Any], dtype: torch.dtype) -> "VAE":
+        """Returns a VAE of this config without weights, for its sizes."""
+        import diffusers
+
+        with torch.device("meta"):
+            model = getattr(diffusers, config["_class_name"]).from_config(config)
+        return cls(torch.nn.Module.to(model, safe_dtype(config, dtype)))
+
+    @property
+    def tile_side(self) -> int:
+        return getattr(self.model, "tile_sample_min_height", TILE_SIDE)
+
     @property
     def patch(self) -> int:
         """Returns the side of a DiT patch that suits these latents: 16 pixels a token, or 8 for raw pixels."""
@@ -131,22 +145,30 @@ class VAE:
         if self.model is not None:
             raw = pixels.to(self._mean.device) / self._scale + self._mean
             pixels = self._run(decoder or own, raw, at_once=1)
-        if not pixels.isfinite().all():
+        if not (pixels.is_meta or pixels.isfinite().all()):
             raise UserError("the picture holds NaN or infinity, most often from overflow: try --dtype bf16 or fp32")
         return pixels
 
     @contextlib.contextmanager
-    def tiled(self, enabled: bool = True) -> Iterator[None]:
-        """Works in overlapping tiles, which bounds the memory and changes the result slightly."""
-        if not enabled or self.model is None:
-            yield
-            return
-        before = self.model.use_tiling
-        self.model.enable_tiling()
+    def tiled(self, enabled: bool = True, small: bool = False) -> Iterator[None]:
+        """Works in overlapping tiles, which bounds the memory and changes the result slightly.
+
+        small: the tiles have `tile_side`, and are enabled in any case.
+        """
+        changes: dict[str, Any] = {"use_tiling": True} if self.model and (enabled or small) else {}
+        if small and hasattr(self.model, "tile_latent_min_size"):
+            changes |= {
+                "tile_sample_min_size": TILE_SIDE,
+                "tile_latent_min_size": TILE_SIDE * self.fold // self.spatial,
+            }
+        before = {name: getattr(self.model, name) for name in changes}
         try:
+            for name, value in changes.items():
+                setattr(self.model, name, value)
             yield
         finally:
-            self.model.use_tiling = before
+            for name, value in before.items():
+                setattr(self.model, name, value)
 
     def encode_in_fp32(self, pixels: Tensor) -> Tensor:
         """Encodes in fp32, as a second try for pictures that overflowed."""

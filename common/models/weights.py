@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -168,9 +169,8 @@ class Weights:
                 stack.enter_context(file.unchanged())
             return hash_weights([file.path for file in self.files], [fields, others] if others else fields)
 
-    def check_fits(self, model: torch.nn.Module) -> int:
+    def check_fits(self, wanted: Shapes) -> int:
         """Refuses a model of other shapes, except that it may have more input channels. Returns how many more."""
-        wanted = shapes_of(model)
         have, want = self.shapes.get("img_in.weight", ()), wanted.get("img_in.weight", ())
         extra = want[1] - have[1] if len(want) == 5 and have[:1] + have[2:] == want[:1] + want[2:] else 0
         found = dict(self.shapes) | ({"img_in.weight": want} if extra > 0 else {})
@@ -185,17 +185,31 @@ class Weights:
             )
         return extra
 
-    def load_into(self, model: torch.nn.Module) -> None:
-        """Fills the model with these weights. Extra input channels start at zero."""
-        extra = self.check_fits(model)
-        device = fsdp.local(next(model.parameters())).device
+    @property
+    def in_fp8(self) -> dict[str, torch.dtype]:
+        """Returns the type of each tensor that a file has in FP8, and that no LoRA changes."""
+        stored = self._tensors.in_fp8 if isinstance(self._tensors, Renamed) else {}
+        return {name: dtype for name, dtype in stored.items() if not self.merger.changes(name)}
+
+    def read_fp8(self, name: str, rows: slice) -> tuple[Tensor, Tensor]:
+        assert isinstance(self._tensors, Renamed)
+        return self._tensors.read_fp8(name, rows)
+
+    @contextlib.contextmanager
+    def source(self, wanted: Shapes, device: torch.device) -> Iterator[fsdp.Source]:
+        """Yields what fills a model of these shapes, and merges on `device`. Extra input channels start at zero."""
+        extra = self.check_fits(wanted)
 
         def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
             part = self.read(name, rows, device)
             return torch.nn.functional.pad(part, (0, 0) * 3 + (0, extra)) if extra and name == "img_in.weight" else part
 
-        fsdp.fill(model, source)
+        yield source
         if extra:
             own = self.shapes["img_in.weight"][1]
             log(f"img_in.weight inflated with zeros from {own} to {own + extra} input channels")
-        log(f"loaded {sum(p.numel() for p in model.parameters()):,} parameters from {self._source}")
+        log(f"loaded {sum(map(math.prod, wanted.values())):,} parameters from {self._source}")
+
+    def load_into(self, model: torch.nn.Module) -> None:
+        with self.source(shapes_of(model), fsdp.local(next(model.parameters())).device) as source:
+            fsdp.fill(model, source)

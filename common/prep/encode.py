@@ -15,7 +15,9 @@ from ..data.shard_writer import ShardWriter
 from ..defaults import DEFAULT_FPS
 from ..errors import UserError, explain
 from ..models.dino import Teacher
+from ..models.footprint import vae_activations
 from ..models.load import load_tokenizer
+from ..models.planner import Budget, MemoryPlan, Usage, choose, find_budget, halvings
 from ..models.spec import ModelSpec
 from ..models.text import check_text_encoder
 from ..models.tokens import ChatTokenizer, Tokenizer
@@ -27,7 +29,7 @@ from ..sources.members import Skip
 from ..sparse import patch_grid
 from .batches import PixelBatch
 from .report import Report
-from .resume import ShardFolder
+from .resume import ShardFolder, folder_settings
 
 LATENTS = ("latents", "reference_latents")
 BATCH_BYTES = 2**23  # of one channel of a batch's pixels. SDXL's VAE needs about 640 times as much.
@@ -40,7 +42,7 @@ def wanted_dtype(flags: Flags, device: torch.device) -> torch.dtype:
 
 
 def default_batch(size: int, dtype: torch.dtype) -> int:
-    """Returns how many frames to encode together. It ignores the GPU, so that all machines form the same batches."""
+    """Returns how many frames to encode together. All GPUs that have room for them form the same batches."""
     return min(max(BATCH_BYTES // (size**2 * dtype.itemsize), 1), LARGEST_BATCH)
 
 
@@ -58,12 +60,31 @@ class LatentEncoder:
         if vae_dtype != dtype:
             log(f"the VAE runs in {dtype_name(vae_dtype)}, since it is not made for {dtype_name(dtype)}")
         self.batch = flags.batch or default_batch(flags.size, vae_dtype)
+        # Tiles change the latents, so a folder that was begun in tiles goes on in them.
+        self.tiles = bool(folder_settings(Path(flags.out)).get("tiles"))
+        if self.vae.model and (budget := find_budget(device, None)):
+            self._fit(flags, budget)
         self.clip = None if flags.clip == "none" else Tokenizer(flags.clip, flags.clip_len)
         self.teacher = Teacher(flags.dino, device, dtype) if flags.dino else None
         self.grouped = flags.buckets or flags.frames > 1
         self.pairs = flags.pairs
         self.encoded = 0  # samples encoded so far
         self.kept = 0  # samples whose latents came from a previous shard
+
+    def _fit(self, flags: Flags, budget: Budget) -> None:
+        """Lowers a default batch until it fits the GPU, and then has the VAE work in tiles."""
+        outline = VAE.on_meta({**self.vae.model.config, "_class_name": self.vae.kind}, self.vae.model.dtype)
+        shape, batches = (flags.frames, flags.size, flags.size), [self.batch] if flags.batch else halvings(self.batch)
+        plans = [*(MemoryPlan(batch) for batch in batches), *[MemoryPlan(1, tiles=True)] * (batches[-1] == 1)]
+
+        def usage(plan: MemoryPlan) -> Usage:
+            return Usage({"encoding": {"activations": vae_activations(outline, shape, plan.tiles, plan.batch)}}, {})
+
+        cure = "lower --batch" if batches[-1] > 1 else "lower --size or --frames"
+        plan = choose(plans, usage, budget, {"gpu": cure})
+        if plan != plans[0]:
+            log(f"to fit the GPU, the VAE takes batches of {plan.batch}" + ", in tiles" * plan.tiles)
+        self.batch, self.tiles = plan.batch, self.tiles or plan.tiles
 
     def upload(self, pixels: Tensor) -> Tensor:
         return to_float(pixels.to(self.device, non_blocking=True).permute(0, 4, 1, 2, 3))  # (B, 3, T, H, W)
@@ -72,10 +93,11 @@ class LatentEncoder:
         """Queues a batch's encoding. Returns arrays on the host, and the CUDA event after which they are filled."""
         pixels = self.upload(pixels)
         arrays = {}
-        if self.pairs:
-            pixels, references = pixels.split(1, dim=2)
-            arrays["reference_latents"] = self.vae.encode(references)
-        arrays["latents"] = self.vae.encode(pixels, at_once=self.batch)
+        with self.vae.tiled(False, self.tiles):
+            if self.pairs:
+                pixels, references = pixels.split(1, dim=2)
+                arrays["reference_latents"] = self.vae.encode(references)
+            arrays["latents"] = self.vae.encode(pixels, at_once=self.batch)
         if self.teacher:
             grid = patch_grid(arrays["latents"].shape[3:], self.vae.patch)[1:]
             arrays["dino"] = self.teacher(pixels[:, :, :: self.vae.temporal], grid)

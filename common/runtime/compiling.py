@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from ..console import warn
 from . import devices
 from .ranks import on_several_nodes
+from .streaming import host_arena
 
 STREAMS = 2  # a block's first two arguments hold the picture's tokens and the text's
 FEWEST_TOKENS = 8  # a shorter axis is taken for a fixed one, such as the six modulations
@@ -40,10 +42,40 @@ def can_compile(device: torch.device) -> bool:
     return problem is None
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)  # no block has dropout
+
+
+class _InputsOnHost:
+    """Recomputes a block, whose picture and text tokens wait on the host between the two passes."""
+
+    def __init__(self, forward: Callable[..., Any], pin: bool) -> None:
+        self._forward, self._pin = forward, pin
+        self._homes: list[Tensor | None] = [None] * STREAMS  # every step uses them again
+
+    def _park(self, number: int, x: Tensor) -> Tensor:
+        home = self._homes[number]
+        if home is None or len(home) < x.nbytes:
+            if home is not None and x.is_cuda:
+                torch.cuda.synchronize()  # a copy from the smaller home may still be queued
+            home = self._homes[number] = host_arena(x.nbytes, pinned=self._pin and x.is_cuda)
+        return home[: x.nbytes].data.view(x.dtype).view(x.shape).copy_(x, non_blocking=True)
+
+    def __call__(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        leaves, layout = tree_flatten((args, kwargs))
+        streams = {id(x): number for number, x in enumerate(leaves[:STREAMS]) if getattr(x, "ndim", 0) == 3}
+
+        def run(*leaves: Any) -> Any:
+            args, kwargs = tree_unflatten(leaves, layout)
+            return self._forward(block, *args, **kwargs)
+
+        def pack(x: Tensor) -> tuple[Tensor, torch.device]:
+            return self._park(streams[id(x)], x.detach()) if id(x) in streams else x.detach(), x.device
+
+        with saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1], non_blocking=True)):
+            return recomputed(run, *leaves)
 
 
 def _dense_copy(x: Tensor) -> Tensor:
@@ -94,8 +126,15 @@ def _compiled(forward: Callable[..., Any], sizes_vary: bool) -> Callable[..., An
     return run
 
 
-def wrap_blocks(blocks: Sequence[nn.Module], recompute: bool, compile: bool, sizes_vary: bool) -> None:
-    """Gives each block of a model in training its activation checkpointing, and compiles around that.
+def wrap_blocks(
+    blocks: Sequence[nn.Module],
+    recompute: int,
+    compile: bool,
+    sizes_vary: bool,
+    inputs_on_host: bool = False,
+    pin: bool = True,
+) -> None:
+    """Gives the first `recompute` blocks of a model in training activation checkpointing, and compiles around that.
 
     Inside the graph, the compiler plans the recomputation with the rest. If `sizes_vary`, graphs take any size from
     the start. Otherwise they are tuned to the first sizes, and only those that then change become dynamic.
@@ -103,10 +142,12 @@ def wrap_blocks(blocks: Sequence[nn.Module], recompute: bool, compile: bool, siz
     if compile:
         prepare_compiler()
         torch.fx.experimental._config.use_duck_shape = False  # otherwise sizes that start equal must stay equal
-    for block in blocks if recompute or compile else ():
+    for number, block in enumerate(blocks if compile else blocks[:recompute]):
         forward: Callable[..., Any] = type(block).forward
-        if recompute:
-            forward = functools.partial(_recomputed, forward)
+        if number < recompute and not inputs_on_host:
+            forward = functools.partial(recomputed, forward)
         if compile:
             forward = _compiled(forward, sizes_vary)
+        if number < recompute and inputs_on_host:
+            forward = _InputsOnHost(forward, pin)
         block.forward = functools.partial(forward, block)

@@ -130,7 +130,7 @@ def free_memory() -> int:
 
 
 @contextlib.contextmanager
-def moved(model: nn.Module, target: torch.device | torch.dtype) -> Iterator[None]:
+def moved(model: nn.Module, target: torch.dtype) -> Iterator[None]:
     """Applies `model.to(target)` inside the block. The originals are kept, so undoing it copies and rounds nothing."""
     originals = [tensor.data for tensor in (*model.parameters(), *model.buffers())]
     try:

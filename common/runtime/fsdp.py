@@ -43,33 +43,39 @@ def shard(
     cpu_offload: bool = False,
     pin_memory: bool = True,
 ) -> None:
-    """Shards the blocks and the model. Shards keep their dtype and are gathered as `dtype`; gradients sum in fp32."""
+    """Shards the blocks and the model, except for frozen weights that have been loaded already.
+
+    Shards keep their dtype and are gathered as `dtype`; gradients sum in fp32.
+    """
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no output is edited in place
     # Casting the inputs would round the timestep and the RoPE table.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory and mesh.device_type == "cuda") if cpu_offload else OffloadPolicy()
     for module in (*blocks, model):
         reshards = reshard_after_forward and module is not model
-        fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=reshards)
+        loaded = {p for p in module.parameters() if not p.is_meta and not p.requires_grad}
+        options: dict[str, Any] = {"mp_policy": policy, "offload_policy": offload, "ignored_params": loaded}
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshards, **options)
 
 
-def check_host_memory(model: nn.Module, copies: int = 1) -> None:
-    """Refuses a model on the meta device that the host can't hold. Linux would promise any amount, and kill later."""
-    needed = copies * sum(local(parameter).nbytes for parameter in model.parameters())
+def check_host_memory(needed: float) -> None:
+    """Refuses a model that the host can't hold. Linux would promise any amount, and kill later."""
     present = psutil.virtual_memory().total + psutil.swap_memory().total
     if needed > present:
         sizes = f"needs {needed / 2**30:,.0f} GiB on each rank, and this host has {present / 2**30:,.0f}"
         raise UserError(f"out of host memory: the model {sizes}: check its config, or use more nodes")
 
 
+def unallocated_bytes(model: nn.Module) -> int:
+    return sum(local(parameter).nbytes for parameter in model.parameters() if parameter.is_meta)
+
+
 def allocate(model: nn.Module, device: torch.device | str) -> None:
-    """Allocates the weights of a model on the meta device, and keeps its buffers, which `to_empty` would wipe."""
-    buffers = {name: buffer for name, buffer in model.named_buffers() if not buffer.is_meta}
-    model.to_empty(device=device)
-    for name, buffer in buffers.items():
+    """Allocates the weights that are on the meta device. `to_empty` would also wipe the others, and the buffers."""
+    model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+    for name, buffer in list(model.named_buffers()) if torch.device(device).type != "cpu" else ():
         owner, _, own_name = name.rpartition(".")
-        placed = buffer if torch.device(device).type == "cpu" else buffer.to(device)
-        setattr(model.get_submodule(owner), own_name, placed)
+        setattr(model.get_submodule(owner), own_name, buffer.to(device))
 
 
 def cast(model: nn.Module, dtype: torch.dtype, wanted: Callable[[str], bool] = lambda _: True) -> None:
@@ -117,12 +123,12 @@ def first_row(tensor: Tensor) -> int:
     return mesh.get_local_rank("shard") * math.ceil(len(tensor) / mesh.shape[-1])
 
 
-def fill(model: nn.Module, source: Source) -> None:
-    """Sets each parameter, sharded or not, to the values that `source` gives."""
+def fill(model: nn.Module, source: Source, wanted: Callable[[str], bool] = lambda _: True) -> None:
+    """Sets each `wanted` parameter, sharded or not, to the values that `source` gives."""
     for name, parameter in model.named_parameters():
         mine = local(parameter)
         start = first_row(parameter)
-        if len(mine):
+        if len(mine) and wanted(name):
             mine.copy_(source(name, parameter.shape, slice(start, start + len(mine))))
 
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..cli import Flags
-from ..models.family import Sized
+from ..models.load import Model
 from ..runtime import ranks
 from ..trt.engine import Engine
 from ..trt.ranges import Span
+from . import img2img
 from .job import Job
 from .pipeline import DiTPipeline
 from .prompts import Request
@@ -34,28 +35,54 @@ class Kind(NamedTuple):
     length_class: int  # so that no short prompt is padded to a long one's length
 
 
-def default_batch(pipeline: DiTPipeline, shape: Sequence[int], pictures: Sequence[Sized], text: int) -> int:
-    """Returns a batch size. A very large picture fills a GPU alone, and more would only take its memory."""
+def with_sizes(pipeline: DiTPipeline, job: Job, request: Request) -> Request:
+    """Gives a request the size and strength that the model has by default. Refuses a size that it can't draw."""
+    seen = job.inputs.seen
+    references, sizes = [seen[path] for path in request.image], (request.frames, request.height, request.width)
+    frames, height, width = pipeline.choose_shape(references, *sizes, seen.get(request.init_image))
+    pipeline.family.check_frames(frames)
+    pipeline.vae.latent_shape(frames, 0, 0)  # refuses a frame count that this VAE can't take
+    pipeline.reference_sizes(references, (frames, height, width))  # and an edit that the model can't
+    strength = img2img.choose_strength(request.strength, bool(request.mask)) if request.init_image else None
+    return request._replace(frames=frames, height=height, width=width, strength=strength)
+
+
+def negative_of(model: Model, request: Request) -> str:
+    own = model.family.negative_prompt(model.spec, len(request.image))
+    return own if request.negative_prompt is None else request.negative_prompt
+
+
+def texts_of(model: Model, job: Job) -> list[str]:
+    """Returns each of the job's prompts and negative prompts once."""
+    return list(dict.fromkeys(text for each in job.requests for text in (negative_of(model, each), each.prompt)))
+
+
+def picture_tokens(pipeline: DiTPipeline, job: Job, request: Request) -> int:
+    """Returns the tokens of one picture and its references."""
+    frames, height, width = request.shape
+    pixels = (1 + (frames - 1) // pipeline.vae.temporal) * height * width
+    pixels += sum(
+        map(math.prod, pipeline.reference_sizes([job.inputs.seen[path] for path in request.image], request.shape))
+    )
+    return pixels // pipeline.vae.spatial**2 // math.prod(pipeline.model.config.patch_size)
+
+
+def default_batch(pipeline: DiTPipeline, tokens: int, room: float = math.inf) -> int:
+    """Returns a batch size for pictures of so many tokens. A very large one fills a GPU alone.
+
+    room: the tokens of a batch for which there is memory.
+    """
     if isinstance(pipeline.dit, Engine):
         allowed = Span(*pipeline.dit.record["ranges"]["batch"])
         return min(max(BATCH, allowed.min), allowed.max)
     if not pipeline.blocks:
         return BATCH
-    config, (frames, height, width) = pipeline.model.config, shape
-    pixels = (1 + (frames - 1) // pipeline.vae.temporal) * height * width
-    pixels += sum(map(math.prod, pipeline.reference_sizes(pictures, shape)))
-    tokens = pixels // pipeline.vae.spatial**2 // math.prod(config.patch_size) + text
-    return min(max(BATCH_VALUES // (tokens * config.hidden_size), 1), BATCH)
+    return min(max(int(min(BATCH_VALUES / pipeline.model.config.hidden_size, room) / tokens), 1), BATCH)
 
 
-def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, sharded: bool) -> list[Round]:
+def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, sharded: bool, room: float) -> list[Round]:
     """Plans the rounds. By default each rank has its own pictures, and ranks that would idle at the end form teams."""
-
-    def negative_of(request: Request) -> str:
-        own = pipeline.family.negative_prompt(pipeline.settings, len(request.image))
-        return own if request.negative_prompt is None else request.negative_prompt
-
-    tokens = count_tokens(pipeline, [text for r in job.requests for text in (r.prompt, negative_of(r))])
+    tokens = count_tokens(pipeline, texts_of(pipeline.model, job))
     largest = 2 if flags.engine else world.size
     team_sizes = [size for size in range(1, largest + 1) if world.size % size == 0]
     team_sizes = [flags.ranks_per_picture] if flags.ranks_per_picture else team_sizes
@@ -67,10 +94,9 @@ def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, shar
     # With --shard, the teams of a round must call the model equally often.
     alike = collections.defaultdict(list)
     for (request, prompt_class), numbers in group_by(job.missing, kind_of).items():
-        negative = tokens[negative_of(request)]
+        negative = tokens[negative_of(pipeline.model, request)]
         longest = max(negative, *(tokens[job.request(number).prompt] for number in numbers))
-        references = [job.inputs.seen[path] for path in request.image]
-        limit = flags.batch or default_batch(pipeline, request.shape, references, longest)
+        limit = flags.batch or default_batch(pipeline, picture_tokens(pipeline, job, request) + longest, room)
         together = prompt_class == pipeline.length_class(negative, request.shape)
         is_guided = pipeline.scheduler.is_guided(request.guidance, request.true_cfg_scale)
         calls = (together, request.strength, request.steps, is_guided)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..models.family import EULER, Config, Family
+from ..models.modulation import ROWS, ModulationAhead
 from ..models.sequence_parallel import Share
 from ..models.spec import ModelSpec
 from ..models.text import Condition
@@ -45,7 +46,35 @@ def _shift(sigma: Tensor, by: float) -> Tensor:
     return by * sigma / (1 + (by - 1) * sigma)
 
 
-def branches_of(denoiser: Denoiser, conditions: Sequence[Condition], apart: bool, team: Team) -> Branches:
+def _modulated(
+    conditions: Sequence[Condition], ahead: ModulationAhead, sigmas: Sequence[float]
+) -> Callable[[float], Sequence[Condition]]:
+    """Returns what gives the conditions their modulation at a sigma. One pass serves the next of `sigmas` too."""
+    known: dict[float, list[Condition]] = {}
+    steps = max(ROWS // sum(len(each.text) for each in conditions), 1)
+
+    def at(sigma: float) -> list[Condition]:
+        if sigma not in known:
+            known.clear()
+            coming = [sigma, *(later for later in sigmas if later < sigma)][:steps]
+            calls = [
+                (c.text.new_full((len(c.text),), 1000 * s, dtype=torch.float32), c) for s in coming for c in conditions
+            ]
+            tables = iter(ahead.compute(calls))
+            known.update({s: [replace(each, modulation=next(tables)) for each in conditions] for s in coming})
+        return known[sigma]
+
+    return at
+
+
+def branches_of(
+    denoiser: Denoiser,
+    conditions: Sequence[Condition],
+    apart: bool,
+    team: Team,
+    ahead: ModulationAhead | None = None,
+    sigmas: Sequence[float] = (),
+) -> Branches:
     """Returns the predictions under one or two conditions.
 
     A team's halves take one condition each, which needs next to no traffic, and then share that one's tokens.
@@ -56,10 +85,11 @@ def branches_of(denoiser: Denoiser, conditions: Sequence[Condition], apart: bool
         conditions = [conditions[team.rank // half.size]]
     elif not apart:
         conditions = [functools.reduce(Condition.followed_by, conditions)]
+    conditions_at = _modulated(conditions, ahead, sigmas) if ahead else lambda _: conditions
 
     def branches(x: Tensor, sigma: float, step: int) -> Sequence[Tensor]:
         predictions: list[Tensor] = []
-        for condition in conditions:
+        for condition in conditions_at(sigma):
             rows = len(condition.text)
             copies, timestep = torch.cat([x] * (rows // len(x))), x.new_full((rows,), 1000 * sigma)
             predictions += denoiser(copies, timestep, condition, share).float().split(len(x))
@@ -141,6 +171,7 @@ class Flow:
         shortcuts: Shortcuts = NO_SHORTCUTS,
         start: InitLatents | None = None,
         team: Team = ALONE,
+        ahead: ModulationAhead | None = None,
         on_step: Callable[[], object] = lambda: None,
     ) -> Tensor:
         """Turns noise (B, C, T, H, W) into latents."""
@@ -150,12 +181,14 @@ class Flow:
             positive, negative = replace(positive, guidance=told), replace(negative, guidance=told)
         strength = start.strength if start else 1.0
         phases = shortcuts.phases(steps_run(steps, strength), self.is_guided(guidance, true_cfg))
+        sigmas = self.schedule(steps, noise.shape[2:], shortcuts.solver, strength)
         velocities = []
         for phase in phases:
-            branches = branches_of(denoiser, [negative, positive] if phase.guided else [positive], apart, team)
+            conditions = [negative, positive] if phase.guided else [positive]
+            evaluated = [sigmas[phase.steps[step]] for step in phase.evaluated]
+            branches = branches_of(denoiser, conditions, apart, team, ahead, evaluated)
             velocities.append(self._velocity(branches, true_cfg or guidance, noise, start))
 
-        sigmas = self.schedule(steps, noise.shape[2:], shortcuts.solver, strength)
         x = torch.lerp(start.latents, noise, sigmas[0]) if start else noise
         if self.own_solver(shortcuts):
             each_step = [velocity for phase, velocity in zip(phases, velocities) for _ in phase.steps]

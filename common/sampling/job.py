@@ -58,7 +58,7 @@ MAY_CHANGE = {
     "mask",
     "command",
 }
-MAY_CHANGE |= {"unet", "control_image", "ranks", "bands", "compile", "engine", "runtime", "format_version"}
+MAY_CHANGE |= {"tiled", "unet", "control_image", "ranks", "bands", "compile", "engine", "runtime", "format_version"}
 ENCODERS = {"vae", "vae_config", "t5", "clip", "other_encoders"}  # encoder_hash stands for these keys
 # (the team's size, the batch's requests, what to call after each step) -> a picture or a clip (3, T, H, W) for each
 Draw = Callable[[int, list[Request], Callable[[], object]], Iterable[Image.Image | Tensor]]

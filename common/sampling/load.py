@@ -10,8 +10,10 @@ from torch import Tensor
 from ..console import warn
 from ..errors import UserError
 from ..models.dit import DiTConfig, rope_table
-from ..models.load import Model, Shard, load_text_encoder, open_model, sharding
+from ..models.load import Model, load_text_encoder, open_model
+from ..models.planner import MemoryPlan
 from ..models.spec import ModelSpec
+from ..runtime import fsdp
 from ..runtime.teams import form_teams
 from ..sparse import batch_tensor_to_sparse, patch_grid
 from ..trt.engine import Engine
@@ -63,7 +65,6 @@ def load_pipeline(
     dit_dtype: torch.dtype = torch.float32,
     vae_dtype: torch.dtype = torch.float32,
     text_dtype: torch.dtype = torch.float32,
-    shard: Shard | None = None,
     dit: Callable[..., Tensor] | None = None,
     cpu_offload: bool = False,
     ranks_per_picture: int = 1,
@@ -71,18 +72,22 @@ def load_pipeline(
     transformer: str | Path | None = None,
     text_encoder: Sequence[str | Path] | str | Path = (),
     other_encoders: bool = False,
+    quantize: str | None = None,
+    memory: MemoryPlan | None = None,
+    texts: Sequence[str] = (),
     **overrides: Any,
 ) -> DiTPipeline:
     """Loads a model of any family, with the VAE and the text encoder that belong to it.
 
     name: may be what `open_model` gave, which has its config, LoRAs and overrides already.
     dit: runs in the DiT's place, whose weights then stay on the disk.
-    cpu_offload: the DiT and the text encoder wait in host memory. Call it inside `ranks.launch`; a `shard` must
-        offload too, as `sharding` does.
+    cpu_offload: the DiT and the text encoder wait in host memory.
     ranks_per_picture: teams of so many ranks draw each picture together. Call it inside `ranks.launch`.
     lora: PATH[:SCALE] of each to merge.
     transformer, text_encoder: single files, for which the model gives only the configs and the tokenizers.
     other_encoders: takes a VAE or a text encoder that the model was not trained with.
+    quantize: "int8" or "fp8", for the blocks' matrices.
+    memory: a plan in place of `cpu_offload`. texts: if they are all that will be asked for, the text encoder leaves.
     overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len`, `shift` and `editing` replace the recorded
         ones. `t5_len` does not cut an edit's prompt.
     """
@@ -101,7 +106,9 @@ def load_pipeline(
     if other_encoders:
         model.spec = model.spec.replace(vae_digest=None)
     vae = model.load_vae(device, vae_dtype)
-    encoder = load_text_encoder(model.spec, pooled, device, text_dtype, cpu_offload)
+    encoder = load_text_encoder(
+        model.spec, pooled, device, text_dtype, memory.encoder_streams if memory else cpu_offload
+    )
     if not other_encoders:
         model.check_encoders(encoder)
     merger = model.weights.merger
@@ -109,11 +116,14 @@ def load_pipeline(
     merger.merge_into_encoder("t5", encoder.model)
     if encoder.clip:
         merger.merge_into_encoder("clip", encoder.clip)
+    if texts:
+        encoder.keep_only(texts)
     if isinstance(dit, Engine) and "references" in dit.record.get("ranges", {}):
         dit = EditingEngine(dit, model.own_dit())
     if dit:
         return DiTPipeline(model, vae, encoder, dit, team, text_lengths=_stand_in_lengths(dit, model.spec))
-    if cpu_offload and not shard:
-        shard = sharding(device, dit_dtype, shard_dim=1, cpu_offload=True)
-    loaded = model.load_transformer(torch.device("cpu") if cpu_offload else device, dit_dtype, shard)
-    return DiTPipeline(model, vae, encoder, loaded, team, model.family.blocks(loaded))
+    frozen = model.frozen(dit_dtype, quantize)
+    memory = memory or (MemoryPlan(placement=frozen.offloaded()) if cpu_offload else MemoryPlan())
+    ahead = model.load_frozen(frozen, memory.placement, device)
+    fsdp.allocate(frozen.model, device)  # only its buffers are left
+    return DiTPipeline(model, vae, encoder, frozen.model, team, frozen.blocks, ahead=ahead, tiles=memory.tiles)

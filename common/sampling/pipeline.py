@@ -18,6 +18,7 @@ from ..media.images import read_picture
 from ..models.families import text_family
 from ..models.family import Size, Sized
 from ..models.load import Model
+from ..models.modulation import ModulationAhead
 from ..models.sequence_parallel import WHOLE, Share
 from ..models.spec import ModelSpec
 from ..models.text import Condition, TextEncoder
@@ -54,6 +55,8 @@ class DiTPipeline:
     team: Team = field(default_factory=Team)  # its ranks make the same calls, and get the same pictures
     blocks: Sequence[torch.nn.Module] = ()  # none for a stand-in
     text_lengths: tuple[int, int] | None = None  # the shortest and longest text that a stand-in takes
+    ahead: ModulationAhead | None = None
+    tiles: bool = False  # whether memory is so short that the VAE works in small tiles
 
     def __post_init__(self) -> None:
         self.family = self.model.family
@@ -89,7 +92,7 @@ class DiTPipeline:
         options |= {"init_image": init_image, "mask": mask}
         latents = self.denoise(prompts, seeds, shape, steps, guidance, negative_prompt, on_step, pictures, **options)
         _, height, width = shape
-        with self.vae.tiled(height * width > TILE_ABOVE), decoding_in_bands(self.vae.model, self.team):
+        with self.vae.tiled(height * width > TILE_ABOVE, self.tiles), decoding_in_bands(self.vae.model, self.team):
             pixels = torch.cat([self.vae.decode(latent[None]) for latent in latents])
         pixels = pixels[..., :height, :width].clamp(-1, 1)
         return img2img.paste(pixels, init_image, mask) if init_image and mask else pixels
@@ -188,14 +191,22 @@ class DiTPipeline:
         )
         start = self._start(init_image, strength, mask, shape) if init_image else None
         return self.scheduler.sample(
-            self.denoiser, noise, encoded, steps, shortcuts=shortcuts, start=start, team=self.team, on_step=on_step
+            self.denoiser,
+            noise,
+            encoded,
+            steps,
+            shortcuts=shortcuts,
+            start=start,
+            team=self.team,
+            ahead=self.ahead,
+            on_step=on_step,
         )
 
     def _encode(self, pixels: Tensor, frames: int = 1) -> Tensor:
         """Encodes (1, 3, 1, H, W) as a still clip. Odd sides are padded where the target's are, to stay aligned."""
         height, width = pixels.shape[3:]
         spare = (0, -width % self.vae.spatial, 0, -height % self.vae.spatial, 0, frames - 1)
-        with self.vae.tiled(height * width > TILE_ABOVE):
+        with self.vae.tiled(height * width > TILE_ABOVE, self.tiles):
             return self.vae.encode(F.pad(pixels, spare, mode="replicate"))
 
     def _encode_reference(self, picture: Image.Image) -> Tensor:

@@ -2,143 +2,85 @@
 
 import math
 
+import numpy as np
 import torch
-from torch import nn
 
 from ..cli import Flags
 from ..console import log
 from ..data.dataset import Dataset, read_sets
-from ..models.families import text_family
 from ..models.families.dit import DIT
-from ..models.family import Config, Family
-from ..models.load import load_tokenizer
-from ..models.spec import ModelSpec
-from ..models.tokens import ChatTokenizer
+from ..models.footprint import Work
+from ..models.load import without_downloads
+from ..models.planner import dry_run_budget
 from ..runtime import fsdp
 from ..runtime.devices import DTYPES
+from ..sampling.flow import Flow
 from ..sparse import patch_grid
-from .config import choose_config, choose_spec, some_samples, start_spec
-from .lora import add_lora
-from .optimizer import block_matrices
+from .config import choose_config, choose_spec, start_spec
+from .memory import Planner
 from .plan import RunDefaults, make_plan
-from .setup import effective_batch, open_init, plan_order
+from .setup import effective_batch, kept_in_fp8, make_planner, open_init, plan_order
+from .text_cache import MOST_BYTES, MOST_SAMPLES, MOST_TEXTS
 
-PIXELS_PER_TEXT_TOKEN = 32 * 32  # of a reference, in Qwen3-VL
-
-
-def _count_parameters(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+ASSUMED_SAMPLES = 1_000_000
 
 
-def estimate_memory(
-    family: Family,
-    config: Config,
-    *,
-    shards: int,
-    tokens: int,
-    dtype: torch.dtype,
-    muon: bool,
-    recompute: bool,
-    reshard: bool,
-    lora_rank: int | None = None,
-    lora_targets: str | None = None,
-) -> dict[str, float]:
-    """Returns the GiB that one rank needs, by kind, for `tokens` picture and text tokens in a micro-batch."""
-    with torch.device("meta"):
-        model = family.build(config)
-    blocks = family.blocks(model)
-    if lora_rank:
-        add_lora(model, blocks, lora_rank, lora_targets, dtype)
-    total = _count_parameters(model)
-    largest = max(map(_count_parameters, blocks))
-    in_blocks = sum(map(_count_parameters, blocks))
-    with_muon = block_matrices(model, blocks) if muon else set()
-    trained = {name: p.numel() for name, p in model.named_parameters() if p.requires_grad or not lora_rank}
-    with_adam = sum(size for name, size in trained.items() if name not in with_muon)
-
-    gathered = total - in_blocks + 3 * largest if reshard else total + largest
-    saved = config.saved_widths()
-    widths = len(blocks) + 2 * saved if recompute else (len(blocks) + 1) * saved
-    sizes = {
-        "weights, gradients, optimizer and EMA": 4 * (4 * sum(trained.values()) + with_adam) / shards,
-        "gathered weights and gradients": dtype.itemsize * gathered + (0 if lora_rank else 4 * largest),
-        "activations": dtype.itemsize * tokens * config.hidden_size * widths,
-    }
-    if lora_rank:
-        sizes = {"frozen weights": dtype.itemsize * (total - sum(trained.values())) / shards} | sizes
-    return {name: size / 2**30 for name, size in sizes.items()}
-
-
-def _text_tokens(dataset: Dataset, spec: ModelSpec) -> int:
-    """Returns the most text tokens of a sample. A chat template's limit is far above what captions fill."""
-    tokenizer = load_tokenizer(spec)
-    if dataset.captioned and isinstance(tokenizer, ChatTokenizer) and not text_family(spec).reads_padding:
-        return max(tokenizer.lengths(dataset.captions(some_samples(dataset))))
-    return spec.t5_len
+def _encoder_stays(planner: Planner, dataset: Dataset) -> bool:
+    """Foresees whether the captions are too many to keep encoded."""
+    is_costly = planner.flags.lora_rank or dataset.spec.text_family
+    if not (is_costly and dataset.captioned and len(dataset) <= MOST_SAMPLES):
+        return True
+    texts = len(dataset) if dataset.edits else len(set(dataset.captions(np.arange(len(dataset)))))
+    return (
+        texts > MOST_TEXTS or texts * planner.work.text * planner.config.text_dim * planner.dtype.itemsize > MOST_BYTES
+    )
 
 
 def print_plan(flags: Flags) -> None:
     """Prints the plan of a run on --world-size ranks."""
+    flags = without_downloads(flags)
     defaults = RunDefaults(flags)
     init = open_init(flags)
-    family = init.family if init else DIT
-    start = start_spec(init, defaults)
+    family, ranks, dtype = init.family if init else DIT, flags.world_size, DTYPES.get(flags.dtype, torch.bfloat16)
     if flags.data:
         dataset = Dataset(read_sets(flags.data))
         spec = choose_spec(flags, dataset, init, defaults)
+        config = choose_config(flags, family, init, spec, defaults.local_start(spec))
         order = plan_order(flags, dataset)
-        samples = len(dataset)
-        buckets = dict(zip(dataset.buckets, order.bucket_draws))
-        mix = order.describe_mix(flags.steps)
-        text = _text_tokens(dataset, spec)
-        pictures = 2 if dataset.edits else 1
-        text += math.prod(spec.shape) // PIXELS_PER_TEXT_TOKEN if dataset.edits else 0
         effective_batch(flags, order)
+        samples, buckets, mix = (
+            len(dataset),
+            dict(zip(dataset.buckets, order.bucket_draws)),
+            order.describe_mix(flags.steps),
+        )
+        planner = make_planner(flags, init, Flow(family, config, spec), dataset, order, ranks, dtype)
+        encoder_stays = _encoder_stays(planner, dataset)
     else:
-        spec = None
-        samples = 1_000_000
-        side = 1024 if flags.lora_rank else 256
-        buckets = {(1, side // 8, side // 8): samples}
-        mix = []
-        pictures = 1
+        start, side = start_spec(init, defaults), 1024 if flags.lora_rank else 256
+        config = choose_config(flags, family, init, None, defaults.local_start(None))
+        cells = side // 8 if config.patch_size[1] > 1 else side // 16
         text = start.t5_len if start.scheduler else 128 if flags.lora_rank else 32
-        log(f"no --data: assuming a million {side} px pictures, the published widths, {text} text tokens")
-    config = choose_config(flags, family, init, spec, defaults.local_start(spec))
-    draws = sum(buckets.values())
-    ranks = flags.world_size
-    plan = make_plan(
-        flags, family, config, defaults, samples=samples, ranks=ranks, has_teacher=False, on_gpu=True, draws=draws
-    )
+        samples, buckets, mix = ASSUMED_SAMPLES, {(1, cells, cells): ASSUMED_SAMPLES}, []
+        work, share = Work(1, (1, cells, cells), text), math.ceil(flags.batch / ranks)
+        planner = Planner(
+            flags, family, config, init.spec if init else None, work, share, ranks, dtype, kept_in_fp8(flags, init)
+        )
+        encoder_stays = not flags.lora_rank
+        log(f"no --data: assuming {side} px pictures, the published widths, {text} text tokens")
+    plan = make_plan(flags, family, config, defaults, samples=samples, has_teacher=False, on_gpu=True)
     shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim)
-    rounds = math.ceil(min(flags.batch, draws) / (ranks * plan.micro_batch))
 
-    with torch.device("meta"):
-        log(f"{_count_parameters(family.build(config)):,} parameters: {config}")
+    log(f"{planner.parameters:,} parameters: {config}")
     log(f"{ranks} ranks: {ranks // shards} replicas of {shards} shards")
-    log(f"batch {flags.batch}: {rounds} micro-batches of {plan.micro_batch} on each rank")
-    recomputing = ", with activation checkpointing" if plan.recompute else ""
-    log(f"{flags.optimizer} at a rate of {plan.lr:.3g} for {flags.steps:,} steps{recomputing}")
-    tokens = {extent: math.prod(patch_grid(extent, config.patch_size)) for extent in buckets}
+    log(f"{flags.optimizer} at a rate of {plan.lr:.3g} for {flags.steps:,} steps")
     for extent, count in buckets.items():
-        steps = math.ceil(count / flags.batch)
-        log(f"  latents {extent}: an epoch draws {count:,} samples of {tokens[extent]:,} tokens, {steps:,} steps")
+        tokens, steps = math.prod(patch_grid(extent, config.patch_size)), math.ceil(count / flags.batch)
+        log(f"  latents {extent}: an epoch draws {count:,} samples of {tokens:,} tokens, {steps:,} steps")
     if mix:
         log(f"the data, over {flags.steps:,} steps:")
     for line in mix:
         log(line)
-    memory = estimate_memory(
-        family,
-        config,
-        shards=shards,
-        tokens=plan.micro_batch * (max(tokens.values()) * pictures + text),
-        dtype=DTYPES.get(flags.dtype, torch.bfloat16),
-        muon=flags.optimizer == "muon",
-        recompute=plan.recompute,
-        lora_rank=flags.lora_rank,
-        lora_targets=flags.lora_targets,
-        reshard=plan.reshard_after_forward,
-    )
-    log(f"estimated memory on each rank, without the text encoder: {sum(memory.values()):.1f} GiB")
-    for kind, gib in memory.items():
-        on_host = flags.cpu_offload and kind.startswith(("weights", "frozen"))
-        log(f"  {gib:7.1f} GiB {kind}{' (in host memory)' if on_host else ''}")
+    budget = dry_run_budget(flags.gpu_memory)
+    memory = planner.choose(budget, encoder_stays)
+    log(f"batch {flags.batch}: {math.ceil(planner.share / memory.batch)} micro-batches of {memory.batch} on each rank")
+    planner.describe(memory, budget)

@@ -77,7 +77,7 @@ def _sample(run: Run, like: Tensor, seeds: Sequence[int], positive: Condition, n
     denoiser = functools.partial(run.flow.family.predict, run.model[DENOISER])
     noise = draw_noise(like.shape[1:], make_generators(seeds)).to(run.world.device)
     prompts = Prompts(positive, negative, guidance or 0)
-    return run.flow.sample(denoiser, noise, prompts, min(PREVIEW_STEPS, spec.usual_steps))
+    return run.flow.sample(denoiser, noise, prompts, min(PREVIEW_STEPS, spec.usual_steps), ahead=run.ahead)
 
 
 def draw_like(run: Run, ids: np.ndarray, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -97,7 +97,7 @@ def quality(run: Run, teacher: Teacher, vae: VAE) -> float:
     pairs: dict[int, tuple[Tensor, Tensor]] = {}
     with run.optimizer.averaged():
         for batch in run.order.validation:
-            for ids, weights in split_batch(batch, run.world.rank, run.world.size, run.plan.micro_batch, pad=False):
+            for ids, weights in split_batch(batch, run.world.rank, run.world.size, run.memory.batch, pad=False):
                 drawn, real = map(features, draw_like(run, ids, ids.tolist()))
                 pairs |= {int(i): (a, b) for i, a, b, weight in zip(ids, drawn, real, weights) if weight}
     everyone = sorted(item for part in ranks.gather(pairs) for item in part.items())
@@ -122,7 +122,7 @@ def preview(run: Run, step: int, vae: VAE | None, logger: SampleLogger) -> None:
     references = [stored[name][:1].float() for name in names[1:]]
     texts = [dataclasses.replace(text, references=references) for text in run.previews]
     with run.optimizer.averaged():
-        places = np.array_split(np.arange(len(ids)), math.ceil(len(ids) / run.plan.micro_batch))
+        places = np.array_split(np.arange(len(ids)), math.ceil(len(ids) / run.memory.batch))
         drawn = [draw_like(run, ids[part], part.tolist())[0] for part in places]
         prompted = [_sample(run, stored["latents"], [seed], text, texts[0]) for seed, text in enumerate(texts[1:])]
     if not vae:
@@ -146,7 +146,7 @@ class Evaluator:
         self._vae = None
         try:
             if flags.quality or (flags.preview_every and is_main()):
-                self._vae = spec.load_vae(device, vae_dtype(spec, flags.dtype, device))
+                self._vae = spec.load_vae(device, vae_dtype(spec, flags.dtype, pick_dtype("auto", device)))
         except Exception as error:
             if flags.quality:
                 raise
@@ -160,7 +160,7 @@ class Evaluator:
                 warn_from_any_rank(f"no {what}: {explain(error) or one_line(error)}")
                 raise
 
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), (self._vae or VAE()).tiled(False, self._run.memory.tiles):
             return ranks.all_or_raise(work_or_warn)
         self._run.is_sound(batches)  # a whole forward pass frees the gathered weights that a broken one has left
         return None

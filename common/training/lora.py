@@ -1,17 +1,16 @@
-"""Training a LoRA, through peft: a frozen base in the precision of the compute, and a few fp32 matrices beside it."""
+"""Training a LoRA: a frozen base, and a few fp32 matrices beside it."""
 
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..cli import Flags
 from ..console import warn
-from ..errors import UserError, require
+from ..errors import UserError
 from ..models.checkpoint_files import is_checkpoint
 from ..models.load import Model
 from ..runtime import fsdp
@@ -37,42 +36,39 @@ def secure_base(init: Model, flags: Flags) -> None:
             warn(f"this run needs {init.name}, which can't be marked for its own run to keep: {error}")
 
 
+class LoraLinear(nn.Module):
+    """A frozen layer with a LoRA beside it. Its parts have peft's names, which checkpoints hold."""
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base_layer = base
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(base.in_features, rank, bias=False, device="meta")})
+        self.lora_B = nn.ModuleDict({"default": nn.Linear(rank, base.out_features, bias=False, device="meta")})
+
+    @property
+    def bias(self) -> Tensor:
+        return self.base_layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        down, up = self.lora_A["default"], self.lora_B["default"]
+        return self.base_layer(x) + up(down(x))
+
+
 def add_lora(model: nn.Module, blocks: Sequence[nn.Module], rank: int, targets: str | None, dtype: torch.dtype) -> None:
     """Adds a LoRA to a model on the meta device. Alpha is the rank, as every loader assumes of a file without one."""
-    peft = require("peft")
     inside = {id(module) for block in blocks for module in block.modules()}
-    layers = [
-        name
+    layers = {
+        name: module
         for name, module in model.named_modules()
         if id(module) in inside and isinstance(module, nn.Linear) and module.weight.requires_grad
-    ]
+    }
     chosen = [name for name in layers if re.search(targets or DEFAULT_TARGETS, name)]
     if not chosen:
-        raise UserError(f"--lora-targets {targets} matches none of the blocks' layers, such as {', '.join(layers[:8])}")
-    fsdp.cast(model, dtype)
-    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, chosen)))
-    with torch.device("meta"):
-        peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
-    fsdp.cast(model, torch.float32, is_adapter)
-
-
-class _View:
-    """Some of a model's parameters, under the names that they had without peft."""
-
-    def __init__(self, model: nn.Module, adapters: bool) -> None:
-        named = model.named_parameters()
-        self._named = [(name.replace(".base_layer.", "."), p) for name, p in named if is_adapter(name) == adapters]
-
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return iter(self._named)
-
-    def parameters(self) -> Iterator[nn.Parameter]:
-        return (parameter for _, parameter in self._named)
-
-
-def base_of(model: nn.Module) -> Any:
-    """Returns the model without any LoRA's parameters, as `Weights` can fill it."""
-    return _View(model, adapters=False)
+        some = ", ".join(list(layers)[:8])
+        raise UserError(f"--lora-targets {targets} matches none of the blocks' layers, such as {some}")
+    fsdp.cast(model.requires_grad_(False), dtype)
+    for name in chosen:
+        model.set_submodule(name, LoraLinear(layers[name], rank))
 
 
 def start_adapters(model: nn.Module, seed: int) -> None:
@@ -85,5 +81,4 @@ def start_adapters(model: nn.Module, seed: int) -> None:
         bound = shape[1] ** -0.5
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)[rows]
 
-    adapters: Any = _View(model, adapters=True)
-    fsdp.fill(adapters, source)
+    fsdp.fill(model, source, is_adapter)

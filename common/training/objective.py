@@ -1,7 +1,7 @@
 """What training minimises: each sample's noise, timestep and caption dropout, and its loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -67,7 +67,8 @@ def draw_batch(texts: TextCache, flow: Flow, ids: np.ndarray, step: int, recipe:
 def flow_loss(flow: Flow, models: nn.ModuleDict, batch: Batch) -> dict[str, Tensor]:
     """Returns the rectified flow's loss and, for a batch with a teacher's features, REPA's."""
     clean, noise, sigma = batch["latents"].float(), batch["noise"], batch["sigma"].view(-1, 1, 1, 1, 1)
-    inputs = (models[DENOISER], clean.lerp(noise, sigma), 1000 * batch["sigma"], batch["condition"])
+    condition = replace(batch["condition"], modulation=batch.get("modulation"))
+    inputs = (models[DENOISER], clean.lerp(noise, sigma), 1000 * batch["sigma"], condition)
     options = {name: batch[name] for name in ("keep", "text_runs") if name in batch}
     if "dino" not in batch:
         return {"loss": flow.loss(flow.family.predict(*inputs, **options), clean, noise, sigma)}

@@ -1,12 +1,10 @@
-"""The values of the flags whose defaults depend on the model, the data and the ranks."""
+"""The values of the flags whose defaults depend on the model and the data. `memory` has those for the GPU."""
 
 import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
-
-import torch
 
 from ..cli import Flags
 from ..console import warn
@@ -23,8 +21,6 @@ LORA_RATE = 0.4  # divided by the width, it gives the customary 1e-4 for publish
 
 T = TypeVar("T")
 
-LARGE = 1e9  # parameters in the blocks, above which a LoRA's run saves memory by default
-RESHARD_ABOVE = 2e9
 PUBLISHED_DEFAULTS = ("t5_len", "shift", "steps", "guidance", "negative_prompt")
 LEAST_JUDGED = 16  # held-out samples for --quality
 
@@ -97,14 +93,11 @@ class RunDefaults:
 
 @dataclass(frozen=True)
 class Plan:
-    micro_batch: int
     lr: float
     warmup_steps: int
     val_samples: int
-    reshard_after_forward: bool
     repa: float
     compile: bool
-    recompute: bool
     sizes_vary: bool = False  # whether the buckets differ in their number of tokens
 
 
@@ -141,30 +134,20 @@ def make_plan(
     defaults: RunDefaults,
     *,
     samples: int,
-    ranks: int,
     has_teacher: bool,
     on_gpu: bool,
-    draws: int = 0,
 ) -> Plan:
-    """Fills in the defaults. `draws` counts an epoch's draws, which repeats and weights raise above `samples`."""
+    """Fills in the defaults."""
     if flags.fused_kernels and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise UserError("--fused-kernels needs a GPU: leave it out")
     if flags.quality and held_out(flags, samples) < LEAST_JUDGED:
         raise UserError(f"--quality needs held-out pictures: give --val-samples {LEAST_JUDGED} or, better, 200")
-    with torch.device("meta"):
-        blocks = family.blocks(family.build(config))
-    in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
-    share = math.ceil(min(flags.batch, max(samples, draws)) / ranks)
-    frugal = bool(flags.lora_rank) and in_blocks > LARGE
     return Plan(
-        micro_batch=min(flags.micro_batch or (1 if frugal else share), share),
         lr=_choose_lr(flags, defaults, config.hidden_size),
         warmup_steps=_given_or(flags.warmup_steps, min(flags.steps // 20, 1000)),
         val_samples=held_out(flags, samples),
-        reshard_after_forward=_given_or(flags.reshard_after_forward, in_blocks > RESHARD_ABOVE),
         repa=repa_weight(flags, has_teacher and "--repa" in family.training_flags),
         compile=wants_compiling(flags, on_gpu),
-        recompute=flags.activation_checkpointing or frugal,
     )
 
 

@@ -1,7 +1,10 @@
 """The parts of a training run, and the feed of its batches."""
 
+import collections
 import functools
+import itertools
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,27 +18,32 @@ from ..cli import Flags
 from ..data.order import Order, split_batch
 from ..errors import UserError, explain
 from ..models.load import Model
-from ..models.text import Condition
+from ..models.modulation import ROWS, ModulationAhead
+from ..models.text import TEXTS_AT_ONCE, Condition
 from ..runtime import fsdp, ranks
 from ..runtime.workers import prefetch
 from ..sampling.flow import Flow
+from .memory import TrainingMemory
 from .objective import Loss, Recipe, draw_batch
 from .optimizer import Optimizer
 from .plan import Plan, RunDefaults
-from .text_cache import Batch, TextCache
+from .text_cache import Batch, TextCache, on_device
 
 ADJUSTABLE = "steps batch lr warmup_steps decay weight_decay grad_clip ema timesteps caption_dropout repa token_drop"
+ADJUSTABLE += " quantize"
 
 
 @dataclass
 class Run:
     flags: Flags
     plan: Plan
+    memory: TrainingMemory
     defaults: RunDefaults
     world: ranks.World
     init: Model | None  # the model that the run starts from
     flow: Flow  # with the model's family, config and spec
     model: nn.ModuleDict  # the denoiser and, with --repa, its head
+    ahead: ModulationAhead | None
     optimizer: Optimizer
     texts: TextCache  # with the data and the text encoder
     previews: list[Condition]  # the negative prompt and then each --preview-prompt, encoded
@@ -72,7 +80,7 @@ class Run:
 
     def load(self, ids: np.ndarray, step: int, recipe: Recipe) -> list[Batch]:
         """Returns this rank's micro-batches of the samples `ids`, each with its samples' weights in the whole."""
-        parts = split_batch(ids, self.world.rank, self.world.size, self.plan.micro_batch, pad=self.plan.compile)
+        parts = split_batch(ids, self.world.rank, self.world.size, self.memory.batch, pad=self.plan.compile)
         batches = [
             draw_batch(self.texts, self.flow, samples, step, recipe) | {"weights": torch.from_numpy(weights)}
             for samples, weights in parts
@@ -81,6 +89,20 @@ class Run:
             return batches
         with torch.cuda.device(self.world.device):  # this is the loader's thread, whose own device is GPU 0
             return tree_map_only(Tensor, Tensor.pin_memory, batches)
+
+    def look_ahead(self, batches: list[Batch]) -> None:
+        """Gives the batches their `condition` and `modulation`, in few passes over the weights that are on the host."""
+        is_shared = (
+            self.memory.encoder_streams and not self.flags.deterministic
+        )  # a text's company affects its rounding
+        self.texts.encode_together(batches, TEXTS_AT_ONCE if is_shared else 1)
+        known = [batch for batch in batches if "condition" in batch]
+        if self.ahead and known:
+            calls = [
+                (1000 * batch["sigma"], Condition(batch["sigma"], pooled=batch["condition"].pooled)) for batch in known
+            ]
+            for batch, table in zip(known, self.ahead.compute(on_device(calls, self.world.device))):
+                batch["modulation"] = table
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Runs the model. Returns this micro-batch's share of each of the step's losses."""
@@ -93,8 +115,8 @@ class Run:
             if len(batches) > 1:
                 more = batch is not batches[-1]
                 # Deferring holds GPU memory, which these two flags ask to save.
-                resharding = more and not self.plan.reshard_after_forward
-                replica_sum = more and not self.flags.cpu_offload
+                resharding = more and not self.memory.reshard
+                replica_sum = more and not self.memory.offload
                 # A GPU hides its sums behind the backward pass. On a CPU they take the cores that compute.
                 every_sum = resharding and replica_sum and self.world.device.type == "cpu"
                 fsdp.defer(self.model, resharding, replica_sum, every_sum)
@@ -113,7 +135,7 @@ class Run:
 class Feed:
     """The batches of some steps, which a thread makes ahead.
 
-    It stays one step ahead of its caller, so that a rank whose data fails can tell the others during the step before.
+    It stays ahead of its caller, so that a rank whose data fails can tell the others during an earlier step.
     """
 
     def __init__(self, run: Run, steps: range) -> None:
@@ -122,17 +144,24 @@ class Feed:
             return len(ids), run.load(ids, step, run.recipe)
 
         self._loader = prefetch(map(load, steps), ahead=2)
-        self._coming = ranks.all_or_raise(lambda: next(self._loader))
+        self._run = run
+        self._coming = collections.deque([ranks.all_or_raise(lambda: next(self._loader))])
+        self._looks_ahead = bool(run.ahead) or (run.memory.encoder_stays and run.memory.encoder_streams)
+        # The steps that share those passes, and how many of them are left.
+        self._together = max(ROWS // math.ceil(run.flags.batch / run.world.size), 1) if self._looks_ahead else 1
+        self._ready = 0
         self.failure: Exception | None = None
 
     def take(self) -> tuple[int, list[Batch]]:
         """Returns the next step's number of samples over all ranks, and this rank's micro-batches."""
-        current = self._coming
         try:
-            self._coming = next(self._loader, current)
+            self._coming += itertools.islice(self._loader, self._together + 1 - len(self._coming))
         except Exception as error:
             self.failure = error
-        return current
+        if self._looks_ahead and not self._ready:
+            self._run.look_ahead([batch for _, step in list(self._coming)[: self._together] for batch in step])
+        self._ready = (self._ready - 1) % self._together
+        return self._coming.popleft()
 
     def raise_failure(self, step: int) -> None:
         """Raises, on all ranks, what has gone wrong with any rank's data."""

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,14 @@ from ..data.shards import Shard
 from ..errors import UserError, differences, memory_advice
 from ..models import hub
 from ..models.dino import check_teacher
+from ..models.families import text_family
 from ..models.families.dit import DIT
-from ..models.family import Config, Family
-from ..models.load import Model, load_text_encoder, open_model
+from ..models.family import Family
+from ..models.footprint import PIXELS_PER_TEXT_TOKEN, Work
+from ..models.frozen import Frozen
+from ..models.load import Model, load_text_encoder, load_tokenizer, open_model
+from ..models.modulation import ModulationAhead
+from ..models.planner import find_budget
 from ..models.spec import ModelSpec
 from ..models.text import Condition, TextEncoder
 from ..runtime import devices, fsdp, ranks
@@ -34,8 +39,9 @@ from ..runtime.ranks import World, own_cores
 from ..sampling.flow import Flow
 from . import fp8, lora
 from .checkpoints import Checkpoints
-from .config import check_captions, check_encoder, check_vae, choose_config, choose_spec, start_spec
+from .config import check_captions, check_encoder, check_vae, choose_config, choose_spec, some_samples, start_spec
 from .evaluate import previewed
+from .memory import Planner, TrainingMemory
 from .objective import DENOISER, REPA_HEAD, Loss, Recipe, flow_loss, repa_head
 from .optimizer import Optimizer, block_matrices
 from .plan import Plan, RunDefaults, held_out, make_plan, wants_compiling
@@ -51,14 +57,24 @@ def open_init(flags: Flags) -> Model | None:
     return init
 
 
-def build_on_meta(
-    flags: Flags, plan: Plan, family: Family, config: Config, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype
-) -> nn.ModuleDict:
-    """Builds the model on the meta device. The order matters: activation checkpointing, then compile, then FSDP."""
+def build_model(
+    flags: Flags,
+    plan: Plan,
+    memory: TrainingMemory,
+    flow: Flow,
+    mesh: DeviceMesh,
+    dtype: torch.dtype,
+    load_base: Callable[[nn.Module], ModulationAhead | None],
+) -> tuple[nn.ModuleDict, ModulationAhead | None]:
+    """Returns the sharded model, with memory for the trained weights and no values in it. `load_base` is a LoRA's.
+
+    The order matters: activation checkpointing, then compile, then FSDP.
+    """
+    family, ahead = flow.family, None
     with torch.device("meta"):
-        model = nn.ModuleDict({DENOISER: family.build(config)})
+        model = nn.ModuleDict({DENOISER: family.build(flow.config)})
         if plan.repa:
-            model[REPA_HEAD] = repa_head(config, teacher_dim)
+            model[REPA_HEAD] = repa_head(flow.config, flow.spec.dino_dim)
     blocks = family.blocks(model[DENOISER])
     if flags.lora_rank:
         lora.add_lora(model[DENOISER], blocks, flags.lora_rank, flags.lora_targets, dtype)
@@ -66,23 +82,36 @@ def build_on_meta(
         fp8.convert(blocks, emulate=mesh.device_type == "cpu")
     if flags.fused_kernels:
         family.fuse_kernels(model[DENOISER])
-    wrap_blocks(blocks, plan.recompute, plan.compile, plan.sizes_vary)
+    if flags.lora_rank:
+        ahead = load_base(model[DENOISER])
+    wrap_blocks(blocks, memory.recomputed, plan.compile, plan.sizes_vary, memory.inputs_on_host, flags.pin_memory)
     for name, part in model.items():
-        inner = blocks if name == DENOISER else []
-        fsdp.shard(part, inner, mesh, dtype, plan.reshard_after_forward, flags.cpu_offload, flags.pin_memory)
-    return model
-
-
-def build_sharded(
-    flags: Flags, plan: Plan, family: Family, config: Config, teacher_dim: int, mesh: DeviceMesh, dtype: torch.dtype
-) -> nn.ModuleDict:
-    """Returns the sharded model, with memory for its weights and no values in it."""
-    model = build_on_meta(flags, plan, family, config, teacher_dim, mesh, dtype)
-    home = "cpu" if flags.cpu_offload else mesh.device_type
+        fsdp.shard(
+            part, blocks if name == DENOISER else [], mesh, dtype, memory.reshard, memory.offload, flags.pin_memory
+        )
+    home = "cpu" if memory.offload else mesh.device_type
     if home == "cpu":
-        fsdp.check_host_memory(model, copies=1 if flags.lora_rank else 4)  # weights, gradients, momenta and the EMA
+        fsdp.check_host_memory(4 * fsdp.unallocated_bytes(model))  # weights, gradients, momenta and the EMA
     fsdp.allocate(model, home)
-    return model
+    return model, ahead
+
+
+def make_planner(
+    flags: Flags, init: Model | None, flow: Flow, dataset: Dataset, order: Order, count: int, dtype: torch.dtype
+) -> Planner:
+    """Returns the planner of the memory for this data on `count` ranks."""
+    spec, extent = flow.spec, max(dataset.buckets, key=math.prod)
+    text = spec.t5_len
+    if dataset.captioned and spec.text_family and not text_family(spec).reads_padding:
+        text = max(load_tokenizer(spec).lengths(dataset.captions(some_samples(dataset))))  # its limit is far higher
+    text += math.prod(spec.shape) // PIXELS_PER_TEXT_TOKEN if dataset.edits else 0
+    work = Work(1, extent, text, [extent] if dataset.edits else [])
+    share = math.ceil(min(flags.batch, max(len(dataset), sum(order.bucket_draws))) / count)
+    return Planner(flags, flow.family, flow.config, spec, work, share, count, dtype, kept_in_fp8(flags, init))
+
+
+def kept_in_fp8(flags: Flags, init: Model | None) -> dict[str, torch.dtype]:
+    return init.in_fp8 if init and flags.lora_rank and not flags.fp8 else {}  # --fp8 has layers of its own
 
 
 def plan_order(flags: Flags, dataset: Dataset) -> Order:
@@ -153,12 +182,13 @@ def log_start(run: Run) -> None:
     flags, plan, order, dataset = run.flags, run.plan, run.order, run.texts.dataset
     sizes = {name: parameter.numel() for name, parameter in run.model[DENOISER].named_parameters()}
     adapters = sum(size for name, size in sizes.items() if lora.is_adapter(name))
-    model = f"{sum(sizes.values()) - adapters:,} parameters" + (f" and a LoRA of {adapters:,}" if adapters else "")
+    base = sum(map(math.prod, run.init.weights.shapes.values())) if run.init and adapters else sum(sizes.values())
+    model = f"{base:,} parameters" + (f" and a LoRA of {adapters:,}" if adapters else "")
     log(f"{model}, {len(dataset):,} samples, {order.steps_per_epoch:,} steps an epoch")
     for line in order.describe_mix(flags.steps):
         log(line)
     batch = effective_batch(flags, order)
-    log(f"{flags.steps:,} steps of batch {batch}, in micro-batches of {plan.micro_batch} on {run.world.size} ranks")
+    log(f"{flags.steps:,} steps of batch {batch}, in micro-batches of {run.memory.batch} on {run.world.size} ranks")
     log(f"{flags.optimizer} at a rate of {plan.lr:.3g}, after {plan.warmup_steps} steps of warm-up")
     log(f"{plan.val_samples:,} samples are held out" if plan.val_samples else "no validation without --val-samples")
     shifts = sorted({f"{run.flow.shift_at(extent):.3g}" for extent in dataset.buckets}, key=float)
@@ -170,8 +200,6 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     defaults = RunDefaults(flags)
     init = open_init(flags)
     family = init.family if init else new_family
-    if flags.cpu_offload:
-        _give_the_optimizer_cores()
     if flags.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -193,28 +221,28 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     config = choose_config(flags, family, init, spec, local)
     _check_distilled(flags, spec)
     order = plan_order(flags, dataset)
-    plan = make_plan(
-        flags,
-        family,
-        config,
-        defaults,
-        samples=len(dataset),
-        draws=sum(order.bucket_draws),
-        ranks=world.size,
-        has_teacher=bool(spec.dino_dim) and not dataset.edits,
-        on_gpu=world.device.type == "cuda",
-    )
+    has_teacher, on_gpu = bool(spec.dino_dim) and not dataset.edits, world.device.type == "cuda"
+    plan = make_plan(flags, family, config, defaults, samples=len(dataset), has_teacher=has_teacher, on_gpu=on_gpu)
     plan = dataclasses.replace(plan, compile=compiles, sizes_vary=len(set(map(math.prod, dataset.buckets))) > 1)
     dtype = pick_dtype(flags.dtype, world.device)
     mesh = fsdp.make_mesh(world, flags.hsdp_shard_dim)
+    planner = make_planner(flags, init, Flow(family, config, spec), dataset, order, world.size, dtype)
+    budget = find_budget(world.device, flags.gpu_memory)
+    memory = planner.choose(budget, encoder_stays=False)  # if even this does not fit, nothing has been loaded in vain
 
-    with memory_advice({"lower --t5-len": dataset.captioned, "use a GPU that can hold the whole text encoder": True}):
-        encoder = load_text_encoder(spec, bool(config.pooled_dim), world.device, dtype)
+    with memory_advice({"give a smaller --gpu-memory": True, "lower --t5-len": dataset.captioned}):
+        encoder = load_text_encoder(spec, bool(config.pooled_dim), world.device, dtype, memory.encoder_streams)
         check_encoder(start_spec(init, defaults), encoder)
-        spec = spec.replace(
-            text_digest=encoder.fingerprint(), commits=(spec.commits or {}) | (hub.commits() or {}) or None
-        )
+        commits = (spec.commits or {}) | (hub.commits() or {})
+        spec = spec.replace(text_digest=encoder.fingerprint(), commits=commits or None)
         texts, previews = _encode_texts(flags, order, dataset, spec, encoder)
+    memory = planner.choose(budget, texts.needs_encoder)
+    if budget:
+        planner.describe(memory, budget)
+    if memory.encoder_stays and memory.encoder_streams:
+        encoder.offload()
+    if memory.offload:
+        _give_the_optimizer_cores()
     # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
     packs = family.packs_text and not (flags.deterministic and plan.compile)
     recipe = Recipe(
@@ -224,11 +252,18 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
         packs=packs,
     )
 
-    model = build_sharded(flags, plan, family, config, spec.dino_dim, mesh, dtype)
+    def load_base(denoiser: nn.Module) -> ModulationAhead | None:
+        assert init
+        frozen = Frozen(family, denoiser, flags.quantize, kept_in_fp8(flags, init))
+        return init.load_frozen(frozen, memory.placement, world.device, flags.pin_memory)
+
+    flow = Flow(family, config, spec)
+    model, ahead = build_model(flags, plan, memory, flow, mesh, dtype, load_base)
     slow: Sequence[str] = ()
-    if init:
-        init.weights.load_into(lora.base_of(model[DENOISER]))
+    if flags.lora_rank:
         lora.start_adapters(model[DENOISER], flags.seed)
+    elif init:
+        init.weights.load_into(model[DENOISER])
     else:
         slow = family.initialise(model[DENOISER], flags.seed, world.device, local)
     if plan.repa:
@@ -237,8 +272,8 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     optimizer = Optimizer(
         model, mesh, muon, dtype, flags.weight_decay, not flags.lora_rank, slow, rising_momentum=local
     )
-    flow = Flow(family, config, spec)
-    return Run(flags, plan, defaults, world, init, flow, model, optimizer, texts, previews, order, recipe, loss)
+    parts = (flow, model, ahead, optimizer, texts, previews, order, recipe, loss)
+    return Run(flags, plan, memory, defaults, world, init, *parts)
 
 
 def _describe_changes(run: Run, record: dict[str, Any]) -> str:

@@ -8,12 +8,10 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
 from ..data.dataset import Dataset
-from ..models.text import Condition, TextEncoder
-from ..models.tokens import round_length
+from ..models.text import TEXTS_AT_ONCE, Condition, TextEncoder, split_texts, stack_texts
 
 Batch = dict[str, Any]  # a micro-batch's tensors, by name
 Key = tuple[Any, int | None]  # a caption or its token ids, and the sample whose reference is read with it
@@ -25,27 +23,8 @@ CHEAP_TOKENS = 32_768  # the most tokens that are worth encoding ahead, if the e
 CHUNK = 64  # texts that an encoder of token ids takes at once
 
 
-def _split(batch: Condition) -> list[Condition]:
-    """Returns each text without its padding and without a batch axis."""
-    pooled = [None] * len(batch.text) if batch.pooled is None else batch.pooled
-    return [Condition(text[:n], pooled=each) for text, each, n in zip(batch.text, pooled, batch.lengths())]
-
-
-def _stack(texts: Sequence[Condition], limit: int) -> Condition:
-    """Undoes `_split`. Texts of one length need no mask, and others get one of a few lengths, up to `limit`."""
-    rows = [each.text for each in texts]
-    pooled = [each.pooled for each in texts if each.pooled is not None]
-    batch = Condition(pad_sequence(rows, batch_first=True), pooled=torch.stack(pooled) if pooled else None)
-    longest = batch.text.shape[1]
-    if min(map(len, rows)) == longest:
-        return batch
-    length = min(round_length(longest), limit) if longest <= limit else longest + -longest % 64
-    mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], batch_first=True)
-    return replace(batch, mask=mask).select(slice(None), length, masked=True)
-
-
 def encode_alone(encoder: TextEncoder, text: str, pictures: Sequence[Image.Image]) -> Condition:
-    return _stack(_split(encoder.encode([text], pictures)), encoder.tokenizer.length)
+    return stack_texts(split_texts(encoder.encode([text], pictures)), encoder.tokenizer.length)
 
 
 class TextCache:
@@ -89,8 +68,10 @@ class TextCache:
     def _encode(self, keys: Sequence[Key]) -> list[Condition]:
         texts = [text for text, _ in keys]
         if self.dataset.edits:
-            return [_split(self.encoder.encode([text], self.pictures(sample)))[0] for text, sample in keys]
-        return _split(self.encoder.encode(texts) if self.dataset.captioned else self.encoder(self._as_tokens(texts)))
+            return [split_texts(self.encoder.encode([text], self.pictures(sample)))[0] for text, sample in keys]
+        return split_texts(
+            self.encoder.encode(texts) if self.dataset.captioned else self.encoder(self._as_tokens(texts))
+        )
 
     def _is_cheap(self, keys: Sequence[Key]) -> bool:
         if len(keys) > CHEAP_TOKENS // 8:
@@ -110,7 +91,7 @@ class TextCache:
         if not (len(keys) <= MOST_TEXTS if is_costly else self._is_cheap(keys)):
             return
         kept: list[Condition] = []
-        size, chunk = 0, 1 if is_costly else CHUNK
+        size, chunk = 0, (TEXTS_AT_ONCE if self.encoder.streams else 1) if is_costly else CHUNK
         for start in range(0, len(keys), chunk):
             for each in self._encode(keys[start : start + chunk]):
                 kept.append(tree_map_only(Tensor, lambda part: part.to("cpu", copy=True), each))
@@ -130,7 +111,7 @@ class TextCache:
         batch: Batch
         if self._kept:
             rows = self._rows[dropped.astype(int), ids % len(dataset)]
-            return dataset.read(ids, names) | {"condition": _stack([self._kept[row] for row in rows], self._limit)}
+            return dataset.read(ids, names) | {"condition": stack_texts([self._kept[row] for row in rows], self._limit)}
         if dataset.captioned:  # the shards' ids may be another encoder's
             batch, captions = dataset.read_with_captions(ids, names)
             captions = ["" if drop else caption for caption, drop in zip(captions, dropped)]
@@ -143,6 +124,15 @@ class TextCache:
                 name: torch.where(is_empty, row, batch.pop(name).long()).long() for name, row in self._empty.items()
             }
         return batch | {"tokens": tokens, "is_padded": not tokens["t5_mask"].all()}
+
+    def encode_together(self, batches: Sequence[Batch], at_once: int) -> None:
+        """Gives batches with `texts` their `condition`, on the host. One journey of a streaming encoder serves many."""
+        waiting = [batch for batch in batches if "texts" in batch and "condition" not in batch]
+        keys = [key for batch in waiting for key in batch["texts"]]
+        parts = (self._encode(keys[start : start + at_once]) for start in range(0, len(keys), at_once))
+        encoded = (tree_map_only(Tensor, Tensor.cpu, each) for part in parts for each in part)
+        for batch in waiting:
+            batch["condition"] = stack_texts([next(encoded) for _ in batch["texts"]], self._limit)
 
     def mask(self, batch: Batch) -> Tensor | None:
         """Returns the mask of a batch's texts, if they have padding and it is known before they are encoded."""
@@ -163,10 +153,10 @@ class TextCache:
             condition = self.encoder(batch["tokens"])
             condition = condition if batch["is_padded"] else replace(condition, mask=None)
         else:
-            condition = batch.get("condition") or _stack(self._encode(batch["texts"]), self._limit)
+            condition = batch.get("condition") or stack_texts(self._encode(batch["texts"]), self._limit)
         references = [batch["reference_latents"].float()] if "reference_latents" in batch else []
         return batch | {"condition": replace(condition, references=references)}
 
 
-def on_device(batch: Batch, device: torch.device) -> Batch:
+def on_device(batch: Any, device: torch.device) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)

@@ -18,9 +18,8 @@ import train_dit
 from common.data.dataset import Dataset
 from common.errors import UserError
 from common.models.tokens import round_length
-from common.runtime import fsdp, ranks
 from common.sampling import load_pipeline
-from testbed import joyai_memory, joyai_models
+from testbed import joyai_models
 from testbed.joyai_models import run_upstream
 from testbed.local_ranks import run_ranks
 from testbed.recorder import capture
@@ -158,12 +157,6 @@ def test_the_command_draws_and_edits_under_graph_replay(layout, upstream, tmp_pa
     assert len(captured) == 2  # the two prompts share a graph
 
 
-def share_of_the_dit(flags):
-    with ranks.launch("cpu") as world:
-        dit = sample_dit.load(*sample_dit.parse_flags(f"--prompt a {flags}".split()), world).dit
-        return sum(fsdp.local(p).numel() for p in dit.parameters()) / sum(p.numel() for p in dit.parameters())
-
-
 def test_offloaded_and_sharded_edits_equal_upstream(joyai, original, upstream, tmp_path):
     (photo := picture(0)).save(tmp_path / "photo.png")
     prompts = ["cat", LONG, "a dog"]
@@ -178,20 +171,11 @@ def test_offloaded_and_sharded_edits_equal_upstream(joyai, original, upstream, t
         run_ranks(count, sample, f"{job} {flags}")
         assert np.abs(pngs(tmp_path / "out") - expected).max() <= 1
         shutil.rmtree(tmp_path / "out")
-    assert max(run_ranks(2, share_of_the_dit, f"--model {original} --shard")) < 0.51
-
-
-def test_the_full_size_model_fits_80_gb_and_offloaded_24():
-    (peaks,) = joyai_memory.measure(["Edit 1024 px"]).values()
-    dit, encoder = 2 * 16.26e9 / 2**30, 2 * 8.1e9 / 2**30
-    assert dit + encoder < peaks["One GPU"] < 70 and encoder < peaks["--cpu-offload"] < 20
-    assert encoder + dit / 8 < peaks["--shard on 8"] < dit
 
 
 def test_each_part_has_its_flag_for_precision(joyai):
     flags = f"--model {joyai} --prompt a --dtype bf16 --vae-dtype fp32 --text-dtype fp16"
-    with ranks.launch("cpu") as world:
-        ours = sample_dit.load(*sample_dit.parse_flags(flags.split()), world)
+    ours = load_pipeline(joyai, **sample_dit.choose_precisions(*sample_dit.parse_flags(flags.split()), None)._asdict())
     found = ours.dit.proj_out.weight.dtype, ours.vae.model.dtype, ours.text_encoder.model.dtype
     assert found == (torch.bfloat16, torch.float32, torch.float16)
     assert ours(["cat"], [0], SHAPE, 1, images=picture(0)).isfinite().all()

@@ -1,5 +1,6 @@
 """Transformers, text encoders and VAEs in single files, against diffusers' converters and the formats' formulas."""
 
+import functools
 import json
 import re
 import shutil
@@ -21,10 +22,9 @@ import train_dit
 from common.errors import UserError
 from common.models.families import FLUX, FLUX2_KLEIN, QWEN_IMAGE, WAN, Z_IMAGE
 from common.models.key_names import Renamed, shapes_of
-from common.models.load import load_text_encoder, open_model, sharding
+from common.models.load import load_text_encoder, open_model
 from common.models.tensor_files import open_tensors
-from common.runtime import ranks
-from common.runtime.fsdp import gather
+from common.runtime import fsdp, ranks
 from common.sampling import load_pipeline
 from testbed.family_models import FAMILIES, MAKERS, run_upstream
 from testbed.local_ranks import run_ranks
@@ -197,9 +197,10 @@ def test_wans_own_names_for_its_encoder(families, tmp_path):
 
 
 def sharded_weights(base, file):
-    with ranks.launch("cpu"):
-        model = open_model(base, transformer=file).load_transformer(CPU, torch.float32, sharding(CPU, torch.float32))
-        return {key: gather(value).numpy() for key, value in model.named_parameters()}
+    with ranks.launch("cpu") as world:
+        shard = functools.partial(fsdp.shard, blocks=(), mesh=fsdp.make_mesh(world), dtype=torch.float32)
+        model = open_model(base, transformer=file).load_transformer(CPU, torch.float32, shard)
+        return {key: fsdp.gather(value).numpy() for key, value in model.named_parameters()}
 
 
 def test_three_ranks_read_their_rows_of_fused_and_swapped_layers_in_gguf(families, tmp_path):

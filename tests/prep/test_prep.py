@@ -18,11 +18,11 @@ from common.errors import UserError
 from common.models.vae import VAE
 from common.prep.decode import SampleDecoder, decode_all, make_buckets
 from common.prep.encode import default_batch
+from common.runtime.counting import FusedAttention, Memory
 from common.runtime.workers import Workers
 from common.sources.captions import CaptionRules
 from common.sources.pairing import pair
 from testbed import models
-from testbed.counting import FusedAttention, Memory
 from testbed.local_ranks import run_ranks, start_ranks
 from tests.helpers import (
     PNG,

@@ -27,9 +27,6 @@ class Shape:
     def flops(self, tokens, text, kept=None):
         return 4 * self.hidden_size**2 * tokens
 
-    def saved_widths(self):
-        return 2
-
 
 class Pointwise(nn.Module):
     def __init__(self, shape):

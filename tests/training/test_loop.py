@@ -228,7 +228,7 @@ def test_dry_run_plans_the_16b_model(capsys):
     )
     said = capsys.readouterr().out
     assert "16,263,675,968 parameters" in said and "8 replicas of 8 shards" in said and "4 micro-batches of 4" in said
-    assert f"{16_263_675_968 * 20 / 8 / 2**30:.1f} GiB weights" in said
+    assert f"{16_263_675_968 * 16 / 8 / 2**30:.1f} trained weights" in said
 
 
 def resident_bytes(field):

@@ -14,15 +14,11 @@ import export_model
 import prep_latents
 import sample_dit
 import train_dit
-from common.defaults import PRESETS
-from common.models.dit import DiTConfig
-from common.models.families.dit import DIT
 from common.runtime import fsdp, ranks
 from common.sampling import load_pipeline
 from common.training.evaluate import kernel_distance
 from common.training.objective import DENOISER, draw_batch
 from common.training.setup import set_up
-from testbed import lora_memory
 from testbed.family_models import FAMILIES, MAKERS, run_upstream
 from testbed.fp8 import find_torchao
 from testbed.local_ranks import run_ranks
@@ -300,12 +296,6 @@ def test_the_distance_has_no_bias_and_sees_a_shift():
         equal = distances(count, 0)
         assert equal.mean().abs() < 3 * equal.std() / 200**0.5
     assert distances(200, 0.5).min() > equal.max()
-
-
-@pytest.mark.parametrize("size", [1, 4])
-def test_the_dry_runs_memory_is_a_little_above_the_count(size):
-    found = lora_memory.count(DIT, DiTConfig(**PRESETS["16B"] | {"num_layers": 5}), (1, 128, 128), 128, size)
-    assert 0 < found["estimated"] - found["counted"] < 2.2
 
 
 def tune_in_fp8(jobs):

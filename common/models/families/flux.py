@@ -60,6 +60,10 @@ XLABS_SINGLE = {**{f"attn.to_{part}": "qkv" for part in "qkv"}, "proj_out": "pro
 SINGLE_QKV = {f"attn.to_{part}": "linear1_qkv" for part in "qkv"}  # ComfyUI's name for the same three
 
 
+def _guidance(timestep: Tensor, condition: Condition) -> Tensor:
+    return torch.full_like(timestep, TRAINING_GUIDANCE) if condition.guidance is None else condition.guidance
+
+
 class Flux(Family):
     name = "flux"
     title = "FLUX.1"
@@ -67,6 +71,7 @@ class Flux(Family):
     transformer = "FluxTransformer2DModel"
     encoders: ClassVar = {"t5": "text_encoder_2", "clip": "text_encoder"}
     block_lists = ("transformer_blocks", "single_transformer_blocks")
+    modulation_layers: ClassVar = {f"{norm}.linear": f"{norm}.silu" for norm in ("norm1", "norm1_context", "norm")}
     reads_padding = True
     takes_true_cfg = True
     original_names = (
@@ -101,7 +106,6 @@ class Flux(Family):
     def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
         tokens, text = pack(x), condition.text
         positions = grid_positions(x.device, 1, x.shape[3] // 2, x.shape[4] // 2).float()
-        guidance = torch.full_like(timestep, TRAINING_GUIDANCE) if condition.guidance is None else condition.guidance
         with share.attending(model, (text, None), (tokens, None)):
             (output,) = type(model).forward(
                 model,
@@ -109,12 +113,19 @@ class Flux(Family):
                 encoder_hidden_states=share.cut(text),
                 pooled_projections=condition.pooled,
                 timestep=timestep.to(x.dtype) / 1000,
-                guidance=guidance if model.config.guidance_embeds else None,
+                guidance=_guidance(timestep, condition) if model.config.guidance_embeds else None,
                 img_ids=share.cut(positions, axis=0),
                 txt_ids=share.cut(positions.new_zeros(text.shape[1], 3), axis=0),
                 return_dict=False,
             )
         return unpack(share.join(output, tokens.shape[1]), x)
+
+    def modulation_input(self, model: Any, timestep: Tensor, condition: Condition) -> Tensor:
+        """Rounds the timestep as `forward` and diffusers' pass do between them."""
+        assert condition.pooled is not None
+        dtype = model.proj_out.weight.dtype
+        told = [_guidance(timestep, condition).to(dtype) * 1000] if model.config.guidance_embeds else []
+        return model.time_text_embed(timestep.to(dtype) / 1000 * 1000, *told, condition.pooled.to(dtype))
 
 
 FLUX = Flux()

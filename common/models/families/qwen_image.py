@@ -1,7 +1,7 @@
 """Qwen-Image. Its users set the guidance as `true_cfg_scale`: the published model ignores `guidance_scale`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +27,7 @@ class QwenImage(Family):
     pipelines = ("QwenImagePipeline",)
     transformer = "QwenImageTransformer2DModel"
     block_lists = ("transformer_blocks",)
+    modulation_layers: ClassVar = {f"{stream}_mod.1": f"{stream}_mod.0" for stream in ("img", "txt")}
     unused_layers = r"txt_mlp|attn\.to_add_out"
     unsupported = ("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope")
     mark = r"transformer_blocks\.\d+\.img_mod"
@@ -64,11 +65,15 @@ class QwenImage(Family):
         rope = [share.cut(table, axis=0) for table in tables]
         own, own_text = model.img_in(share.cut(tokens)), model.txt_in(model.txt_norm(share.cut(text)))
         own_mask = None if mask is None else share.cut(mask)
-        time = model.time_text_embed(timestep.to(x.dtype) / 1000, own)
+        time = self.modulation_input(model, timestep, condition)
         with share.attending(model, (text, mask), (tokens, None)):
             for block in model.transformer_blocks:
-                own_text, own = block(own, own_text, own_mask, time, rope)
+                own_text, own = block(own, own_text, own_mask, temb=time, image_rotary_emb=rope)
         return unpack(share.join(model.proj_out(model.norm_out(own, time)), tokens.shape[1]), x)
+
+    def modulation_input(self, model: Any, timestep: Tensor, condition: Condition) -> Tensor:
+        time = timestep.to(model.proj_out.weight.dtype) / 1000
+        return model.time_text_embed(time, time)  # the second gives only the precision
 
     def guide(self, spec: ModelSpec, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
         """Gives each patch of the usual mix the length of the prompt's own prediction."""

@@ -49,7 +49,7 @@ class ZImage(Family):
     title = "Z-Image"
     pipelines = ("ZImagePipeline",)
     transformer = "ZImageTransformer2DModel"
-    block_lists = ("noise_refiner", "context_refiner", "layers")
+    block_lists = ("context_refiner", "noise_refiner", "layers")
     output_weight = f"all_final_layer.{PATCH}.linear.weight"
     unguided_scale = 0
     unsupported = ("siglip_feat_dim",)  # Z-Image-Omni

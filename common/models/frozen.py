@@ -1,0 +1,237 @@
+"""Where a transformer's frozen weights live, in sampling and under a LoRA: their sizes, and loading them there.
+
+The blocks' matrices may be quantised, streamed from the host, or sharded over ranks. All else stays whole on the GPU.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..runtime import fsdp, ranks
+from ..runtime.fsdp import Source
+from ..runtime.streaming import SLOTS, Copy, Streamer, host_arena
+from .family import Family
+from .modulation import ROWS, ModulationAhead
+from .quantize import KINDS, QuantizedLinear, quantize
+
+ALIGNMENT = 256  # bytes, at a multiple of which each matrix begins
+ReadFP8 = Callable[
+    [str, slice], tuple[Tensor, Tensor]
+]  # some rows of a matrix that a file has in FP8, and their scales
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How frozen weights are kept. By default they are all on each GPU."""
+
+    streamed: int = 0  # blocks whose matrices wait on the host
+    shards: int = 1  # ranks that share each block's matrices
+    ahead: bool = False  # whether the modulation layers wait on the host, and are computed ahead
+
+    def is_streamed(self, block: int, blocks: int) -> bool:
+        """Spreads the streamed blocks evenly, so that the others' work hides their journey."""
+        return (block + 1) * self.streamed // blocks > block * self.streamed // blocks
+
+
+class Sizes(NamedTuple):
+    """The bytes that a placement takes on one rank."""
+
+    resident: int
+    slots: int  # on the GPU, for blocks in transit
+    host: int
+    traffic: int  # from the host, in one pass over the blocks
+    modulation: int  # from the host, in one pass over the modulation layers
+    table: int  # the outputs of that pass
+    visit: int  # the largest modulation layer, as that pass has it on the GPU
+
+
+@dataclass(eq=False)
+class _Matrix:
+    name: str  # in the files
+    layer: Any
+    dtype: torch.dtype  # as it is kept
+    is_modulation: bool
+
+    def rows_of_shard(self, shards: int) -> int:
+        return math.ceil(self.layer.out_features / shards)
+
+    def shard_bytes(self, shards: int = 1) -> int:
+        return self.rows_of_shard(shards) * self.layer.in_features * self.dtype.itemsize
+
+    @property
+    def widened_bytes(self) -> int:
+        """Returns the size of the copy that an 8-bit matrix needs for its product."""
+        return self.layer.weight.nbytes if self.dtype.itemsize == 1 else 0
+
+    def view(self, memory: Tensor) -> Tensor:
+        """Returns some bytes as rows. `.data` hides from autograd that a slot is written to between the passes."""
+        return memory.data.view(self.dtype).view(-1, self.layer.in_features)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _carve(memory: Tensor, sizes: Sequence[int]) -> Iterator[Tensor]:
+    start = 0
+    for size in sizes:
+        yield memory[start : start + size]
+        start += _aligned(size)
+
+
+def stored_name(name: str) -> str:
+    """Returns the name that a parameter had before a LoRA was put around its layer."""
+    return name.replace(".base_layer.", ".")
+
+
+class Frozen:
+    """The frozen weights of a model on the meta device, whose parameters have their precision already.
+
+    kind: "int8" or "fp8", to quantise the blocks' matrices. in_fp8: those that stay in their file's FP8, by name.
+    """
+
+    def __init__(
+        self, family: Family, model: nn.Module, kind: str | None = None, in_fp8: Mapping[str, torch.dtype] | None = None
+    ) -> None:
+        self.family, self.model, self.in_fp8 = family, model, in_fp8 or {}
+        self.blocks = family.blocks(model)
+        names: dict[Tensor, str] = {parameter: stored_name(name) for name, parameter in model.named_parameters()}
+
+        def matrix(layer: nn.Linear, within: str) -> _Matrix:
+            dtype = self.in_fp8.get(names[layer.weight]) or (KINDS[kind] if kind else layer.weight.dtype)
+            return _Matrix(names[layer.weight], layer, dtype, within in family.modulation_layers)
+
+        self._matrices = [
+            [matrix(layer, name) for name, layer in block.named_modules() if _is_frozen_linear(layer)]
+            for block in self.blocks
+        ]
+        inside = {each.layer.weight for block in self._matrices for each in block}
+        self._others = {name: p for name, p in model.named_parameters() if not p.requires_grad and p not in inside}
+        self.shapes = {name: tuple(p.shape) for p, name in names.items() if not p.requires_grad}
+        found = {name for block in self.blocks for name, _ in block.named_modules()} & family.modulation_layers.keys()
+        is_trained = (name in found and not _is_frozen_linear(m) for b in self.blocks for name, m in b.named_modules())
+        self.can_modulate_ahead = bool(found) and not any(is_trained)
+
+    @property
+    def widened(self) -> int:
+        """Returns the bytes of the largest copy that an 8-bit matrix needs for its product."""
+        return max((m.widened_bytes for block in self._matrices for m in block), default=0)
+
+    def offloaded(self) -> Placement:
+        """Returns the placement that leaves the least on the GPU."""
+        return Placement(len(self.blocks), ahead=self.can_modulate_ahead)
+
+    def _split(self, placement: Placement) -> tuple[list[list[_Matrix]], list[_Matrix]]:
+        """Returns each block's matrices, and those that are computed ahead."""
+        ahead = [m for block in self._matrices for m in block if m.is_modulation and placement.ahead]
+        return [[m for m in block if not (m.is_modulation and placement.ahead)] for block in self._matrices], ahead
+
+    def sizes(self, placement: Placement) -> Sizes:
+        blocks, ahead = self._split(placement)
+        shards = placement.shards
+        own = [sum(_aligned(m.shard_bytes(shards)) for m in block) for block in blocks]
+        on_host = [placement.is_streamed(number, len(blocks)) for number in range(len(blocks))]
+        whole = [sum(_aligned(m.shard_bytes(shards) * shards) for m in block) for block in blocks]
+        travelling = [size for size, away in zip(whole, on_host) if away or shards > 1]
+        scales = sum(4 * m.layer.out_features for block in self._matrices for m in block if m.dtype.itemsize == 1)
+        traffic = sum(size for size, away in zip(own, on_host) if away)
+        modulation = sum(_aligned(m.shard_bytes()) for m in ahead)
+        return Sizes(
+            resident=sum(own)
+            - traffic
+            + scales
+            + sum(x.nbytes for x in (*self._others.values(), *self.model.buffers())),
+            slots=sum(max(travelling[slot::SLOTS], default=0) for slot in range(SLOTS)),
+            host=traffic + modulation,
+            traffic=traffic,
+            modulation=modulation,
+            table=sum(ROWS * m.layer.out_features * m.layer.bias.itemsize for m in ahead),
+            visit=max((m.shard_bytes() + m.widened_bytes for m in ahead), default=0),
+        )
+
+    def load(
+        self, placement: Placement, source: Source, read_fp8: ReadFP8 | None, device: torch.device, pin: bool = True
+    ) -> ModulationAhead | None:
+        """Reads the weights into their places, a tensor at a time. With shards, all ranks call it."""
+        if device.type == "cpu":
+            fsdp.check_host_memory(sum(self.sizes(placement)[:3]))
+        for name, parameter in self._others.items():
+            values = source(stored_name(name), parameter.shape, slice(None)).to(device, parameter.dtype, copy=True)
+            owner, _, own_name = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), own_name, nn.Parameter(values, requires_grad=False))
+        blocks, ahead = self._split(placement)
+        shards = placement.shards
+        group = ranks.subgroup(shards) if shards > 1 else None
+        on_host = [placement.is_streamed(number, len(blocks)) for number in range(len(blocks))]
+
+        def fill(matrix: _Matrix, home: Tensor, group: dist.ProcessGroup | None) -> None:
+            self._fill(matrix, matrix.view(home), source, read_fp8, device, group)
+
+        waiting = [m.shard_bytes() for m in ahead]
+        waiting += [m.shard_bytes(shards) for block, away in zip(blocks, on_host) if away for m in block]
+        homes = _carve(host_arena(self.sizes(placement).host, pin and device.type == "cuda"), waiting)
+        for matrix, home in zip(ahead, homes):
+            fill(matrix, home, None)
+            _set_weight(matrix, home)
+
+        travelling = [number for number, away in enumerate(on_host) if away or group]
+        sizes = {number: [m.shard_bytes(shards) * shards for m in blocks[number]] for number in range(len(blocks))}
+        longest = (
+            max((sum(map(_aligned, sizes[n])) for n in travelling[slot::SLOTS]), default=0) for slot in range(SLOTS)
+        )
+        slots = [torch.empty(size, dtype=torch.uint8, device=device) for size in longest]
+        copies: dict[int, list[Copy]] = {number: [] for number in travelling}
+        for number, block in enumerate(blocks):
+            places = _carve(slots[travelling.index(number) % SLOTS], sizes[number]) if number in copies else None
+            for matrix in block:
+                size = matrix.shard_bytes(shards)
+                home = next(homes) if on_host[number] else torch.empty(size, dtype=torch.uint8, device=device)
+                fill(matrix, home, group)
+                _set_weight(matrix, place := next(places) if places else home)
+                copies.get(number, []).append((home, place))
+        if copies:
+            Streamer(self.model, [self.blocks[number] for number in copies], list(copies.values()), device, group)
+        layers, embed = self.family.modulation_layers, self.family.modulation_input
+        return ModulationAhead(self.model, self.blocks, layers, embed) if ahead else None
+
+    def _fill(
+        self,
+        matrix: _Matrix,
+        home: Tensor,
+        source: Source,
+        read_fp8: ReadFP8 | None,
+        device: torch.device,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        """Reads this rank's rows into `home`. An 8-bit layer gets the scales of all its rows."""
+        layer, start = matrix.layer, len(home) * (group.rank() if group else 0)
+        rows = slice(start, min(start + len(home), layer.out_features))
+        count, is_narrow = max(rows.stop - start, 0), matrix.dtype.itemsize == 1
+        scale = torch.ones(len(home), 1, device=device)
+        if count and read_fp8 and matrix.name in self.in_fp8:
+            values, scales = read_fp8(matrix.name, rows)
+        elif count:
+            values = source(matrix.name, layer.weight.shape, rows)
+            values, scales = quantize(values.to(device), matrix.dtype) if is_narrow else (values, scale)
+        if count:
+            home[:count].copy_(values)
+        if is_narrow:
+            if count:
+                scale[:count].copy_(scales)
+            if group:
+                own, scale = scale, scale.new_empty(len(home) * group.size(), 1)
+                dist.all_gather_into_tensor(scale, own, group)
+            layer.__class__, layer.scale = QuantizedLinear, scale[: layer.out_features]
+
+
+def _is_frozen_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) and not layer.weight.requires_grad
+
+
+def _set_weight(matrix: _Matrix, memory: Tensor) -> None:
+    matrix.layer.weight = nn.Parameter(matrix.view(memory)[: matrix.layer.out_features], requires_grad=False)

@@ -1,0 +1,153 @@
+"""The plans of a sampling job, from the fastest to the smallest, and the memory that each takes."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ..cli import Flags
+from ..models import footprint, planner
+from ..models.families import text_family
+from ..models.footprint import Work, weight_bytes
+from ..models.frozen import Frozen, Placement
+from ..models.load import Model, load_tokenizer
+from ..models.planner import Budget, MemoryPlan, Usage
+from ..models.text import TEXTS_AT_ONCE
+from ..models.vae import VAE
+from ..runtime import fsdp
+from .batching import default_batch, picture_tokens, texts_of, with_sizes
+from .job import Job
+from .pipeline import DiTPipeline
+
+MOST_KEPT_TEXTS = 256  # up to this many are encoded at the start, after which the text encoder leaves
+
+
+class Precisions(NamedTuple):
+    dit_dtype: torch.dtype
+    vae_dtype: torch.dtype
+    text_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class SamplingMemory(MemoryPlan):
+    """`batch` counts pictures of the job's largest size."""
+
+    room: float = math.inf  # the tokens of such a batch
+    graphs: bool = True
+
+    def choices(self, blocks: int) -> list[str]:
+        return [f"batches of {self.batch}", *["no CUDA graphs"] * (not self.graphs), *super().choices(blocks)]
+
+
+@dataclass
+class _Planner:
+    """Plans one rank's memory. `work` is the largest picture's, with a row for each branch of its guidance."""
+
+    flags: Flags
+    model: Model
+    frozen: Frozen  # on the meta device, like `vae`
+    vae: VAE
+    shape: Sequence[int]  # (T, H, W) in pixels
+    work: Work
+    team: int  # the fewest ranks that share a picture
+    texts: int
+    precisions: Precisions
+
+    def __post_init__(self) -> None:
+        self._activations = functools.cache(self._count_activations)
+        self._decoding = functools.cache(functools.partial(footprint.vae_activations, self.vae, self.shape))
+        spec, has_clip = self.model.spec, bool(self.model.config.pooled_dim)
+        self._encoder = footprint.encoder_sizes(
+            spec, text_family(spec), has_clip, self.precisions.text_dtype, self.work.text
+        )
+
+    def _count_activations(self, batch: int) -> int:
+        model, work = self.model, self.work._replace(rows=batch * self.work.rows)
+        count = footprint.sampling_activations(
+            model.family, model.config, self.frozen.model, work, self.precisions.dit_dtype
+        )
+        return count // self.team + self.frozen.widened
+
+    def usage(self, plan: SamplingMemory) -> Usage:
+        sizes, activations = self.frozen.sizes(plan.placement), self._activations(plan.batch)
+        lasting = {"weights": sizes.resident + sizes.slots, "VAE": weight_bytes(self.vae.model)}
+        graph = activations * plan.graphs  # a graph keeps its memory between its replays
+        pixels = 4 * 3 * plan.batch * math.prod(self.shape)
+        stages: dict[str, dict[str, float]] = {
+            "denoising": lasting
+            | {"CUDA graph": graph, "activations": max(activations - graph, sizes.visit) + sizes.table},
+            "decoding": lasting | {"CUDA graph": graph, "activations": self._decoding(plan.tiles) + 2 * pixels},
+        }
+        texts = plan.batch + 1 if plan.encoder_stays else min(self.texts, TEXTS_AT_ONCE)
+        return planner.with_encoder(plan, self._encoder, texts, stages, {"weights": sizes.host})
+
+    def _smaller(self, plan: SamplingMemory) -> Iterator[SamplingMemory]:
+        """Yields ever smaller plans. A saving that costs little is taken before one that costs much."""
+        for batch in [plan.batch] if self.flags.batch else planner.halvings(plan.batch):
+            yield (plan := replace(plan, batch=batch))
+        if self.frozen.can_modulate_ahead:
+            yield (plan := replace(plan, placement=replace(plan.placement, ahead=True)))
+        yield (plan := replace(plan, graphs=False))  # they gain little where memory is short
+        if plan.encoder_stays:
+            yield (plan := replace(plan, encoder_streams=True))
+        yield from planner.streaming_more(plan, self.frozen)
+
+    def choose(self, budget: Budget, first: SamplingMemory) -> SamplingMemory:
+        """Returns the plan, and prints it."""
+        if not first.encoder_stays and sum(self.usage(first).stages["encoding texts"].values()) > budget.gpu:
+            first = replace(first, encoder_streams=True)
+        plans = (plan for tiles in (False, True) for plan in self._smaller(replace(first, tiles=tiles)))
+        on_gpu = ["lower --batch"] * ((self.flags.batch or 1) > 1) + ["lower --frames"] * (self.shape[0] > 1)
+        on_host = ["add --quantize int8"] * (not self.flags.quantize) + [
+            "use more host memory, or more GPUs with --shard"
+        ]
+        cures = {"gpu": ", or ".join([*on_gpu, "lower --height and --width"]), "host": ", or ".join(on_host)}
+        plan = planner.choose(plans, self.usage, budget, cures)
+        planner.describe(plan, self.usage(plan), budget, len(self.frozen.blocks))
+        return plan
+
+
+def plan_memory(
+    flags: Flags, model: Model, job: Job, ranks: int, budget: Budget | None, precisions: Precisions, has_graphs: bool
+) -> SamplingMemory:
+    """Returns the fastest plan that the flags allow and that fits the budget, if there is one. No weights are read."""
+    texts = texts_of(model, job)
+    stays = len(texts) > MOST_KEPT_TEXTS or any(request.image for request in job.requests)
+    first = SamplingMemory(encoder_stays=stays, encoder_streams=flags.cpu_offload, graphs=has_graphs)
+    shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim) if flags.shard or flags.hsdp_shard_dim else 1
+    if flags.engine or not (budget or flags.cpu_offload):
+        return replace(first, placement=Placement(shards=shards))
+    frozen = model.frozen(precisions.dit_dtype, flags.quantize)
+    first = replace(first, placement=replace(frozen.offloaded() if flags.cpu_offload else Placement(), shards=shards))
+    if not budget:
+        return first
+
+    model.check_parts()
+    no_encoder: Any = None
+    vae = model.spec.vae_on_meta(precisions.vae_dtype)
+    outline = DiTPipeline(model, vae, no_encoder, frozen.model, blocks=frozen.blocks)
+    kinds = {request._replace(prompt="", seed=0, negative_prompt=None) for request in job.requests}
+    sized = [with_sizes(outline, job, request) for request in kinds]
+    largest = max(sized, key=functools.partial(picture_tokens, outline, job))
+    references = outline.reference_sizes([job.inputs.seen[path] for path in largest.image], largest.shape)
+    text = model.spec.t5_len
+    if not text_family(model.spec).reads_padding:
+        text = max(load_tokenizer(model.spec).lengths(sorted(texts, key=len)[-MOST_KEPT_TEXTS:]))
+    text += sum(map(math.prod, references)) // footprint.PIXELS_PER_TEXT_TOKEN
+
+    def extent(frames: int, *sides: int) -> tuple[int, ...]:
+        return 1 + (frames - 1) // vae.temporal, *(math.ceil(side / vae.spatial) for side in sides)
+
+    team = flags.ranks_per_picture or (ranks if job.count == 1 else 1)
+    is_guided = any(outline.scheduler.is_guided(each.guidance, each.true_cfg_scale) for each in sized)
+    work = Work(1 + is_guided, extent(*largest.shape), text, [extent(1, *size) for size in references])
+    tokens = picture_tokens(outline, job, largest) + text
+    first = replace(
+        first, batch=min(flags.batch or default_batch(outline, tokens), math.ceil(job.count * team / ranks))
+    )
+    planner = _Planner(flags, model, frozen, vae, largest.shape, work, team, len(texts), precisions)
+    plan = planner.choose(budget, first)
+    return replace(plan, room=plan.batch * tokens)

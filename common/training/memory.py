@@ -1,0 +1,225 @@
+"""The plans of a training run, from the fastest to the smallest, and the memory that each takes."""
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from ..cli import Flags
+from ..errors import UserError
+from ..models import footprint, planner
+from ..models.families import text_family
+from ..models.family import Config, Family
+from ..models.footprint import Activations, Work, weight_bytes
+from ..models.frozen import Frozen, Placement
+from ..models.load import vae_dtype
+from ..models.planner import Budget, MemoryPlan, Usage
+from ..models.spec import ModelSpec
+from ..models.text import TEXTS_AT_ONCE
+from ..models.vae import VAE
+from ..runtime import fsdp
+from .lora import add_lora
+from .optimizer import CHUNK_ELEMENTS, block_matrices
+
+LARGE = 1e9  # parameters in the blocks, above which one sample fills a GPU in a LoRA's run
+RESHARD_ABOVE = 2e9
+
+
+@dataclass(frozen=True)
+class TrainingMemory(MemoryPlan):
+    """`batch` is the micro-batch. `placement` is for a LoRA's base, and FSDP has all that is trained."""
+
+    recomputed: int = 0  # the first so many blocks
+    inputs_on_host: bool = False  # of the recomputed blocks
+    reshard: bool = False  # after the forward pass
+    offload: bool = False  # of the trained weights and their optimizer
+
+    def choices(self, blocks: int) -> list[str]:
+        return [
+            f"micro-batches of {self.batch}",
+            *[f"{self.recomputed} of {blocks} blocks are recomputed"] * bool(self.recomputed),
+            *["their inputs wait on the host"] * self.inputs_on_host,
+            *["the trained weights and the optimizer are on the host"] * self.offload,
+            *super().choices(blocks),
+        ]
+
+
+@dataclass
+class Planner:
+    """Plans one rank's memory. `work` is one sample of the largest size, and `share` a step's samples on a rank."""
+
+    flags: Flags
+    family: Family
+    config: Config
+    spec: ModelSpec | None  # a dry run may not know the VAE and the text encoder
+    work: Work
+    share: int
+    ranks: int
+    dtype: torch.dtype
+    in_fp8: Mapping[str, torch.dtype]
+
+    def __post_init__(self) -> None:
+        flags = self.flags
+        with torch.device("meta"):
+            self.model = self.family.build(self.config)
+        self.blocks = self.family.blocks(self.model)
+        self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        self._in_blocks = sum(parameter.numel() for block in self.blocks for parameter in block.parameters())
+        fsdp.cast(self.model, self.dtype)
+        self.frozen = None
+        if flags.lora_rank:
+            add_lora(self.model, self.blocks, flags.lora_rank, flags.lora_targets, self.dtype)
+            self.frozen = Frozen(self.family, self.model, flags.quantize, self.in_fp8)
+        self._shards = fsdp.shard_count(self.ranks, flags.hsdp_shard_dim)
+        self._activations = functools.cache(self._count_activations)
+        self._decoding = functools.cache(self._count_decoding)
+        self._trained = functools.cache(self._count_trained)
+
+    def _count_activations(self, batch: int) -> Activations:
+        work = self.work._replace(rows=batch)
+        return footprint.training_activations(self.family, self.config, self.model, work, self.dtype)
+
+    @functools.cached_property
+    def _vae(self) -> VAE:
+        flags, spec = self.flags, self.spec
+        if spec and spec.vae and (flags.preview_every or flags.quality):
+            with contextlib.suppress(UserError):  # the run then goes on without previews
+                return spec.vae_on_meta(vae_dtype(spec, flags.dtype, self.dtype))
+        return VAE()
+
+    def _count_decoding(self, tiles: bool) -> int:
+        frames, height, width = self.work.extent
+        shape = (1 + (frames - 1) * self._vae.temporal, height * self._vae.spatial, width * self._vae.spatial)
+        return footprint.vae_activations(self._vae, shape, tiles)
+
+    @functools.cached_property
+    def _encoder(self) -> footprint.EncoderSizes:
+        if not (self.spec and self.spec.t5):
+            return footprint.EncoderSizes(0, 0, 0, 0)
+        has_clip = bool(self.config.pooled_dim)
+        return footprint.encoder_sizes(self.spec, text_family(self.spec), has_clip, self.dtype, self.work.text)
+
+    def _count_trained(self, reshard: bool) -> tuple[float, ...]:
+        """Returns the bytes of the lasting state, the gradients, FSDP's two kinds of buffer and Muon's iteration."""
+
+        def count(module: nn.Module) -> int:
+            return sum(p.numel() for p in module.parameters() if p.requires_grad or not self.frozen)
+
+        total, in_blocks = count(self.model), [count(block) for block in self.blocks]
+        named = dict(self.model.named_parameters())
+        muon = block_matrices(self.model, self.blocks) if self.flags.optimizer == "muon" else set()
+        matrices = collections.Counter(named[name].shape for name in muon if named[name].requires_grad)
+        with_muon = sum(shape.numel() * number for shape, number in matrices.items())
+        gathered = total - sum(in_blocks) + 2 * max(in_blocks) if reshard else total
+        largest = max(*in_blocks, total - sum(in_blocks))
+        chunks = (shape.numel() * math.ceil(number / self._shards) for shape, number in matrices.items())
+        return (
+            4 * (4 * total - with_muon) / self._shards,  # weights, EMA, momenta and AdamW's variances
+            4 * total / self._shards,
+            self.dtype.itemsize * gathered,
+            (self.dtype.itemsize + 4) * largest,  # one block's gradients, as they are summed over the ranks
+            4 * self.dtype.itemsize * min(max(chunks, default=0), CHUNK_ELEMENTS),
+        )
+
+    def usage(self, plan: TrainingMemory) -> Usage:
+        state, gradients, gathered, summing, muon = self._trained(plan.reshard)
+        counts = self._activations(plan.batch)
+        host: dict[str, float] = {"trained weights and optimizer": (state + gradients) * plan.offload}
+        host["blocks' inputs"] = sum(counts.inputs) * plan.inputs_on_host
+        state, gradients = (0, 0) if plan.offload else (state, gradients)
+        lasting: dict[str, float] = {"trained weights and optimizer": state, "VAE": weight_bytes(self._vae.model)}
+        activations = counts.peak(plan.recomputed, plan.inputs_on_host)
+        if self.frozen:
+            sizes = self.frozen.sizes(plan.placement)
+            lasting = {"frozen weights": sizes.resident + sizes.slots, "modulation": 2 * sizes.table} | lasting
+            activations += self.frozen.widened
+            host["frozen weights"] = sizes.host
+        # Gradients appear as activations go, unless an earlier micro-batch has left them or few activations were kept.
+        early = gradients if plan.batch < self.share or plan.recomputed else 0
+        early += max(summing - (counts.least - sum(counts.inputs)), 0)  # a block's activations have gone by then
+        stages = {
+            "training": lasting | {"gradients and gathered weights": early + gathered, "activations": activations},
+            "updating": lasting | {"gradients and gathered weights": gradients + max(gathered + summing, muon)},
+            "decoding previews": lasting | {"activations": self._decoding(plan.tiles)},
+        }
+        texts = max(plan.batch if plan.encoder_stays else 1, TEXTS_AT_ONCE if plan.encoder_streams else 1)
+        return planner.with_encoder(plan, self._encoder, texts, stages, host)
+
+    def as_given(self, encoder_stays: bool, is_planned: bool = False) -> TrainingMemory:
+        """Returns the fastest plan that the flags allow. Unplanned, on a CPU, the ranks share one base."""
+        flags, blocks = self.flags, len(self.blocks)
+        is_large = bool(self.frozen) and self._in_blocks > LARGE
+        placement = Placement()
+        if self.frozen:
+            shards = self._shards if flags.hsdp_shard_dim or flags.cpu_offload or not is_planned else 1
+            placement = replace(self.frozen.offloaded() if flags.cpu_offload else placement, shards=shards)
+        reshard = self._in_blocks > RESHARD_ABOVE and not self.frozen
+        return TrainingMemory(
+            batch=min(flags.micro_batch or (1 if is_large else self.share), self.share),
+            placement=placement,
+            encoder_stays=encoder_stays,
+            recomputed=blocks if flags.activation_checkpointing or (is_large and not is_planned) else 0,
+            reshard=reshard if flags.reshard_after_forward is None else flags.reshard_after_forward,
+            offload=flags.cpu_offload,
+        )
+
+    def _recomputing_more(self, plan: TrainingMemory) -> Iterator[TrainingMemory]:
+        return (replace(plan, recomputed=count) for count in range(plan.recomputed, len(self.blocks) + 1))
+
+    def _smaller(self, plan: TrainingMemory) -> Iterator[TrainingMemory]:
+        """Yields ever smaller plans. A saving that costs little is taken before one that costs much."""
+        flags, frozen = self.flags, self.frozen
+        for batch in [plan.batch] if flags.micro_batch else planner.halvings(plan.batch):
+            yield (plan := replace(plan, batch=batch))
+        if frozen and frozen.can_modulate_ahead:
+            yield (plan := replace(plan, placement=replace(plan.placement, ahead=True)))
+        if not frozen and flags.reshard_after_forward is None:
+            yield (plan := replace(plan, reshard=True))
+        yield from self._recomputing_more(plan)
+        if frozen and self._shards > plan.placement.shards:
+            plan = replace(plan, placement=replace(plan.placement, shards=self._shards))
+            yield from self._recomputing_more(plan)
+        if plan.encoder_stays and not plan.encoder_streams:
+            plan = replace(plan, encoder_streams=True)
+            yield from self._recomputing_more(plan)
+        plan = replace(plan, recomputed=len(self.blocks))
+        for offload, inputs_on_host in ((plan.offload, False), (plan.offload, True), (True, False), (True, True)):
+            yield (plan := replace(plan, offload=offload, inputs_on_host=inputs_on_host))
+            yield from planner.streaming_more(plan, frozen) if frozen else ()
+
+    def _faster(self, plan: TrainingMemory, first: TrainingMemory, budget: Budget) -> TrainingMemory:
+        """Gives back the earlier savings that a later, larger one has made needless."""
+
+        def fitting(field: str, values: Iterable[object]) -> TrainingMemory:
+            plans = (replace(plan, **{field: value}) for value in values)  # type: ignore[arg-type]
+            return next((each for each in plans if self.usage(each).fits(budget)), plan)
+
+        plan = fitting("encoder_streams", [first.encoder_streams])
+        plan = fitting("batch", [] if self.flags.micro_batch else planner.halvings(first.batch))
+        return fitting("recomputed", [] if plan.inputs_on_host else range(first.recomputed, plan.recomputed))
+
+    def choose(self, budget: Budget | None, encoder_stays: bool) -> TrainingMemory:
+        first = self.as_given(encoder_stays, is_planned=bool(budget))
+        if not budget:
+            return first
+        encoding = self._encoder.weights + self._encoder.clip + self._encoder.activations
+        first = replace(first, encoder_streams=encoding > budget.gpu)
+        # Only previews are decoded, so they take tiles before a step is slowed for them.
+        plans = (replace(plan, tiles=tiles) for plan in self._smaller(first) for tiles in (False, True))
+        return self._faster(planner.choose(plans, self.usage, budget, self._cures()), first, budget)
+
+    def _cures(self) -> dict[str, str]:
+        flags = self.flags
+        on_gpu = ["lower --micro-batch"] * ((flags.micro_batch or 1) > 1)
+        on_gpu += ["prepare the data at a smaller --size" + " or with fewer --frames" * (self.work.extent[0] > 1)]
+        on_host = ["add --quantize int8"] * bool(self.frozen and not flags.quantize)
+        on_host += ["train a LoRA with --lora-rank"] * bool(flags.init and not self.frozen)
+        return {"gpu": ", or ".join(on_gpu), "host": ", or ".join([*on_host, "use more host memory or more GPUs"])}
+
+    def describe(self, plan: TrainingMemory, budget: Budget) -> None:
+        planner.describe(plan, self.usage(plan), budget, len(self.blocks))
