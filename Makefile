@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo demo-lora test lint bench bench-quality gpu-check slurm-check
+.PHONY: install demo demo-lora demo-distill test lint bench bench-quality gpu-check slurm-check
 
 install: .venv/.base
 
@@ -12,6 +12,9 @@ demo: .venv/.demo
 
 demo-lora: demo
 	examples/demo_lora.sh
+
+demo-distill: demo-lora
+	examples/demo_distill.sh
 
 test: .venv/.dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n 2 -m "not gpu"
@@ -25,8 +28,8 @@ lint: .venv/.dev
 # Speed needs an idle machine. Quality trains small models first, and keeps them.
 BENCHMARKS ?= sparse_speed block_traffic optimizer_passes padding prep_speed dit_step dit_step_ranks \
 	'dit_sampling one-device ranks counts' family_ranks sdxl_one_device sdxl_ranks joyai_one_device \
-	flux_one_device model_start large_data sdxl_counts 'small_gpu --count' lora_step
-bench-quality: BENCHMARKS = motion sdxl_quality sdxl_shortcuts 'dit_sampling quality' learning_rates time_to_quality
+	flux_one_device model_start large_data sdxl_counts 'small_gpu --count' lora_step family_step
+bench-quality: BENCHMARKS = motion sdxl_quality sdxl_shortcuts 'dit_sampling quality' distill learning_rates time_to_quality
 bench bench-quality: .venv/.dev
 	for name in $(BENCHMARKS); do echo "== $$name $$(date +%T)"; $(BIN)/python -m benchmarks.$$name || exit; done
 

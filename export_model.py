@@ -27,7 +27,8 @@ import torch
 from common.cli import Flags
 from common.console import log, warn
 from common.errors import UserError
-from common.export.diffusers import Exported, write_card, write_parts, write_transformer
+from common.export.cards import write_card
+from common.export.diffusers import Exported, write_parts, write_transformer
 from common.files import atomic_folder, sweep
 from common.models.key_names import shapes_of
 from common.models.load import load_text_encoder, open_model

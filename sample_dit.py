@@ -43,6 +43,9 @@ def make_parser() -> cli.Parser:
     add("--hsdp-shard-dim", type=cli.positive, help="--shard over this many ranks, such as a node, and replicate")
     for part, words in (("dit", "the DiT"), ("text", "the text encoder"), ("vae", "the VAE")):
         add(f"--{part}-dtype", choices=cli.PRECISIONS, help=f"the precision of {words}; --dtype by default")
+    add = parser.add_argument_group("faster steps, which change the picture slightly").add_argument
+    add("--fp8", action="store_const", const=True, help="the blocks' products in 8 bits, by torchao; add --compile")
+    add("--attention", metavar="BACKEND", help="one of diffusers' attention backends, such as sage or _flash_3")
     add = parser.add_argument_group("clips").add_argument
     add("--frames", type=cli.number(int, 1, 1024), help="above 1 makes MP4s; as in training by default")
     add("--fps", type=cli.number(float, 0.01, 1000), help="playback rate; as in training, or 16")
@@ -72,6 +75,7 @@ from common.runtime.hashes import combine
 from common.runtime.teams import check_team_size, form_teams
 from common.sampling import img2img
 from common.sampling.batching import plan, texts_of, with_sizes
+from common.sampling.flow import check_student
 from common.sampling.job import Job, open_job, take_up
 from common.sampling.load import load_pipeline
 from common.sampling.memory import Precisions, SamplingMemory, plan_memory
@@ -83,7 +87,7 @@ from common.trt.engine import Engine, engine_dtype, load_engine
 OVERRIDES = "vae vae_config t5 t5_len clip shift editing"  # these flags override the model's spec
 # The flags that shape every picture, which its metadata keeps.
 METADATA_FLAGS = "model config lora vae vae_config t5 t5_len clip editing dit_dtype text_dtype vae_dtype compile engine"
-METADATA_FLAGS += " quantize transformer text_encoder other_encoders solver guidance_interval"
+METADATA_FLAGS += " quantize fp8 attention transformer text_encoder other_encoders solver guidance_interval"
 
 
 def parse_flags(argv: Sequence[str] | None, former: bool = False) -> tuple[Flags, Model]:
@@ -94,6 +98,8 @@ def parse_flags(argv: Sequence[str] | None, former: bool = False) -> tuple[Flags
     model = open_model(
         first.model, first.config, first.lora, former=former, **first.pick(f"transformer text_encoder {OVERRIDES}")
     )
+    if first.fast:  # at few steps it would change nothing, and so go unnoticed
+        check_student(model.spec, model.spec.usual_steps, Shortcuts("multistep"))
     parser.set_defaults(steps=model.spec.usual_steps, guidance=model.spec.usual_guidance)
     # An empty tuple is left out of the metadata.
     flags = parser.parse(argv).replace(lora=tuple(first.lora), text_encoder=tuple(first.text_encoder))
@@ -111,7 +117,7 @@ def uses_graphs(flags: Flags) -> bool:
 
 
 def open_engine(flags: Flags, model: Model, world: ranks.World) -> Engine:
-    for flag, given in flags.pick("shard hsdp_shard_dim cpu_offload compile quantize gpu_memory").items():
+    for flag, given in flags.pick("shard hsdp_shard_dim cpu_offload compile quantize gpu_memory fp8 attention").items():
         if given:
             raise UserError(f"--engine runs the model as it was built: leave out --{flag.replace('_', '-')}")
     if (flags.ranks_per_picture or 1) > 2:
@@ -136,6 +142,8 @@ def load(
         dit=open_engine(flags, model, world) if flags.engine else None,
         other_encoders=bool(flags.other_encoders),
         quantize=flags.quantize,
+        fp8=bool(flags.fp8),
+        attention=flags.attention,
         memory=memory,
         texts=() if memory.encoder_stays else texts_of(model, job),
         **precisions._asdict(),
@@ -146,10 +154,8 @@ def compile_blocks(pipeline: DiTPipeline, job: Job) -> None:
     """Compiles for each shape, except that texts which are not padded to a few lengths share one graph."""
     prepare_compiler()
     any_length = any(pipeline.runs_unpadded(request.shape) for request in job.requests)
-    for block in pipeline.blocks:
-        block.forward = torch.compile(
-            block.forward, fullgraph=True, dynamic=None if any_length else False
-        )  # not its hooks
+    for block in pipeline.blocks:  # their hooks stay outside
+        block.forward = torch.compile(block.forward, fullgraph=True, dynamic=None if any_length else False)
 
 
 def cures_for_weights(flags: Flags, world: ranks.World) -> dict[str, bool]:
@@ -180,6 +186,8 @@ def check_job(flags: Flags, model: Model, job: Job) -> None:
     def is_guided(request: Request) -> bool:
         return family.is_guided(spec, request.guidance, request.true_cfg_scale)
 
+    for steps, *scales in {(request.steps, request.guidance, request.true_cfg_scale) for request in job.requests}:
+        check_student(spec, steps, Shortcuts(flags.solver, flags.forecast), *scales)
     check_team_size(flags.ranks_per_picture or 1)
     if spec.guidance_rule == "none" and any(request.guidance for request in job.requests):
         warn("--guidance is not applied: this model was distilled to need none")

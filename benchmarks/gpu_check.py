@@ -27,6 +27,7 @@ PARTS = {
     # These come last, since they need the memory that the others hold while they wait.
     "flux": "benchmarks.flux_one_device:measure",
     "joyai": "benchmarks.joyai_one_device:measure",
+    "pictures": "benchmarks.family_step:measure",
     "lora-step": "benchmarks.lora_step:measure",
     "small-gpu": "benchmarks.small_gpu:measure",
 }

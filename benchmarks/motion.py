@@ -1,6 +1,6 @@
-"""Does a clip's motion follow its prompt? Prep, training and sampling on MP4s of a disc that moves one of four ways.
+"""Does a clip's motion follow its prompt? Prep, training, sampling and distilling on MP4s of a moving disc.
 
-python -m benchmarks.motion        # a few CPU-minutes; leaves the frames in out/bench/motion/frames.png
+python -m benchmarks.motion        # ten CPU-minutes; leaves the frames in out/bench/motion/run.png and student.png
 """
 
 import itertools
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import distill_dit
 import prep_latents
 import sample_dit
 import train_dit
@@ -30,14 +31,21 @@ def main() -> None:
     encoders = "--vae pixels --t5 google/flan-t5-small --t5-len 4 --clip none"
     prep_latents.main(f"--src {OUT}/clips --out {OUT}/latents --size {SIZE} --frames {FRAMES} {encoders}".split())
     train_dit.main(f"--data {OUT}/latents --out {OUT}/run --model tiny --steps 700 --batch 16 --lr 0.012".split())
-    prompts = [word for way in WAYS for word in ("--prompt", f"moving {way}")]
-    sample_dit.main(
-        [*prompts, *f"--model {OUT}/run --out {OUT}/samples --per-prompt 16 --guidance 2 --overwrite".split()]
+    (OUT / "prompts.txt").write_text("\n".join(f"moving {way}" for way in WAYS))
+    score("run", "--guidance 2")
+    distill_dit.main(
+        f"--model {OUT}/run --prompts {OUT}/prompts.txt --guidance 2 --steps 300 --out {OUT}/student".split()
     )
+    score("student")
 
+
+def score(model: str, flags: str = "") -> None:
+    samples, grid = OUT / f"{model}-samples", np.mgrid[:SIZE, :SIZE]
+    job = f"--model {OUT / model} --prompts {OUT}/prompts.txt --out {samples} --per-prompt 16 --overwrite {flags}"
+    sample_dit.main(job.split())
     hits, tiles, labels = 0, [], []
     for i, way in enumerate(way for way in WAYS for _ in range(16)):
-        with open(OUT / f"samples/{i:05d}.mp4", "rb") as file:
+        with open(samples / f"{i:05d}.mp4", "rb") as file:
             frames = list(read_frames(file, None))
         mass = np.stack([np.asarray(frame.convert("L")) for frame in frames]) > 128
         centres = (mass[:, None] * grid).sum((2, 3)) / mass.sum((1, 2)).clip(1)[:, None]
@@ -45,8 +53,8 @@ def main() -> None:
         if i % 16 < 2:
             tiles += frames
             labels += [f"{way}, frame {t}" for t in range(FRAMES)]
-    save_png(OUT / "frames.png", contact_sheet(tiles, labels, 2 * FRAMES))
-    print(f"{hits} of 64 clips move the prompted way by over 1 px in every frame")
+    save_png(OUT / f"{model}.png", contact_sheet(tiles, labels, 2 * FRAMES))
+    print(f"{model}: {hits} of 64 clips move the prompted way by over 1 px in every frame")
 
 
 if __name__ == "__main__":

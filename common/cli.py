@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from .console import escape, is_main
-from .defaults import DEFAULT_LINFUSION, MAX_SIDE, MAX_STEPS, SOLVERS
+from .defaults import DEFAULT_LINFUSION, MAX_SIDE, MAX_STEPS, SOLVERS, TRACKERS
 from .errors import UserError, explain
 
 PRECISIONS = ("fp32", "bf16", "fp16")
@@ -193,7 +193,36 @@ def add_memory_flags(add: Callable[..., object]) -> None:
     add("--dry-run", action="store_true", help="print the plan and its memory, and stop; needs no GPU")
 
 
-def add_model_flags(add: Callable[..., object], required: bool = True) -> None:
+def add_run_flags(parser: Parser, save_every: int) -> None:
+    """Adds the flags that training and distilling share, for their memory, their speed and their checkpoints."""
+    switch = argparse.BooleanOptionalAction
+    add = parser.add_argument_group("memory and speed").add_argument
+    add_memory_flags(add)
+    add("--micro-batch", type=positive, help="samples a rank takes at once; by default as many as fit")
+    add("--activation-checkpointing", action="store_true", help="recompute every block, and not only as many as needed")
+    add("--hsdp-shard-dim", type=positive, help="shard over this many ranks, such as a node, and replicate")
+    add("--cpu-offload", action="store_true", help="keep weights and optimizer in host memory")
+    add("--pin-memory", action=switch, default=True, help="for batches and offloaded weights; on by default")
+    add("--compile", action=switch, help="torch.compile each block; on by default on a GPU")
+    add("--fp8", action="store_true", help="the blocks' matrix products in 8 bits, by torchao; emulated on a CPU")
+    add("--deterministic", action="store_true", help="repeat bit for bit on a GPU too, at some cost in speed")
+    add("--world-size", type=positive, default=1, help="ranks that --dry-run plans for")
+    add = parser.add_argument_group("checkpoints").add_argument
+    add("--save-every", type=positive, default=save_every, help="steps between checkpoints")
+    add("--keep", type=positive, default=3, help="checkpoints kept")
+    add("--new-data", action="store_true", help="resume although the data, its mix or --batch has changed")
+    add("--requeue", action="store_true", help="under Slurm: requeue the job after SIGUSR1 or pre-emption")
+    add("--tracker", action="append", choices=TRACKERS, default=[], help="also report there")
+
+
+def check_run_flags(flags: Flags) -> None:
+    if flags.quantize and flags.fp8:
+        raise UserError("--fp8 has its own 8-bit products: leave out it or --quantize")
+    if flags.dtype == "fp16" and not flags.dry_run:
+        raise UserError("gradients underflow in fp16: train with --dtype bf16 or fp32")
+
+
+def add_model_flags(add: Callable[..., object], required: bool = True, other_encoders: bool = True) -> None:
     """Adds the flags that name a trained model, its LoRAs and its encoders."""
     add("--model", required=required, metavar="NAME|DIR", help="a run, a checkpoint, a pipeline, weights or a hub name")
     add("--lora", action="append", default=[], metavar="PATH[:SCALE]", help="merged in; repeat it for more")
@@ -202,7 +231,8 @@ def add_model_flags(add: Callable[..., object], required: bool = True) -> None:
     for name in ("t5", "clip"):
         add(f"--{name}", metavar="NAME|DIR", help="if the model doesn't name its own, or it has moved")
     add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for, if not this one")
-    add("--other-encoders", action="store_const", const=True, help="take a --vae, --t5 or --clip that is not its own")
+    if other_encoders:
+        add("--other-encoders", action="store_const", const=True, help="take a --vae, --t5 or --clip not its own")
 
 
 def model_name(name: str | None) -> str | None:

@@ -19,7 +19,7 @@ from .files import atomic
 __all__ = ["contact_sheet", "psnr", "save_mp4", "save_png", "to_float", "to_pil", "to_uint8"]
 
 SHEET_MARK = {"Software": "diffusion-stages, contact sheet"}  # this PNG text chunk marks a sheet as ours
-SHEET_NAMES = re.compile(r"sheet\.png|(preview|prompts)_\d{7}\.(png|mp4)")
+SHEET_NAMES = re.compile(r"(sheet|report)\.png|(preview|prompts)_\d{7}\.(png|mp4)")
 BT709 = 1  # the code of this colour space in ITU-T H.273
 
 

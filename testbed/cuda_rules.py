@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from common.runtime.counting import Tally
+from common.runtime.counting import Tally, tensors_in
 
 # None is for what C++ makes from another tensor's options, which Python never sees. It suits either device.
 Place = Literal["gpu", "host", "pinned"] | None
@@ -30,6 +30,9 @@ READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select,
 READS |= {aten.unique_consecutive, aten.bincount, aten.repeat_interleave, aten.allclose, aten._linalg_check_errors}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 COPIES = {aten.copy_, aten._foreach_copy_}
+PRODUCTS = {
+    op.default for op in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward)
+}
 PROJECT = os.path.dirname(os.path.dirname(__file__))
 NOT_CALLERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(__file__), "<")
 
@@ -58,7 +61,7 @@ class _ThreadState(threading.local):
 
 def find_storage(x: Tensor) -> Any:
     """Returns the storage that carries the mark, or None for a tensor without data."""
-    while is_traceable_wrapper_subclass(x):  # such as a DTensor, or torchao's FP8 tensor
+    while type(x) is not Tensor and is_traceable_wrapper_subclass(x):  # a DTensor, or one in FP8
         x = getattr(x, x.__tensor_flatten__()[0][0])
     return None if isinstance(x, FakeTensor) or x.is_meta else x.untyped_storage()
 
@@ -161,6 +164,8 @@ class Gpu:
         """Refuses host tensors in an operation on the GPU. CUDA takes them only as indices and as single numbers."""
         operation = func.overloadpacket
         hosts = [x for x in tensors if place_of(x) in ("host", "pinned")]
+        if not hosts and operation not in INDEXING:
+            return
         if operation in INDEXING and place_of(args[0]) == "gpu":
             indices = [index for index in args[1] if index is not None]
             if any(index.dtype == torch.bool or place_of(index) == "host" for index in indices):
@@ -194,6 +199,14 @@ class Gpu:
         return "gpu"
 
 
+def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs an operation. A product in half precision sums in fp32, as on a GPU, which a CPU does many times faster."""
+    if func not in PRODUCTS or args[0].itemsize != 2 or args[0].is_meta or len({x.dtype for x in tensors_in(args)}) > 1:
+        return func(*args, **kwargs)
+    result = func(*(x.float() if isinstance(x, Tensor) else x for x in args), **kwargs)
+    return tree_map_only(Tensor, lambda x: x.to(args[0].dtype), result)
+
+
 class Strict(TorchDispatchMode):
     """Puts every operation of the thread that enters it to `gpu`."""
 
@@ -205,12 +218,12 @@ class Strict(TorchDispatchMode):
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a wrapper unwraps itself, and comes back
         kwargs = kwargs or {}
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = tensors_in((args, *kwargs.values()))
         (place,) = self.gpu.thread.forced or (self.gpu.check(func, args, kwargs, tensors),)
-        result = func(*args, **kwargs)
+        result = _run(func, args, kwargs)
         given = {find_storage(x) for x in tensors}
-        for x in tree_leaves(result):
+        for x in tensors_in(result):
             # What had no place, such as pad_sequence's buffer, takes that of the values that are written into it.
-            if isinstance(x, Tensor) and (find_storage(x) not in given or (place == "gpu" and not place_of(x))):
+            if find_storage(x) not in given or (place == "gpu" and not place_of(x)):
                 self.gpu.mark(x, place)
         return result

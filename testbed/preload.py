@@ -8,6 +8,7 @@ os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="erro
 from diffusers import StableDiffusionXLPipeline  # noqa: F401
 from transformers import AutoModelForTextEncoding, AutoTokenizer, T5EncoderModel  # noqa: F401
 
+import distill_dit  # noqa: F401
 import prep_latents  # noqa: F401
 import sample_dit  # noqa: F401
 import sample_sdxl  # noqa: F401

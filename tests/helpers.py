@@ -48,7 +48,8 @@ from testbed.local_ranks import start_ranks
 from testbed.models import WORDS
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = ["prep_latents", "train_dit", "sample_dit", "build_trt", "sample_sdxl", "export_model", "fetch_models"]
+SCRIPTS = ["prep_latents", "train_dit", "distill_dit", "sample_dit", "build_trt", "sample_sdxl"]
+SCRIPTS += ["export_model", "fetch_models"]
 MICRO = ROOT / "tests" / "micro.json"
 
 

@@ -8,14 +8,15 @@ import torch
 from diffusers import StableDiffusionXLPipeline
 
 import build_trt
+import distill_dit
 import prep_latents
 import sample_dit
 import sample_sdxl
 import train_dit
+from common.models.quantize import FIRST_FP8_GPU
 from common.runtime import ranks
 from common.runtime.graphs import Graphed, default_capture
 from common.sdxl.pipeline import SDXLPipeline
-from common.training.fp8 import FIRST_GPU
 from testbed.fp8 import find_torchao
 from testbed.local_ranks import run_ranks
 from tests.helpers import (
@@ -239,13 +240,38 @@ def train_in_fp8(data, out, flags):
 
 
 def test_compiled_fp8_follows_bf16(latents, trained, tmp_path):
-    if torch.cuda.get_device_capability() < FIRST_GPU:
+    if torch.cuda.get_device_capability() < FIRST_FP8_GPU:
         pytest.skip("this GPU has no FP8")
     flags = f"--init {trained} --batch 3"  # so that the tokens are no multiple of 16
     if not run_ranks(1, train_in_fp8, latents, tmp_path / "fp8", flags)[0]:
         pytest.skip("needs torchao")
     train(latents, tmp_path / "plain", f"{flags} --no-compile")
     assert metric(tmp_path / "fp8") == pytest.approx(metric(tmp_path / "plain"), rel=0.05)
+
+
+def draw_in_fp8(flags):
+    if found := find_torchao():
+        call(sample_dit, f"{flags} --fp8 --compile")
+    return found
+
+
+def test_fp8_and_another_attention_draw_nearly_the_same(families, tmp_path):
+    job = f"--model {families('flux')} --prompt cat --height 64 --width 64 --steps 4 --out {tmp_path}"
+    call(sample_dit, f"{job}/plain")
+    call(sample_dit, f"{job}/flash --attention _native_flash")
+    assert np.abs(pngs(tmp_path / "flash") - pngs(tmp_path / "plain")).mean() < 2
+    if torch.cuda.get_device_capability() >= FIRST_FP8_GPU and run_ranks(1, draw_in_fp8, f"{job}/fp8")[0]:
+        assert np.abs(pngs(tmp_path / "fp8") - pngs(tmp_path / "plain")).mean() < 8
+
+
+def test_compiled_distilling_follows_the_cpu(trained, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a red cat\ndog")
+    for device in ("cuda", "cpu"):
+        call(
+            distill_dit,
+            f"--model {trained} --prompts {tmp_path}/prompts.txt --steps 6 --device {device} --out {tmp_path}/{device}",
+        )
+    assert metric(tmp_path / "cuda") == pytest.approx(metric(tmp_path / "cpu"), rel=0.1)
 
 
 def test_engines_give_pytorchs_pictures(trained, sdxl, tmp_path):

@@ -392,7 +392,7 @@ def test_what_fetch_models_has_fetched_runs_offline(hub, families, sdxl, tmp_pat
     hub.files = served(families("flux"))
     run(hub, "train_dit.py", "--init", "owner/flux", "--dry-run")
     said = run(hub, tmp_path / "offline.py", *job[:3], *job[5:], status=1)
-    assert "lacks vae" in said and "fetch_models.py" in said
+    assert "lacks weights in vae" in said and "fetch_models.py" in said
     hub.files["style.safetensors"] = LORA
     run(hub, "fetch_models.py", "--model", "owner/flux", "--lora", "owner/style")
     hub.files, hub.downloads = served(sdxl) | {"sd_xl.safetensors": b"", "unet/diffusion_pytorch_model.bin": b""}, []

@@ -59,11 +59,15 @@ def test_no_modules_import_each_other():
 
 
 def test_every_flag_that_the_code_reads_is_declared():
-    readers = {"training": ["train_dit"], "prep": ["prep_latents"], "sampling": ["sample_dit", "sample_sdxl"]} | {
-        f"../{script}.py": [script] for script in SCRIPTS
-    }
+    readers = {
+        "training": ["train_dit"],
+        "distillation": ["distill_dit"],
+        "prep": ["prep_latents"],
+        "sampling": ["sample_dit", "sample_sdxl"],
+    } | {f"../{script}.py": [script] for script in SCRIPTS}
     for place, scripts in readers.items():
         paths = [LIBRARY / place] if place.endswith(".py") else (LIBRARY / place).glob("*.py")
+        paths = [path for path in paths if place != "sampling" or path.stem != "memory"]  # SDXL has no plan
         read = {name for path in paths for name in re.findall(r"\bflags\.(\w+)", path.read_text())}
         for script in scripts:
             declared = {action.dest for action in importlib.import_module(script).make_parser()._actions}

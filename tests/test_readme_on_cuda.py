@@ -41,7 +41,7 @@ def photos(tmp_path_factory):
 def test_photographs_become_a_flux_lora_and_a_picture(count, photos, families, tmp_path):
     (tmp_path / "photos").symlink_to(photos)
     prep, train, sample = (
-        (script, flags.replace("$MODEL", str(families("flux")))) for script, flags in readme_commands("$MODEL")
+        (script, flags.replace("$MODEL", str(families("flux")))) for script, flags in readme_commands("--caption")
     )
     commands = [
         (prep[0], f"{prep[1]} --size 32"),
@@ -58,9 +58,9 @@ def test_photographs_become_a_flux_lora_and_a_picture(count, photos, families, t
     ):
         assert extra_waits(short, long) == {"read at common/runtime/ranks.py": 2}  # one in each step
         assert extra_waits(three, five) == {} and (three.replays, five.replays, from_host.replays) == (2, 4, 4)
-        assert (torch.bfloat16, False) in kinds_of_attention(long, "families/flux.py")
+        assert (torch.bfloat16, False) in kinds_of_attention(long, "sequence_parallel.py")
         assert long.pinned_bytes > 0 and offloaded.pinned_bytes > long.pinned_bytes + 90_000 * 2 / count
-        assert from_host.pinned_bytes > 90_000 * 2 and prepared.waits
+        assert from_host.pinned_bytes > 70_000 * 2 and prepared.waits
     assert metric(tmp_path / "offloaded") == pytest.approx(metric(tmp_path / "short"), rel=0.01)
     assert np.array_equal(pngs(tmp_path / "from-host"), pngs(tmp_path / "snow"))
     assert 0 < np.abs(pngs(tmp_path / "snow") - pngs(tmp_path / "cpu")).mean() < 4

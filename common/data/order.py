@@ -41,11 +41,14 @@ class Order:
     An epoch shows each sample once, or as its repeats and its set's weight ask. A bucket's last batch may be short.
     """
 
-    def __init__(self, dataset: Dataset, batch: int, seed: int, held_out: int) -> None:
-        if held_out >= len(dataset):
-            raise UserError(f"--val-samples {held_out} leaves none of the {len(dataset)} samples to train on")
+    def __init__(self, dataset: Dataset, batch: int, seed: int, held_out: int | np.ndarray) -> None:
+        """held_out: the samples that are left out of training, or how many to choose."""
+        if isinstance(held_out, int):
+            if held_out >= len(dataset):
+                raise UserError(f"--val-samples {held_out} leaves none of the {len(dataset)} samples to train on")
+            held_out = np.random.default_rng(0).choice(len(dataset), held_out, replace=False)  # alike for all seeds
         held = np.zeros(len(dataset), dtype=bool)
-        held[np.random.default_rng(0).choice(len(dataset), held_out, replace=False)] = True  # alike for all seeds
+        held[held_out] = True
         self.batch, self.seed = batch, seed
         self.buckets = [ids[~held[ids]] for ids in dataset.buckets.values()]
         self.validation = [b for ids in dataset.buckets.values() for b in self._into_batches(ids[held[ids]])]

@@ -5,6 +5,7 @@ import errno
 import math
 import re
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,7 @@ CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", "repeats"
 MAY_BE_COMPRESSED = ("captions", "keys")
 REMAKE = "run prep_latents.py again with --verify if that made it, or else restore it"
 SCAN_BYTES = 1 << 24
+_PARSING = threading.Lock()  # NumPy parses a header with `ast`, which in Python 3.11 can fail on two threads at once
 
 
 def shard_path(out: Path, index: int) -> Path:
@@ -78,6 +80,12 @@ def _seek_to_data(file: IO[bytes], info: zipfile.ZipInfo) -> int:
     return file.seek(sum(struct.unpack("<HH", file.read(4))), 1) + info.file_size
 
 
+def _parse_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    with _PARSING:
+        return read(file)
+
+
 def _read_array_header(file: IO[bytes], info: zipfile.ZipInfo) -> list[Any] | None:
     """Returns the fields of an `Array` as JSON values, or None for an array that can't be read by rows."""
     if info.compress_type != zipfile.ZIP_STORED:
@@ -85,8 +93,7 @@ def _read_array_header(file: IO[bytes], info: zipfile.ZipInfo) -> list[Any] | No
             return None
         raise ValueError("it is compressed, so it can't be read by rows: use np.savez")
     end = _seek_to_data(file, info)
-    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, fortran, dtype = read(file)
+    shape, fortran, dtype = _parse_header(file)
     if dtype.hasobject:
         return None
     if file.tell() + math.prod(shape) * dtype.itemsize != end:
@@ -104,7 +111,9 @@ def read_contents(path: Path, arrays: bool = True) -> dict[str, Any]:
             for info in archive.infolist():
                 if info.filename == "meta.npy" and info.compress_type == zipfile.ZIP_STORED:
                     end = _seek_to_data(file, info)
-                    contents["meta"] = upgrade_shard_meta(parse_nested(npy.read_array(file, allow_pickle=False).item()))
+                    *_, dtype = _parse_header(file)
+                    text = np.frombuffer(file.read(dtype.itemsize), dtype).item()
+                    contents["meta"] = upgrade_shard_meta(parse_nested(text))
                     contents["checksums"] = [file.tell(), end]
                     if contents["meta"].get("format_version") not in range(FORMAT_VERSION + 1):
                         archive.read(info)  # which checks it: a flipped bit must not pass for a newer version
@@ -121,7 +130,7 @@ def read_contents(path: Path, arrays: bool = True) -> dict[str, Any]:
 def read_texts(path: Path, name: str) -> dict[str, list[str]]:
     """Reads a whole array of strings from each group that has it."""
     try:
-        with np.load(path, allow_pickle=False) as arrays:
+        with _PARSING, np.load(path, allow_pickle=False) as arrays:
             places = (full_name.rpartition("/") for full_name in arrays.files)
             return {group: arrays[f"{group}{slash}{name}"].tolist() for group, slash, found in places if found == name}
     except Exception as error:

@@ -134,6 +134,16 @@ def add_update(
         total.add_(_weight_change(update, read_weight().to(total.device).float())[rows], alpha=scale)
 
 
+def factors(update: Update, scale: float, layer: str) -> tuple[Tensor, Tensor]:
+    """Returns the fp32 matrices whose product a plain LoRA adds to a weight. Refuses its relatives."""
+    if update.parts.keys() - BESIDE_THE_WEIGHT != {"up", "down"}:
+        cure = "merge it with export_model.py, and distil that model"
+        kinds = "a DoRA, a LoHa, a LoKr or a whole matrix"
+        raise UserError(f"the result must be a plain LoRA, and a --lora has {kinds} for {layer}: {cure}")
+    up, down = (update.parts[name].flatten(1).float() for name in ("up", "down"))
+    return scale * _factor(update, len(down)) * up, down
+
+
 def fp32_copy(tensor: Tensor, device: torch.device | str) -> Tensor:
     """Returns a contiguous fp32 copy on `device`. It converts after the move, so that half as many bytes travel."""
     return tensor.to(device).to(torch.float32, copy=True, memory_format=torch.contiguous_format)

@@ -187,6 +187,18 @@ class DiT(nn.Module):
         channels = rows.shape[-1] // math.prod(self.config.patch_size)
         return F.linear(rows.to(weight.dtype), weight[:, :channels].permute(0, 2, 3, 4, 1).flatten(1), self.img_in.bias)
 
+    def prepare(self, x: Tensor, text: Tensor, references: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Returns what no step changes: the text's tokens, the RoPE table, and each reference's tokens."""
+        txt = self.condition_embedder.text_embedder(text.to(self.img_in.weight.dtype))
+        grid = patch_grid(x.shape[2:], self.config.patch_size)
+        rope = rope_table(self.config, grid, x.device)
+        frames = grid[0]
+        for reference in references:
+            grid = patch_grid(reference.shape[2:], self.config.patch_size)
+            rope = torch.cat([rope, rope_table(self.config, grid, x.device, frames)], dim=1)
+            frames += grid[0]
+        return [txt, rope, *(self._patchify(reference)[1] for reference in references)]
+
     def embed(
         self,
         x: Tensor,
@@ -195,21 +207,14 @@ class DiT(nn.Module):
         mask: Tensor | None = None,
         pooled: Tensor | None = None,
         references: Sequence[Tensor] = (),
+        prepared: Sequence[Tensor] = (),
     ) -> Embedded:
         """Embeds the latents, the text and the timestep for the blocks. The arguments are those of `forward`."""
         patches, img = self._patchify(x)
-        txt = self.condition_embedder.text_embedder(text.to(img.dtype))
-        vec = self._condition(timestep, pooled, img.dtype)
-        grid = patch_grid(x.shape[2:], self.config.patch_size)
-        rope = rope_table(self.config, grid, x.device)
-        frames = grid[0]
-        for reference in references:
-            grid = patch_grid(reference.shape[2:], self.config.patch_size)
-            _, tokens = self._patchify(reference)
-            img = torch.cat([img, tokens.expand(x.shape[0], -1, -1)], dim=1)
-            rope = torch.cat([rope, rope_table(self.config, grid, x.device, frames)], dim=1)
-            frames += grid[0]
-        return Embedded(img, txt, vec, rope, mask, patches)
+        txt, rope, *seen = prepared or self.prepare(x, text, references)
+        if seen:
+            img = torch.cat([img, *(tokens.expand(x.shape[0], -1, -1) for tokens in seen)], dim=1)
+        return Embedded(img, txt, self._condition(timestep, pooled, img.dtype), rope, mask, patches)
 
     def run_blocks(
         self, embedded: Embedded, keep: Tensor | None = None, tap: int | None = None, text_runs: int | None = None
@@ -263,6 +268,7 @@ class DiT(nn.Module):
         features: bool = False,
         text_runs: int | None = None,
         references: Sequence[Tensor] = (),
+        prepared: Sequence[Tensor] = (),
         blocks: Callable[["DiT", Embedded], Tensor] | None = None,
     ) -> Any:
         """Predicts (B, out_channels, T, H, W) from x (B, C, T, H, W), timestep (B,) and text (B, L, text_dim).
@@ -274,11 +280,12 @@ class DiT(nn.Module):
         features: also return the tokens after block `config.tap`.
         text_runs: from `packing.count_runs`. It leaves the text's padding out of all but attention.
         references: latents (1 or B, C, T, h, w) of any sizes, which follow x as later frames and get no output.
+        prepared: what `prepare` gave for this size, text and references.
         blocks: stands in for `run_blocks`, without `keep` and `features`.
         """
         if references and keep is not None:
             raise ValueError("tokens can't be dropped beside references")
-        embedded = self.embed(x, timestep, text, mask, pooled, references)
+        embedded = self.embed(x, timestep, text, mask, pooled, references, prepared)
         if blocks:
             img, tapped = blocks(self, embedded), None
         else:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from ..files import read_json
+from .attention import JointAttention
 from .key_names import Renamed, Rule, shapes_of
 from .sequence_parallel import WHOLE, Share
 from .spec import ModelSpec
@@ -32,6 +33,7 @@ from .weights import Weights
 EULER = "FlowMatchEulerDiscreteScheduler"
 MULTISTEP = ("UniPCMultistepScheduler", "DPMSolverMultistepScheduler")
 SCHEDULER_FILE = "scheduler/scheduler_config.json"
+ATTENTION_AND_MLP = r"^(?!.*(norm|_mod\b|modulation))"  # a pattern for those layers of a block
 Size = Sequence[int]  # (height, width), in pixels
 
 
@@ -96,6 +98,8 @@ class Family:
     block_lists: Sequence[str]  # the transformer's attributes that hold its blocks, in the order in which they run
     # A block's large layers that read only its `temb` -> the SiLU before each. `modulation_input` must then give that.
     modulation_layers: ClassVar[Mapping[str, str]] = {}
+    # A pattern for the names of the attention layers -> the class whose forward pass they get.
+    attention_layers: ClassVar[Mapping[str, type[nn.Module]]] = {r"\.attn$": JointAttention}
     output_weight = "proj_out.weight"
     unused_layers: str | None = None  # a pattern for the last block's layers on which no output depends
     unsupported: Sequence[str] = ()  # entries of model_index.json or the config that mark a related model
@@ -195,6 +199,9 @@ class Family:
         for name, parameter in self.blocks(model)[-1].named_parameters():
             if self.unused_layers and re.match(self.unused_layers, name):
                 parameter.requires_grad_(False)
+        for name, layer in model.named_modules():
+            kinds = (kind for pattern, kind in self.attention_layers.items() if re.search(pattern, name))
+            layer.__class__ = next(kinds, type(layer))
         model.forward = functools.partial(self._cast_and_forward, model)  # so that FSDP's hooks run around ours
         return model
 
@@ -225,17 +232,34 @@ class Family:
         `options` are those of `DiT.forward`, which only a family with their `training_flags` is given.
         """
         height, width = x.shape[3:]
-        padded = F.pad(x, (0, -width % self.patch_side, 0, -height % self.patch_side))
-        return model(padded, timestep, condition, share)[..., :height, :width]
+        return model(self._padded(x), timestep, condition, share)[..., :height, :width]
 
-    def _cast_and_forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+    def prepare(self, model: Any, x: Tensor, condition: Condition) -> Condition:
+        """Returns the condition with all that depends only on it and on the size of `x`, for many calls of `predict`.
+
+        It runs some of the blocks' layers, whose weights must be whole and on the device.
+        """
+        return replace(condition, prepared=self.embed(model, self._padded(x), self._cast(model, condition)))
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, (0, -x.shape[4] % self.patch_side, 0, -x.shape[3] % self.patch_side))
+
+    def _cast(self, model: Any, condition: Condition) -> Condition:
         dtype = functools.reduce(getattr, self.output_weight.split("."), model).dtype  # as FSDP has gathered it
         pooled = None if condition.pooled is None else condition.pooled.to(dtype)
-        condition = replace(condition, text=condition.text.to(dtype), pooled=pooled)
-        return self.forward(model, x.to(dtype), timestep, condition, share)
+        return replace(condition, text=condition.text.to(dtype), pooled=pooled)
+
+    def _cast_and_forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+        condition = self._cast(model, condition)
+        condition = replace(condition, prepared=condition.prepared or self.embed(model, x, condition))
+        return self.forward(model, x.to(condition.text.dtype), timestep, condition, share)
+
+    def embed(self, model: Any, x: Tensor, condition: Condition) -> Sequence[Any]:
+        """Returns what `forward` gets as `condition.prepared`: the text's tokens, RoPE tables and the like."""
+        raise NotImplementedError
 
     def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
-        """Returns the velocity, shaped as `x`. `type(model).forward` is diffusers' own forward pass."""
+        """Returns the velocity, shaped as `x`, from the layers of diffusers' model."""
         raise NotImplementedError
 
     def modulation_input(self, model: Any, timestep: Tensor, condition: Condition) -> Tensor:
@@ -390,7 +414,7 @@ def make_scheduler(spec: ModelSpec) -> Any:
     """Returns diffusers' scheduler for a spec, with the spec's shift if it fixes one."""
     import diffusers
 
-    config = spec.scheduler or {"_class_name": EULER}
+    config = spec.scheduler if spec.scheduler and not spec.sigmas else {"_class_name": EULER}
     fixed = {"use_dynamic_shifting": False, shift_key(config): spec.shift} if spec.shift else {}
     return getattr(diffusers, config["_class_name"]).from_config(config | fixed)
 

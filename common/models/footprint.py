@@ -66,15 +66,26 @@ def _shortened(family: Family, model: nn.Module) -> Iterator[list[nn.Module]]:
             setattr(model, name, nn.ModuleList(blocks))
 
 
-def _predict(family: Family, config: Config, model: nn.Module, work: Work, dtype: torch.dtype) -> torch.Tensor:
+def _inputs(config: Config, work: Work, dtype: torch.dtype) -> tuple[torch.Tensor, Condition]:
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(work.rows, *shape, dtype=dtype, device=META)
 
     pooled = empty(config.pooled_dim, dtype=dtype) if config.pooled_dim else None
     references = [empty(config.out_channels, *extent) for extent in work.references]
     condition = Condition(empty(work.text, config.text_dim, dtype=dtype), pooled=pooled, references=references)
-    latents = empty(config.out_channels, *work.extent)
-    return family.predict(model, latents, empty(), condition).float() - latents
+    return empty(config.out_channels, *work.extent), condition
+
+
+def _predict(family: Family, config: Config, model: nn.Module, work: Work, dtype: torch.dtype) -> torch.Tensor:
+    latents, condition = _inputs(config, work, dtype)
+    return family.predict(model, latents, latents.new_empty(work.rows), condition).float() - latents
+
+
+@torch.no_grad()
+def prepared_bytes(family: Family, config: Config, model: nn.Module, work: Work, dtype: torch.dtype) -> int:
+    """Counts what `Family.prepare` keeps for all the steps."""
+    prepared = family.prepare(model.to(META), *_inputs(config, work, dtype)).prepared
+    return sum(each.nbytes for each in prepared if each is not None)
 
 
 @torch.no_grad()

@@ -16,13 +16,13 @@ from ..runtime import fsdp, ranks
 from ..runtime.fsdp import Source
 from ..runtime.streaming import SLOTS, Copy, Streamer, host_arena
 from .family import Family
+from .fusing import fuse, pieces
 from .modulation import ROWS, ModulationAhead
-from .quantize import KINDS, QuantizedLinear, quantize
+from .quantize import KINDS, FP8Linear, QuantizedLinear, quantize, suits_fp8
 
 ALIGNMENT = 256  # bytes, at a multiple of which each matrix begins
-ReadFP8 = Callable[
-    [str, slice], tuple[Tensor, Tensor]
-]  # some rows of a matrix that a file has in FP8, and their scales
+# It returns some rows of a matrix that a file has in FP8, and their scales.
+ReadFP8 = Callable[[str, slice], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,26 @@ class Frozen:
     """The frozen weights of a model on the meta device, whose parameters have their precision already.
 
     kind: "int8" or "fp8", to quantise the blocks' matrices. in_fp8: those that stay in their file's FP8, by name.
+    fused: for a model that only samples. fp8_products: the blocks multiply in 8 bits, and need a `kind` of "fp8".
     """
 
     def __init__(
-        self, family: Family, model: nn.Module, kind: str | None = None, in_fp8: Mapping[str, torch.dtype] | None = None
+        self,
+        family: Family,
+        model: nn.Module,
+        kind: str | None = None,
+        in_fp8: Mapping[str, torch.dtype] | None = None,
+        fused: bool = False,
+        fp8_products: bool = False,
     ) -> None:
-        self.family, self.model, self.in_fp8 = family, model, in_fp8 or {}
+        self.family, self.model, self._fp8_products = family, model, fp8_products
+        self.shapes = {stored_name(name): tuple(p.shape) for name, p in model.named_parameters() if not p.requires_grad}
+        stored = in_fp8 or {}
+        self._parts = fuse(family, model, stored) if fused else {}
+        self.in_fp8 = {
+            **stored,
+            **{name: stored[parts[0]] for name, parts in self._parts.items() if parts[0] in stored},
+        }
         self.blocks = family.blocks(model)
         names: dict[Tensor, str] = {parameter: stored_name(name) for name, parameter in model.named_parameters()}
 
@@ -112,7 +126,6 @@ class Frozen:
         ]
         inside = {each.layer.weight for block in self._matrices for each in block}
         self._others = {name: p for name, p in model.named_parameters() if not p.requires_grad and p not in inside}
-        self.shapes = {name: tuple(p.shape) for p, name in names.items() if not p.requires_grad}
         found = {name for block in self.blocks for name, _ in block.named_modules()} & family.modulation_layers.keys()
         is_trained = (name in found and not _is_frozen_linear(m) for b in self.blocks for name, m in b.named_modules())
         self.can_modulate_ahead = bool(found) and not any(is_trained)
@@ -161,7 +174,7 @@ class Frozen:
         if device.type == "cpu":
             fsdp.check_host_memory(sum(self.sizes(placement)[:3]))
         for name, parameter in self._others.items():
-            values = source(stored_name(name), parameter.shape, slice(None)).to(device, parameter.dtype, copy=True)
+            values = self._read(source, stored_name(name), slice(None)).to(device, parameter.dtype, copy=True)
             owner, _, own_name = name.rpartition(".")
             setattr(self.model.get_submodule(owner), own_name, nn.Parameter(values, requires_grad=False))
         blocks, ahead = self._split(placement)
@@ -199,6 +212,14 @@ class Frozen:
         layers, embed = self.family.modulation_layers, self.family.modulation_input
         return ModulationAhead(self.model, self.blocks, layers, embed) if ahead else None
 
+    def _pieces(self, name: str, rows: slice) -> list[tuple[str, slice]]:
+        parts = self._parts.get(name)
+        return pieces(parts, self.shapes[parts[0]][0], rows) if parts else [(name, rows)]
+
+    def _read(self, source: Source, name: str, rows: slice) -> Tensor:
+        found = [source(part, torch.Size(self.shapes[part]), span) for part, span in self._pieces(name, rows)]
+        return torch.cat(found) if found[1:] else found[0]
+
     def _fill(
         self,
         matrix: _Matrix,
@@ -211,22 +232,24 @@ class Frozen:
         """Reads this rank's rows into `home`. An 8-bit layer gets the scales of all its rows."""
         layer, start = matrix.layer, len(home) * (group.rank() if group else 0)
         rows = slice(start, min(start + len(home), layer.out_features))
-        count, is_narrow = max(rows.stop - start, 0), matrix.dtype.itemsize == 1
-        scale = torch.ones(len(home), 1, device=device)
-        if count and read_fp8 and matrix.name in self.in_fp8:
-            values, scales = read_fp8(matrix.name, rows)
-        elif count:
-            values = source(matrix.name, layer.weight.shape, rows)
-            values, scales = quantize(values.to(device), matrix.dtype) if is_narrow else (values, scale)
-        if count:
-            home[:count].copy_(values)
-        if is_narrow:
-            if count:
-                scale[:count].copy_(scales)
-            if group:
-                own, scale = scale, scale.new_empty(len(home) * group.size(), 1)
-                dist.all_gather_into_tensor(scale, own, group)
-            layer.__class__, layer.scale = QuantizedLinear, scale[: layer.out_features]
+        scale, is_narrow, done = torch.ones(len(home), 1, device=device), matrix.dtype.itemsize == 1, 0
+        for part, span in self._pieces(matrix.name, rows) if start < rows.stop else ():
+            if read_fp8 and matrix.name in self.in_fp8:
+                values, scales = read_fp8(part, span)
+            else:
+                values = source(part, torch.Size(self.shapes[part]), span)
+                values, scales = quantize(values.to(device), matrix.dtype) if is_narrow else (values, scale)
+            home[done : done + span.stop - span.start].copy_(values)
+            if is_narrow:
+                scale[done : done + span.stop - span.start].copy_(scales)
+            done += span.stop - span.start
+        if not is_narrow:
+            return
+        if group:
+            own, scale = scale, scale.new_empty(len(home) * group.size(), 1)
+            dist.all_gather_into_tensor(scale, own, group)
+        multiplies = self._fp8_products and matrix.dtype == KINDS["fp8"] and suits_fp8(layer, matrix.name)
+        layer.__class__, layer.scale = FP8Linear if multiplies else QuantizedLinear, scale[: layer.out_features]
 
 
 def _is_frozen_linear(layer: nn.Module) -> bool:

@@ -32,8 +32,8 @@ from .key_names import shapes_of
 from .lora import are_lora_keys
 from .migrations import former_defaults
 from .modulation import ModulationAhead
-from .spec import ModelSpec
-from .stored import EXPORTED, FORMAT_VERSION, fetch_description, peek
+from .spec import STUDENT_FIELDS, ModelSpec
+from .stored import EXPORTED, FORMAT_VERSION, fetch_description, own_record, peek
 from .tensor_files import is_gguf
 from .text import TextEncoder
 from .tokens import Tokenizer, companion_folder, encoder_folder
@@ -105,6 +105,20 @@ def single_files(
     return found
 
 
+def _with_student(spec: ModelSpec, loras: Sequence[str | Path]) -> ModelSpec:
+    """Returns the spec with the steps and the guidance of a LoRA of distill_dit.py, if there is one among `loras`."""
+    students = []
+    for name, scale in map(split_scale, map(str, loras)):
+        path = Path(name) if is_checkpoint(Path(name)) else find_files(name, ["transformer"])[0]
+        with loading("LoRA", name):
+            record = own_record(path) or {}
+        if record.get("student"):
+            students.append(ModelSpec.from_stored(record["pipeline"], name))
+            if scale != 1:
+                warn(f"'{name}' is a distilled LoRA, whose few steps are right only at a scale of 1")
+    return spec.replace(**{name: getattr(students[0], name) for name in STUDENT_FIELDS}) if students else spec
+
+
 @dataclass
 class Model:
     """A model that has been found. Its weights are fetched and read only once they are asked for."""
@@ -155,15 +169,23 @@ class Model:
         return model
 
     @property
+    def base(self) -> str:
+        """Returns the name of the weights into which its LoRAs are merged."""
+        return self.transformer or self.record.get("base") or self.name
+
+    @property
     def in_fp8(self) -> dict[str, torch.dtype]:
         """Returns the matrices that stay in their file's FP8. A folder on the hub is taken to have none."""
-        name = self.transformer or self.record.get("base") or self.name
+        name = self.base
         is_at_hand = hub.is_weights_file(name) or (Path(name).is_dir() and hub.has_weights_here(name))
         return self.weights.in_fp8 if is_at_hand else {}
 
-    def frozen(self, dtype: torch.dtype, quantize: str | None = None) -> Frozen:
-        """Returns the transformer on the meta device, for sampling."""
-        return Frozen(self.family, self._on_meta(dtype).requires_grad_(False), quantize, self.in_fp8)
+    def frozen(self, dtype: torch.dtype, quantize: str | None = None, fp8: bool = False) -> Frozen:
+        """Returns the transformer on the meta device, for sampling. With `fp8` its blocks multiply in 8 bits."""
+        if fp8 and quantize == "int8":
+            raise UserError("--fp8 keeps the weights in FP8: leave out it or --quantize")
+        model = self._on_meta(dtype).requires_grad_(False)
+        return Frozen(self.family, model, "fp8" if fp8 else quantize, self.in_fp8, fused=True, fp8_products=fp8)
 
     def load_frozen(
         self, frozen: Frozen, placement: Placement, device: torch.device, pin: bool = True
@@ -193,14 +215,14 @@ class Model:
             given = (file or name for file, name in zip(encoder.files, (encoder.name, encoder.clip_name)))
             names = " with ".join(f"'{name}'" for name in given if name)
             raise UserError(f"{names} is not the text encoder that the model was trained with: {cure}")
+        self.check_vae(cure)
+
+    def check_vae(self, cure: str = "give the model's own") -> None:
         if self.recorded.vae and not self.recorded.same_latents(self.spec):
             raise UserError(f"'{self.spec.vae}' is not the VAE that the model was trained with: {cure}")
 
     def check_files(self) -> None:
-        """Refuses a LoRA's wrong name, or a single file that does not fit, before the model's weights are fetched."""
-        for path, _ in map(split_scale, map(str, self.lora)):
-            if not is_checkpoint(Path(path)):
-                find_files(path, ["transformer"])
+        """Refuses a single file that does not fit, before the model's other weights are fetched."""
         if self.transformer and not hub.split(self.transformer):
             self.weights.check_fits(shapes_of(self._on_meta(torch.float32)))
 
@@ -260,7 +282,10 @@ def open_model(
         _check_own_config(transformer, family, record)
     if "clip_file" in files and not given.get("clip", recorded.clip) and files["clip_file"] != str(transformer):
         raise UserError(f"--text-encoder {files['clip_file']} is a CLIP, and this model has none: leave it out")
-    spec = recorded.with_flags(**files | given)
+    student = _with_student(recorded, lora)
+    if student.sigmas and given.get("shift", student.shift) != student.shift:
+        raise UserError("--shift does not apply: this model was distilled for its own sigmas")
+    spec = student.with_flags(**files | given)
     return Model(str(name), family, record, recorded, spec, lora, config, str(transformer) if transformer else None)
 
 

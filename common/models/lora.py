@@ -16,8 +16,9 @@ from torch import Tensor
 from ..errors import UserError
 from ..files import atomic, elided, header_json, read_json, sweep, write_json
 from .adapter_files import Adapter, Update
-from .adapters import add_update, bind, changes_kind, fp32_copy, layer_names, merge
+from .adapters import add_update, bind, changes_kind, factors, fp32_copy, layer_names, merge
 from .key_names import Layer, Rule, Shapes, layers_of, split_name
+from .plain_lora import PlainLora
 from .spec import PATH_FIELDS
 from .tensor_files import ALL
 
@@ -73,6 +74,7 @@ class Merger:
     def __init__(self, scaled: Scaled, shapes: Shapes, names: Sequence[Rule]) -> None:
         self._updates: dict[str, list[tuple[Layer, Update, float]]] = collections.defaultdict(list)
         self._for_text: dict[str, list[tuple[Adapter, float]]] = {"t5": [], "clip": []}
+        self._in_encoders: list[tuple[str, str, Update, float]] = []  # those that were merged, by encoder and layer
         spelled = reversed(layers_of(shapes, names)) if scaled else ()  # the model's own names come last, and win
         layers: Any = {(prefix + layer.name).replace(".", "_"): layer for layer in spelled for prefix in PREFIXES}
         for adapter, scale in scaled:
@@ -116,7 +118,31 @@ class Merger:
         """Merges the LoRAs' parts for "t5" or "clip". Versions of transformers nest an encoder's layers differently."""
         nestings = ("", "text_model.", "model.", "language_model.", "model.language_model.")
         layers = layer_names(encoder, nestings, lambda name: [re.sub(r"^((text_|language_)?model\.)+", "", name)])
-        merge([(*bound, scale) for adapter, scale in self._for_text[field] for bound in bind(adapter, layers)])
+        bound = [(*each, scale) for adapter, scale in self._for_text[field] for each in bind(adapter, layers)]
+        merge(bound)
+        names = {layer: name for name, layer in encoder.named_modules()}
+        self._in_encoders += [(field, names[layer], update, scale) for layer, update, scale in bound]
+
+    def merge_into_encoders(self, text: torch.nn.Module, clip: torch.nn.Module | None) -> None:
+        self.merge_into_encoder("t5", text)
+        if clip:
+            self.merge_into_encoder("clip", clip)
+
+    def as_plain_lora(self, read: Read, shapes: Shapes) -> PlainLora:
+        """Returns the changes to the transformer, and those that were merged into encoders, as one LoRA."""
+        plain = PlainLora()
+        for name in filter(self.changes, shapes):
+            part, kind = split_name(name)
+            if len(shapes[name]) != 2:  # a bias, a norm, a table or the patches' convolution, which are all small
+                plain.differences[part, kind] = self.read(read, name, ALL, "cpu") - read(name, ALL).float()
+                continue
+            for layer, update, scale in self._updates[part]:
+                if changes_kind(update, kind):
+                    up, down = factors(update, scale, part)
+                    plain.add(part, torch.cat([up[span] for span in layer.spans(part, ALL)]), down)
+        for field, name, update, scale in self._in_encoders:
+            plain.add(name, *factors(update, scale, name), field)
+        return plain
 
 
 def lora_keys(tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> dict[str, Tensor]:

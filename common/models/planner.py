@@ -60,6 +60,11 @@ class MemoryPlan:
     encoder_stays: bool = False  # whether texts are still encoded once the transformer is there
     encoder_streams: bool = False
     tiles: bool = False  # whether the VAE works in tiles, which is the only choice that changes a result
+    prepares: bool = True  # whether what no step changes is computed once, if the weights are all on the GPU
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.prepares and not self.placement.streamed and self.placement.shards == 1
 
     def choices(self, blocks: int) -> list[str]:
         """Returns, in words, what the plan does to save memory."""

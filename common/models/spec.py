@@ -4,6 +4,7 @@ The record travels from shards to checkpoints to models, and every default is he
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, get_type_hints
@@ -21,6 +22,8 @@ from .vae_files import config_to_borrow, read_config
 
 MAX_TOKENS = 65_536
 PATH_FIELDS = ("vae", "vae_config", "t5", "t5_file", "clip", "clip_file", "dino")
+# What a distilled LoRA changes in the model that it is merged into.
+STUDENT_FIELDS = ("sigmas", "steps", "shift", "guidance", "guidance_rule", "negative_prompt", "shape")
 GUIDANCE_RULES = (None, "patch-norm", "embedded", "none")
 
 
@@ -35,6 +38,11 @@ def made_differently(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     if has_digests and old["vae_digest"] != new["vae_digest"]:
         return f"the VAE was {old['vae']!r}, and {new['vae']!r} now has other weights"
     return differences({**old, **passed_over}, {**new, **passed_over})
+
+
+def _fall_to_zero(sigmas: list, steps: int) -> bool:
+    are_numbers = len(sigmas) == steps + 1 and all(type(sigma) in (int, float) for sigma in sigmas)
+    return are_numbers and (sigmas[0], sigmas[-1]) == (1, 0) and all(a > b for a, b in itertools.pairwise(sigmas))
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,7 @@ class ModelSpec:
     steps: int | None = None  # the sampler's defaults
     guidance: float | int | None = None
     negative_prompt: str | None = None
+    sigmas: list | None = None  # from 1 to 0: the only steps that a student of distill_dit.py can take
     editing: str | None = None  # "edit", "edit-plus" or "either"
     step: int | None = None  # of training, at which the model was saved
     commits: dict | None = None  # of the hub's repositories that it was made with
@@ -93,6 +102,8 @@ class ModelSpec:
             raise UserError(f"{where}: shape must be three sizes within the limits {limits}, not {spec.shape}")
         if max(spec.t5_len, spec.clip_len) > MAX_TOKENS:
             raise UserError(f"{where}: t5_len and clip_len have a limit of {MAX_TOKENS:,} tokens")
+        if spec.sigmas is not None and not _fall_to_zero(spec.sigmas, spec.usual_steps):
+            raise UserError(f"{where}: sigmas must fall from 1 to 0 in {spec.usual_steps} steps, not {spec.sigmas}")
         return spec
 
     def stored(self) -> dict[str, Any]:
@@ -114,7 +125,7 @@ class ModelSpec:
     @property
     def is_distilled(self) -> bool:
         """Returns whether the model was distilled to draw in few steps, without guidance."""
-        return self.guidance == 0
+        return self.guidance == 0 or bool(self.sigmas)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -37,6 +37,7 @@ class Condition:
     guidance: Tensor | None = None  # (B,), for a model that is told the scale
     references: Sequence[Tensor] = ()  # an edit's latents, each (1 or B, C, T, h, w)
     modulation: Tensor | None = None  # (B, M), from `ModulationAhead`, for this timestep alone
+    prepared: Sequence[Tensor] = ()  # from `Family.prepare`, for latents of one size
 
     def lengths(self) -> list[int]:
         """Returns each text's tokens without the padding. It waits for the device."""

@@ -21,6 +21,7 @@ from .adapter_files import Adapter, read_adapter, split_scale
 from .checkpoint_files import CheckpointTensors, checkpoint_record, is_checkpoint
 from .key_names import OTHER_PARTS, Renamed, Rule, Shapes, rules, shapes_of
 from .lora import LORA_FILE, Merger, are_lora_keys, lora_keys, lora_record
+from .plain_lora import PlainLora
 from .stored import check_config, fetch_weights, model_files, own_record, read_config_file, trained_lora, weights_folder
 from .tensor_files import TensorFile, open_tensors
 
@@ -58,10 +59,31 @@ def _read_lora(name: str | Path, scale: float = 1.0) -> _Lora:
     record = checkpoint_record(path)
     if "base" not in record:
         raise UserError(f"{path} is a checkpoint of a whole model, not of a LoRA: give it as the model")
+    if record.get("holds"):
+        raise UserError(f"{path} lacks the LoRAs that were distilled with it: give its run's {LORA_FILE}")
     checkpoint = CheckpointTensors(path)
     adapter = read_adapter(lora_keys({key: checkpoint.read(key) for key in checkpoint.shapes}, "transformer.{}".format))
     adapter.name = str(name)
     return _Lora(adapter, scale, record, path.resolve().parent.parent)
+
+
+def _without_held(loras: Sequence[_Lora]) -> list[_Lora]:
+    """Leaves out the LoRAs that a distilled one among them holds, since they would count twice."""
+    students = [each for each in loras if each.record.get("student")]
+    if students[1:]:
+        raise UserError("two of the LoRAs are distilled, and their changes would add up: leave out one")
+    digests, runs = zip(*marks) if students and (marks := students[0].record["holds"]) else ((), ())
+    kept = []
+    for each in loras:
+        if digests and hash_tensors(each.adapter.tensors) in digests:
+            warn(f"'{each.adapter.name}' and its scale are not applied: the distilled LoRA holds it already")
+        elif each.record.get("run") in set(runs) - {None}:
+            raise UserError(
+                f"the distilled LoRA holds another step of '{each.adapter.name}': leave one out, or distil again"
+            )
+        else:
+            kept.append(each)
+    return kept
 
 
 class Weights:
@@ -91,9 +113,9 @@ class Weights:
         if self._loras and any(map(self._loras[0].is_of_run, given)):
             log(f"a --lora is of the same run as '{name}', so it takes the place of that run's LoRA")
             self._loras = []
-        elif self._loras and given:
+        own, self._loras = self._loras, _without_held([*self._loras, *given])
+        if own and self._loras[1:] and self._loras[0] is own[0]:
             log(f"'{name}' is a LoRA itself, and --lora is added to it")
-        self._loras += given
         self.merger = Merger([(each.adapter, each.scale) for each in self._loras], self.shapes, names)
         for each in self._loras if transformer else given:
             if "base_digest" in each.record and each.record["base_digest"] != self.base_digest():
@@ -146,6 +168,14 @@ class Weights:
     @property
     def lora_digests(self) -> list[str]:
         return [hash_tensors(each.adapter.tensors, [each.scale, each.adapter.factors]) for each in self._loras]
+
+    @property
+    def lora_marks(self) -> list[list[str | None]]:
+        """Returns what tells each LoRA, whatever its scale: a hash of its tensors, and its run if it is ours."""
+        return [[hash_tensors(each.adapter.tensors), each.record.get("run")] for each in self._loras]
+
+    def as_plain_lora(self) -> PlainLora:
+        return self.merger.as_plain_lora(self._tensors.read, self.shapes)
 
     @staticmethod
     def _find_files(folder: Path) -> list[Path]:

@@ -6,11 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 
-def storages(tree: Any) -> set[Any]:
-    return {leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
+def tensors_in(value: Any) -> list[Tensor]:
+    """Returns the tensors among an operation's arguments or results. pytree would take longer than the operation."""
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def storages(value: Any) -> set[Any]:
+    return {tensor.untyped_storage() for tensor in tensors_in(value)}
 
 
 class Tally:

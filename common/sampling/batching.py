@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..cli import Flags
+from ..models.families import text_family
 from ..models.load import Model
 from ..runtime import ranks
 from ..trt.engine import Engine
@@ -96,6 +97,7 @@ def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, shar
     for (request, prompt_class), numbers in group_by(job.missing, kind_of).items():
         negative = tokens[negative_of(pipeline.model, request)]
         longest = max(negative, *(tokens[job.request(number).prompt] for number in numbers))
+        longest = pipeline.settings.t5_len if text_family(pipeline.settings).reads_padding else longest
         limit = flags.batch or default_batch(pipeline, picture_tokens(pipeline, job, request) + longest, room)
         together = prompt_class == pipeline.length_class(negative, request.shape)
         is_guided = pipeline.scheduler.is_guided(request.guidance, request.true_cfg_scale)

@@ -4,11 +4,12 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import UserError
 from ..models.family import EULER, Config, Family
 from ..models.modulation import ROWS, ModulationAhead
 from ..models.sequence_parallel import Share
@@ -42,8 +43,32 @@ class Prompts(NamedTuple):
     true_cfg: float | None = None  # the scale of the negative prompt, for a model whose `guidance` runs none
 
 
-def _shift(sigma: Tensor, by: float) -> Tensor:
+def _shift(sigma: Any, by: float) -> Any:
     return by * sigma / (1 + (by - 1) * sigma)
+
+
+def multistep_sigmas(even: Tensor, shift: float, start: float = 1.0) -> Tensor:
+    """Turns even places between 0 and 1 into sigmas between 0 and `start`.
+
+    Paths bend most at their two ends, so the steps lie halfway between even ones and a cosine's.
+    """
+    return _shift(_shift(start, 1 / shift) * (even + torch.sin(even * math.pi / 2).square()) / 2, shift)
+
+
+def check_student(
+    spec: ModelSpec, steps: int, shortcuts: Shortcuts, guidance: float | None = None, true_cfg: float | None = None
+) -> None:
+    """Refuses to take a model of distill_dit.py off its sigmas, where it would draw noise, or off its guidance."""
+    if not spec.sigmas:
+        return
+    if spec.guidance_rule == "embedded" and (guidance not in (None, spec.guidance) or (true_cfg or 0) > 1):
+        cure = "leave out --guidance and --true-cfg-scale"
+        raise UserError(f"this model was distilled for a guidance of {spec.guidance:g}, and knows no other: {cure}")
+    why = f"this model was distilled for exactly {spec.usual_steps} steps"
+    if shortcuts.forecast or shortcuts.solver == "multistep":
+        raise UserError(f"{why}, which can't be cut further: leave out --fast, --forecast and --solver")
+    if steps != spec.usual_steps:
+        raise UserError(f"{why}, and can't take {steps}: leave out --steps, or distil it again with --sample-steps")
 
 
 def _modulated(
@@ -74,6 +99,7 @@ def branches_of(
     team: Team,
     ahead: ModulationAhead | None = None,
     sigmas: Sequence[float] = (),
+    prepare: Callable[[Condition], Condition] | None = None,
 ) -> Branches:
     """Returns the predictions under one or two conditions.
 
@@ -85,6 +111,7 @@ def branches_of(
         conditions = [conditions[team.rank // half.size]]
     elif not apart:
         conditions = [functools.reduce(Condition.followed_by, conditions)]
+    conditions = list(map(prepare, conditions)) if prepare else conditions
     conditions_at = _modulated(conditions, ahead, sigmas) if ahead else lambda _: conditions
 
     def branches(x: Tensor, sigma: float, step: int) -> Sequence[Tensor]:
@@ -119,16 +146,18 @@ class Flow:
     def schedule(self, steps: int, extent: Extent, solver: str | None, strength: float = 1.0) -> list[float]:
         """Returns the sigmas that a solver visits. A `strength` below 1 leaves out the first ones."""
         spec, tokens, first = self.spec, self.tokens(extent), steps - steps_run(steps, strength)
+        if spec.sigmas:
+            return spec.sigmas[first:]
         if solver != "multistep" or steps - first < MULTISTEP_FROM:
             return self.family.sigmas(spec, tokens, steps)[first:].tolist()
-        # Paths bend most at their two ends, so the steps lie halfway between even ones and a cosine's.
-        even = torch.linspace(1, 0, steps - first + 1, dtype=torch.float64)
-        places = (even + torch.sin(even * math.pi / 2).square()) / 2
-        start = torch.tensor(float(self.family.sigmas(spec, tokens, steps)[first]) if first else 1, dtype=even.dtype)
+        start = float(self.family.sigmas(spec, tokens, steps)[first]) if first else 1.0
+        places = torch.linspace(1, 0, steps - first + 1, dtype=torch.float64)[1:]
+        return [start, *multistep_sigmas(places, self.multistep_shift(extent, steps), start).tolist()]
+
+    def multistep_shift(self, extent: Extent, steps: int) -> float:
         # `least_shift` only weights the training, and says nothing of where the paths bend.
-        own = spec.shift or max(self.family.shift(spec.replace(least_shift=1), tokens, steps), 1)
-        shift = math.sqrt(MULTISTEP_SHIFT * own)
-        return [float(start), *_shift(_shift(start, 1 / shift) * places[1:], shift).tolist()]
+        own = self.spec.shift or max(self.family.shift(self.spec.replace(least_shift=1), self.tokens(extent), steps), 1)
+        return math.sqrt(MULTISTEP_SHIFT * own)
 
     def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         """Returns each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1)."""
@@ -145,20 +174,43 @@ class Flow:
     def own_solver(self, shortcuts: Shortcuts) -> str | None:
         """Returns the pipeline's scheduler's class name, if that takes the steps in place of one of our solvers."""
         kind = (self.spec.scheduler or {}).get("_class_name", EULER)
-        return None if kind == EULER or shortcuts.solver or shortcuts.forecast else kind
+        return None if kind == EULER or shortcuts.solver or shortcuts.forecast or self.spec.sigmas else kind
+
+    def as_velocity(self, output: Tensor, x: Tensor, sigma: float) -> Tensor:
+        return (x - output) / sigma if self.config.prediction == "clean" else output
+
+    def told(self, condition: Condition, guidance: float) -> Condition:
+        """Gives a condition the guidance scale, for a model that is told it."""
+        if self.spec.guidance_rule != "embedded":
+            return condition
+        return replace(condition, guidance=condition.text.new_full((len(condition.text),), guidance, dtype=torch.float))
 
     def _velocity(self, branches: Branches, guidance: float, noise: Tensor, start: InitLatents | None) -> Predictor:
         guided = guide(branches, guidance, functools.partial(self.family.guide, self.spec))
 
         def velocity(x: Tensor, sigma: float, step: int) -> Tensor:
             output = guided(x, sigma, step)
-            found = (x - output) / sigma if self.config.prediction == "clean" else output
+            found = self.as_velocity(output, x, sigma)
             if start is None or start.redrawn is None:
                 return found
             # What is kept moves on the straight line to its picture, which every solver follows exactly.
             return torch.where(start.redrawn, found, noise - start.latents)
 
         return velocity
+
+    @torch.no_grad()
+    def trajectory(self, denoiser: Denoiser, noise: Tensor, prompts: Prompts, sigmas: Sequence[float]) -> list[Tensor]:
+        """Returns the latents at each of `sigmas`, as the multistep solver reaches them."""
+        positive, negative, guidance, apart, _ = prompts
+        conditions = [self.told(each, guidance) for each in [negative] * self.is_guided(guidance) + [positive]]
+        velocity, states = self._velocity(branches_of(denoiser, conditions, apart, ALONE), guidance, noise, None), []
+
+        def recording(x: Tensor, sigma: float, step: int) -> Tensor:
+            states.append(x)
+            return velocity(x, sigma, step)
+
+        last = multistep(recording, noise, sigmas)
+        return [*states, last]
 
     @torch.no_grad()
     def sample(
@@ -172,21 +224,21 @@ class Flow:
         start: InitLatents | None = None,
         team: Team = ALONE,
         ahead: ModulationAhead | None = None,
+        prepare: Callable[[Tensor, Condition], Condition] | None = None,
         on_step: Callable[[], object] = lambda: None,
     ) -> Tensor:
-        """Turns noise (B, C, T, H, W) into latents."""
+        """Turns noise (B, C, T, H, W) into latents. `prepare` is `Family.prepare` with its model."""
+        check_student(self.spec, steps, shortcuts, prompts.guidance, prompts.true_cfg)
         positive, negative, guidance, apart, true_cfg = prompts
-        if self.spec.guidance_rule == "embedded":
-            told = noise.new_full((len(noise),), guidance)
-            positive, negative = replace(positive, guidance=told), replace(negative, guidance=told)
+        positive, negative = self.told(positive, guidance), self.told(negative, guidance)
         strength = start.strength if start else 1.0
         phases = shortcuts.phases(steps_run(steps, strength), self.is_guided(guidance, true_cfg))
         sigmas = self.schedule(steps, noise.shape[2:], shortcuts.solver, strength)
-        velocities = []
+        velocities, once = [], functools.partial(prepare, noise) if prepare else None
         for phase in phases:
             conditions = [negative, positive] if phase.guided else [positive]
             evaluated = [sigmas[phase.steps[step]] for step in phase.evaluated]
-            branches = branches_of(denoiser, conditions, apart, team, ahead, evaluated)
+            branches = branches_of(denoiser, conditions, apart, team, ahead, evaluated, once)
             velocities.append(self._velocity(branches, true_cfg or guidance, noise, start))
 
         x = torch.lerp(start.latents, noise, sigmas[0]) if start else noise

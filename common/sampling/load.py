@@ -12,6 +12,8 @@ from ..errors import UserError
 from ..models.dit import DiTConfig, rope_table
 from ..models.load import Model, load_text_encoder, open_model
 from ..models.planner import MemoryPlan
+from ..models.quantize import check_fp8
+from ..models.sequence_parallel import check_backend
 from ..models.spec import ModelSpec
 from ..runtime import fsdp
 from ..runtime.teams import form_teams
@@ -73,6 +75,8 @@ def load_pipeline(
     text_encoder: Sequence[str | Path] | str | Path = (),
     other_encoders: bool = False,
     quantize: str | None = None,
+    fp8: bool = False,
+    attention: str | None = None,
     memory: MemoryPlan | None = None,
     texts: Sequence[str] = (),
     **overrides: Any,
@@ -86,7 +90,8 @@ def load_pipeline(
     lora: PATH[:SCALE] of each to merge.
     transformer, text_encoder: single files, for which the model gives only the configs and the tokenizers.
     other_encoders: takes a VAE or a text encoder that the model was not trained with.
-    quantize: "int8" or "fp8", for the blocks' matrices.
+    quantize: "int8" or "fp8", for the blocks' matrices. fp8: the blocks multiply in 8 bits too.
+    attention: one of diffusers' attention backends.
     memory: a plan in place of `cpu_offload`. texts: if they are all that will be asked for, the text encoder leaves.
     overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len`, `shift` and `editing` replace the recorded
         ones. `t5_len` does not cut an edit's prompt.
@@ -98,6 +103,10 @@ def load_pipeline(
     loras = [lora] if isinstance(lora, str | Path) else lora
     model = name if isinstance(name, Model) else open_model(name, config, loras, transformer, text_encoder, **overrides)
     model.check_files()
+    if fp8:
+        check_fp8(device, model.config.hidden_size)
+    if attention:
+        check_backend(attention, device, dit_dtype)
     pooled = bool(model.config.pooled_dim)
     if model.spec.clip != model.recorded.clip and not pooled:
         warn("--clip is not applied: this model takes no pooled CLIP features")
@@ -111,19 +120,17 @@ def load_pipeline(
     )
     if not other_encoders:
         model.check_encoders(encoder)
-    merger = model.weights.merger
-    merger.check_clip(pooled)
-    merger.merge_into_encoder("t5", encoder.model)
-    if encoder.clip:
-        merger.merge_into_encoder("clip", encoder.clip)
+    model.weights.merger.check_clip(pooled)
+    model.weights.merger.merge_into_encoders(encoder.model, encoder.clip)
     if texts:
         encoder.keep_only(texts)
     if isinstance(dit, Engine) and "references" in dit.record.get("ranges", {}):
         dit = EditingEngine(dit, model.own_dit())
     if dit:
         return DiTPipeline(model, vae, encoder, dit, team, text_lengths=_stand_in_lengths(dit, model.spec))
-    frozen = model.frozen(dit_dtype, quantize)
+    frozen = model.frozen(dit_dtype, quantize, fp8)
     memory = memory or (MemoryPlan(placement=frozen.offloaded()) if cpu_offload else MemoryPlan())
     ahead = model.load_frozen(frozen, memory.placement, device)
     fsdp.allocate(frozen.model, device)  # only its buffers are left
-    return DiTPipeline(model, vae, encoder, frozen.model, team, frozen.blocks, ahead=ahead, tiles=memory.tiles)
+    how: dict[str, Any] = {"ahead": ahead, "tiles": memory.tiles, "prepares": memory.is_prepared}
+    return DiTPipeline(model, vae, encoder, frozen.model, team, frozen.blocks, attention=attention, **how)

@@ -58,6 +58,7 @@ class _Planner:
 
     def __post_init__(self) -> None:
         self._activations = functools.cache(self._count_activations)
+        self._prepared = functools.cache(self._count_prepared)
         self._decoding = functools.cache(functools.partial(footprint.vae_activations, self.vae, self.shape))
         spec, has_clip = self.model.spec, bool(self.model.config.pooled_dim)
         self._encoder = footprint.encoder_sizes(
@@ -71,14 +72,19 @@ class _Planner:
         )
         return count // self.team + self.frozen.widened
 
+    def _count_prepared(self, batch: int) -> int:
+        model, work = self.model, self.work._replace(rows=batch * self.work.rows)
+        return footprint.prepared_bytes(model.family, model.config, self.frozen.model, work, self.precisions.dit_dtype)
+
     def usage(self, plan: SamplingMemory) -> Usage:
         sizes, activations = self.frozen.sizes(plan.placement), self._activations(plan.batch)
         lasting = {"weights": sizes.resident + sizes.slots, "VAE": weight_bytes(self.vae.model)}
-        graph = activations * plan.graphs  # a graph keeps its memory between its replays
+        prepared = self._prepared(plan.batch) if plan.is_prepared else 0
+        graph = (activations + prepared) * plan.graphs  # a graph keeps its memory, and copies of its inputs
         pixels = 4 * 3 * plan.batch * math.prod(self.shape)
         stages: dict[str, dict[str, float]] = {
             "denoising": lasting
-            | {"CUDA graph": graph, "activations": max(activations - graph, sizes.visit) + sizes.table},
+            | {"CUDA graph": graph, "activations": max(activations - graph, sizes.visit) + sizes.table + prepared},
             "decoding": lasting | {"CUDA graph": graph, "activations": self._decoding(plan.tiles) + 2 * pixels},
         }
         texts = plan.batch + 1 if plan.encoder_stays else min(self.texts, TEXTS_AT_ONCE)
@@ -88,6 +94,7 @@ class _Planner:
         """Yields ever smaller plans. A saving that costs little is taken before one that costs much."""
         for batch in [plan.batch] if self.flags.batch else planner.halvings(plan.batch):
             yield (plan := replace(plan, batch=batch))
+        yield (plan := replace(plan, prepares=False))
         if self.frozen.can_modulate_ahead:
             yield (plan := replace(plan, placement=replace(plan.placement, ahead=True)))
         yield (plan := replace(plan, graphs=False))  # they gain little where memory is short
@@ -120,7 +127,7 @@ def plan_memory(
     shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim) if flags.shard or flags.hsdp_shard_dim else 1
     if flags.engine or not (budget or flags.cpu_offload):
         return replace(first, placement=Placement(shards=shards))
-    frozen = model.frozen(precisions.dit_dtype, flags.quantize)
+    frozen = model.frozen(precisions.dit_dtype, flags.quantize, bool(flags.fp8))
     first = replace(first, placement=replace(frozen.offloaded() if flags.cpu_offload else Placement(), shards=shards))
     if not budget:
         return first

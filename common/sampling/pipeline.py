@@ -1,5 +1,6 @@
 """A DiT with its VAE, text encoder and scheduler: prompts and reference pictures in, pixels out."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ..console import warn
 from ..defaults import MAX_SIDE
 from ..errors import UserError
 from ..media.images import read_picture
@@ -36,6 +38,7 @@ from .solvers import draw_noise, make_generators
 
 Picture = Image.Image | str | Path
 FILLS_A_GPU = 2**23  # tokens times width of a picture that gains little from a batch: Qwen-Image from 840 px
+_warn_once = functools.cache(warn)
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -57,6 +60,8 @@ class DiTPipeline:
     text_lengths: tuple[int, int] | None = None  # the shortest and longest text that a stand-in takes
     ahead: ModulationAhead | None = None
     tiles: bool = False  # whether memory is so short that the VAE works in small tiles
+    prepares: bool = False  # whether what no step changes is computed once for a batch
+    attention: str | None = None  # one of diffusers' backends
 
     def __post_init__(self) -> None:
         self.family = self.model.family
@@ -70,7 +75,9 @@ class DiTPipeline:
 
     def predict(self, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
         """Runs the transformer once. A stand-in can't share its tokens, so its ranks each compute them all."""
-        return self.family.predict(self.dit, x, timestep, condition, share if self.blocks else WHOLE)
+        return self.family.predict(
+            self.dit, x, timestep, condition, Share(share.team, self.attention) if self.blocks else WHOLE
+        )
 
     @taking_turns
     def __call__(
@@ -186,9 +193,10 @@ class DiTPipeline:
         unit = self.vae.spatial
         latent_shape = self.vae.latent_shape(frames, _round_up(height, unit), _round_up(width, unit))
         noise = draw_noise(latent_shape, make_generators(seeds)).to(self.text_encoder.device)
-        encoded = self._encode_prompts(prompts, negative_prompt, guidance, pictures, shape)._replace(
-            true_cfg=true_cfg_scale
-        )
+        negative = negative_prompt if self.scheduler.is_guided(guidance, true_cfg_scale) else None
+        encoded = self._encode_prompts(prompts, negative, guidance, pictures, shape)._replace(true_cfg=true_cfg_scale)
+        if self.attention and any(each.mask is not None for each in (encoded.positive, encoded.negative)):
+            _warn_once("--attention is not applied to prompts that are padded: --batch 1 avoids most padding")
         start = self._start(init_image, strength, mask, shape) if init_image else None
         return self.scheduler.sample(
             self.denoiser,
@@ -199,6 +207,7 @@ class DiTPipeline:
             start=start,
             team=self.team,
             ahead=self.ahead,
+            prepare=functools.partial(self.family.prepare, self.dit) if self.prepares else None,
             on_step=on_step,
         )
 
@@ -252,13 +261,16 @@ class DiTPipeline:
     def _encode_prompts(
         self,
         prompts: Sequence[str],
-        negative: str,
+        negative: str | None,
         guidance: float,
         pictures: Sequence[Image.Image],
         shape: Sequence[int],
     ) -> Prompts:
-        """Encodes each distinct text once, and pads the two branches of guidance alike if they can share a call."""
-        distinct = list(dict.fromkeys([negative, *prompts]))
+        """Encodes each distinct text once, and pads the two branches of guidance alike if they can share a call.
+
+        Without guidance there is no `negative` to encode.
+        """
+        distinct = list(dict.fromkeys(prompts if negative is None else [negative, *prompts]))
         encoded = self.text_encoder.encode(distinct, pictures)
         encoded = replace(encoded, references=[self._encode_reference(picture) for picture in pictures])
         counts = encoded.lengths()
@@ -271,6 +283,9 @@ class DiTPipeline:
             return encoded.select(rows, length, min(sizes) < length or not self.blocks)  # an engine always takes a mask
 
         rows, negative_rows = [distinct.index(prompt) for prompt in prompts], [0] * len(prompts)
+        if negative is None:
+            positive = select(rows, [])
+            return Prompts(positive, positive, guidance)
         classes = [self.length_class(tokens, shape) for tokens in self.text_encoder.tokenizer.lengths(distinct)]
         if classes[0] != max(classes[row] for row in rows):
             return Prompts(select(rows, []), select(negative_rows, []), guidance, apart=True)

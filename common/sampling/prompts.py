@@ -320,10 +320,10 @@ def check_guidance(flags: Flags, requests: list[Request], is_guided: Callable[[R
 
 
 def read_requests(flags: Flags, scales: Scales = USUAL_SCALES) -> list[Request]:
-    """Returns a request for each prompt, which stands for --per-prompt pictures."""
+    """Returns a request for each prompt, which stands for --per-prompt pictures. Rows may set what the flags have."""
     shared: dict[str, Any] = {name: getattr(flags, name, None) for name in Request._fields}
     shared |= {name: tuple(shared[name] or ()) for name in SEVERAL}
-    check_text(flags.negative_prompt or "")
+    check_text(shared["negative_prompt"] or "")
     ignored: dict[str, None] = {}
     rows: Iterator[dict[str, Any]] = ({"prompt": check_text(text)} for text in flags.prompt or ())
     if flags.prompts and not flags.prompt:
@@ -335,7 +335,7 @@ def read_requests(flags: Flags, scales: Scales = USUAL_SCALES) -> list[Request]:
         if number + flags.per_prompt > MAX_PICTURES:
             job = f"these prompts, times --per-prompt {flags.per_prompt:,}, are"
             raise UserError(f"{job} over the limit of {MAX_PICTURES:,} pictures: split the job")
-        requests.append(Request(**shared | {"seed": flags.seed + number} | own))
+        requests.append(Request(**shared | {"seed": (shared["seed"] or 0) + number} | own))
     if not requests:
         raise UserError(f"{flags.prompts} holds no prompts: write one on each line")
     if ignored:

@@ -34,7 +34,7 @@ def _saved(folder: Path) -> list[Path]:
 
 
 def _is_only_ours(path: Path) -> bool:
-    """Returns False for a link, and for a checkpoint with another file in it, such as `secure_base`'s KEPT.txt."""
+    """Returns False for a link, and for a checkpoint with another file in it, such as `keep_checkpoint`'s KEPT.txt."""
     names = r"state\.json|shard-[\d-]+model-[\d-]+of-\d+\.safetensors"
     return not path.is_symlink() and all(re.fullmatch(names, name) for name in os.listdir(path))
 

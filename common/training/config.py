@@ -128,6 +128,7 @@ def choose_spec(flags: Flags, dataset: Dataset, init: Model | None, defaults: Ru
         shift=flags.shift or start.shift,
         least_shift=defaults.least_shift or least_shift,
         fps=spec.fps or start.fps,
+        sigmas=start.sigmas if flags.lora_rank else None,  # full training undoes a distillation
         **{name: getattr(start, name) for name in INHERITED},
     )
 

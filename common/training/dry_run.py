@@ -25,7 +25,7 @@ from .text_cache import MOST_BYTES, MOST_SAMPLES, MOST_TEXTS
 ASSUMED_SAMPLES = 1_000_000
 
 
-def _encoder_stays(planner: Planner, dataset: Dataset) -> bool:
+def encoder_stays(planner: Planner, dataset: Dataset) -> bool:
     """Foresees whether the captions are too many to keep encoded."""
     is_costly = planner.flags.lora_rank or dataset.spec.text_family
     if not (is_costly and dataset.captioned and len(dataset) <= MOST_SAMPLES):
@@ -54,7 +54,7 @@ def print_plan(flags: Flags) -> None:
             order.describe_mix(flags.steps),
         )
         planner = make_planner(flags, init, Flow(family, config, spec), dataset, order, ranks, dtype)
-        encoder_stays = _encoder_stays(planner, dataset)
+        stays = encoder_stays(planner, dataset)
     else:
         start, side = start_spec(init, defaults), 1024 if flags.lora_rank else 256
         config = choose_config(flags, family, init, None, defaults.local_start(None))
@@ -65,7 +65,7 @@ def print_plan(flags: Flags) -> None:
         planner = Planner(
             flags, family, config, init.spec if init else None, work, share, ranks, dtype, kept_in_fp8(flags, init)
         )
-        encoder_stays = not flags.lora_rank
+        stays = not flags.lora_rank
         log(f"no --data: assuming {side} px pictures, the published widths, {text} text tokens")
     plan = make_plan(flags, family, config, defaults, samples=samples, has_teacher=False, on_gpu=True)
     shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim)
@@ -81,6 +81,6 @@ def print_plan(flags: Flags) -> None:
     for line in mix:
         log(line)
     budget = dry_run_budget(flags.gpu_memory)
-    memory = planner.choose(budget, encoder_stays)
+    memory = planner.choose(budget, stays)
     log(f"batch {flags.batch}: {math.ceil(planner.share / memory.batch)} micro-batches of {memory.batch} on each rank")
     planner.describe(memory, budget)

@@ -105,7 +105,7 @@ def quality(run: Run, teacher: Teacher, vae: VAE) -> float:
     return kernel_distance(drawn, real)
 
 
-def _decode_enlarged(vae: VAE, latents: Sequence[Tensor]) -> Tensor:
+def decode_enlarged(vae: VAE, latents: Sequence[Tensor]) -> Tensor:
     pixels = torch.cat([vae.decode(latent[None]).cpu() for part in latents for latent in part])
     zoom = math.ceil(LEAST_SIDE / max(pixels.shape[3:]))
     return F.interpolate(pixels, scale_factor=(1, zoom, zoom))
@@ -128,11 +128,11 @@ def preview(run: Run, step: int, vae: VAE | None, logger: SampleLogger) -> None:
     if not vae:
         return
     captions = dataset.captions(ids) if dataset.captioned else [f"sample {i}" for i in ids]
-    columns = [*(_decode_enlarged(vae, [stored[name]]) for name in reversed(names)), _decode_enlarged(vae, drawn)]
+    columns = [*(decode_enlarged(vae, [stored[name]]) for name in reversed(names)), decode_enlarged(vae, drawn)]
     logger.log("preview", torch.cat(columns, dim=-1), None, step, [f"step {step}: {c}" for c in captions])
     if prompted:
         logger.log(
-            "prompts", _decode_enlarged(vae, prompted), None, step, [f"step {step}: {prompt}" for prompt in prompts]
+            "prompts", decode_enlarged(vae, prompted), None, step, [f"step {step}: {prompt}" for prompt in prompts]
         )
 
 

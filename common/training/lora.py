@@ -1,8 +1,9 @@
 """Training a LoRA: a frozen base, and a few fp32 matrices beside it."""
 
+import contextlib
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -12,22 +13,20 @@ from ..cli import Flags
 from ..console import warn
 from ..errors import UserError
 from ..models.checkpoint_files import is_checkpoint
+from ..models.family import ATTENTION_AND_MLP
 from ..models.load import Model
 from ..runtime import fsdp
 
-# This matches attention and MLP. Modulation sees only the timestep, and has no use for a new subject.
-DEFAULT_TARGETS = r"^(?!.*(norm|_mod\b|modulation))"
+DEFAULT_TARGETS = ATTENTION_AND_MLP  # modulation sees only the timestep, and has no use for a new subject
+EVERY_LAYER = "(?#every linear layer, also outside the blocks)"  # a pattern that is only a comment
 
 
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def secure_base(init: Model, flags: Flags) -> None:
-    """Protects an --init checkpoint from --keep, since a LoRA and a resumed run need it. Refuses a LoRA of a LoRA."""
-    if flags.lora_rank and "base" in init.record:
-        cure = "raise --steps in that run, with --new-data for other pictures, or merge it with export_model.py"
-        raise UserError(f"--init '{init.name}' is a LoRA itself: {cure}")
+def keep_checkpoint(init: Model, flags: Flags) -> None:
+    """Protects the checkpoint that a run starts from against --keep, since a LoRA and a resumed run need it."""
     note = Path(init.name, "KEPT.txt")  # --keep spares a checkpoint that has any other file in it
     if is_checkpoint(note.parent) and not note.exists():
         try:
@@ -39,6 +38,8 @@ def secure_base(init: Model, flags: Flags) -> None:
 class LoraLinear(nn.Module):
     """A frozen layer with a LoRA beside it. Its parts have peft's names, which checkpoints hold."""
 
+    is_on = True
+
     def __init__(self, base: nn.Linear, rank: int) -> None:
         super().__init__()
         self.base_layer = base
@@ -46,17 +47,34 @@ class LoraLinear(nn.Module):
         self.lora_B = nn.ModuleDict({"default": nn.Linear(rank, base.out_features, bias=False, device="meta")})
 
     @property
+    def weight(self) -> Tensor:
+        return self.base_layer.weight
+
+    @property
     def bias(self) -> Tensor:
         return self.base_layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
         down, up = self.lora_A["default"], self.lora_B["default"]
-        return self.base_layer(x) + up(down(x))
+        return self.base_layer(x) + up(down(x)) if self.is_on else self.base_layer(x)
+
+
+@contextlib.contextmanager
+def switched_off(model: nn.Module, off: bool = True) -> Iterator[None]:
+    """Runs the base model alone, if `off`."""
+    layers = [layer for layer in model.modules() if isinstance(layer, LoraLinear)]
+    try:
+        for layer in layers:
+            layer.is_on = not off
+        yield
+    finally:
+        for layer in layers:
+            layer.is_on = True
 
 
 def add_lora(model: nn.Module, blocks: Sequence[nn.Module], rank: int, targets: str | None, dtype: torch.dtype) -> None:
     """Adds a LoRA to a model on the meta device. Alpha is the rank, as every loader assumes of a file without one."""
-    inside = {id(module) for block in blocks for module in block.modules()}
+    inside = {id(module) for part in ([model] if targets == EVERY_LAYER else blocks) for module in part.modules()}
     layers = {
         name: module
         for name, module in model.named_modules()

@@ -23,11 +23,12 @@ from ..models.spec import ModelSpec
 from ..models.text import TEXTS_AT_ONCE
 from ..models.vae import VAE
 from ..runtime import fsdp
-from .lora import add_lora
+from .lora import EVERY_LAYER, add_lora
 from .optimizer import CHUNK_ELEMENTS, block_matrices
 
 LARGE = 1e9  # parameters in the blocks, above which one sample fills a GPU in a LoRA's run
 RESHARD_ABOVE = 2e9
+KEPT_BATCHES = 32  # of the teacher's trajectories, in distilling
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,10 @@ class Planner:
         counts = self._activations(plan.batch)
         host: dict[str, float] = {"trained weights and optimizer": (state + gradients) * plan.offload}
         host["blocks' inputs"] = sum(counts.inputs) * plan.inputs_on_host
+        is_student = self.flags.lora_targets == EVERY_LAYER
+        if is_student and self.spec:
+            states = (self.spec.usual_steps + 1) * 4 * self.config.out_channels * math.prod(self.work.extent)
+            host["trajectories"] = KEPT_BATCHES * self.share * states
         state, gradients = (0, 0) if plan.offload else (state, gradients)
         lasting: dict[str, float] = {"trained weights and optimizer": state, "VAE": weight_bytes(self._vae.model)}
         activations = counts.peak(plan.recomputed, plan.inputs_on_host)
@@ -139,8 +144,8 @@ class Planner:
             lasting = {"frozen weights": sizes.resident + sizes.slots, "modulation": 2 * sizes.table} | lasting
             activations += self.frozen.widened
             host["frozen weights"] = sizes.host
-        # Gradients appear as activations go, unless an earlier micro-batch has left them or few activations were kept.
-        early = gradients if plan.batch < self.share or plan.recomputed else 0
+        # Gradients appear as activations go, unless an earlier pass has left them or few activations were kept.
+        early = gradients if plan.batch < self.share or is_student or plan.recomputed else 0
         early += max(summing - (counts.least - sum(counts.inputs)), 0)  # a block's activations have gone by then
         stages = {
             "training": lasting | {"gradients and gathered weights": early + gathered, "activations": activations},

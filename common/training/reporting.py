@@ -55,7 +55,7 @@ def peak_memory_gib(device: torch.device) -> float:
 def speed(run: Run, batches: list[Batch], samples: int, seconds: float) -> dict[str, float]:
     """Returns a step's rate and memory and, on a known GPU, the share of its peak operations that was used."""
     values = {"samples_per_second": samples / seconds, "memory_gib": peak_memory_gib(run.world.device)}
-    if peak := peak_flops(run.world.device):
+    if (peak := peak_flops(run.world.device)) and not run.teacher:
         tokens, text = run.flow.tokens(batches[0]["latents"].shape[2:]), run.texts.length(batches[0])
         if runs := batches[0].get("text_runs"):  # padding that is left out is no work
             text = round(runs * RUN / len(batches[0]["latents"]))

@@ -9,7 +9,7 @@ from ..console import log
 from ..errors import UserError
 from ..files import check_own_json, header_json, not_ours, read_json
 from ..models.load import open_model
-from ..models.lora import LOCAL_RECORD, LORA_FILE, RECORD_KEY, lora_keys, save_lora
+from ..models.lora import LOCAL_RECORD, LORA_FILE, RECORD_KEY, save_lora
 from ..models.save import MODEL_FILES, model_record, save_weights
 from ..runtime import fsdp, ranks
 from ..runtime.hashes import combine
@@ -40,13 +40,10 @@ def check_out(flags: Flags) -> None:
 def describe_model(run: Run) -> dict[str, Any]:
     """Returns the record that makes a model of a checkpoint, or of a LoRA."""
     fields = run.flow.family.store_config(run.flow.config)
-    if run.flags.lora_rank:
+    if run.flags.lora_rank and run.init:
         run_id = run.defaults.run_id or combine([], [run.identity, run.adjustable_flags()])[:12]
-        fields |= {
-            "base": model_name(run.flags.transformer or run.flags.init),
-            "base_digest": run.identity["the LoRA's base"],
-            "run": run_id,
-        }
+        fields |= {"base": model_name(run.init.base), "base_digest": run.identity["the LoRA's base"], "run": run_id}
+        fields |= {"student": True, "holds": run.init.weights.lora_marks} if run.teacher else {}
     return model_record(fields, run.flow.spec.replace(step=run.flags.steps))
 
 
@@ -78,5 +75,13 @@ def save_model(run: Run) -> None:
         return
     record = describe_model(run)
     tensors = {name: fsdp.gather(tensor).cpu().contiguous() for name, tensor in average.items()}
-    ranks.on_rank_zero(lambda: save_lora(out / LORA_FILE, lora_keys(tensors, run.flow.family.lora_name), record))
+
+    def write() -> None:
+        """Adds the LoRAs that were merged into the base, so that the file does without them."""
+        assert run.init
+        plain = run.init.weights.as_plain_lora()
+        plain.add_trained(tensors)
+        save_lora(out / LORA_FILE, plain.tensors(run.flow.family.lora_name, run.flow.family.encoders), record)
+
+    ranks.on_rank_zero(write)
     log(f"the LoRA is in {out / LORA_FILE}")

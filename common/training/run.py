@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..cli import Flags
+from ..console import warn
 from ..data.order import Order, split_batch
 from ..errors import UserError, explain
 from ..models.load import Model
@@ -26,7 +28,7 @@ from ..sampling.flow import Flow
 from .memory import TrainingMemory
 from .objective import Loss, Recipe, draw_batch
 from .optimizer import Optimizer
-from .plan import Plan, RunDefaults
+from .plan import Plan, RunDefaults, learning_rate
 from .text_cache import Batch, TextCache, on_device
 
 ADJUSTABLE = "steps batch lr warmup_steps decay weight_decay grad_clip ema timesteps caption_dropout repa token_drop"
@@ -46,10 +48,11 @@ class Run:
     ahead: ModulationAhead | None
     optimizer: Optimizer
     texts: TextCache  # with the data and the text encoder
-    previews: list[Condition]  # the negative prompt and then each --preview-prompt, encoded
+    previews: list[Condition]  # the negative prompt and then each --preview-prompt, encoded, where they are needed
     order: Order
     recipe: Recipe
     loss: Loss
+    teacher: Flow | None  # in distilling: how the model draws without its LoRA
 
     @functools.cached_property
     def identity(self) -> dict[str, object]:
@@ -71,6 +74,13 @@ class Run:
             "lora_rank": flags.lora_rank,
             "lora_targets": flags.lora_targets,
         }
+        if self.teacher:
+            guidance = {"guidance": self.teacher.spec.guidance, "negative_prompt": self.teacher.spec.negative_prompt}
+            identity |= {
+                "val_samples": sum(map(len, self.order.validation)),
+                "--model or --lora": identity.pop("--init"),
+            }
+            identity |= guidance | {"sample_steps": self.flow.spec.steps, "sigmas": self.flow.spec.sigmas}
         return json.loads(json.dumps(identity))
 
     def adjustable_flags(self) -> dict[str, object]:
@@ -87,7 +97,7 @@ class Run:
         ]
         if not self.flags.pin_memory or self.world.device.type != "cuda":
             return batches
-        with torch.cuda.device(self.world.device):  # this is the loader's thread, whose own device is GPU 0
+        with torch.cuda.device(self.world.device):  # the loader's thread has GPU 0 as its own device
             return tree_map_only(Tensor, Tensor.pin_memory, batches)
 
     def look_ahead(self, batches: list[Batch]) -> None:
@@ -109,18 +119,34 @@ class Run:
         batch = self.texts.complete(batch)
         return {name: (each * batch["weights"]).sum() for name, each in self.loss(self.flow, self.model, batch).items()}
 
+    def defer(self, more: bool) -> None:
+        """Has FSDP leave what communication it can to a later backward pass, if the step has `more`."""
+        # Deferring holds GPU memory, which these two flags ask to save.
+        resharding = more and not self.memory.reshard
+        replica_sum = more and not self.memory.offload
+        # A GPU hides its sums behind the backward pass. On a CPU they take the cores that compute.
+        every_sum = resharding and replica_sum and self.world.device.type == "cpu"
+        fsdp.defer(self.model, resharding, replica_sum, every_sum)
+
     def accumulating(self, batches: list[Batch]) -> Iterator[Batch]:
-        """Yields the micro-batches, and has FSDP leave to the last one what communication it can."""
+        """Yields the micro-batches, each of which gets one backward pass."""
         for batch in batches:
             if len(batches) > 1:
-                more = batch is not batches[-1]
-                # Deferring holds GPU memory, which these two flags ask to save.
-                resharding = more and not self.memory.reshard
-                replica_sum = more and not self.memory.offload
-                # A GPU hides its sums behind the backward pass. On a CPU they take the cores that compute.
-                every_sum = resharding and replica_sum and self.world.device.type == "cpu"
-                fsdp.defer(self.model, resharding, replica_sum, every_sum)
+                self.defer(batch is not batches[-1])
             yield batch
+
+    def update(self, step: int, losses: dict[str, Any], stop: bool) -> tuple[dict[str, float], bool]:
+        """Clips and applies the gradients. Returns the step's metrics, and whether any rank was told to `stop`."""
+        flags, optimizer = self.flags, self.optimizer
+        metrics = ranks.add_up(losses | {"norm": optimizer.collect_gradients(), "stop": stop}, self.world.device)
+        norm, stopping = math.sqrt(metrics.pop("norm")), bool(metrics.pop("stop"))
+        lr = learning_rate(flags, self.plan, step)
+        if math.isfinite(metrics["loss"] + norm):
+            optimizer.step(lr, flags.grad_clip / norm if norm > flags.grad_clip > 0 else 1, flags.ema)
+        else:
+            optimizer.skip()
+            warn(f"step {step} is skipped: its loss or gradient is not finite")
+        return {"step": step, **metrics, "lr": lr, "grad_norm": norm}, stopping
 
     @torch.no_grad()
     def is_sound(self, batches: list[Batch]) -> bool:
@@ -139,18 +165,18 @@ class Feed:
     """
 
     def __init__(self, run: Run, steps: range) -> None:
-        def load(step: int) -> tuple[int, list[Batch]]:
-            ids = run.order[step - 1]
-            return len(ids), run.load(ids, step, run.recipe)
-
-        self._loader = prefetch(map(load, steps), ahead=2)
         self._run = run
+        self._loader = prefetch(map(self._load, steps), ahead=2)
         self._coming = collections.deque([ranks.all_or_raise(lambda: next(self._loader))])
         self._looks_ahead = bool(run.ahead) or (run.memory.encoder_stays and run.memory.encoder_streams)
         # The steps that share those passes, and how many of them are left.
         self._together = max(ROWS // math.ceil(run.flags.batch / run.world.size), 1) if self._looks_ahead else 1
         self._ready = 0
         self.failure: Exception | None = None
+
+    def _load(self, step: int) -> tuple[int, list[Batch]]:
+        ids = self._run.order[step - 1]
+        return len(ids), self._run.load(ids, step, self._run.recipe)
 
     def take(self) -> tuple[int, list[Batch]]:
         """Returns the next step's number of samples over all ranks, and this rank's micro-batches."""

@@ -30,6 +30,7 @@ from ..models.frozen import Frozen
 from ..models.load import Model, load_text_encoder, load_tokenizer, open_model
 from ..models.modulation import ModulationAhead
 from ..models.planner import find_budget
+from ..models.quantize import check_fp8, suits_fp8
 from ..models.spec import ModelSpec
 from ..models.text import Condition, TextEncoder
 from ..runtime import devices, fsdp, ranks
@@ -37,7 +38,7 @@ from ..runtime.compiling import can_compile, wrap_blocks
 from ..runtime.devices import pick_dtype
 from ..runtime.ranks import World, own_cores
 from ..sampling.flow import Flow
-from . import fp8, lora
+from . import lora
 from .checkpoints import Checkpoints
 from .config import check_captions, check_encoder, check_vae, choose_config, choose_spec, some_samples, start_spec
 from .evaluate import previewed
@@ -55,6 +56,22 @@ def open_init(flags: Flags) -> Model | None:
     init = open_model(flags.init, flags.model, flag="--init", **flags.pick("transformer text_encoder"))
     init.check_files()
     return init
+
+
+def _convert_to_fp8(blocks: Sequence[nn.Module], emulate: bool) -> None:
+    """Gives the blocks 8-bit products. Weights, gradients and checkpoints keep their precision.
+
+    `emulate` rounds to 8 bits and multiplies in fp32, which needs no GPU.
+    """
+    from torchao import float8
+
+    def suits(layer: nn.Linear, name: str) -> bool:
+        return suits_fp8(layer, name) and not lora.is_adapter(name)
+
+    # A weight's gradient sums over the tokens, of which there may be any number.
+    config = float8.Float8LinearConfig(pad_inner_dim=True, emulate=emulate)
+    for block in blocks:
+        float8.convert_to_float8_training(block, module_filter_fn=suits, config=config)
 
 
 def build_model(
@@ -79,7 +96,7 @@ def build_model(
     if flags.lora_rank:
         lora.add_lora(model[DENOISER], blocks, flags.lora_rank, flags.lora_targets, dtype)
     if flags.fp8:
-        fp8.convert(blocks, emulate=mesh.device_type == "cpu")
+        _convert_to_fp8(blocks, emulate=mesh.device_type == "cpu")
     if flags.fused_kernels:
         family.fuse_kernels(model[DENOISER])
     if flags.lora_rank:
@@ -145,13 +162,13 @@ def _uncaptioned(flags: Flags, dataset: Dataset, order: Order) -> np.ndarray:
 
 
 def _encode_texts(
-    flags: Flags, order: Order, dataset: Dataset, spec: ModelSpec, encoder: TextEncoder
+    flags: Flags, order: Order, dataset: Dataset, spec: ModelSpec, encoder: TextEncoder, guides: bool
 ) -> tuple[TextCache, list[Condition]]:
     """Returns the captions and the previews' prompts. The encoder is freed, before the model arrives, if it can be."""
     is_costly = bool(spec.text_family or flags.lora_rank)
     texts = TextCache(dataset, encoder, _uncaptioned(flags, dataset, order), is_costly)
     pictures = texts.pictures(int(previewed(order)[0]))
-    prompts = (spec.negative_prompt or "", *flags.preview_prompt) if flags.preview_prompt else ()
+    prompts = (spec.negative_prompt or "", *flags.preview_prompt) if flags.preview_prompt or guides else ()
     previews = [encode_alone(encoder, text, pictures) for text in prompts]
     if is_costly and texts.needs_encoder:
         size = sum(weight.nbytes for weight in encoder.model.parameters())
@@ -200,33 +217,53 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     defaults = RunDefaults(flags)
     init = open_init(flags)
     family = init.family if init else new_family
-    if flags.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    compiles = wants_compiling(flags, world.device.type == "cuda") and all(ranks.gather(can_compile(world.device)))
     if flags.fused_kernels and world.device.type == "cuda" and (problem := devices.why_not_compile(world.device)):
         raise UserError(f"--fused-kernels can't be built, because {problem}")
     dataset = _open_data(flags)
     hub.pin(dataset.spec.commits)
+    if init and flags.lora_rank and "base" in init.record:
+        cure = "raise --steps in that run, with --new-data for other pictures, or merge it with export_model.py"
+        raise UserError(f"--init '{init.name}' is a LoRA itself: {cure}")
     if init:
-        ranks.on_rank_zero(lambda: lora.secure_base(init, flags))
-    if flags.fp8:
-        fp8.check(world.device)
+        ranks.on_rank_zero(lambda: lora.keep_checkpoint(init, flags))
     if flags.quality:
         check_teacher(flags.quality)
     spec = choose_spec(flags, dataset, init, defaults)
     ranks.on_rank_zero(lambda: check_vae(spec))
     check_captions(dataset, spec)
-    local = defaults.local_start(spec)
-    config = choose_config(flags, family, init, spec, local)
+    config = choose_config(flags, family, init, spec, defaults.local_start(spec))
     _check_distilled(flags, spec)
-    order = plan_order(flags, dataset)
-    has_teacher, on_gpu = bool(spec.dino_dim) and not dataset.edits, world.device.type == "cuda"
-    plan = make_plan(flags, family, config, defaults, samples=len(dataset), has_teacher=has_teacher, on_gpu=on_gpu)
+    return assemble(flags, world, defaults, init, Flow(family, config, spec), dataset, plan_order(flags, dataset), loss)
+
+
+def assemble(
+    flags: Flags,
+    world: World,
+    defaults: RunDefaults,
+    init: Model | None,
+    flow: Flow,
+    dataset: Dataset,
+    order: Order,
+    loss: Loss,
+    teacher: Flow | None = None,
+) -> Run:
+    """Plans the memory, encodes the texts, and builds the model and its optimizer. Distilling has a `teacher`."""
+    family, config, spec, local = flow.family, flow.config, flow.spec, defaults.local_start(flow.spec)
+    if flags.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if flags.fp8:
+        check_fp8(world.device, config.hidden_size)
+    on_gpu = world.device.type == "cuda"
+    compiles = wants_compiling(flags, on_gpu) and all(ranks.gather(can_compile(world.device)))
+    has_dino = bool(spec.dino_dim) and not dataset.edits
+    plan = make_plan(flags, family, config, defaults, samples=len(dataset), has_teacher=has_dino, on_gpu=on_gpu)
     plan = dataclasses.replace(plan, compile=compiles, sizes_vary=len(set(map(math.prod, dataset.buckets))) > 1)
+    if teacher:  # its held-out prompts serve the report
+        plan = dataclasses.replace(plan, val_samples=0)
     dtype = pick_dtype(flags.dtype, world.device)
     mesh = fsdp.make_mesh(world, flags.hsdp_shard_dim)
-    planner = make_planner(flags, init, Flow(family, config, spec), dataset, order, world.size, dtype)
+    planner = make_planner(flags, init, flow, dataset, order, world.size, dtype)
     budget = find_budget(world.device, flags.gpu_memory)
     memory = planner.choose(budget, encoder_stays=False)  # if even this does not fit, nothing has been loaded in vain
 
@@ -235,7 +272,11 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
         check_encoder(start_spec(init, defaults), encoder)
         commits = (spec.commits or {}) | (hub.commits() or {})
         spec = spec.replace(text_digest=encoder.fingerprint(), commits=commits or None)
-        texts, previews = _encode_texts(flags, order, dataset, spec, encoder)
+        if teacher and init:
+            init.weights.merger.merge_into_encoders(encoder.model, encoder.clip)
+        texts, previews = _encode_texts(
+            flags, order, dataset, teacher.spec if teacher else spec, encoder, bool(teacher)
+        )
     memory = planner.choose(budget, texts.needs_encoder)
     if budget:
         planner.describe(memory, budget)
@@ -244,7 +285,7 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     if memory.offload:
         _give_the_optimizer_cores()
     # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
-    packs = family.packs_text and not (flags.deterministic and plan.compile)
+    packs = family.packs_text and not (flags.deterministic and plan.compile) and not teacher
     recipe = Recipe(
         **flags.pick("seed timesteps caption_dropout token_drop"),
         repa=bool(plan.repa),
@@ -272,7 +313,7 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     optimizer = Optimizer(
         model, mesh, muon, dtype, flags.weight_decay, not flags.lora_rank, slow, rising_momentum=local
     )
-    parts = (flow, model, ahead, optimizer, texts, previews, order, recipe, loss)
+    parts = (flow, model, ahead, optimizer, texts, previews, order, recipe, loss, teacher)
     return Run(flags, plan, memory, defaults, world, init, *parts)
 
 

@@ -130,7 +130,7 @@ class TextCache:
         waiting = [batch for batch in batches if "texts" in batch and "condition" not in batch]
         keys = [key for batch in waiting for key in batch["texts"]]
         parts = (self._encode(keys[start : start + at_once]) for start in range(0, len(keys), at_once))
-        encoded = (tree_map_only(Tensor, Tensor.cpu, each) for part in parts for each in part)
+        encoded = (each for part in parts for each in on_host(part))
         for batch in waiting:
             batch["condition"] = stack_texts([next(encoded) for _ in batch["texts"]], self._limit)
 
@@ -156,6 +156,10 @@ class TextCache:
             condition = batch.get("condition") or stack_texts(self._encode(batch["texts"]), self._limit)
         references = [batch["reference_latents"].float()] if "reference_latents" in batch else []
         return batch | {"condition": replace(condition, references=references)}
+
+
+def on_host(batch: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.cpu, batch)
 
 
 def on_device(batch: Any, device: torch.device) -> Any:

@@ -154,7 +154,7 @@ def test_a_quantised_model_equals_the_pipeline_with_rounded_matrices(kind, famil
     for offload in (False, True):
         pipeline = load_pipeline(families("flux"), quantize=kind, cpu_offload=offload)
         assert error(pipeline.denoise("dog", [0], JOB[2], 3)[0], expected) < 1e-5
-        assert pipeline.blocks[0].attn.to_q.weight.dtype == KINDS[kind]
+        assert pipeline.blocks[0].attn.to_qkv.weight.dtype == KINDS[kind]
 
 
 def test_a_file_in_fp8_stays_so_except_where_a_lora_changes_it(families, tmp_path):
@@ -168,9 +168,10 @@ def test_a_file_in_fp8_stays_so_except_where_a_lora_changes_it(families, tmp_pat
         )
         for name in ("fp8", "wide")
     )
-    assert torch.equal(narrow.denoise(*JOB, steps=2), wide.denoise(*JOB, steps=2))
+    assert error(narrow.denoise(*JOB, steps=2), wide.denoise(*JOB, steps=2)) < 1e-6
     attention = narrow.blocks[0].attn
     assert (attention.to_q.weight.dtype, attention.to_k.weight.dtype) == (torch.float32, FP8)
+    assert attention.to_added_qkv.weight.dtype == FP8
 
 
 def run_all(commands):

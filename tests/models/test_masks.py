@@ -75,10 +75,10 @@ def within(mode, function, *args, **options):
         return function(*args, **options)
 
 
-def test_a_teams_masks_have_safe_lengths(families, dit):
+def test_a_team_masks_only_padded_texts_and_at_safe_lengths(families, dit):
     folders = [families(name) for name in FAMILIES]
-    for lengths in run_ranks(2, masked_lengths_in_a_team, folders, dit)[0]:
-        assert lengths and all(map(is_safe, lengths))
+    for name, lengths in zip(["dit", *FAMILIES], run_ranks(2, masked_lengths_in_a_team, folders, dit)[0]):
+        assert bool(lengths) == (name in ("qwen-image", "z-image")) and all(map(is_safe, lengths)), name
 
 
 def test_a_large_qwen_picture_runs_unmasked_and_equals_diffusers(families, monkeypatch):

@@ -154,12 +154,13 @@ def follow_the_advice(script, flags):
 
     main = importlib.import_module(script).main
     with pretend_gpu() as gpu:
+        torch.cuda.mem_get_info = lambda *_: (2**30, 2**30)  # as when another program arrives after the plan is made
         main(shlex.split(f"{flags}/roomy"))
         gpu.capacity = 0.9 * gpu.take_record().gpu_bytes
         with contextlib.redirect_stderr(io.StringIO()) as said, pytest.raises(SystemExit):
             main(shlex.split(f"{flags}/tight"))
         advice = re.search(
-            r"error: out of GPU memory: (?:try|add) (--[^,[]*?)(?: or less)?(?:, or| \[)", said.getvalue()
+            r"error: out of GPU memory: .*?(?:try|add) (--[^,[]*?)(?: or less)?(?:, or| \[)", said.getvalue()
         )
         assert advice, said.getvalue()
         cure = advice[1]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from common.training import fp8
+from common.models.quantize import check_fp8
 from testbed.fp8 import find_torchao
 from testbed.local_ranks import run_ranks
 from tests.helpers import error, interrupted, metric, refusal, train, weights
@@ -35,12 +35,12 @@ def test_a_lora_learns_on_a_base_in_fp8(latents, trained, tmp_path):
         assert metric(tmp_path / "fp8", name) != metric(tmp_path / "plain", name)
 
 
-def convert_width(width):
+def check_width(width):
     find_torchao()
-    fp8.convert([torch.nn.Sequential(torch.nn.Linear(width, width))], emulate=True)
+    check_fp8(torch.device("cpu"), width)
 
 
 def test_refusals_name_the_package_and_the_width(latents, tmp_path, capsys):
     assert "pip install torchao" in refusal(capsys, train, latents, tmp_path, "--fp8")
     with pytest.raises(RuntimeError, match="multiple of 16"):
-        run_ranks(1, convert_width, 24)
+        run_ranks(1, check_width, 24)

@@ -88,18 +88,18 @@ def _shared_blocks(share: Share, dit: DiT, whole: Embedded) -> Tensor:
     img, txt, rope = (
         share.cut(x).clone(memory_format=torch.contiguous_format) for x in (whole.img, whole.txt, whole.rope)
     )
-    bias = share.key_bias((whole.img, None), (whole.txt, whole.mask))
+    keys = share.real_keys((whole.img, None), (whole.txt, whole.mask))
     dit.set_attention(functools.partial(_shared_attention, share))
     try:
         for block in dit.double_blocks:
-            img, txt = block(img, txt, whole.vec, rope, bias)
+            img, txt = block(img, txt, whole.vec, rope, keys)
     finally:
         dit.set_attention(joint_attention)
     return share.join(img, whole.img.shape[1])
 
 
-def _shared_attention(share: Share, img: QKV, txt: QKV, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    on_img, on_txt = share.attend([img, txt], bias).split([img.q.shape[1], txt.q.shape[1]], dim=1)
+def _shared_attention(share: Share, img: QKV, txt: QKV, keys: Tensor | None) -> tuple[Tensor, Tensor]:
+    on_img, on_txt = share.attend([img, txt], keys).split([img.q.shape[1], txt.q.shape[1]], dim=1)
     return on_img, on_txt
 
 
@@ -169,8 +169,12 @@ class DiTFamily(Family):
         """Calls the DiT, or an engine, which takes only the inputs that it was built with. `options` are training's."""
         optional = [condition.mask] if condition.pooled is None else [condition.mask, condition.pooled]
         options |= {"references": condition.references} if condition.references else {}
-        options |= {"blocks": functools.partial(_shared_blocks, share)} if share.is_partial else {}
+        options |= {"prepared": condition.prepared} if condition.prepared else {}
+        options |= {"blocks": functools.partial(_shared_blocks, share)} if share != WHOLE else {}
         return model(x, timestep, condition.text, *optional, **options)
+
+    def prepare(self, model: Any, x: Tensor, condition: Condition) -> Condition:
+        return dataclasses.replace(condition, prepared=model.prepare(x, condition.text, condition.references))
 
     def load_text_encoder(
         self, spec: ModelSpec, pooled: bool, device: torch.device, dtype: torch.dtype, offload: bool = False

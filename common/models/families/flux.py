@@ -3,12 +3,13 @@
 Neither runs a negative prompt unless it is given a `true_cfg_scale`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from ..attention import joint_layout, rope_of
 from ..family import Family, grid_positions, pack, unpack
 from ..key_names import Rule, rules, within_blocks
 from ..sequence_parallel import Share
@@ -64,6 +65,11 @@ def _guidance(timestep: Tensor, condition: Condition) -> Tensor:
     return torch.full_like(timestep, TRAINING_GUIDANCE) if condition.guidance is None else condition.guidance
 
 
+def rope_at(model: Any, positions: Tensor) -> Tensor:
+    cosines, sines = model.pos_embed(positions)
+    return rope_of(cosines[:, ::2], sines[:, ::2])
+
+
 class Flux(Family):
     name = "flux"
     title = "FLUX.1"
@@ -103,25 +109,22 @@ class Flux(Family):
         states, pooled, _ = pipe.encode_prompt(texts, device=device, max_sequence_length=length)
         return Condition(states, pooled=pooled)
 
+    def embed(self, model: Any, x: Tensor, condition: Condition) -> Sequence[Tensor]:
+        text = model.context_embedder(condition.text)
+        positions = grid_positions(x.device, 1, x.shape[3] // 2, x.shape[4] // 2)
+        return text, *(rope_at(model, each) for each in (positions.new_zeros(text.shape[1], 3), positions))
+
     def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
-        tokens, text = pack(x), condition.text
-        positions = grid_positions(x.device, 1, x.shape[3] // 2, x.shape[4] // 2).float()
-        with share.attending(model, (text, None), (tokens, None)):
-            (output,) = type(model).forward(
-                model,
-                hidden_states=share.cut(tokens),
-                encoder_hidden_states=share.cut(text),
-                pooled_projections=condition.pooled,
-                timestep=timestep.to(x.dtype) / 1000,
-                guidance=_guidance(timestep, condition) if model.config.guidance_embeds else None,
-                img_ids=share.cut(positions, axis=0),
-                txt_ids=share.cut(positions.new_zeros(text.shape[1], 3), axis=0),
-                return_dict=False,
-            )
-        return unpack(share.join(output, tokens.shape[1]), x)
+        tokens, (text, *ropes) = pack(x), condition.prepared
+        layout = joint_layout(share, ropes, text, tokens)
+        time = self.modulation_input(model, timestep, condition)
+        own, own_text = model.x_embedder(share.cut(tokens)), share.cut(text)
+        for block in self.blocks(model):
+            own_text, own = block(own, own_text, temb=time, image_rotary_emb=layout)
+        return unpack(share.join(model.proj_out(model.norm_out(own, time)), tokens.shape[1]), x)
 
     def modulation_input(self, model: Any, timestep: Tensor, condition: Condition) -> Tensor:
-        """Rounds the timestep as `forward` and diffusers' pass do between them."""
+        """Rounds the timestep as diffusers' pipeline and model do between them."""
         assert condition.pooled is not None
         dtype = model.proj_out.weight.dtype
         told = [_guidance(timestep, condition).to(dtype) * 1000] if model.config.guidance_embeds else []

@@ -3,21 +3,22 @@
 Its VAE folds cells of 2 x 2 into channels, so a token is one cell of the latents.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...errors import UserError
+from ..attention import JointAttention, Layout, in_heads, joint_layout
 from ..family import Family, grid_positions
 from ..key_names import Rule, within_blocks
 from ..sequence_parallel import Share
 from ..spec import ModelSpec
 from ..text import Condition
 from ..tokens import ChatTokenizer, Tokenizer
-from .flux import ATTENTION, ENDS, SINGLE_NORMS
+from .flux import ATTENTION, ENDS, SINGLE_NORMS, rope_at
 
 TEXT_LAYERS = 3  # of the encoder, whose states lie side by side
 DOUBLE = {
@@ -29,12 +30,22 @@ DOUBLE = {
 SINGLE = {"attn.to_qkv_mlp_proj": "linear1", "attn.to_out": "linear2"}
 
 
+class _AttentionAndMLP(nn.Module):
+    """A single block's attention, which shares both of its products with the MLP."""
+
+    def forward(self: Any, hidden_states: Tensor, image_rotary_emb: Layout) -> Tensor:
+        qkv, inner = self.to_qkv_mlp_proj(hidden_states).tensor_split([3 * self.inner_dim], dim=-1)
+        attended = image_rotary_emb.attend(*in_heads(qkv.chunk(3, dim=-1), self.heads, self.norm_q, self.norm_k))
+        return self.to_out(torch.cat([attended, self.mlp_act_fn(inner)], dim=-1))
+
+
 class Flux2Klein(Family):
     name = "flux2-klein"
     title = "FLUX.2 klein"
     pipelines = ("Flux2KleinPipeline",)
     transformer = "Flux2Transformer2DModel"
     block_lists = ("transformer_blocks", "single_transformer_blocks")
+    attention_layers: ClassVar = {r"^single.*\.attn$": _AttentionAndMLP, r"\.attn$": JointAttention}
     unsupported = ("guidance_embeds",)  # FLUX.2 dev
     reads_padding = True
     patch_side = 1
@@ -71,18 +82,23 @@ class Flux2Klein(Family):
     def encode(self, pipe: Any, texts: list[str], length: int, device: torch.device) -> Condition:
         return Condition(pipe.encode_prompt(texts, device=device, max_sequence_length=length)[0])
 
+    def embed(self, model: Any, x: Tensor, condition: Condition) -> Sequence[Tensor]:
+        text = model.context_embedder(condition.text)
+        grids = ((1, 1, 1, text.shape[1]), (1, *x.shape[3:], 1))
+        return text, *(rope_at(model, grid_positions(x.device, *grid)) for grid in grids)
+
     def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
-        tokens, text = x.flatten(2).transpose(1, 2), condition.text
-        with share.attending(model, (text, None), (tokens, None)):
-            (output,) = type(model).forward(
-                model,
-                hidden_states=share.cut(tokens),
-                encoder_hidden_states=share.cut(text),
-                timestep=timestep.to(x.dtype) / 1000,
-                img_ids=share.cut(grid_positions(x.device, 1, *x.shape[3:], 1), axis=0),
-                txt_ids=share.cut(grid_positions(x.device, 1, 1, 1, text.shape[1]), axis=0),
-                return_dict=False,
-            )
+        tokens, (text, *ropes) = x.flatten(2).transpose(1, 2), condition.prepared
+        layout = joint_layout(share, ropes, text, tokens)
+        time = model.time_guidance_embed(timestep.to(x.dtype) / 1000 * 1000, None)  # rounded as in the pipeline
+        own, own_text = model.x_embedder(share.cut(tokens)), share.cut(text)
+        modulations = (model.double_stream_modulation_img(time), model.double_stream_modulation_txt(time))
+        for block in model.transformer_blocks:
+            own_text, own = block(own, own_text, *modulations, layout)
+        both, modulation = torch.cat([own_text, own], dim=1), model.single_stream_modulation(time)
+        for block in model.single_transformer_blocks:
+            both = block(both, None, modulation, layout)
+        output = model.proj_out(model.norm_out(both[:, own_text.shape[1] :], time))
         return share.join(output, tokens.shape[1]).transpose(1, 2).reshape(x.shape)
 
     def _mu(self, scheduler: Mapping[str, Any], tokens: int, steps: int | None) -> float:

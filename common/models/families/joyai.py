@@ -171,6 +171,8 @@ class JoyAI(DiTFamily):
     def check_references(self, spec: ModelSpec, count: int) -> None:
         if spec.editing is None:
             super().check_references(spec, count)
+        if count and spec.sigmas:
+            raise UserError("this model was distilled to draw, and not to edit: leave out --image, or use its teacher")
         if count > 1 and spec.editing == "edit":
             raise UserError(f"this model edits one picture, not {count}: use JoyAI-Image-Edit-Plus for several")
         if count > MAX_REFERENCES:

@@ -1,6 +1,7 @@
 """Qwen-Image. Its users set the guidance as `true_cfg_scale`: the published model ignores `guidance_scale`."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...errors import UserError
+from ..attention import joint_layout, rope_of
 from ..family import Family, pack, unpack
 from ..sequence_parallel import Share
 from ..spec import ModelSpec
@@ -55,20 +57,21 @@ class QwenImage(Family):
         states, mask = pipe.encode_prompt(texts, device=device, max_sequence_length=length)
         return Condition(states, None if mask is None else mask.bool())
 
-    def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
-        """Runs diffusers' layers. Its own pass uploads a number beside a mask, which a CUDA graph can't hold."""
-        tokens, text, mask = pack(x), condition.text, condition.mask
+    def embed(self, model: Any, x: Tensor, condition: Condition) -> Sequence[Any]:
+        text, mask, grid = condition.text, condition.mask, (1, x.shape[3] // 2, x.shape[4] // 2)
         if mask is not None:
-            spare = spare_keys(tokens.shape[1] + text.shape[1])
+            spare = spare_keys(math.prod(grid) + text.shape[1])
             text, mask = F.pad(text, (0, 0, 0, spare)), F.pad(mask, (0, spare))
-        tables = model.pos_embed([[(1, x.shape[3] // 2, x.shape[4] // 2)]], x.device, text.shape[1])
-        rope = [share.cut(table, axis=0) for table in tables]
-        own, own_text = model.img_in(share.cut(tokens)), model.txt_in(model.txt_norm(share.cut(text)))
-        own_mask = None if mask is None else share.cut(mask)
+        ropes = [rope_of(table.real, table.imag) for table in model.pos_embed([[grid]], x.device, text.shape[1])]
+        return model.txt_in(model.txt_norm(text)), mask, *reversed(ropes)
+
+    def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+        tokens, (text, mask, *ropes) = pack(x), condition.prepared
+        layout = joint_layout(share, ropes, text, tokens, mask)
         time = self.modulation_input(model, timestep, condition)
-        with share.attending(model, (text, mask), (tokens, None)):
-            for block in model.transformer_blocks:
-                own_text, own = block(own, own_text, own_mask, temb=time, image_rotary_emb=rope)
+        own, own_text = model.img_in(share.cut(tokens)), share.cut(text)
+        for block in model.transformer_blocks:
+            own_text, own = block(own, own_text, None, temb=time, image_rotary_emb=layout)
         return unpack(share.join(model.proj_out(model.norm_out(own, time)), tokens.shape[1]), x)
 
     def modulation_input(self, model: Any, timestep: Tensor, condition: Condition) -> Tensor:

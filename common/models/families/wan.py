@@ -1,13 +1,15 @@
 """Wan 2.1, text to video."""
 
-import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import require
+from ..attention import Layout, in_heads, project, rms_norm, rope_of
 from ..family import Family, shift_key
 from ..key_names import rules
 from ..sequence_parallel import Share
@@ -23,9 +25,32 @@ NEGATIVE_PROMPT = (
 )
 
 
-def _with_output_changed(layer: nn.Module, change: Callable[[Any], Any]) -> contextlib.AbstractContextManager[object]:
-    """Returns a context in which `layer` gives `change(its output)`."""
-    return layer.register_forward_hook(lambda _, inputs, output: change(output))
+class _SelfAttention(nn.Module):
+    """Wan normalises q and k across all heads."""
+
+    is_fusable = True
+
+    def forward(self: Any, x: Tensor, _: None, mask: None, layout: Layout) -> Tensor:
+        q, k, v = project(self, x)
+        qkv = (rms_norm(self.norm_q, q), rms_norm(self.norm_k, k), v)
+        return self.to_out[0](layout.attend(*in_heads(qkv, self.heads, None, None)))
+
+
+class _Text(NamedTuple):
+    """What a block's cross-attention reads. Every rank has all of it."""
+
+    states: Sequence[Tensor]  # the text's tokens, or this block's keys and values of them
+    share: Share
+
+
+class _CrossAttention(nn.Module):
+    def keys_and_values(self: Any, text: Tensor) -> tuple[Tensor, Tensor]:
+        return rms_norm(self.norm_k, self.to_k(text)), self.to_v(text)
+
+    def forward(self: Any, x: Tensor, text: _Text, *_: None) -> Tensor:
+        k, v = text.states if len(text.states) == 2 else self.keys_and_values(*text.states)
+        qkv = in_heads((rms_norm(self.norm_q, self.to_q(x)), k, v), self.heads, None, None)
+        return self.to_out[0](text.share.attend([qkv]))
 
 
 class Wan(Family):
@@ -34,6 +59,7 @@ class Wan(Family):
     pipelines = ("WanPipeline",)
     transformer = "WanTransformer3DModel"
     block_lists = ("blocks",)
+    attention_layers: ClassVar = {r"\.attn1$": _SelfAttention, r"\.attn2$": _CrossAttention}
     unsupported = ("boundary_ratio", "expand_timesteps", "image_dim")  # Wan 2.2, and image to video
     draws_clips = True
     reads_padding = True
@@ -74,21 +100,34 @@ class Wan(Family):
         }
 
     def encode(self, pipe: Any, texts: list[str], length: int, device: torch.device) -> Condition:
-        require(
-            "ftfy"
-        )  # Wan was trained on text that went through it, and diffusers skips it silently if it is missing
+        # Wan was trained on text that went through ftfy, and diffusers skips that silently if it is missing.
+        require("ftfy")
         return Condition(pipe.encode_prompt(texts, None, False, max_sequence_length=length, device=device)[0])
 
+    def embed(self, model: Any, x: Tensor, condition: Condition) -> Sequence[Tensor]:
+        cosines, sines = model.rope(x)
+        rope = rope_of(cosines[:, :, 0, ::2], sines[:, :, 0, ::2])
+        return rope, model.condition_embedder.text_embedder(condition.text)
+
+    def prepare(self, model: Any, x: Tensor, condition: Condition) -> Condition:
+        """Adds each block's keys and values of the text."""
+        rope, text = super().prepare(model, x, condition).prepared
+        of_blocks = [each for block in model.blocks for each in block.attn2.keys_and_values(text)]
+        return replace(condition, prepared=(rope, text, *of_blocks))
+
     def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
-        """Gives every rank the whole text, which only cross-attention reads."""
-        tokens = x[:, 0, :, ::2, ::2].flatten(1)  # (B, N); only their number is used
-        with (
-            _with_output_changed(model.rope, lambda rope: [share.cut(part) for part in rope]),
-            _with_output_changed(model.patch_embedding, lambda cells: share.cut(cells.flatten(2), axis=2)),
-            _with_output_changed(model.proj_out, lambda rows: share.join(rows, tokens.shape[1])),
-            share.attending(model, (tokens, None)),
-        ):
-            return type(model).forward(model, x, timestep, condition.text, return_dict=False)[0]
+        (rope, text, *of_blocks), embedder = condition.prepared, model.condition_embedder
+        tokens = model.patch_embedding(x).flatten(2).transpose(1, 2)
+        sines = embedder.timesteps_proj(timestep).to(embedder.time_embedder.linear_1.weight.dtype)
+        time = embedder.time_embedder(sines).to(x.dtype)
+        modulation = embedder.time_proj(F.silu(time)).unflatten(1, (6, -1))
+        own, layout = share.cut(tokens).contiguous(), Layout(share.cut(rope), share, share.real_keys((tokens, None)))
+        for number, block in enumerate(model.blocks):
+            own = block(own, _Text(of_blocks[2 * number : 2 * number + 2] or [text], share.alone()), modulation, layout)
+        shift, scale = (model.scale_shift_table + time[:, None]).chunk(2, dim=1)
+        own = model.proj_out((model.norm_out(own.float()) * (1 + scale) + shift).to(x.dtype))
+        cells = share.join(own, tokens.shape[1]).view(len(x), x.shape[2], x.shape[3] // 2, x.shape[4] // 2, 2, 2, -1)
+        return cells.permute(0, 6, 1, 2, 4, 3, 5).reshape(len(x), -1, *x.shape[2:])
 
     def call_arguments(self, spec: ModelSpec) -> dict[str, Any]:
         return super().call_arguments(spec) | {"num_frames": spec.shape[0], "output_type": "pil"}

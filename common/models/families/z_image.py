@@ -1,8 +1,8 @@
 """Z-Image and Z-Image-Turbo. Time runs from 0 at noise to 1 at the picture, and guidance counts from 0."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import UserError
+from ..attention import JointAttention, Layout, joint_layout, rope_of
 from ..family import Family, grid_positions
 from ..key_names import Rule
-from ..sequence_parallel import Share
+from ..sequence_parallel import WHOLE, Share
 from ..spec import ModelSpec
 from ..text import Condition
 from ..tokens import ChatTokenizer, Tokenizer, spare_keys
@@ -41,7 +42,8 @@ def _embed_text(model: Any, condition: Condition, picture_tokens: int) -> tuple[
 
 
 def _rope(model: Any, positions: Tensor) -> Tensor:
-    return model.rope_embedder(positions.flatten(0, 1)).unflatten(0, positions.shape[:2])
+    table = model.rope_embedder(positions.flatten(0, 1)).unflatten(0, positions.shape[:2])
+    return rope_of(table.real, table.imag)
 
 
 class ZImage(Family):
@@ -50,6 +52,7 @@ class ZImage(Family):
     pipelines = ("ZImagePipeline",)
     transformer = "ZImageTransformer2DModel"
     block_lists = ("context_refiner", "noise_refiner", "layers")
+    attention_layers: ClassVar = {r"\.attention$": JointAttention}
     output_weight = f"all_final_layer.{PATCH}.linear.weight"
     unguided_scale = 0
     unsupported = ("siglip_feat_dim",)  # Z-Image-Omni
@@ -84,37 +87,39 @@ class ZImage(Family):
         mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], batch_first=True)
         return Condition(pad_sequence(rows, batch_first=True), mask)
 
-    def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
-        """Runs diffusers' layers on padded batches. Its own pass takes lists, whose lengths a graph can't hold."""
-        batch, channels, _, height, width = x.shape
-        grid = (height // 2, width // 2)
-        patches = x.reshape(batch, channels, grid[0], 2, grid[1], 2).permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
-        count = math.ceil(patches.shape[1] / MULTIPLE) * MULTIPLE
-        picture = _filled(model.all_x_embedder[PATCH](patches), model.x_pad_token, count)
-        text, mask, text_counts = _embed_text(model, condition, count)
-        time = model.t_embedder((1000 - timestep) / 1000 * model.t_scale).to(x.dtype)
+    def embed(self, model: Any, x: Tensor, condition: Condition) -> Sequence[Any]:
+        """Pads a batch's texts. diffusers' own pass takes lists, whose lengths a graph can't hold."""
+        grid = (x.shape[3] // 2, x.shape[4] // 2)
+        fillers = -math.prod(grid) % MULTIPLE
+        text, mask, text_counts = _embed_text(model, condition, math.prod(grid) + fillers)
         if any(size > limit for size, limit in zip((text.shape[1] + 2, *grid), model.axes_lens)):
             raise UserError(f"{self.title} has no positions for so many tokens: lower --height, --width or --t5-len")
 
         # The text counts from 1 along the first axis. The picture follows it there, and its fillers are at the origin.
         first_axis = torch.eye(3, dtype=torch.long, device=x.device)[0]
-        text_positions = (grid_positions(x.device, text.shape[1], 1, 1) + first_axis).expand(batch, -1, -1)
+        text_positions = (grid_positions(x.device, text.shape[1], 1, 1) + first_axis).expand(len(text), -1, -1)
         positions = grid_positions(x.device, 1, *grid) + (text_counts + 1)[:, None, None] * first_axis
-        text_rope = _rope(model, text_positions)
-        rope = share.cut(_rope(model, F.pad(positions, (0, 0, 0, count - patches.shape[1]))))
-
+        layout = Layout(_rope(model, text_positions), keys=WHOLE.real_keys((text, mask)))
         for block in model.context_refiner:
-            text = block(text, mask, text_rope)
-        own = share.cut(picture)
-        with share.attending(model.noise_refiner, (picture, None)):
-            for block in model.noise_refiner:
-                own = block(own, None, rope, time)
-        both, rope = torch.cat([own, share.cut(text)], dim=1), torch.cat([rope, share.cut(text_rope)], dim=1)
-        own_mask = None if mask is None else F.pad(share.cut(mask), (own.shape[1], 0), value=True)
-        with share.attending(model.layers, (picture, None), (text, mask)):
-            for block in model.layers:
-                both = block(both, own_mask, rope, time)
-        output = share.join(model.all_final_layer[PATCH](both[:, : own.shape[1]], c=time), count)
+            text = block(text, None, layout)
+        return text, mask, layout.rope, _rope(model, F.pad(positions, (0, 0, 0, fillers)))
+
+    def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+        (batch, channels, _, height, width), (text, mask, text_rope, rope) = x.shape, condition.prepared
+        grid, count = (height // 2, width // 2), rope.shape[1]
+        patches = x.reshape(batch, channels, grid[0], 2, grid[1], 2).permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+        picture = _filled(model.all_x_embedder[PATCH](patches), model.x_pad_token, count)
+        time = model.t_embedder((1000 - timestep) / 1000 * model.t_scale).to(x.dtype)
+        own, layout = share.cut(picture), Layout(share.cut(rope), share, share.real_keys((picture, None)))
+        for block in model.noise_refiner:
+            own = block(own, None, layout, time)
+        both, layout = (
+            torch.cat([share.cut(text), own], dim=1),
+            joint_layout(share, (text_rope, rope), text, picture, mask),
+        )
+        for block in model.layers:
+            both = block(both, None, layout, time)
+        output = share.join(model.all_final_layer[PATCH](both[:, -own.shape[1] :], c=time), count)
         cells = output[:, : patches.shape[1]].reshape(batch, *grid, 2, 2, channels)
         return -cells.permute(0, 5, 1, 3, 2, 4).reshape(x.shape)  # it predicts picture minus noise
 
