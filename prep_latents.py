@@ -55,6 +55,7 @@ def make_parser() -> cli.Parser:
     add("--caption", type=template, metavar="TEMPLATE", help="for pictures without one: 'a {folder}', or {name}")
     add("--captions", type=Path, metavar="TABLE", help="a CSV, JSONL, JSON or parquet file of file names and captions")
     add("--caption-field", metavar="NAME", help=f"the field or column to use, in place of {', '.join(CAPTION_FIELDS)}")
+    add("--first-line", action="store_const", const=True, help="take only the first line of each caption")
     add("--encoding", type=cli.encoding, metavar="NAME", help="of files that are not Unicode, such as cp1252 or gbk")
     add("--repeats", action=argparse.BooleanOptionalAction, help="read a folder 10_fox as kohya does; on by default")
     pairs = parser.add_argument_group("editing pairs, whose results are in --src")
@@ -62,7 +63,10 @@ def make_parser() -> cli.Parser:
     add("--references", type=Path, metavar="DIR", help="the pictures before the edit, under the same names")
     add("--reference-field", metavar="NAME", help="the column of a table or parquet file that has them")
     add = parser.add_argument_group("pictures and clips").add_argument
-    add("--size", type=cli.number(int, 1, 8192), default=256, help="side of the square crop")
+    add("--size", type=cli.number(int, 1, 8192), nargs="+", default=[256], help="side of the square crop, or several")
+    add("--mirror", action="store_true", help="add a mirrored copy of each picture")
+    add("--pad", action="store_true", help="keep the whole picture, on --background, in place of the centre crop")
+    add("--masks", action="store_true", help="a.mask.png, a_mask.png or a-masklabel.png weights the loss on a.jpg")
     add("--buckets", action="store_true", help="keep aspect ratios, in shapes of about size x size pixels")
     add("--min-size", type=cli.positive, help="skip pictures with a shorter side; a quarter of --size by default")
     add("--background", type=colour, default="white", help="what shows through transparency")
@@ -115,7 +119,8 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, ModelSpec | None]:
     """Returns the flags and the spec of --model, over whose defaults they are then read a second time."""
     parser = make_parser()
     flags = parser.parse(argv)
-    derived = {"min_size": flags.min_size or max(flags.size // 4, 1), "template": None}
+    sizes = sorted(set(flags.size), reverse=True)
+    derived = {"size": sizes[0], "sizes": sizes, "min_size": flags.min_size or max(sizes[0] // 4, 1), "template": None}
     derived["pairs"] = bool(flags.references or flags.reference_field)
     begun = folder_settings(Path(flags.out))
     hub.pin(begun.get("commits"))
@@ -155,13 +160,14 @@ def check_other_vae(flags: Flags, model: ModelSpec, vae: VAE) -> None:
 
 def make_decoder(flags: Flags, vae: VAE, rules: CaptionRules) -> SampleDecoder:
     align = vae.spatial * vae.patch
-    if flags.buckets and flags.size % align:
-        raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {flags.size}")
-    shapes = make_buckets(flags.size, align) if flags.buckets else [(flags.size, flags.size)]
+    for size in flags.sizes:
+        vae.latent_shape(1, size, size)
+        if flags.buckets and size % align:
+            raise UserError(f"--buckets needs a --size that is a multiple of {align}, not {size}")
+    shapes, *smaller = (make_buckets(size, align) if flags.buckets else [(size, size)] for size in flags.sizes)
     red, green, blue = flags.background
-    return SampleDecoder(
-        shapes, flags.min_size, flags.exact_decode, (red, green, blue), flags.frames, flags.fps, flags.pad_clips, rules
-    )
+    usual = (shapes, flags.min_size, flags.exact_decode, (red, green, blue), flags.frames, flags.fps, flags.pad_clips)
+    return SampleDecoder(*usual, rules, smaller, flags.mirror, flags.pad)
 
 
 def describe(flags: Flags, vae: VAE, tiles: bool) -> dict[str, Any]:
@@ -170,6 +176,8 @@ def describe(flags: Flags, vae: VAE, tiles: bool) -> dict[str, Any]:
     settings |= flags.pick("caption_field t5_len clip_len template")
     settings |= {name: cli.model_name(given) for name, given in flags.pick("vae vae_config t5 clip dino").items()}
     settings |= {"pairs": True} if flags.pairs else {}
+    settings |= {name: True for name in ("mirror", "pad", "masks") if getattr(flags, name)}
+    settings |= {"sizes": flags.sizes} if flags.sizes[1:] else {}
     settings |= {"tiles": True} if tiles else {}
     settings |= {"vae_digest": vae.digest} if vae.digest else {}
     commits = (folder_settings(Path(flags.out)) or {"commits": hub.commits()}).get("commits")
@@ -180,6 +188,10 @@ def describe(flags: Flags, vae: VAE, tiles: bool) -> dict[str, Any]:
 def check_pairs(flags: Flags, model: ModelSpec | None) -> None:
     if flags.pairs and flags.frames > 1:
         raise UserError("editing pairs are pictures: leave out --frames")
+    if flags.frames > 1 and (flags.mirror or flags.masks or flags.sizes[1:]):
+        raise UserError("--mirror, --masks and several sizes are for pictures: leave them out, or --frames")
+    if flags.masks and (flags.pairs or len(local_folders(flags.src)) < len(flags.src)):
+        raise UserError("--masks needs folders as --src, and no editing pairs")
     if flags.references and not flags.references.is_dir():
         raise UserError(f"--references {flags.references} is no folder")
     if flags.references and flags.references.resolve() in [folder.resolve() for folder in local_folders(flags.src)]:
@@ -204,12 +216,14 @@ def caption_rules(flags: Flags) -> CaptionRules:
         flags.image_column,
         flags.references and flags.references.absolute(),
         flags.reference_field,
+        bool(flags.first_line),
+        flags.masks,
     )
 
 
 def caption_flags(flags: Flags) -> dict[str, Any]:
     """Returns the caption flags that were given. A table's content is covered by the sources' fingerprints."""
-    given = flags.pick("caption caption_field encoding repeats image_column reference_field")
+    given = flags.pick("caption caption_field encoding repeats image_column reference_field first_line")
     given["captions"] = flags.captions and "TABLE"
     return {name: value for name, value in given.items() if value is not None}
 

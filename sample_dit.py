@@ -3,6 +3,7 @@
     python sample_dit.py --model run/model --prompt "a red fox in snow"
     python sample_dit.py --model black-forest-labs/FLUX.1-dev --lora lora/lora.safetensors --prompt "sks dog on a beach"
     python sample_dit.py --model black-forest-labs/FLUX.1-dev --transformer flux1-dev-Q4_K_S.gguf --prompt "a fox"
+    python sample_dit.py --model black-forest-labs/FLUX.1-dev --compare lora --prompts prompts.txt    # every saved step
     python sample_dit.py --model jdopensource/JoyAI-Image-Edit-Diffusers --image fox.jpg --prompt "make it summer"
     python sample_dit.py --model run/model --prompt "a cat" --init-image fox.jpg --mask fox-mask.png --fast
     torchrun --nproc-per-node 8 sample_dit.py --model run/model --prompt "a fox"         # one picture over 8 GPUs
@@ -14,7 +15,7 @@ Leaves 00000.png, ... (.mp4 for clips), index.jsonl and a labelled sheet.png. Ru
 is missing. docs/sample-dit.md has the details.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from common import cli
@@ -25,6 +26,7 @@ def make_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, out="samples")
     add = parser.add_argument_group("model").add_argument
     cli.add_model_flags(add)
+    add("--compare", nargs="+", action="extend", default=[], metavar="LORA[:SCALE]", help="or a run, for all its steps")
     add("--config", metavar="PRESET|CONFIG.json", help="for weights that have no config.json beside them")
     add("--t5-len", type=cli.number(int, 2, 8192), help="tokens kept of a prompt; as in training by default")
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; as in training by default")
@@ -68,13 +70,13 @@ from common.models.migrations import former_defaults
 from common.models.planner import dry_run_budget, find_budget
 from common.pixels import to_pil, to_uint8
 from common.runtime import ranks, slurm
-from common.runtime.compiling import can_compile, prepare_compiler
+from common.runtime.compiling import can_compile
 from common.runtime.devices import DTYPES, dtype_name, pick_dtype
-from common.runtime.graphs import Graphed, default_capture
 from common.runtime.hashes import combine
 from common.runtime.teams import check_team_size, form_teams
 from common.sampling import img2img
 from common.sampling.batching import plan, texts_of, with_sizes
+from common.sampling.compare import OwnLoras, columns, leave_room
 from common.sampling.flow import check_student
 from common.sampling.job import Job, open_job, take_up
 from common.sampling.load import load_pipeline
@@ -102,7 +104,7 @@ def parse_flags(argv: Sequence[str] | None, former: bool = False) -> tuple[Flags
         check_student(model.spec, model.spec.usual_steps, Shortcuts("multistep"))
     parser.set_defaults(steps=model.spec.usual_steps, guidance=model.spec.usual_guidance)
     # An empty tuple is left out of the metadata.
-    flags = parser.parse(argv).replace(lora=tuple(first.lora), text_encoder=tuple(first.text_encoder))
+    flags = parser.parse(argv).replace(lora=tuple(first.lora), text_encoder=tuple(first.text_encoder), loras=())
     return resolve_shortcuts(flags, keeps_solver=flags.solver == "euler"), model
 
 
@@ -150,14 +152,6 @@ def load(
     )
 
 
-def compile_blocks(pipeline: DiTPipeline, job: Job) -> None:
-    """Compiles for each shape, except that texts which are not padded to a few lengths share one graph."""
-    prepare_compiler()
-    any_length = any(pipeline.runs_unpadded(request.shape) for request in job.requests)
-    for block in pipeline.blocks:  # their hooks stay outside
-        block.forward = torch.compile(block.forward, fullgraph=True, dynamic=None if any_length else False)
-
-
 def cures_for_weights(flags: Flags, world: ranks.World) -> dict[str, bool]:
     """Returns the ways to keep fewer weights on a GPU, and whether each is still open."""
     movable = not (flags.cpu_offload or flags.engine)
@@ -188,6 +182,7 @@ def check_job(flags: Flags, model: Model, job: Job) -> None:
 
     for steps, *scales in {(request.steps, request.guidance, request.true_cfg_scale) for request in job.requests}:
         check_student(spec, steps, Shortcuts(flags.solver, flags.forecast), *scales)
+    leave_room(model, job.requests, flags)
     check_team_size(flags.ranks_per_picture or 1)
     if spec.guidance_rule == "none" and any(request.guidance for request in job.requests):
         warn("--guidance is not applied: this model was distilled to need none")
@@ -266,23 +261,15 @@ def resolve(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World) -
     )
 
 
-def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, memory: SamplingMemory) -> None:
+def draw(
+    flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, memory: SamplingMemory, loras: OwnLoras
+) -> None:
     rounds = plan(flags, pipeline, job, world, is_sharded(flags), memory.room)
     teams = {size: form_teams(size) for size in sorted({each.team_size for each in rounds})}
-    graphed: dict[Hashable, Graphed] = {}  # it holds only the present shapes, since a job may have thousands
-
-    def close_graphs() -> None:
-        while graphed:
-            graphed.popitem()[1].close()
 
     def draw_batch(team_size: int, batch: list[Request], on_step: Callable[[], object]) -> list[Image.Image | Tensor]:
         first = batch[0]
-        (tokens,) = pipeline.text_encoder.tokenizer.lengths([first.prompt])
-        shapes = (first.shape, pipeline.length_class(tokens, first.shape))
-        if shapes not in graphed:
-            close_graphs()
-            capture = default_capture(world.device, memory.graphs)
-            pipeline.denoiser = graphed[shapes] = Graphed(pipeline.predict, capture)
+        pipeline.use_loras(loras(first.loras))
         pipeline.team = teams[team_size]
         clips = pipeline(
             [request.prompt for request in batch],
@@ -303,29 +290,34 @@ def draw(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, memo
         return [to_pil(clip[:, 0]) if first.frames == 1 else to_uint8(clip).cpu() for clip in clips]
 
     job.draw(rounds, draw_batch, in_step=is_sharded(flags))
-    close_graphs()  # this is skipped after a failure, when the GPU may be waiting for a peer
+    pipeline.close()  # this is skipped after a failure, when the GPU may be waiting for a peer
 
 
 def run(flags: Flags, model: Model, job: Job, world: ranks.World) -> None:
     check_job(flags, model, job)
+    loras = OwnLoras(model)
+    job.requests, job.lora_digests = loras.check(job.requests, flags), loras.digests
     compiles = flags.compile and can_compile(world.device)
     precisions = choose_precisions(flags, model, pick_dtype("auto", world.device))
     budget = find_budget(world.device, flags.gpu_memory)
     has_graphs = uses_graphs(flags) and world.device.type == "cuda"
-    memory = plan_memory(flags, model, job, world.size, budget, precisions, has_graphs)
+    memory = plan_memory(flags, model, job, world.size, budget, precisions, has_graphs, loras.change_text)
     with memory_advice(cures_for_weights(flags, world)):
         pipeline = load(flags, model, job, world, precisions, memory)
     drawn = [request for request in job.requests if not request.image]  # an edit's prompt is not cut
     check_prompts(pipeline, list({text for r in drawn for text in (r.prompt, r.negative_prompt or "")}))
     resolve(flags, pipeline, job, world)
     if compiles:
-        compile_blocks(pipeline, job)
+        pipeline.compile({request.shape for request in job.requests})
     with memory_advice(cures_for_drawing(flags, world, job)):
-        draw(flags, pipeline, job, world, memory)
+        draw(flags, pipeline, job, world, memory, loras)
 
 
 def requests_for(flags: Flags, model: Model) -> list[Request]:
-    return read_requests(flags, Scales(model.spec.guidance_rule == "embedded", model.family.unguided_scale))
+    """Returns a request for each prompt and, with --compare, one more for each of its LoRAs."""
+    requests = read_requests(flags, Scales(model.spec.guidance_rule == "embedded", model.family.unguided_scale))
+    ways = columns(flags.compare, model)
+    return [request._replace(loras=request.loras + way) for request in requests for way in ways]
 
 
 def print_plan(flags: Flags, model: Model) -> None:
@@ -357,6 +349,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         flags, model = parse_flags(argv, former)
         with open_job("sample_dit.py", flags, requests_for(flags, model), METADATA_FLAGS) as job:
             job.settings["former_defaults"] = former_flags(model) if former else None
+            job.compared = list(columns(flags.compare, model).values()) if flags.compare else ()
             run(flags, model, job, world)
 
 

@@ -47,6 +47,8 @@ def make_parser() -> cli.Parser:
     cli.add_file_flags(add)
     add("--lora-rank", type=cli.number(int, 1, 1024), metavar="N", help=f"train only a LoRA, by default with {lora}")
     add("--lora-targets", type=pattern, metavar="REGEX", help="of the blocks' layers; by default attention and MLP")
+    add("--lora-alpha", type=cli.number(float, 1e-6), help="the LoRA counts alpha / rank times; the rank by default")
+    add("--init-lora", metavar="FILE", help="continue this LoRA of --init, with its own layers, ranks and alphas")
     add("--pooled-clip", action="store_true", help="also condition on CLIP's pooled caption")
     add("--vae", metavar="NAME|DIR|FILE", help="for shards that don't name theirs, or if it has moved")
     add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for")
@@ -55,6 +57,7 @@ def make_parser() -> cli.Parser:
     add("--t5-len", type=cli.number(int, 2, 8192), help="tokens kept of a caption; as in prep by default")
     add = parser.add_argument_group("recipe").add_argument
     add("--steps", type=cli.positive, default=100_000, help="raise it later to train on")
+    add("--epochs", type=cli.positive, help="passes over the data, in place of --steps")
     add("--batch", type=cli.positive, default=256, help="samples a step, over all ranks")
     add("--seed", type=cli.seed, default=0, help="decides the weights, data order, noise and dropout")
     add("--optimizer", choices=["muon", "adamw"], default="muon", help="muon leaves the embeddings to AdamW")
@@ -67,6 +70,8 @@ def make_parser() -> cli.Parser:
     add("--timesteps", choices=["logit-normal", "uniform"], default="logit-normal", help="how sigma is drawn")
     add("--shift", type=cli.number(float, 0.01), help="that of --init, or sqrt(tokens / 256): at least 1, 5 for pixels")
     add("--caption-dropout", type=cli.fraction, default=0.1, help="needed for guidance")
+    shuffling = "shuffle each caption's comma-separated tags, except the first KEEP"
+    add("--shuffle-tags", type=cli.count, nargs="?", const=0, metavar="KEEP", help=shuffling)
     add("--repa", type=amount, metavar="WEIGHT", help="align with DINOv2; by default 0.5 if the shards have --dino")
     add("--token-drop", type=cli.number(float, 0, 0.95), default=0.0, help="share that skips the middle blocks")
     add("--plain-start", action="store_true", help="Xavier's weights and RoPE's theta of 10,000; slower to learn")
@@ -75,7 +80,11 @@ def make_parser() -> cli.Parser:
     add("--reshard-after-forward", action=switch, help="saves memory, costs traffic; on above 2B parameters")
     add("--fused-kernels", action="store_true", help="Triton kernels in the DiT's blocks; never run on a GPU so far")
     add = parser.add_argument_group("reports").add_argument
-    add("--val-samples", type=cli.count, help="held out; by default 1%% of a set of 1000 or more, at most 1024")
+    add(
+        "--val-samples",
+        type=cli.count,
+        help="held out; by default 1%% of 1000 or more, or for a LoRA 10%% of 20 or more",
+    )
     add("--val-every", type=cli.positive, default=1000, help="steps between validations")
     add("--preview-every", type=cli.count, default=1000, help="steps between sample sheets; 0 for none")
     add("--preview-prompt", action="append", default=[], metavar="TEXT", help="also draw this; repeat it for more")
@@ -103,11 +112,22 @@ from common.training.text_cache import Batch
 
 def parse_flags(argv: Sequence[str] | None) -> Flags:
     parser = make_parser()
-    if parser.parse(argv).lora_rank:
+    parser.set_defaults(steps=None)
+    given = parser.parse(argv)
+    parser = make_parser()
+    if given.lora_rank or given.init_lora:
         parser.set_defaults(**LORA_DEFAULTS)
-    flags = parser.parse(argv)
+    # The ranks of --init-lora are known once it is read into `lora_start`.
+    flags = parser.parse(argv).replace(lora_start=None, lora_rank=given.lora_rank or (1 if given.init_lora else None))
     trains = not flags.dry_run
     mistakes = {
+        "--epochs takes the place of --steps: leave out one": given.epochs and given.steps,
+        "--epochs needs --data": flags.epochs and not flags.data,
+        "--init-lora has its own layers, ranks and alphas: leave out --lora-rank, --lora-targets and --lora-alpha": (
+            given.init_lora and (given.lora_rank or given.lora_targets or given.lora_alpha)
+        ),
+        "--init-lora needs --init, the model that it is for": flags.init_lora and not flags.init,
+        "--lora-alpha needs --lora-rank": flags.lora_alpha and not flags.lora_rank,
         "--lora-targets needs --lora-rank": flags.lora_targets and not flags.lora_rank,
         "--preview-prompt needs a --preview-every above 0": flags.preview_prompt and not flags.preview_every,
         "--plain-start does not apply: the weights come from --init": flags.plain_start and flags.init,

@@ -1,1 +1,3 @@
 """The library behind the scripts, which is installed as `diffusion_stages`. docs/architecture.md has the map."""
+
+__version__ = "0.1.0"

@@ -1,12 +1,16 @@
 """Conversions of pixel tensors: to and from uint8, and to PNG files, MP4 files and contact sheets."""
 
+import functools
 import json
 import math
 import re
+import shutil
+import subprocess
 import textwrap
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +23,8 @@ from .files import atomic
 __all__ = ["contact_sheet", "psnr", "save_mp4", "save_png", "to_float", "to_pil", "to_uint8"]
 
 SHEET_MARK = {"Software": "diffusion-stages, contact sheet"}  # this PNG text chunk marks a sheet as ours
-SHEET_NAMES = re.compile(r"(sheet|report)\.png|(preview|prompts)_\d{7}\.(png|mp4)")
+LABEL_LETTERS = 200  # at most, on two lines
+SHEET_NAMES = re.compile(r"(sheet|report|losses)\.png|(preview|prompts|crops)_\d{7}\.(png|mp4)")
 BT709 = 1  # the code of this colour space in ITU-T H.273
 
 
@@ -60,6 +65,16 @@ def save_png(path: Path, image: Image.Image, notes: Mapping[str, object] | None 
         image.save(draft, "PNG", pnginfo=info, compress_level=1)  # higher levels take seconds at 4K
 
 
+@functools.lru_cache(256)
+def _font_for(letters: frozenset[str]) -> Any:
+    """Returns Pillow's own font for ASCII, and for other `letters` the installed one that fontconfig finds best."""
+    if not (letters and shutil.which("fc-match")):
+        return ImageFont.load_default(11)
+    wanted = f"sans:scalable=true:color=false:charset=20-7e {' '.join(f'{ord(letter):x}' for letter in letters)}"
+    found = subprocess.run(["fc-match", "-f", "%{file}", wanted], capture_output=True, text=True).stdout
+    return ImageFont.truetype(found, 11) if found else ImageFont.load_default(11)
+
+
 def contact_sheet(images: Sequence[Image.Image], labels: Sequence[str] = (), columns: int = 0) -> Image.Image:
     """Returns a grid with a label under each picture. Small pictures are enlarged, unsmoothed, to fit their label."""
     columns = columns or math.ceil(math.sqrt(len(images)))
@@ -67,12 +82,14 @@ def contact_sheet(images: Sequence[Image.Image], labels: Sequence[str] = (), col
     zoom = math.ceil(96 / width) if labels else 1
     cell_w, cell_h = width * zoom + 4, height * zoom + (32 if labels else 4)
     sheet = Image.new("RGB", (columns * cell_w, math.ceil(len(images) / columns) * cell_h), "white")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(11)
+    draw = ImageDraw.Draw(sheet)
     for i, image in enumerate(images):
         x, y = i % columns * cell_w + 2, i // columns * cell_h + 2
         sheet.paste(image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST), (x, y))
         if labels:
-            lines = textwrap.wrap(labels[i], cell_w // 6, max_lines=2, placeholder="...")
+            font = _font_for(frozenset(letter for letter in labels[i][:LABEL_LETTERS] if not letter.isascii()))
+            letter = 6 if labels[i].isascii() else max(font.getlength(labels[i][:40]) / len(labels[i][:40]), 6)
+            lines = textwrap.wrap(labels[i], int(cell_w // letter), max_lines=2, placeholder="...")
             draw.text((x + width * zoom / 2, y + height * zoom + 1), "\n".join(lines), "black", font, "ma", 1, "center")
     return sheet
 

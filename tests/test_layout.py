@@ -71,7 +71,7 @@ def test_every_flag_that_the_code_reads_is_declared():
         read = {name for path in paths for name in re.findall(r"\bflags\.(\w+)", path.read_text())}
         for script in scripts:
             declared = {action.dest for action in importlib.import_module(script).make_parser()._actions}
-            assert read - declared <= {"pick", "replace", "pairs", "template"}, (place, script)
+            assert read - declared <= {"pick", "replace", "pairs", "template", "sizes", "lora_start"}, (place, script)
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -1,6 +1,7 @@
 """The sets of latent shards that --data names, as one training set."""
 
 import collections
+import functools
 import hashlib
 import itertools
 import math
@@ -19,7 +20,7 @@ from ..errors import UserError
 from ..models.spec import ModelSpec, made_differently
 from .index import list_shards
 from .open_files import READERS, readers
-from .shards import SHARDS, Array, Shard
+from .shards import SHARDS, Array, Shard, original_key, read_texts
 
 Piece = tuple[list[int], dict[str, np.ndarray]]  # places in a batch, and their rows
 
@@ -178,6 +179,7 @@ class Dataset:
         if len(paired) > 1:
             raise UserError("--data has editing pairs beside plain pictures: train on them one after the other")
         self.edits = paired.pop()  # each sample has a reference picture
+        self.masked = any("masks" in each for each in arrays)
         self.captioned = all(shard.has_captions(group) for shard, group in self._groups)
         spec = _joint_spec({inner: _folder_spec(own) for inner, own in by_folder.items()}, self.captioned)
         self.spec: ModelSpec = spec.replace(fps=_usual_rate(shards))
@@ -207,10 +209,21 @@ class Dataset:
         digest = hashlib.sha256()
         for shard, group in self._groups:
             arrays = shard.groups[group]
-            names = [name for name in ("latents", "t5_ids", "repeats", "references") if name in arrays]
+            names = [name for name in ("latents", "t5_ids", "repeats", "references", "masks") if name in arrays]
             digest.update(repr([(arrays[name].shape, arrays[name].crc) for name in names]).encode())
         weights = ":".join(f"{(part.weight or 1) / (self.parts[0].weight or 1):g}" for part in self.parts)
         return f"{len(self)} samples, {digest.hexdigest()[:12]}" + (f", mixed {weights}" if self.weighted else "")
+
+    @functools.cached_property
+    def pictures(self) -> np.ndarray | None:
+        """Returns the number of each sample's picture, or None if prep made no mirrored copies or other sizes."""
+        shards = list(dict.fromkeys(shard for shard, _ in self._groups))
+        if not any(shard.meta.get("settings", {}).keys() & {"sizes", "mirror"} for shard in shards):
+            return None
+        keys = {shard: read_texts(shard.path, "keys") for shard in shards}
+        numbers: dict[tuple[Shard, str], int] = {}
+        owners = ((shard, original_key(key)) for shard, group in self._groups for key in keys[shard][group])
+        return np.array([numbers.setdefault(owner, len(numbers)) for owner in owners])
 
     def repeated(self, ids: np.ndarray) -> np.ndarray:
         """Repeats each id as often as its shard asks."""
@@ -232,7 +245,11 @@ class Dataset:
             for number, run in itertools.groupby(wanted[start : start + size], key=operator.itemgetter(0)):
                 shard, group = self._groups[number]
                 _, places, rows = zip(*run)
-                pieces.append((list(places), shard.read(group, names, rows)))
+                arrays = shard.groups[group]
+                found = shard.read(group, [name for name in names if name != "masks" or name in arrays], rows)
+                if "masks" in names and "masks" not in arrays:  # another set has some
+                    found["masks"] = np.full((len(rows), *arrays["latents"].shape[-2:]), 255, np.uint8)
+                pieces.append((list(places), found))
             return pieces
 
         return itertools.chain.from_iterable(readers().map(read_share, range(0, len(ids), size)))

@@ -41,8 +41,13 @@ class Order:
     An epoch shows each sample once, or as its repeats and its set's weight ask. A bucket's last batch may be short.
     """
 
-    def __init__(self, dataset: Dataset, batch: int, seed: int, held_out: int | np.ndarray) -> None:
-        """held_out: the samples that are left out of training, or how many to choose."""
+    def __init__(
+        self, dataset: Dataset, batch: int, seed: int, held_out: int | np.ndarray, least_draws: int = 0
+    ) -> None:
+        """held_out: the samples that are left out of training, or how many to choose.
+
+        least_draws: validation repeats them, each time with other noise, until it has so many.
+        """
         if isinstance(held_out, int):
             if held_out >= len(dataset):
                 raise UserError(f"--val-samples {held_out} leaves none of the {len(dataset)} samples to train on")
@@ -51,7 +56,10 @@ class Order:
         held[held_out] = True
         self.batch, self.seed = batch, seed
         self.buckets = [ids[~held[ids]] for ids in dataset.buckets.values()]
-        self.validation = [b for ids in dataset.buckets.values() for b in self._into_batches(ids[held[ids]])]
+        self.held_out = int(held.sum())
+        copies = len(dataset) * np.arange(max(math.ceil(least_draws / max(self.held_out, 1)), 1))[:, None]
+        drawn = ((ids[held[ids]] + copies).flatten() for ids in dataset.buckets.values())
+        self.validation = [batch for ids in drawn for batch in self._into_batches(ids)]
         self._dataset = dataset
         self._pools = self._make_pools()
         self.bucket_draws = [sum(pool.quota for pool in pools) for pools in self._pools]  # in an epoch

@@ -26,7 +26,17 @@ CAPTION_RULES = 2  # the caption reader's version, in a shard's meta. Earlier on
 FROM_TEMPLATE, ROW_USED_TWICE = "from the template", "row used twice"  # prep's notes that training looks for
 REQUIRED = ("latents", "t5_ids", "t5_mask")
 # What training reads by rows, in the order of a shard's checksums.
-CHECKED = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", "repeats", "reference_latents", "references")
+CHECKED: tuple[str, ...] = (
+    *REQUIRED,
+    "clip_ids",
+    "dino",
+    "captions",
+    "caption_spans",
+    "repeats",
+    "reference_latents",
+    "references",
+)
+CHECKED += ("masks",)
 MAY_BE_COMPRESSED = ("captions", "keys")
 REMAKE = "run prep_latents.py again with --verify if that made it, or else restore it"
 SCAN_BYTES = 1 << 24
@@ -35,6 +45,11 @@ _PARSING = threading.Lock()  # NumPy parses a header with `ast`, which in Python
 
 def shard_path(out: Path, index: int) -> Path:
     return out / f"shard_{index:04d}.npz"
+
+
+def original_key(key: str) -> str:
+    """Returns the key of the picture of which this is a mirrored copy or another size: 'a#@2' -> 'a'."""
+    return re.sub(r"#@\d+$", "", key)
 
 
 def report_path(out: Path, index: int) -> Path:

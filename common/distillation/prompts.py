@@ -21,8 +21,9 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 20, 8  # one prompt in 20 is kept for the report
 class PromptSet(Dataset):
     """The distinct prompts of --prompts, each with the flags' size or its own. Its latents are zeros."""
 
-    bare = weighted = edits = False
+    bare = weighted = edits = masked = False
     captioned = True
+    pictures = None
 
     def __init__(self, flags: Flags, model: Model, vae: VAE) -> None:
         # A row may set only what these flags name. The student learns one guidance, and has one number of steps.

@@ -36,6 +36,7 @@ FIXED |= {
     "ema": 0.9999,
 }
 FIXED |= dict.fromkeys(("shift", "t5_len", "repa", "quality", "reshard_after_forward"))
+FIXED |= dict.fromkeys(("init_lora", "lora_start", "lora_alpha", "shuffle_tags"))
 FIXED |= {"fused_kernels": False, "plain_start": False, "preview_prompt": ()}
 
 

@@ -8,6 +8,7 @@ import torch
 
 from ..errors import UserError, loading
 from ..files import read_json, write_json
+from ..models.adapters import merge
 from ..models.family import make_scheduler
 from ..models.load import Model
 from ..models.save import write_tensors
@@ -76,7 +77,7 @@ def _load_encoder(field: str, exported: Exported) -> Any:
     else:
         kind = getattr(transformers, config.architectures[0]) if exported.pipeline else transformers.AutoModel
         encoder = load_frozen(kind, "text encoder", str(spec.t5), dtype, spec.t5_file)
-    exported.model.weights.merger.merge_into_encoder(field, encoder)
+    merge(exported.model.weights.merger.for_encoder(field, encoder))
     return encoder
 
 

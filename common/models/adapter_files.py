@@ -109,7 +109,8 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     if path.suffix.lower() not in (".safetensors", ".sft"):
         return torch.load(path, map_location="cpu", weights_only=True), {}
     with safe_open(path, "pt") as opened:
-        return load_file(path), opened.metadata() or {}
+        # Mapped, they would change or vanish with the file, while a pipeline still holds them.
+        return {key: tensor.clone() for key, tensor in load_file(path).items()}, opened.metadata() or {}
 
 
 def _peft_factor(config: Mapping[str, Any], layer: str) -> float:

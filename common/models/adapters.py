@@ -134,14 +134,19 @@ def add_update(
         total.add_(_weight_change(update, read_weight().to(total.device).float())[rows], alpha=scale)
 
 
-def factors(update: Update, scale: float, layer: str) -> tuple[Tensor, Tensor]:
-    """Returns the fp32 matrices whose product a plain LoRA adds to a weight. Refuses its relatives."""
+def factors(update: Update, layer: str) -> tuple[Tensor, Tensor, float]:
+    """Returns a plain LoRA's fp32 matrices up and down, and the scale of their product. Refuses its relatives."""
     if update.parts.keys() - BESIDE_THE_WEIGHT != {"up", "down"}:
-        cure = "merge it with export_model.py, and distil that model"
-        kinds = "a DoRA, a LoHa, a LoKr or a whole matrix"
-        raise UserError(f"the result must be a plain LoRA, and a --lora has {kinds} for {layer}: {cure}")
+        kinds, cure = "a DoRA, a LoHa, a LoKr or a whole matrix", "merge it with export_model.py, and start from that"
+        raise UserError(f"the result must be a plain LoRA, and the given one has {kinds} for {layer}: {cure}")
     up, down = (update.parts[name].flatten(1).float() for name in ("up", "down"))
-    return scale * _factor(update, len(down)) * up, down
+    return up, down, _factor(update, len(down))
+
+
+def only_bias(update: Update) -> Update:
+    """Returns an update without its change to the weight."""
+    bias = _bias_change(update)
+    return Update({} if bias is None else {"diff_bias": bias})
 
 
 def fp32_copy(tensor: Tensor, device: torch.device | str) -> Tensor:

@@ -113,6 +113,7 @@ class Family:
     original_names: Sequence[Rule] = ()  # the layers' other spellings, in single files and in LoRAs
     unread_keys = ""  # a pattern for keys in single files that no layer reads
     lora_in_original_names = False  # true where ComfyUI knows no other names
+    lora_labels: Sequence[str] = ()  # kohya's or musubi-tuner's name for the base model, and their ModelSpec's
     mark: str  # a pattern for a key that only this family's files have, in any spelling
     bases: Sequence[str] = ()  # the repositories whose configs and tokenizers suit its single files
 

@@ -3,8 +3,9 @@
 The blocks' matrices may be quantised, streamed from the host, or sharded over ranks. All else stays whole on the GPU.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..errors import UserError
 from ..runtime import fsdp, ranks
 from ..runtime.fsdp import Source
 from ..runtime.streaming import SLOTS, Copy, Streamer, host_arena
@@ -19,6 +21,7 @@ from .family import Family
 from .fusing import fuse, pieces
 from .modulation import ROWS, ModulationAhead
 from .quantize import KINDS, FP8Linear, QuantizedLinear, quantize, suits_fp8
+from .weights import Weights
 
 ALIGNMENT = 256  # bytes, at a multiple of which each matrix begins
 # It returns some rows of a matrix that a file has in FP8, and their scales.
@@ -105,7 +108,8 @@ class Frozen:
         fused: bool = False,
         fp8_products: bool = False,
     ) -> None:
-        self.family, self.model, self._fp8_products = family, model, fp8_products
+        self.family, self.model, self._kind, self._fp8_products = family, model, kind, fp8_products
+        self._homes: dict[_Matrix, tuple[Tensor, dist.ProcessGroup | None]] = {}
         self.shapes = {stored_name(name): tuple(p.shape) for name, p in model.named_parameters() if not p.requires_grad}
         stored = in_fp8 or {}
         self._parts = fuse(family, model, stored) if fused else {}
@@ -176,13 +180,15 @@ class Frozen:
         for name, parameter in self._others.items():
             values = self._read(source, stored_name(name), slice(None)).to(device, parameter.dtype, copy=True)
             owner, _, own_name = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), own_name, nn.Parameter(values, requires_grad=False))
+            self._others[name] = nn.Parameter(values, requires_grad=False)
+            setattr(self.model.get_submodule(owner), own_name, self._others[name])
         blocks, ahead = self._split(placement)
         shards = placement.shards
         group = ranks.subgroup(shards) if shards > 1 else None
         on_host = [placement.is_streamed(number, len(blocks)) for number in range(len(blocks))]
 
         def fill(matrix: _Matrix, home: Tensor, group: dist.ProcessGroup | None) -> None:
+            self._homes[matrix] = home, group
             self._fill(matrix, matrix.view(home), source, read_fp8, device, group)
 
         waiting = [m.shard_bytes() for m in ahead]
@@ -211,6 +217,35 @@ class Frozen:
             Streamer(self.model, [self.blocks[number] for number in copies], list(copies.values()), device, group)
         layers, embed = self.family.modulation_layers, self.family.modulation_input
         return ModulationAhead(self.model, self.blocks, layers, embed) if ahead else None
+
+    def refill(self, changed: Set[str], weights: Weights, device: torch.device) -> None:
+        """Reads the stored tensors that have `changed` again, into the places that they have."""
+
+        def is_changed(name: str) -> bool:
+            return not changed.isdisjoint(self._parts.get(name, [name]))
+
+        matrices = [matrix for matrix in self._homes if is_changed(matrix.name)]
+        if not self._kind and any(matrix.name in self.in_fp8 for matrix in matrices):
+            cure = 'give it to load_pipeline as `lora`, or pass quantize="fp8" to have the result rounded'
+            raise UserError(f"this LoRA changes matrices that are kept in their file's FP8: {cure}")
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # the side stream may still be reading the host's copies
+
+        def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
+            return weights.read(name, rows, device)
+
+        for name in filter(is_changed, self._others):
+            self._others[name].copy_(self._read(source, name, slice(None)))
+        untouched = weights.in_fp8
+
+        def read_fp8(dtype: torch.dtype, name: str, rows: slice) -> tuple[Tensor, Tensor]:
+            if name in untouched:
+                return weights.read_fp8(name, rows)
+            return quantize(weights.read(name, rows, device).to(device), dtype)
+
+        for matrix in matrices:
+            home, group = self._homes[matrix]
+            self._fill(matrix, matrix.view(home), source, functools.partial(read_fp8, matrix.dtype), device, group)
 
     def _pieces(self, name: str, rows: slice) -> list[tuple[str, slice]]:
         parts = self._parts.get(name)
@@ -248,6 +283,9 @@ class Frozen:
         if group:
             own, scale = scale, scale.new_empty(len(home) * group.size(), 1)
             dist.all_gather_into_tensor(scale, own, group)
+        if isinstance(layer, QuantizedLinear):  # it is being refilled, and a graph may hold its scales' address
+            layer.scale.copy_(scale[: layer.out_features])
+            return
         multiplies = self._fp8_products and matrix.dtype == KINDS["fp8"] and suits_fp8(layer, matrix.name)
         layer.__class__, layer.scale = FP8Linear if multiplies else QuantizedLinear, scale[: layer.out_features]
 

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -105,18 +105,24 @@ def single_files(
     return found
 
 
-def _with_student(spec: ModelSpec, loras: Sequence[str | Path]) -> ModelSpec:
-    """Returns the spec with the steps and the guidance of a LoRA of distill_dit.py, if there is one among `loras`."""
-    students = []
+def with_student(spec: ModelSpec, records: Iterable[Mapping[str, Any]]) -> ModelSpec:
+    """Returns the spec with the steps and the guidance of a LoRA of distill_dit.py, if one of these records is its."""
+    for record in records:
+        if record.get("student"):
+            student = ModelSpec.from_stored(record["pipeline"], "a distilled LoRA")
+            return spec.replace(**{name: getattr(student, name) for name in STUDENT_FIELDS})
+    return spec
+
+
+def _lora_records(loras: Sequence[str | Path]) -> Iterator[dict[str, Any]]:
+    """Yields what each PATH[:SCALE] says about itself, without reading its tensors."""
     for name, scale in map(split_scale, map(str, loras)):
         path = Path(name) if is_checkpoint(Path(name)) else find_files(name, ["transformer"])[0]
         with loading("LoRA", name):
             record = own_record(path) or {}
-        if record.get("student"):
-            students.append(ModelSpec.from_stored(record["pipeline"], name))
-            if scale != 1:
-                warn(f"'{name}' is a distilled LoRA, whose few steps are right only at a scale of 1")
-    return spec.replace(**{name: getattr(students[0], name) for name in STUDENT_FIELDS}) if students else spec
+        if record.get("student") and scale != 1:
+            warn(f"'{name}' is a distilled LoRA, whose few steps are right only at a scale of 1")
+        yield record
 
 
 @dataclass
@@ -131,6 +137,7 @@ class Model:
     lora: Sequence[str | Path]
     config_changes: str | None
     transformer: str | None = None  # weights in place of its own
+    keeps_fp8: bool = True  # whether a file's FP8 matrices stay so, which leaves no room for a LoRA that comes later
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -178,7 +185,7 @@ class Model:
         """Returns the matrices that stay in their file's FP8. A folder on the hub is taken to have none."""
         name = self.base
         is_at_hand = hub.is_weights_file(name) or (Path(name).is_dir() and hub.has_weights_here(name))
-        return self.weights.in_fp8 if is_at_hand else {}
+        return self.weights.in_fp8 if is_at_hand and self.keeps_fp8 else {}
 
     def frozen(self, dtype: torch.dtype, quantize: str | None = None, fp8: bool = False) -> Frozen:
         """Returns the transformer on the meta device, for sampling. With `fp8` its blocks multiply in 8 bits."""
@@ -282,7 +289,7 @@ def open_model(
         _check_own_config(transformer, family, record)
     if "clip_file" in files and not given.get("clip", recorded.clip) and files["clip_file"] != str(transformer):
         raise UserError(f"--text-encoder {files['clip_file']} is a CLIP, and this model has none: leave it out")
-    student = _with_student(recorded, lora)
+    student = with_student(recorded, list(_lora_records(lora)))
     if student.sigmas and given.get("shift", student.shift) != student.shift:
         raise UserError("--shift does not apply: this model was distilled for its own sigmas")
     spec = student.with_flags(**files | given)

@@ -16,14 +16,15 @@ from torch import Tensor
 from ..errors import UserError
 from ..files import atomic, elided, header_json, read_json, sweep, write_json
 from .adapter_files import Adapter, Update
-from .adapters import add_update, bind, changes_kind, factors, fp32_copy, layer_names, merge
+from .adapters import add_update, bind, changes_kind, factors, fp32_copy, layer_names, only_bias
 from .key_names import Layer, Rule, Shapes, layers_of, split_name
 from .plain_lora import PlainLora
 from .spec import PATH_FIELDS
 from .tensor_files import ALL
 
 LORA_FILE = "lora.safetensors"
-LOCAL_RECORD = "lora.paths.json"  # beside the LoRA: its record, with the paths of this machine
+STEP_FILES = "loras/step_*.safetensors"
+LOCAL_RECORD = "lora.paths.json"  # in a run: its LoRAs' record, with the paths of this machine
 RECORD_KEY = "diffusion_stages"  # in the file's header: what config.json is to a model
 PREFIXES: tuple[str, ...] = ("transformer.", "", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
 PREFIXES += ("lora_unet__", "unet.", "model.diffusion_model.", "pipe.dit.")
@@ -74,7 +75,9 @@ class Merger:
     def __init__(self, scaled: Scaled, shapes: Shapes, names: Sequence[Rule]) -> None:
         self._updates: dict[str, list[tuple[Layer, Update, float]]] = collections.defaultdict(list)
         self._for_text: dict[str, list[tuple[Adapter, float]]] = {"t5": [], "clip": []}
-        self._in_encoders: list[tuple[str, str, Update, float]] = []  # those that were merged, by encoder and layer
+        self._in_encoders: dict[
+            str, list[tuple[str, Update, float]]
+        ] = {}  # by their layers' names, once they are bound
         spelled = reversed(layers_of(shapes, names)) if scaled else ()  # the model's own names come last, and win
         layers: Any = {(prefix + layer.name).replace(".", "_"): layer for layer in spelled for prefix in PREFIXES}
         for adapter, scale in scaled:
@@ -114,19 +117,39 @@ class Merger:
         if self._for_text["clip"] and not has_clip:
             raise UserError(f"the LoRA '{self._for_text['clip'][0][0].name}' changes a CLIP, and this model has none")
 
-    def merge_into_encoder(self, field: str, encoder: torch.nn.Module) -> None:
-        """Merges the LoRAs' parts for "t5" or "clip". Versions of transformers nest an encoder's layers differently."""
+    @property
+    def changes_text(self) -> bool:
+        return any(self._for_text.values())
+
+    def for_encoder(self, field: str, encoder: torch.nn.Module) -> list[tuple[Any, Update, float]]:
+        """Returns the updates for "t5" or "clip". Versions of transformers nest an encoder's layers differently."""
+        if not self._for_text[field]:
+            return []
         nestings = ("", "text_model.", "model.", "language_model.", "model.language_model.")
         layers = layer_names(encoder, nestings, lambda name: [re.sub(r"^((text_|language_)?model\.)+", "", name)])
         bound = [(*each, scale) for adapter, scale in self._for_text[field] for each in bind(adapter, layers)]
-        merge(bound)
         names = {layer: name for name, layer in encoder.named_modules()}
-        self._in_encoders += [(field, names[layer], update, scale) for layer, update, scale in bound]
+        self._in_encoders[field] = [(names[layer], update, scale) for layer, update, scale in bound]
+        return bound
 
-    def merge_into_encoders(self, text: torch.nn.Module, clip: torch.nn.Module | None) -> None:
-        self.merge_into_encoder("t5", text)
-        if clip:
-            self.merge_into_encoder("clip", clip)
+    def for_encoders(self, text: torch.nn.Module, clip: torch.nn.Module | None) -> list[tuple[Any, Update, float]]:
+        return self.for_encoder("t5", text) + (self.for_encoder("clip", clip) if clip else [])
+
+    def take_factors(self, layers: Iterable[str]) -> dict[str, tuple[Tensor, Tensor, float]]:
+        """Stops merging one LoRA's matrices into these layers. Returns them as (up, down, alpha / rank), to train."""
+        taken = {}
+        for part in layers:
+            weights = [each for each in self._updates.get(part, ()) if changes_kind(each[1], "weight")]
+            if not weights:
+                continue
+            if weights[1:]:
+                raise UserError(f"the LoRA has two pairs of matrices for {part}, which can't be trained as one")
+            layer, update, given = weights[0]
+            up, down, scale = factors(update, part)
+            taken[part] = torch.cat([up[span] for span in layer.spans(part, ALL)]), down, given * scale
+            biases = [(where, only_bias(each), by) for where, each, by in self._updates[part]]
+            self._updates[part] = [each for each in biases if each[1].parts]
+        return taken
 
     def as_plain_lora(self, read: Read, shapes: Shapes) -> PlainLora:
         """Returns the changes to the transformer, and those that were merged into encoders, as one LoRA."""
@@ -138,10 +161,12 @@ class Merger:
                 continue
             for layer, update, scale in self._updates[part]:
                 if changes_kind(update, kind):
-                    up, down = factors(update, scale, part)
-                    plain.add(part, torch.cat([up[span] for span in layer.spans(part, ALL)]), down)
-        for field, name, update, scale in self._in_encoders:
-            plain.add(name, *factors(update, scale, name), field)
+                    up, down, own = factors(update, part)
+                    plain.add(part, scale * own * torch.cat([up[span] for span in layer.spans(part, ALL)]), down)
+        for field, updates in self._in_encoders.items():
+            for name, update, scale in updates:
+                up, down, own = factors(update, name)
+                plain.add(name, scale * own * up, down, field)
         return plain
 
 
@@ -160,20 +185,28 @@ def _shared_record(record: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps({**record, "base": elided(record["base"]), "pipeline": {**pipeline, **parts}}))
 
 
-def save_lora(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
-    """Writes a LoRA to be shared, so its header has no paths. The whole record goes into a file beside it."""
+def save_lora(
+    path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any], local: Path, notes: Mapping[str, str]
+) -> None:
+    """Writes a LoRA to be shared, so its header has no paths, but has `notes`. The whole record goes into `local`."""
     sweep(path)
     with atomic(path, follow=True) as draft:
-        save_file(dict(tensors), draft, {"format": "pt", RECORD_KEY: json.dumps(_shared_record(record))})
-        write_json(path.with_name(LOCAL_RECORD), record)
+        save_file(dict(tensors), draft, {**notes, "format": "pt", RECORD_KEY: json.dumps(_shared_record(record))})
+        write_json(local, record)
+
+
+def run_folder(path: Path) -> Path:
+    """Returns the folder of the run that a LoRA's file lies in, if it lies in one."""
+    return path.absolute().parents[1 if path.absolute().match(STEP_FILES) else 0]
 
 
 def lora_record(path: Path) -> dict[str, Any] | None:
-    """Returns the record of a LoRA of train_dit.py, with its paths if it lies in its run."""
+    """Returns the record of one of our LoRAs, with its paths if it lies in its run."""
     header = header_json(path, RECORD_KEY)
-    if header and path.with_name(LOCAL_RECORD).is_file():
-        whole = read_json(path.with_name(LOCAL_RECORD))
-        if "base" in whole and whole.get("run") == header.get("run"):  # also for a copy from an earlier step
+    if header and (local := run_folder(path) / LOCAL_RECORD).is_file():
+        # A step keeps its place when --new-data gives the run another name. A copy from an earlier step has the same.
+        whole, shared = read_json(local), "base_digest" if path.absolute().match(STEP_FILES) else "run"
+        if "base" in whole and whole.get(shared) == header.get(shared):
             return whole | {"pipeline": whole["pipeline"] | {"step": header["pipeline"]["step"]}}
     return header or None
 

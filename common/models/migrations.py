@@ -47,7 +47,7 @@ def upgrade_checkpoint(state: Mapping[str, Any], folder: Path) -> dict[str, Any]
     A `default_lr` of None stands for the rule of versions 1 and 2. An empty `recipe` is unknown.
     """
     kept = {"least_shift": 1.0, "follows_init": False, "local_start": False, "teacher_contrast": False}
-    state = {**kept, "default_lr": None, "recipe": {}, **state}
+    state = {**kept, "validates_small_sets": False, "default_lr": None, "recipe": {}, **state}
     if "model" in state or "identity" not in state:
         return state
     # Versions 1 and 2 have only the DiT's shape, among what identifies the run. A finished run has the rest.

@@ -22,11 +22,6 @@ class PlainLora:
         """Adds up @ down to a layer of the transformer, or of the encoder "t5" or "clip"."""
         self._factors[model, layer].append((up, down))
 
-    def add_trained(self, tensors: Mapping[str, Tensor]) -> None:
-        """Adds the parameters of a run's `LoraLinear`s."""
-        for key in filter(lambda key: ".lora_A." in key, tensors):
-            self.add(key.partition(".lora_A.")[0], tensors[key.replace(".lora_A.", ".lora_B.")], tensors[key])
-
     @property
     def suits_diffusers(self) -> bool:
         """Returns False if diffusers' loader would silently drop a part."""

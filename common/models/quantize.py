@@ -13,7 +13,7 @@ from .family import ATTENTION_AND_MLP
 FIRST_FP8_GPU = (8, 9)  # Ada
 FP8_SIDES = 16  # a matrix's sides must be multiples of this for an 8-bit product
 KINDS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0}
 
 
 def quantize(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -198,6 +198,10 @@ class TextEncoder:
             model.to("meta")
         torch.cuda.empty_cache()  # or the transformer's matrices would leave holes in the encoder's segments
 
+    @property
+    def is_released(self) -> bool:
+        return self._hashes is not None
+
     def keep_only(self, texts: Sequence[str]) -> None:
         """Encodes the only texts that will be asked for, keeps them on the host, and frees the weights."""
         kept: dict[str, Condition] = {}

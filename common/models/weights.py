@@ -1,10 +1,12 @@
 """Reading a transformer's weights from any checkpoint, a few rows at a time."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from . import hub
 from .adapter_files import Adapter, read_adapter, split_scale
 from .checkpoint_files import CheckpointTensors, checkpoint_record, is_checkpoint
 from .key_names import OTHER_PARTS, Renamed, Rule, Shapes, rules, shapes_of
-from .lora import LORA_FILE, Merger, are_lora_keys, lora_keys, lora_record
+from .lora import LORA_FILE, STEP_FILES, Merger, are_lora_keys, lora_keys, lora_record, run_folder
 from .plain_lora import PlainLora
 from .stored import check_config, fetch_weights, model_files, own_record, read_config_file, trained_lora, weights_folder
 from .tensor_files import TensorFile, open_tensors
@@ -36,13 +38,13 @@ def _dit_shapes(files: Sequence[TensorFile]) -> Shapes:
     return {re.sub(wrappers, "", key): shape for key, shape in shapes.items()}
 
 
-class _Lora(NamedTuple):
+class Lora(NamedTuple):
     adapter: Adapter
     scale: float
     record: dict[str, Any]  # empty for another tool's LoRA
     folder: Path | None  # its run's folder, if it is that run's own file or checkpoint
 
-    def is_of_run(self, other: "_Lora") -> bool:
+    def is_of_run(self, other: "Lora") -> bool:
         """Returns whether both come from one run, perhaps from different steps. Older records have no `run`."""
         if self.folder is not None and self.folder == other.folder:
             return True
@@ -51,23 +53,27 @@ class _Lora(NamedTuple):
         return hash_tensors(self.adapter.tensors) == hash_tensors(other.adapter.tensors)
 
 
-def _read_lora(name: str | Path, scale: float = 1.0) -> _Lora:
+def read_lora(name: str | Path | Mapping[str, Tensor], scale: float = 1.0) -> Lora:
+    if isinstance(name, Mapping):
+        return Lora(read_adapter(name), scale, {}, None)
     path = Path(name)
     if not is_checkpoint(path):
         adapter, file = read_adapter(name, ["transformer"]), trained_lora(path)
-        return _Lora(adapter, scale, lora_record(file) or {}, file.parent.resolve() if file.name == LORA_FILE else None)
+        folder = run_folder(file).resolve() if file.name == LORA_FILE or file.absolute().match(STEP_FILES) else None
+        return Lora(adapter, scale, lora_record(file) or {}, folder)
     record = checkpoint_record(path)
     if "base" not in record:
         raise UserError(f"{path} is a checkpoint of a whole model, not of a LoRA: give it as the model")
-    if record.get("holds"):
-        raise UserError(f"{path} lacks the LoRAs that were distilled with it: give its run's {LORA_FILE}")
+    if record.get("holds") or record.get("partial"):
+        file = path.parent.parent / STEP_FILES.replace("*", path.name.removeprefix("step_"))
+        raise UserError(f"{path} lacks the LoRAs or the alphas that its run began with: give {file}")
     checkpoint = CheckpointTensors(path)
     adapter = read_adapter(lora_keys({key: checkpoint.read(key) for key in checkpoint.shapes}, "transformer.{}".format))
     adapter.name = str(name)
-    return _Lora(adapter, scale, record, path.resolve().parent.parent)
+    return Lora(adapter, scale, record, path.resolve().parent.parent)
 
 
-def _without_held(loras: Sequence[_Lora]) -> list[_Lora]:
+def _without_held(loras: Sequence[Lora]) -> list[Lora]:
     """Leaves out the LoRAs that a distilled one among them holds, since they would count twice."""
     students = [each for each in loras if each.record.get("student")]
     if students[1:]:
@@ -104,22 +110,41 @@ class Weights:
         self.name = str(name)
         self.files: list[TensorFile] = []
         self._rename = rename or (lambda files: Renamed(files, _dit_shapes(files), DIT_NAMES))
-        self._loras: list[_Lora] = []
+        self._loras: list[Lora] = []
         self._source = transformer or name
-        given = [_read_lora(*split_scale(str(each))) for each in lora]  # before the far larger weights are fetched
+        given = [read_lora(*split_scale(str(each))) for each in lora]  # before the far larger weights are fetched
         with loading("transformer" if transformer else "DiT", transformer or name):
             self.record = self._open_replaced(Path(name), transformer) if transformer else self._open(name)
+        self._names, self._log_once = names, functools.cache(log)
+        self._add(given, checked=[*self._loras, *given] if transformer else given)
+
+    def _add(self, given: Sequence[Lora], checked: Sequence[Lora]) -> None:
+        """Adds LoRAs, and warns of those among `checked` that were trained on other weights."""
         # A LoRA of the model's own run takes the place of the model's, on which it would otherwise be stacked.
-        if self._loras and any(map(self._loras[0].is_of_run, given)):
-            log(f"a --lora is of the same run as '{name}', so it takes the place of that run's LoRA")
-            self._loras = []
-        own, self._loras = self._loras, _without_held([*self._loras, *given])
-        if own and self._loras[1:] and self._loras[0] is own[0]:
-            log(f"'{name}' is a LoRA itself, and --lora is added to it")
-        self.merger = Merger([(each.adapter, each.scale) for each in self._loras], self.shapes, names)
-        for each in self._loras if transformer else given:
+        own = self._loras
+        if any(map(self.has_lora_of, given)):
+            self._log_once(f"a LoRA is of the same run as '{self.name}', so it takes the place of that run's LoRA")
+            own = own[1:]
+        self._loras = _without_held([*own, *given])
+        if given and own and self.record.get("base") and self._loras[1:] and self._loras[0] is own[0]:
+            self._log_once(f"'{self.name}' is a LoRA itself, and --lora is added to it")
+        digests = [hash_tensors(each.adapter.tensors) for each in self._loras] if self._loras[1:] else []
+        if len(set(digests)) < len(digests):
+            warn("one LoRA is given twice, so its scales add up")
+        self.merger = Merger([(each.adapter, each.scale) for each in self._loras], self.shapes, self._names)
+        for each in checked:
             if "base_digest" in each.record and each.record["base_digest"] != self.base_digest():
                 warn(f"the LoRA '{each.adapter.name}' was trained on '{each.record['base']}', which has other weights")
+
+    def has_lora_of(self, other: Lora) -> bool:
+        """Returns whether the model is a LoRA's run, and `other` is of that run."""
+        return bool(self._loras and self.record.get("base")) and self._loras[0].is_of_run(other)
+
+    def with_loras(self, loras: Sequence[Lora]) -> "Weights":
+        """Returns these weights with some more LoRAs. They share their files."""
+        other = copy.copy(self)
+        other._add(loras, checked=loras)
+        return other
 
     def _open(self, name: str | Path, is_base: bool = False) -> dict[str, Any]:
         path = fetch_weights(name)
@@ -145,14 +170,14 @@ class Weights:
         self._open(base, is_base=True)
         if self.base_digest() != record["base_digest"]:
             raise UserError(f"'{base}' has changed since the LoRA '{name}' was trained on it: {cure}")
-        self._loras = [_read_lora(path)]
+        self._loras = [read_lora(path)]
         return record
 
     def _open_replaced(self, model: Path, transformer: str | Path) -> dict[str, Any]:
         """Opens `transformer`. A LoRA's run keeps its LoRA, and only its base is replaced."""
         self._open(transformer, is_base=True)
         record = own_record(model) or {}
-        self._loras = [_read_lora(model)] if record.get("base") else []
+        self._loras = [read_lora(model)] if record.get("base") else []
         return record
 
     @property

@@ -101,7 +101,7 @@ def _shape(item: Item, decoder: SampleDecoder) -> tuple[int, ...]:
     if not kept:
         return item.pixels.shape
     frames, height, width = map(int, kept.group.split("x")) if kept.group else (1, *decoder.shapes[0])
-    return frames + decoder.rules.pairs, height, width, 3
+    return frames + (decoder.rules.pairs or decoder.rules.masks), height, width, 3
 
 
 def read_batches(

@@ -19,8 +19,8 @@ from ..media import images, video
 from ..media.images import WHITE, Colour, Unusable, decode_picture, open_picture
 from ..pixels import SHEET_MARK, SHEET_NAMES
 from ..runtime.workers import Workers, interleave
-from ..sources.captions import CaptionRules, Sample
-from ..sources.members import CONTACT_SHEET, OTHER_ASPECT, Member, Skip, suffix
+from ..sources.captions import MASK_ENDINGS, CaptionRules, Sample
+from ..sources.members import CONTACT_SHEET, NO_MASK, OTHER_ASPECT, Member, Skip, suffix
 from ..temporal import split_temporal_dimension
 from ..tensors import resize_and_crop
 from .previous_shard import EncodedFile, Place, PreviousShard, digest_of
@@ -29,6 +29,7 @@ MAX_PICTURE_BYTES = 256 << 20
 PIXELS_PER_CALL = 1 << 19  # how many pixels a worker returns at once
 OPEN_VIDEOS = 16
 SAME_ASPECT = 0.05
+BLACK = (0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Item(NamedTuple):
 
     key: str
     caption: str
-    pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give; an edit's reference is a second frame
+    pixels: np.ndarray  # uint8 (T, H, W, 3), the layout that decoders give; a reference or a mask is a second frame
     facts: Facts
 
 
@@ -82,6 +83,14 @@ def _is_contact_sheet(sample: Sample) -> bool:
     return is_marked or Path(sample.media.path).with_name("index.jsonl").exists()  # older sheets have only this sign
 
 
+def _is_mask(media: Member) -> bool:
+    """Returns whether a file has the name of a picture beside it, with a mask's ending. gas_mask.png has not."""
+    path = Path(media.path)
+    owners = (path.stem[: -len(ending)] for ending in MASK_ENDINGS if path.stem.lower().endswith(ending))
+    names = (f"{owner}.{case(kind)}" for owner in owners for kind in images.SUFFIXES for case in (str.lower, str.upper))
+    return any(path.with_name(name).exists() for name in names)
+
+
 def _as_unusable(error: Exception) -> Unusable:
     """Converts any of the many errors that decoders raise, and raises again those that are not the file's fault."""
     if isinstance(error, Unusable):
@@ -95,13 +104,23 @@ def _as_unusable(error: Exception) -> Unusable:
 
 
 @contextlib.contextmanager
-def _blame_reference(reference: Member) -> Iterator[None]:
-    """Reports an error within it as the reference picture's."""
+def _blame_reference(reference: Member, what: str) -> Iterator[None]:
+    """Reports an error within it as that of the reference or the mask."""
     try:
         yield
     except Exception as error:
         unusable = _as_unusable(error)
-        raise Unusable("unusable reference", f"{reference.name}: {unusable.reason}, {unusable.detail}") from error
+        raise Unusable(f"unusable {what}", f"{reference.name}: {unusable.reason}, {unusable.detail}") from error
+
+
+def _centred(pixels: torch.Tensor, shape: tuple[int, int], colour: Colour) -> np.ndarray:
+    """Returns (3, h, w) as (H, W, 3), in the middle of `shape`."""
+    inner = pixels.numpy().transpose(1, 2, 0)
+    if inner.shape[:2] == shape:
+        return inner
+    whole, (top, left) = np.full((*shape, 3), colour, np.uint8), np.subtract(shape, inner.shape[:2]) // 2
+    whole[top : top + inner.shape[0], left : left + inner.shape[1]] = inner
+    return whole
 
 
 def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
@@ -125,6 +144,9 @@ class SampleDecoder:
     fps: float | None = None
     pad_clips: bool = False
     rules: CaptionRules = field(default_factory=CaptionRules)
+    smaller: Sequence[Sequence[tuple[int, int]]] = ()  # the shapes of each further size
+    mirror: bool = False
+    pad: bool = False
 
     def __call__(self, sample: Sample, earlier: EncodedFile | None = None) -> Iterator[Item | Skip]:
         """Yields the sample's picture, or each clip of its video, and a Skip for whatever can't be used."""
@@ -133,6 +155,8 @@ class SampleDecoder:
             rules = self.rules
             if _is_contact_sheet(sample):
                 raise Unusable(CONTACT_SHEET, "one of these scripts made it")
+            if rules.masks and _is_mask(sample.media):
+                raise Unusable("mask")
             caption, notes = sample.read_caption(rules)
             facts = Facts(repeats=rules.read_folder(sample.folder)[0] or 1, notes=notes)
             if rules.pairs and not sample.reference:
@@ -148,11 +172,11 @@ class SampleDecoder:
             unusable = _as_unusable(error)
             yield Skip(name, unusable.reason, unusable.detail)
 
-    def bucket(self, height: int, width: int) -> tuple[int, int]:
+    def bucket(self, height: int, width: int, shapes: Sequence[tuple[int, int]] = ()) -> tuple[int, int]:
         """Returns the shape with the nearest aspect ratio, and refuses a picture under `min_size`."""
         if min(height, width) < self.min_size:
             raise Unusable("too small", f"{width}x{height}; see --min-size")
-        return min(self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
+        return min(shapes or self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
 
     def _is_video(self, media: Member) -> bool:
         """Returns whether a file is a video. Its first bytes come first, since files often have the wrong suffix."""
@@ -167,21 +191,48 @@ class SampleDecoder:
             movie = video.Animation(image, self.background)
             yield from self._clips(movie, sample.key, caption, replace(facts, digest=digest))
             return
-        shape = self.bucket(*size)
-        frames = [self._pixels(image, shape)]
-        if sample.reference:
-            with _blame_reference(sample.reference):
-                image, (height, width), reference_digest = _open(sample.reference)
-                self.bucket(height, width)  # called only to refuse a small reference
-                frames.append(self._pixels(image, shape))
-            digest += reference_digest
-            if not math.isclose(height / width, size[0] / size[1], rel_tol=SAME_ASPECT):
-                facts = replace(facts, notes=[*facts.notes, Skip(sample.media.name, OTHER_ASPECT)])
+        facts, sizes = replace(facts, digest=digest), []
+        for number, shapes in enumerate((self.shapes, *self.smaller)):
+            shape = self.bucket(*size, shapes)
+            image = _open(sample.media)[0] if number else image  # a JPEG is decoded for one size
+            frames = [self._pixels(image, size, shape, self.background)]
+            if sample.reference or self.rules.masks:
+                second, found = self._second_frame(sample, size, shape, facts)
+                frames, facts = [*frames, second], facts if number else replace(found, digest=digest + found.digest)
+            sizes.append(np.stack(frames))
         del image  # the generator outlives the work, and would keep the full-size picture
-        yield Item(sample.key, caption, np.stack(frames), replace(facts, digest=digest))
+        copies = (each for pixels in sizes for each in [pixels, pixels[:, :, ::-1]][: 1 + self.mirror])
+        for number, pixels in enumerate(copies):
+            yield Item(f"{sample.key}#@{number}" if number else sample.key, caption, pixels, facts)
+            facts = replace(facts, notes=[])
 
-    def _pixels(self, image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
-        return decode_picture(image, shape, self.exact, self.background).numpy().transpose(1, 2, 0)
+    def _second_frame(
+        self, sample: Sample, size: tuple[int, int], shape: tuple[int, int], facts: Facts
+    ) -> tuple[np.ndarray, Facts]:
+        """Returns the pixels of the sample's reference or mask, and `facts` with that file's digest and notes."""
+        name, is_mask = sample.media.name, self.rules.masks
+        if not sample.reference:
+            whole = _centred(torch.full((3, *self._inner(size, shape)), 255, dtype=torch.uint8), shape, BLACK)
+            return whole, replace(facts, digest="", notes=[*facts.notes, Skip(name, NO_MASK)])
+        with _blame_reference(sample.reference, "mask" if is_mask else "reference"):
+            image, own, digest = _open(sample.reference)
+            is_alike = math.isclose(own[0] / own[1], size[0] / size[1], rel_tol=SAME_ASPECT)
+            if is_mask and not is_alike:
+                raise Unusable("another aspect", f"{own[1]}x{own[0]}, and its picture is {size[1]}x{size[0]}")
+            if not is_mask:
+                self.bucket(*own)  # called only to refuse a small reference
+            pixels = self._pixels(image, size if is_mask else own, shape, BLACK if is_mask else self.background)
+            if is_mask and not pixels.any():
+                raise Unusable("all black", "white is what is learnt, and transparency counts as black")
+        return pixels, replace(facts, digest=digest, notes=[*facts.notes, *[Skip(name, OTHER_ASPECT)] * (not is_alike)])
+
+    def _inner(self, size: Sequence[int], shape: tuple[int, int]) -> tuple[int, int]:
+        """Returns the part of `shape` that a picture of this size fills."""
+        zoom = min(shape[0] / size[0], shape[1] / size[1])
+        return (max(round(size[0] * zoom), 1), max(round(size[1] * zoom), 1)) if self.pad else shape
+
+    def _pixels(self, image: Image.Image, size: tuple[int, int], shape: tuple[int, int], colour: Colour) -> np.ndarray:
+        return _centred(decode_picture(image, self._inner(size, shape), self.exact, colour), shape, colour)
 
     def _video(self, sample: Sample, caption: str, facts: Facts) -> Iterator[Item | Skip]:
         if self.frames == 1:
@@ -194,9 +245,10 @@ class SampleDecoder:
 
     def _frames(self, movie: video.Movie) -> Iterator[np.ndarray]:
         shape = self.bucket(*movie.size)
+        inner = self._inner(movie.size, shape)
         for frame, times in video.play(movie, self.fps):
-            image = movie.show(frame, None if self.exact else shape)
-            yield from itertools.repeat(resize_and_crop(image, shape).numpy().transpose(1, 2, 0), times)
+            image = movie.show(frame, None if self.exact else inner)
+            yield from itertools.repeat(_centred(resize_and_crop(image, inner), shape, self.background), times)
 
     def _clips(self, movie: video.Movie, name: str, caption: str, facts: Facts) -> Iterator[Item | Skip]:
         frames = self._frames(movie)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..cli import Flags
@@ -28,6 +29,7 @@ from ..sample_logger import SampleLogger
 from ..sources.members import Skip
 from ..sparse import patch_grid
 from .batches import PixelBatch
+from .crops import MOST_SOURCES, Crops
 from .report import Report
 from .resume import ShardFolder, folder_settings
 
@@ -66,8 +68,9 @@ class LatentEncoder:
             self._fit(flags, budget)
         self.clip = None if flags.clip == "none" else Tokenizer(flags.clip, flags.clip_len)
         self.teacher = Teacher(flags.dino, device, dtype) if flags.dino else None
-        self.grouped = flags.buckets or flags.frames > 1
-        self.pairs = flags.pairs
+        self.grouped = flags.buckets or flags.frames > 1 or len(flags.sizes) > 1
+        self.pairs, self.masks = flags.pairs, flags.masks
+        self.extra = flags.pairs or flags.masks  # whether an item's last frame is a reference or a mask
         self.encoded = 0  # samples encoded so far
         self.kept = 0  # samples whose latents came from a previous shard
 
@@ -92,7 +95,7 @@ class LatentEncoder:
     def start(self, pixels: Tensor) -> tuple[dict[str, Tensor], torch.cuda.Event | None]:
         """Queues a batch's encoding. Returns arrays on the host, and the CUDA event after which they are filled."""
         pixels = self.upload(pixels)
-        arrays = {}
+        pixels, arrays = pixels[:, :, :1] if self.masks else pixels, {}
         with self.vae.tiled(False, self.tiles):
             if self.pairs:
                 pixels, references = pixels.split(1, dim=2)
@@ -111,12 +114,12 @@ class LatentEncoder:
         def is_finite(row: int) -> bool:
             return all(np.isfinite(view[row]).all() for view in views.values())
 
-        frames = batch.room.shape[1] - self.pairs
+        frames = batch.room.shape[1] - self.extra
         found = {}
         for row, place in enumerate(batch.fresh):
             if not is_finite(row):
                 pixels = self.upload(batch.pixels[row, None])
-                for name, part in zip(LATENTS, pixels.split(frames, dim=2)):
+                for name, part in zip(LATENTS[: 1 + self.pairs], pixels.split(frames, dim=2)):
                     arrays[name][row] = self.vae.encode_in_fp32(part)[0]
                 if not is_finite(row):
                     batch.report.add(Skip(batch.keys[place], "non-finite latents"))
@@ -126,6 +129,9 @@ class LatentEncoder:
             }
             if self.pairs:  # the text encoder needs the reference's pixels
                 found[place]["references"] = batch.pixels[row, 1].numpy()
+            if self.masks:
+                cells = F.avg_pool2d(batch.pixels[row, 1].float().mean(2)[None], self.vae.spatial)
+                found[place]["masks"] = cells[0].round().to(torch.uint8).numpy()
         return found
 
     def _tokens(self, captions: list[str], report: Report) -> dict[str, Any]:
@@ -169,7 +175,7 @@ class LatentEncoder:
         if report.repeats:
             rows["repeats"] = np.array([facts[place].repeats for place in places], np.int32)
         frames, height, width = batch.room.shape[1:4]
-        writer.append(f"{frames - self.pairs}x{height}x{width}" if self.grouped else "", rows)
+        writer.append(f"{frames - self.extra}x{height}x{width}" if self.grouped else "", rows)
 
         report.samples += len(places)
         self.encoded += len(fresh)
@@ -182,7 +188,7 @@ class LatentEncoder:
 
     def preview(self, batch: PixelBatch, out: Path) -> None:
         """Saves originals beside their reconstructions, so that a wrong VAE shows at once."""
-        frames = batch.pixels.shape[1] - self.pairs
+        frames = batch.pixels.shape[1] - self.extra
         path = out / f"preview_{batch.index:07d}.{'png' if frames == 1 else 'mp4'}"
         if path.exists() and not is_marked_sheet(path):
             return log(f"no preview, since {path} is there already")
@@ -195,7 +201,7 @@ class LatentEncoder:
         captions = [batch.captions[place] for place in batch.fresh]
         labels = [f"{psnr(a, b):.1f} dB: {caption}" for a, b, caption in zip(originals, decoded, captions)]
         rate = batch.facts[batch.fresh[0]].rate
-        references = [self.upload(batch.pixels[: len(originals), 1:])] if self.pairs else []
+        references = [self.upload(batch.pixels[: len(originals), 1:])] if self.extra else []
         rows = torch.cat([*references, originals, decoded], dim=-1)
         SampleLogger(out, fps=rate or DEFAULT_FPS).log("preview", rows, None, batch.index, labels)
         log(f"reconstructions have {psnr(originals, decoded):.1f} dB PSNR: see {path}")
@@ -212,19 +218,21 @@ def encode_all(
     writer = None
     in_flight = None
     previewed = not is_main()
-    samples = 0
+    samples, crops = 0, Crops(cache.out, encoder.vae, encoder.masks, is_wanted=cache.sources <= MOST_SOURCES)
     with progress(total=shards, unit="shard", miniters=0) as bar:
         for batch in batches:
             writer = writer or cache.begin(batch.index)
             if batch.fresh and not previewed:
                 encoder.preview(batch, cache.out)
                 previewed = True
+            crops.add(batch)
             started = encoder.start(batch.pixels) if batch.fresh else ({}, None)
             if in_flight:
                 encoder.finish(*in_flight, writer)
             in_flight = (batch, *started) if batch.keys else None
             if not batch.keys:  # the end of a shard
                 cache.finish(batch.index, writer, batch.report)
+                crops.save(batch.index)
                 written(batch.index)
                 writer = None
             samples += len(batch.keys)

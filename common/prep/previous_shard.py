@@ -11,14 +11,14 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from ..data.shards import Shard, is_sound, read_texts
+from ..data.shards import Shard, is_sound, original_key, read_texts
 from ..errors import UserError
 from ..media.images import Unusable
 from ..sources.captions import Sample
 from ..sources.history import BY_KEY, is_of_clips, sample_key
 from ..sources.members import Skip
 
-ENCODED = ("latents", "dino", "reference_latents", "references")
+ENCODED = ("latents", "dino", "reference_latents", "references", "masks")
 AFTER_SOME_CLIPS = ("cut-off video", "gaps in video", "corrupt")
 DIGEST_CHARS = 16
 PROBES = 3
@@ -60,7 +60,7 @@ class PreviousShard:
         for group, digests in read_texts(path, "digests").items():
             clips = is_of_clips(group)
             for row, (key, digest) in enumerate(zip(keys[group], digests)):
-                owner = sample_key(key) if clips else key
+                owner = sample_key(key) if clips else original_key(key)
                 encoded = by_key.setdefault(owner, EncodedFile(digest, self._shard.meta.get("rate") if clips else None))
                 encoded.rows.append((key.removeprefix(owner), Place(group, row)))
         skips = collections.defaultdict(list)

@@ -15,6 +15,7 @@ from ..sources.members import (
     FROM_CLASS,
     FROM_FOLDER,
     LACKS_FIELD,
+    NO_MASK,
     NOTES,
     OTHER_ASPECT,
     OTHER_ENCODING,
@@ -34,6 +35,8 @@ WARNINGS = {
         "--caption-field caption takes the .caption files, and --caption-field txt the .txt files"
     ),
     OTHER_PICTURES: "source shards have another column of pictures, which is not read: --image-column chooses",
+    NO_MASK: "pictures have no mask, so all of each counts",
+    "unusable mask": "pictures are skipped, since their mask is damaged, all black, or of another aspect",
     OTHER_ASPECT: "references have another aspect than their result, and are cropped to it",
 }
 

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UserError, one_line
 
+KEPT, KEPT_BYTES = 8, 128 << 20  # graphs, and their inputs. A memory plan's slack has room for those.
 Replay = Callable[[], object]
 Capture = Callable[[Callable[[], Tensor]], tuple[Replay, Tensor]]
 
@@ -41,8 +42,9 @@ class Graphed:
     in tensors that it updates in place. It must not read from the device, and all ranks must call alike.
     """
 
-    def __init__(self, function: Callable[..., Tensor], capture: Capture | None) -> None:
-        self.function, self.capture = function, capture
+    def __init__(self, function: Callable[..., Tensor], capture: Capture | None, is_bounded: bool = False) -> None:
+        """is_bounded: only the graphs that were used last are kept."""
+        self.function, self.capture, self._is_bounded = function, capture, is_bounded
         self._seen: set[Hashable] = set()
         self.graphs: dict[Hashable, tuple[list[object], Replay, Tensor]] = {}
 
@@ -55,12 +57,13 @@ class Graphed:
             self._seen.add(key)
             return self.function(*tensors, **options)
         if key in self.graphs:
-            inputs, replay, output = self.graphs[key]
+            inputs, replay, output = self.graphs[key] = self.graphs.pop(key)  # it is now the last
             for static, leaf in zip(inputs, leaves):
                 if isinstance(static, Tensor):
                     static.copy_(leaf)
             replay()
         else:
+            self._make_room()
             tensors, options = tree_map_only(Tensor, Tensor.clone, (tensors, options))
             try:
                 replay, output = self.capture(lambda: self.function(*tensors, **options))
@@ -70,6 +73,16 @@ class Graphed:
                 raise UserError(f"CUDA graph capture failed: run with --no-cuda-graph [{one_line(error)}]") from error
             self.graphs[key] = tree_leaves((tensors, options)), replay, output
         return output.clone()  # the next replay overwrites it
+
+    def _make_room(self) -> None:
+        """Frees the oldest graphs. They share their working memory, but each has its own inputs."""
+        while self._is_bounded and self.graphs:
+            older = [leaf for inputs, _, _ in list(self.graphs.values())[:-1] for leaf in inputs]
+            if len(self.graphs) < KEPT and sum(x.nbytes for x in older if isinstance(x, Tensor)) <= KEPT_BYTES:
+                return
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            del self.graphs[next(iter(self.graphs))]
 
     def close(self) -> None:
         """Frees the graphs. Call it before the process group ends, or NCCL waits for ever on their kernels."""

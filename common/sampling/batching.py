@@ -102,7 +102,7 @@ def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, shar
         together = prompt_class == pipeline.length_class(negative, request.shape)
         is_guided = pipeline.scheduler.is_guided(request.guidance, request.true_cfg_scale)
         calls = (together, request.strength, request.steps, is_guided)
-        alike[calls if sharded else ()].append((numbers, limit))
+        alike[request.loras, calls if sharded else ()].append((numbers, limit))  # changing the LoRAs takes seconds
     rounds = [each for groups in alike.values() for each in plan_rounds(groups, world.size, team_sizes)]
 
     if isinstance(pipeline.dit, Engine):

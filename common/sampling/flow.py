@@ -159,13 +159,17 @@ class Flow:
         own = self.spec.shift or max(self.family.shift(self.spec.replace(least_shift=1), self.tokens(extent), steps), 1)
         return math.sqrt(MULTISTEP_SHIFT * own)
 
-    def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
-        """Returns each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1)."""
+    def loss(self, output: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor, masks: Tensor | None = None) -> Tensor:
+        """Returns each sample's squared error in velocity, (B,). sigma is (B, 1, 1, 1, 1).
+
+        masks: uint8 (B, H, W), of which 255 gives a cell its full weight.
+        """
         if self.config.prediction == "clean":  # the floor keeps nearly clean samples from drowning the rest
             error = (output.float() - clean) / sigma.clamp(min=CLEAN_SIGMA_FLOOR)
         else:
             error = output.float() - (noise - clean)
-        tokens = batch_tensor_to_sparse(error.square(), self.config.patch_size)
+        squares = error.square() if masks is None else error.square() * (masks[:, None, None] / 255)
+        tokens = batch_tensor_to_sparse(squares, self.config.patch_size)
         return average_with_scatter_add(tokens.feats.mean(1), tokens.coords[:, 0], len(error))
 
     def is_guided(self, scale: float, true_cfg: float | None = None) -> bool:

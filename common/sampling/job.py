@@ -6,6 +6,7 @@ The files are the only record. Each holds its metadata, and is done if that is w
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -40,7 +41,7 @@ from .rounds import Round
 
 KEPT = 20  # decoded pictures that are cached, enough for one request's. A pipe can't be read twice.
 
-SHEET_PICTURES = 64
+SHEET_PICTURES, COMPARED_ROWS = 64, 32
 TILE = (256, 256)
 STRIP_FRAMES = 4
 
@@ -121,10 +122,10 @@ def is_own_sheet(path: Path, may_lack_mark: bool) -> bool:
     return False
 
 
-def write_sheet(path: Path, files: Sequence[Path], labels: Sequence[str]) -> None:
+def write_sheet(path: Path, files: Sequence[Path], labels: Sequence[str], columns: int = 0) -> None:
     tiles = [_strip(file) if file.suffix == ".mp4" else _thumbnail(file) for file in files]
     strips = any(file.suffix == ".mp4" for file in files)
-    save_png(path, contact_sheet(tiles, labels, columns=(len(tiles) + 15) // 16 if strips else 0), SHEET_MARK)
+    save_png(path, contact_sheet(tiles, labels, columns or ((len(tiles) + 15) // 16 if strips else 0)), SHEET_MARK)
 
 
 def _last_name(path: str) -> str:
@@ -160,6 +161,8 @@ class Job:
         self.inputs = Inputs(requests)
         self.missing: Sequence[int] = range(self.count)
         self.seconds = 0.0
+        self.lora_digests: Mapping[tuple[str, ...], str] = {}  # of the requests' own LoRAs
+        self.compared: Sequence[str] = ()  # if so many requests in a row differ only in their LoRAs, their labels
 
     def request(self, number: int) -> Request:
         row, copy = divmod(number, self.flags.per_prompt)
@@ -175,7 +178,9 @@ class Job:
     def metadata(self, number: int) -> dict[str, Any]:
         request = self.request(number)
         hashes = tuple(f"{flag[2:]} {self.inputs.seen[path].digest}" for flag, path in request.pictures())
-        metadata = as_stored(request._asdict() | {"input_hashes": hashes} | self.settings)
+        loras = {"loras": None, "lora": (*self.settings.get("lora", ()), *request.loras)} if request.loras else {}
+        digests = {"input_hashes": hashes, "lora_hash": self.lora_digests.get(request.loras)}
+        metadata = as_stored(request._asdict() | digests | self.settings | loras)
         if not self.is_clip(number):
             metadata.pop("fps", None)
         return metadata | {
@@ -317,8 +322,18 @@ class Job:
             for number, path in enumerate(map(self.path, range(self.count))):
                 kept = None if number in drawn else self._index.get(path.name)
                 index.write((kept or json.dumps({"file": path.name} | read_metadata(path)).encode()) + b"\n")
-        shown = range(min(self.count, SHEET_PICTURES))
-        write_sheet(self.out / SHEET, [self.path(i) for i in shown], [self.request(i).prompt for i in shown])
+        shown, labels = self._on_sheet()
+        write_sheet(self.out / SHEET, [self.path(i) for i in shown], labels, len(self.compared))
+
+    def _on_sheet(self) -> tuple[list[int], list[str]]:
+        """Returns the sheet's pictures and their labels. A comparison has a row for each prompt and seed."""
+        if not self.compared:
+            shown = list(range(min(self.count, SHEET_PICTURES)))
+            return shown, [self.request(number).prompt for number in shown]
+        columns, copies = len(self.compared), self.flags.per_prompt
+        rows = [divmod(row, copies) for row in range(min(self.count // columns, COMPARED_ROWS))]
+        shown = [(prompt * columns + column) * copies + copy for prompt, copy in rows for column in range(columns)]
+        return shown, [f"{label}: {self.request(i).prompt}" for i, label in zip(shown, itertools.cycle(self.compared))]
 
     def finish(self) -> None:
         ranks.on_rank_zero(self._write_index_and_sheet)

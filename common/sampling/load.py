@@ -1,5 +1,6 @@
 """Loading a model's pipeline from its name, with the transformer or with an engine in its place."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,21 @@ from ..console import warn
 from ..errors import UserError
 from ..models.dit import DiTConfig, rope_table
 from ..models.load import Model, load_text_encoder, open_model
+from ..models.load import vae_dtype as usual_vae_dtype
 from ..models.planner import MemoryPlan
-from ..models.quantize import check_fp8
+from ..models.quantize import KINDS, check_fp8
 from ..models.sequence_parallel import check_backend
 from ..models.spec import ModelSpec
 from ..runtime import fsdp
+from ..runtime.compiling import can_compile
+from ..runtime.devices import DTYPES, pick_device, pick_dtype
+from ..runtime.graphs import Graphed, default_capture
 from ..runtime.teams import form_teams
 from ..sparse import batch_tensor_to_sparse, patch_grid
 from ..trt.engine import Engine
-from .pipeline import DiTPipeline
+from .adapters import Swapper
+from .memory import Precisions, plan_for_calls
+from .pipeline import DiTPipeline, check_sizes
 
 OVERRIDES = ("vae", "vae_config", "t5", "t5_len", "clip", "clip_len", "shift", "least_shift", "shape", "fps", "editing")
 
@@ -63,10 +70,14 @@ def load_pipeline(
     name: str | Path | Model,
     config: str | None = None,
     *,
-    device: torch.device | str = "cpu",
-    dit_dtype: torch.dtype = torch.float32,
-    vae_dtype: torch.dtype = torch.float32,
-    text_dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "auto",
+    torch_dtype: torch.dtype | None = None,
+    dit_dtype: torch.dtype | None = None,
+    vae_dtype: torch.dtype | None = None,
+    text_dtype: torch.dtype | None = None,
+    compile: bool = False,
+    gpu_memory: float | None = None,
+    batch: int = 1,
     dit: Callable[..., Tensor] | None = None,
     cpu_offload: bool = False,
     ranks_per_picture: int = 1,
@@ -84,6 +95,8 @@ def load_pipeline(
     """Loads a model of any family, with the VAE and the text encoder that belong to it.
 
     name: may be what `open_model` gave, which has its config, LoRAs and overrides already.
+    torch_dtype: of every part that has no precision of its own here. By default it is the script's.
+    gpu_memory, batch: the plan is for a card of so many GiB, and for so many prompts in a call.
     dit: runs in the DiT's place, whose weights then stay on the disk.
     cpu_offload: the DiT and the text encoder wait in host memory.
     ranks_per_picture: teams of so many ranks draw each picture together. Call it inside `ranks.launch`.
@@ -92,17 +105,37 @@ def load_pipeline(
     other_encoders: takes a VAE or a text encoder that the model was not trained with.
     quantize: "int8" or "fp8", for the blocks' matrices. fp8: the blocks multiply in 8 bits too.
     attention: one of diffusers' attention backends.
-    memory: a plan in place of `cpu_offload`. texts: if they are all that will be asked for, the text encoder leaves.
+    memory: a plan in place of the planner's. texts: if they are all that will be asked for, the text encoder leaves.
     overrides: `vae`, `vae_config`, `t5`, `t5_len`, `clip`, `clip_len`, `shift` and `editing` replace the recorded
         ones. `t5_len` does not cut an edit's prompt.
     """
     if unknown := set(overrides) - set(OVERRIDES):
         raise TypeError(f"unknown arguments {sorted(unknown)}")
+    if quantize not in (None, *KINDS):
+        raise UserError(f"quantize must be one of {', '.join(KINDS)}, not {quantize!r}")
+    if not {torch_dtype, dit_dtype, vae_dtype, text_dtype} <= {None, *DTYPES.values()}:
+        raise UserError(f"a precision must be one of {', '.join(map(str, DTYPES.values()))}")
+    check_sizes(overrides.get("shape") or (1, 1, 1))
+    if batch < 1 or (overrides.get("t5_len") is not None and overrides["t5_len"] < 2):
+        raise UserError("`batch` must be at least 1, and `t5_len` at least 2")
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
+        raise UserError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
+    if ":" not in str(device) or not torch.cuda.is_available():
+        device = pick_device(str(device).partition(":")[0])
     device = torch.device(device)
     team = form_teams(ranks_per_picture)
     loras = [lora] if isinstance(lora, str | Path) else lora
     model = name if isinstance(name, Model) else open_model(name, config, loras, transformer, text_encoder, **overrides)
     model.check_files()
+    usual = torch_dtype or pick_dtype("auto", device)
+    dit_dtype, text_dtype = dit_dtype or usual, text_dtype or usual
+    vae_dtype = vae_dtype or torch_dtype or usual_vae_dtype(model.spec, "auto", usual)
+    if memory is None and not dit:
+        precisions, options = Precisions(dit_dtype, vae_dtype, text_dtype), {"quantize": quantize, "fp8": fp8}
+        memory = plan_for_calls(
+            model, device, precisions, gpu_memory, batch, team.size, cpu_offload=cpu_offload, **options
+        )
+    memory = memory or MemoryPlan(encoder_streams=cpu_offload)
     if fp8:
         check_fp8(device, model.config.hidden_size)
     if attention:
@@ -115,22 +148,26 @@ def load_pipeline(
     if other_encoders:
         model.spec = model.spec.replace(vae_digest=None)
     vae = model.load_vae(device, vae_dtype)
-    encoder = load_text_encoder(
-        model.spec, pooled, device, text_dtype, memory.encoder_streams if memory else cpu_offload
-    )
+    encoder = load_text_encoder(model.spec, pooled, device, text_dtype, memory.encoder_streams)
     if not other_encoders:
         model.check_encoders(encoder)
     model.weights.merger.check_clip(pooled)
-    model.weights.merger.merge_into_encoders(encoder.model, encoder.clip)
+    swapper = Swapper(model, encoder)
     if texts:
         encoder.keep_only(texts)
     if isinstance(dit, Engine) and "references" in dit.record.get("ranges", {}):
         dit = EditingEngine(dit, model.own_dit())
     if dit:
-        return DiTPipeline(model, vae, encoder, dit, team, text_lengths=_stand_in_lengths(dit, model.spec))
-    frozen = model.frozen(dit_dtype, quantize, fp8)
-    memory = memory or (MemoryPlan(placement=frozen.offloaded()) if cpu_offload else MemoryPlan())
-    ahead = model.load_frozen(frozen, memory.placement, device)
-    fsdp.allocate(frozen.model, device)  # only its buffers are left
-    how: dict[str, Any] = {"ahead": ahead, "tiles": memory.tiles, "prepares": memory.is_prepared}
-    return DiTPipeline(model, vae, encoder, frozen.model, team, frozen.blocks, attention=attention, **how)
+        pipeline = DiTPipeline(model, vae, encoder, dit, team, text_lengths=_stand_in_lengths(dit, model.spec))
+    else:
+        frozen = swapper.frozen = model.frozen(dit_dtype, quantize, fp8)
+        ahead = model.load_frozen(frozen, memory.placement, device)
+        fsdp.allocate(frozen.model, device)  # only its buffers are left
+        how: dict[str, Any] = {"ahead": ahead, "tiles": memory.tiles, "prepares": memory.is_prepared}
+        pipeline = DiTPipeline(model, vae, encoder, frozen.model, team, frozen.blocks, attention=attention, **how)
+    pipeline.swapper = swapper
+    if compile and can_compile(device):
+        pipeline.compile([model.spec.shape])
+    if getattr(memory, "graphs", False):
+        pipeline.denoiser = Graphed(pipeline.predict, default_capture(device), is_bounded=True)
+    return pipeline

@@ -21,6 +21,7 @@ from ..runtime import fsdp
 from .batching import default_batch, picture_tokens, texts_of, with_sizes
 from .job import Job
 from .pipeline import DiTPipeline
+from .prompts import Request
 
 MOST_KEPT_TEXTS = 256  # up to this many are encoded at the start, after which the text encoder leaves
 
@@ -117,12 +118,31 @@ class _Planner:
         return plan
 
 
+def plan_for_calls(
+    model: Model, device: torch.device, precisions: Precisions, gib: float | None, batch: int, team: int, **options: Any
+) -> SamplingMemory:
+    """Returns the plan for any prompts, in batches of the model's own size. `options` are the script's flags."""
+    fixed = {"out": "", "engine": None, "shard": False, "hsdp_shard_dim": None}
+    flags = Flags(per_prompt=batch, batch=batch, ranks_per_picture=team, **fixed, **options)
+    job = Job("", flags, [Request("", 0, steps=model.spec.usual_steps, guidance=model.spec.usual_guidance)], {})
+    return plan_memory(
+        flags, model, job, team, planner.find_budget(device, gib), precisions, device.type == "cuda", True
+    )
+
+
 def plan_memory(
-    flags: Flags, model: Model, job: Job, ranks: int, budget: Budget | None, precisions: Precisions, has_graphs: bool
+    flags: Flags,
+    model: Model,
+    job: Job,
+    ranks: int,
+    budget: Budget | None,
+    precisions: Precisions,
+    has_graphs: bool,
+    keeps_encoder: bool = False,
 ) -> SamplingMemory:
     """Returns the fastest plan that the flags allow and that fits the budget, if there is one. No weights are read."""
     texts = texts_of(model, job)
-    stays = len(texts) > MOST_KEPT_TEXTS or any(request.image for request in job.requests)
+    stays = keeps_encoder or len(texts) > MOST_KEPT_TEXTS or any(request.image for request in job.requests)
     first = SamplingMemory(encoder_stays=stays, encoder_streams=flags.cpu_offload, graphs=has_graphs)
     shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim) if flags.shard or flags.hsdp_shard_dim else 1
     if flags.engine or not (budget or flags.cpu_offload):
@@ -141,7 +161,7 @@ def plan_memory(
     largest = max(sized, key=functools.partial(picture_tokens, outline, job))
     references = outline.reference_sizes([job.inputs.seen[path] for path in largest.image], largest.shape)
     text = model.spec.t5_len
-    if not text_family(model.spec).reads_padding:
+    if not (text_family(model.spec).reads_padding or keeps_encoder):
         text = max(load_tokenizer(model.spec).lengths(sorted(texts, key=len)[-MOST_KEPT_TEXTS:]))
     text += sum(map(math.prod, references)) // footprint.PIXELS_PER_TEXT_TOKEN
 

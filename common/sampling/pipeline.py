@@ -1,8 +1,10 @@
 """A DiT with its VAE, text encoder and scheduler: prompts and reference pictures in, pixels out."""
 
 import functools
+import inspect
 import math
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ..cli import interval_bounds
 from ..console import warn
-from ..defaults import MAX_SIDE
+from ..defaults import MAX_FRAMES, MAX_SIDE, MAX_STEPS
 from ..errors import UserError
 from ..media.images import read_picture
 from ..models.families import text_family
@@ -27,13 +30,17 @@ from ..models.text import Condition, TextEncoder
 from ..models.tokens import round_length
 from ..models.vae import TILE_ABOVE, VAE
 from ..models.vae_parallel import decoding_in_bands
-from ..pixels import to_float
+from ..pixels import to_float, to_pil
+from ..runtime.compiling import prepare_compiler
+from ..runtime.graphs import Graphed, default_capture
 from ..runtime.teams import Team, Turn, taking_turns
 from . import img2img
-from .flow import Denoiser, Flow, Prompts
+from .adapters import LoraMethods
+from .flow import Denoiser, Flow, Prompts, check_student
 from .guidance import Interval
 from .img2img import check_own_size
-from .shortcuts import Shortcuts
+from .prompts import check_text
+from .shortcuts import Shortcuts, spelled_out
 from .solvers import draw_noise, make_generators
 
 Picture = Image.Image | str | Path
@@ -49,8 +56,39 @@ def _read_optional(picture: Picture | None) -> Image.Image | None:
     return None if picture is None else read_picture(picture)
 
 
+def _is_whole(value: object, low: int, high: int) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and low <= int(value) <= high
+
+
+def check_sizes(shape: Any) -> None:
+    limits = (MAX_FRAMES, MAX_SIDE, MAX_SIDE)
+    if (
+        not isinstance(shape, Sequence)
+        or len(shape) != 3
+        or not all(_is_whole(size, 1, most) for size, most in zip(shape, limits))
+    ):
+        raise UserError(f"frames, height and width must be whole numbers from 1 up to {limits}, not {shape!r}")
+
+
+def _check_call(prompts: Any, seeds: Any, steps: object, scales: Sequence[Any], negative: object) -> None:
+    texts: list[Any] = [*prompts, negative or ""] if isinstance(prompts, Sequence) and prompts else [None]
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError("`prompts` must be one or more texts, and `negative_prompt` a text")
+    for text in texts:
+        check_text(text)
+    if not (
+        isinstance(seeds, Collection) and len(seeds) == len(prompts) and all(_is_whole(s, 0, 2**63) for s in seeds)
+    ):
+        raise UserError(f"{len(prompts)} prompts need as many seeds, each a whole number from 0, not {seeds!r:.80}")
+    if steps is not None and not _is_whole(steps, 1, MAX_STEPS):
+        raise UserError(f"`steps` must be a whole number from 1 to {MAX_STEPS}, not {steps!r}")
+    for scale in scales:
+        if scale is not None and not (isinstance(scale, numbers.Real) and 0 <= float(scale) < math.inf):
+            raise UserError(f"a guidance scale, `strength` or `forecast` must be a number from 0, not {scale!r}")
+
+
 @dataclass
-class DiTPipeline:
+class DiTPipeline(LoraMethods):
     model: Model  # the files that it was loaded from
     vae: VAE
     text_encoder: TextEncoder
@@ -66,8 +104,22 @@ class DiTPipeline:
     def __post_init__(self) -> None:
         self.family = self.model.family
         self.scheduler = Flow(self.family, self.model.config, self.model.spec)
-        self.denoiser: Denoiser = self.predict  # sample_dit.py puts its CUDA graphs here
+        self.denoiser: Denoiser = self.predict  # `load_pipeline` puts its CUDA graphs here
         self.turn = Turn()
+        self._adapters, self._active = {}, []
+
+    def compile(self, shapes: Iterable[Sequence[int]]) -> None:
+        """Compiles for each shape, except that texts which are not padded to a few lengths share one graph."""
+        prepare_compiler()
+        dynamic = None if any(map(self.runs_unpadded, shapes)) else False
+        for block in self.blocks:  # their hooks stay outside
+            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=dynamic)
+
+    def close(self) -> None:
+        """Frees the CUDA graphs. With several ranks, call it before the process group ends."""
+        if isinstance(self.denoiser, Graphed):
+            self.denoiser.close()
+            self.denoiser.capture = default_capture(self.text_encoder.device)  # an emptied pool can't be used again
 
     @property
     def settings(self) -> ModelSpec:
@@ -90,22 +142,42 @@ class DiTPipeline:
         negative_prompt: str | None = None,
         on_step: Callable[[], object] = lambda: None,
         images: Picture | Sequence[Picture] = (),
+        *,
+        height: int | None = None,
+        width: int | None = None,
+        frames: int | None = None,
+        output_type: str = "pt",
         **options: Any,
-    ) -> Tensor:
-        """Returns pixels (B, 3, T, H, W) in [-1, 1], for shape = (T, H, W). The arguments are those of `denoise`."""
+    ) -> Any:
+        """Returns pixels (B, 3, T, H, W) in [-1, 1], for shape = (T, H, W). Other arguments are those of `denoise`.
+
+        height, width, frames: in place of `shape`. output_type: "pil" gives a picture, or a list of frames, for each.
+        """
+        if output_type not in ("pt", "pil"):
+            raise UserError(f'output_type must be "pt" or "pil", not {output_type!r}')
+        if unknown := options.keys() - inspect.signature(self.denoise).parameters.keys():
+            raise UserError(f"there is no argument {min(unknown)!r}: docs/sample-dit.md has those of a call")
+        if shape and (frames or height or width):
+            raise UserError("give `shape`, or `frames`, `height` and `width`, and not both")
+        check_sizes([1 if size is None else size for size in (frames, height, width)])
         pictures = self.read_references(images)
         init_image, mask = (_read_optional(options.get(name)) for name in ("init_image", "mask"))
-        shape = shape or self.choose_shape(pictures, init_image=init_image)
+        shape = shape or self.choose_shape(pictures, frames, height, width, init_image)
         options |= {"init_image": init_image, "mask": mask}
         latents = self.denoise(prompts, seeds, shape, steps, guidance, negative_prompt, on_step, pictures, **options)
         _, height, width = shape
         with self.vae.tiled(height * width > TILE_ABOVE, self.tiles), decoding_in_bands(self.vae.model, self.team):
             pixels = torch.cat([self.vae.decode(latent[None]) for latent in latents])
         pixels = pixels[..., :height, :width].clamp(-1, 1)
-        return img2img.paste(pixels, init_image, mask) if init_image and mask else pixels
+        pixels = img2img.paste(pixels, init_image, mask) if init_image and mask else pixels
+        if output_type == "pt":
+            return pixels
+        return [list(map(to_pil, clip.unbind(1))) if shape[0] > 1 else to_pil(clip[:, 0]) for clip in pixels]
 
     def read_references(self, images: Picture | Sequence[Picture]) -> list[Image.Image]:
         images = [images] if isinstance(images, Picture) else images or ()
+        if not (isinstance(images, Sequence) and all(isinstance(image, Picture) for image in images)):
+            raise UserError("`images` must be PIL images or their files' names")
         self.family.check_references(self.settings, len(images))
         return [read_picture(image) for image in images]
 
@@ -159,6 +231,7 @@ class DiTPipeline:
         init_image: Picture | None = None,
         strength: float | None = None,
         mask: Picture | None = None,
+        fast: bool = False,
         solver: str | None = None,
         forecast: float = 0.0,
         guidance_interval: Interval | None = None,
@@ -175,24 +248,28 @@ class DiTPipeline:
             {"prompts": prompts, "seeds": seeds, "shape": shape, "steps": steps, "guidance": guidance}
             | {"negative_prompt": negative_prompt, "images": [*pictures, init_image, mask], "strength": strength}
             | {"solver": solver, "forecast": forecast, "guidance_interval": guidance_interval}
-            | {"true_cfg_scale": true_cfg_scale}
+            | {"true_cfg_scale": true_cfg_scale, "fast": fast}
         )
-        if len(prompts) != len(seeds):
-            raise ValueError(f"{len(prompts)} prompts need as many seeds, not {len(seeds)}")
-        frames, height, width = shape = shape or self.choose_shape(pictures, init_image=init_image)
+        _check_call(prompts, seeds, steps, [guidance, true_cfg_scale, strength, forecast], negative_prompt)
+        interval_bounds(guidance_interval or (0, 1))
+        check_sizes(shape := shape or self.choose_shape(pictures, init_image=init_image))
+        frames, height, width = shape
         pictures = self.fit_references(pictures, shape)
+        steps = self.settings.usual_steps if steps is None else steps
+        if fast:
+            check_student(self.settings, steps, Shortcuts("multistep"))
+            solver, steps, forecast = spelled_out(solver, steps, forecast, keeps_solver=solver == "euler")
         shortcuts = Shortcuts(solver, forecast, guidance_interval)
         if mask:
             img2img.check_mask(mask, init_image)
         if negative_prompt is None:
             negative_prompt = self.family.negative_prompt(self.settings, len(pictures))
-        steps = self.settings.usual_steps if steps is None else steps
         guidance = self.settings.usual_guidance if guidance is None else guidance
         self.family.check_frames(frames)
 
         unit = self.vae.spatial
         latent_shape = self.vae.latent_shape(frames, _round_up(height, unit), _round_up(width, unit))
-        noise = draw_noise(latent_shape, make_generators(seeds)).to(self.text_encoder.device)
+        noise = draw_noise(latent_shape, make_generators(list(map(int, seeds)))).to(self.text_encoder.device)
         negative = negative_prompt if self.scheduler.is_guided(guidance, true_cfg_scale) else None
         encoded = self._encode_prompts(prompts, negative, guidance, pictures, shape)._replace(true_cfg=true_cfg_scale)
         if self.attention and any(each.mask is not None for each in (encoded.positive, encoded.negative)):

@@ -28,7 +28,7 @@ Rows = Iterator[tuple[str, Cells]]  # each row comes with its place, for message
 
 MAX_PROMPT_CHARS = 20_000
 MAX_PICTURES = 10_000_000
-SPELLINGS = {"negative": "negative_prompt", "num_frames": "frames", "mask_image": "mask"}
+SPELLINGS = {"lora": "loras", "negative": "negative_prompt", "num_frames": "frames", "mask_image": "mask"}
 SPELLINGS |= {"num_inference_steps": "steps"} | dict.fromkeys(("guidance_scale", "cfg_scale", "cfg"), "guidance")
 # Other tools' two scales, which `_with_scales` turns into this model's flags.
 CFG, EITHER, EMBEDDED = "--cfg_scale", "--l", "--g"
@@ -37,7 +37,7 @@ KOHYA_OPTIONS |= {"l": EITHER, "g": EMBEDDED}
 KOHYA_UNAPPLIED = ("ss", "cn", "fs", "i", "ci", "ei", "mk")
 MIDJOURNEY_OPTIONS = ("ar", "v", "niji", "stylize", "chaos", "sref")  # its --s is no count of steps
 A1111_OPTIONS = {"cfg_scale": CFG, "distilled_cfg_scale": EMBEDDED}
-SEVERAL = ("image", "control_image")  # columns that hold any number of files
+SEVERAL = ("image", "control_image", "loras")  # columns that hold any number of files
 
 
 def _kohya_cells(line: str) -> Cells | None:
@@ -147,6 +147,7 @@ class Request(NamedTuple):
     steps: int = 0  # this and the next are the flags' unless the row has its own
     guidance: float = 0.0
     true_cfg_scale: float | None = None
+    loras: tuple[str, ...] = ()  # PATH[:SCALE] of each, beside those of --lora
     forecast: float = 0.0  # this is no column: --fast derives it from a row's own steps
 
     @property
@@ -241,6 +242,13 @@ def _fields(key: str, value: object, folder: Path) -> dict[str, Any]:
         if len(sides) > 2:
             raise ValueError("must be WIDTHxHEIGHT")
         return {"width": _side(sides[0]), "height": _side(sides[-1])}
+    if key == "loras":  # a name that is no file there may be the hub's
+        names = [_string(name).strip() for name in (value if isinstance(value, list) else [value])]
+        return {
+            key: tuple(
+                str(path(n)) if path(n).exists() or path(n.rpartition(":")[0] or n).exists() else n for n in names
+            )
+        }
     if key in SEVERAL:
         return {key: tuple(map(path, value if isinstance(value, list) else [value]))}
     return {key: PARSERS.get(key, path)(value)}

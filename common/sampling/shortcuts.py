@@ -59,15 +59,20 @@ def fast_forecast(steps: int) -> float:
     return round(1 - fast_steps(steps) / steps, 4)
 
 
-def resolve_shortcuts(flags: Flags, keeps_solver: bool) -> Flags:
-    """Checks the shortcuts, and spells --fast as other flags, so that a picture's metadata outlives a better --fast.
+def spelled_out(solver: str | None, steps: int, forecast: float, keeps_solver: bool) -> tuple[str | None, int, float]:
+    """Returns the solver, the steps and the forecast that --fast makes of these.
 
     keeps_solver: the user has chosen a solver. Its steps then stay, and two thirds of them are forecast.
     """
+    if (keeps_solver and solver != "multistep") or forecast:
+        return solver, steps, forecast or fast_forecast(steps)
+    return "multistep", fast_steps(steps), forecast
+
+
+def resolve_shortcuts(flags: Flags, keeps_solver: bool) -> Flags:
+    """Checks the shortcuts, and spells --fast as other flags, so that a picture's metadata outlives a better --fast."""
     if flags.fast:
-        if (keeps_solver and flags.solver != "multistep") or flags.forecast:
-            flags = flags.replace(forecast=flags.forecast or fast_forecast(flags.steps))
-        else:
-            flags = flags.replace(solver="multistep", steps=fast_steps(flags.steps))
+        solver, steps, forecast = spelled_out(flags.solver, flags.steps, flags.forecast, keeps_solver)
+        flags = flags.replace(solver=solver, steps=steps, forecast=forecast)
     Shortcuts(flags.solver, flags.forecast, flags.guidance_interval)  # this refuses what doesn't go together
     return flags

@@ -21,6 +21,7 @@ from .tables import EDIT_FIELDS, caption_of
 MAX_CAPTION_CHARS = 16_384
 MAX_SIDECAR_BYTES = 1 << 20
 CAPTION_SUFFIXES = ("txt", "caption", "json")
+MASK_ENDINGS = (".mask", "_mask", "-mask", "-masklabel")  # of a mask's name, before its suffix
 KOHYA_FOLDER = re.compile(r"([1-9][0-9]{0,2})_(.*[^\W\d_].*)")  # not 001_dog, 2024_holiday or 12_25
 
 
@@ -41,6 +42,8 @@ class CaptionRules:
     image_column: str | None = None  # of a parquet file
     references: Path | None = None  # for editing pairs: a parallel folder
     reference_field: str | None = None  # or the column that has the references
+    first_line: bool = False
+    masks: bool = False  # whether a sample's `reference` is the mask beside it
 
     @property
     def chosen(self) -> bool:
@@ -84,6 +87,10 @@ def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
+def _own_text(text: str, rules: CaptionRules) -> str:
+    return _tidy(text.strip().partition("\n")[0] if rules.first_line else text)
+
+
 def _sidecar_bytes(sidecar: Member) -> bytes:
     data = sidecar.head(MAX_SIDECAR_BYTES + 1)
     if suffix(sidecar.name) == "gz" and len(data) <= MAX_SIDECAR_BYTES:
@@ -103,7 +110,7 @@ def _read_sidecar(sidecar: Member, rules: CaptionRules) -> str:
         raise Unusable(OTHER_ENCODING, f"{sidecar.name}: {error}") from error
     except ValueError as error:
         raise Unusable("unreadable caption", f"{sidecar.name}: {error}") from error
-    return _tidy(text)
+    return _own_text(text, rules)
 
 
 def _from_name(text: str) -> str:
@@ -123,7 +130,7 @@ class Sample:
     listed_caption: str | None  # from a table
     label: str = ""  # used in place of the folder's name: a class, or the source's name if there is no folder
     row: int = 0  # the `row_mark` of its row in --captions
-    reference: Member | None = None  # the picture of which this one is an edit
+    reference: Member | None = None  # the picture of which this one is an edit, or its mask
     class_name: str = ""  # from a parquet file's ClassLabel column
 
     @property
@@ -131,7 +138,7 @@ class Sample:
         return self.label or posixpath.basename(posixpath.dirname(self.media.name))
 
     def _own_caption(self, rules: CaptionRules) -> Caption:
-        if listed := _tidy(self.listed_caption or ""):
+        if listed := _own_text(self.listed_caption or "", rules):
             return Caption(listed, [])
 
         def lacks_field(sidecar: Member) -> bool:

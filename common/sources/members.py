@@ -27,6 +27,7 @@ CONTACT_SHEET = "contact sheet"
 LACKS_FIELD = "lacks the field"
 FROM_FOLDER = "from the folder"
 OTHER_PICTURES = "other pictures"
+NO_MASK = "no mask"
 OTHER_ASPECT = "reference of another aspect"
 FROM_CLASS = "from the class"
 SECOND_CAPTION = "second caption file"
@@ -39,6 +40,7 @@ NOTES = (
     FROM_FOLDER,
     OTHER_PICTURES,
     OTHER_ASPECT,
+    NO_MASK,
 )
 
 

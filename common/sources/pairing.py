@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from ..console import warn
 from ..errors import UserError
 from ..media import images
-from .captions import CAPTION_SUFFIXES, CaptionRules, Sample, text_suffix
+from .captions import CAPTION_SUFFIXES, MASK_ENDINGS, CaptionRules, Sample, text_suffix
 from .members import MEDIA_SUFFIXES, TAR, Member, Skip, is_litter, plain_name, suffix, without_fields
 from .table_match import anchor, match_rows, row_mark
 from .tables import TABLES, Row, read_table
@@ -110,6 +110,14 @@ def _find_references(samples: Sequence[Sample], folder: str, in_archive: bool) -
             sample.reference = finder.find(folder, name.partition("/")[2], any_suffix=True)
 
 
+def _find_masks(samples: Sequence[Sample], root: str) -> None:
+    finder = Finder()
+    for sample in samples:
+        stem = posixpath.splitext(sample.media.name)[0]
+        found = (finder.find(root, f"{stem}{ending}.png", any_suffix=True) for ending in MASK_ENDINGS)
+        sample.reference = next(filter(None, found), None)
+
+
 def apply_table(samples: Sequence[Sample], rules: CaptionRules, root: str) -> None:
     """Applies --captions, which overrides other captions. Unmatched rows are no skips: they may be another source's."""
     if not rules.table:
@@ -139,6 +147,8 @@ def pair(
     apply_table(samples, rules, root)
     if rules.references:
         _find_references(samples, str(rules.references), in_archive=not os.path.isdir(root))
+    if rules.masks:
+        _find_masks(samples, root)
     skips = [skip for _, skips in parts for skip in skips]
     if rules.template and TAR.search(root):  # the template would otherwise make a sample of each mask
         others = _other_pictures(samples)

@@ -20,7 +20,7 @@ from .config import choose_config, choose_spec, start_spec
 from .memory import Planner
 from .plan import RunDefaults, make_plan
 from .setup import effective_batch, kept_in_fp8, make_planner, open_init, plan_order
-from .text_cache import MOST_BYTES, MOST_SAMPLES, MOST_TEXTS
+from .text_cache import MOST_BYTES, MOST_SAMPLES, MOST_TEXTS, SHUFFLES
 
 ASSUMED_SAMPLES = 1_000_000
 
@@ -31,6 +31,7 @@ def encoder_stays(planner: Planner, dataset: Dataset) -> bool:
     if not (is_costly and dataset.captioned and len(dataset) <= MOST_SAMPLES):
         return True
     texts = len(dataset) if dataset.edits else len(set(dataset.captions(np.arange(len(dataset)))))
+    texts *= 1 if planner.flags.shuffle_tags is None else 1 + SHUFFLES
     return (
         texts > MOST_TEXTS or texts * planner.work.text * planner.config.text_dim * planner.dtype.itemsize > MOST_BYTES
     )
@@ -40,16 +41,16 @@ def print_plan(flags: Flags) -> None:
     """Prints the plan of a run on --world-size ranks."""
     flags = without_downloads(flags)
     defaults = RunDefaults(flags)
-    init = open_init(flags)
+    flags, init = open_init(flags)
     family, ranks, dtype = init.family if init else DIT, flags.world_size, DTYPES.get(flags.dtype, torch.bfloat16)
     if flags.data:
         dataset = Dataset(read_sets(flags.data))
         spec = choose_spec(flags, dataset, init, defaults)
         config = choose_config(flags, family, init, spec, defaults.local_start(spec))
-        order = plan_order(flags, dataset)
+        flags, order = plan_order(flags, dataset, defaults)
         effective_batch(flags, order)
-        samples, buckets, mix = (
-            len(dataset),
+        held, buckets, mix = (
+            order.held_out,
             dict(zip(dataset.buckets, order.bucket_draws)),
             order.describe_mix(flags.steps),
         )
@@ -60,14 +61,14 @@ def print_plan(flags: Flags) -> None:
         config = choose_config(flags, family, init, None, defaults.local_start(None))
         cells = side // 8 if config.patch_size[1] > 1 else side // 16
         text = start.t5_len if start.scheduler else 128 if flags.lora_rank else 32
-        samples, buckets, mix = ASSUMED_SAMPLES, {(1, cells, cells): ASSUMED_SAMPLES}, []
+        held, buckets, mix = 1024, {(1, cells, cells): ASSUMED_SAMPLES}, []
         work, share = Work(1, (1, cells, cells), text), math.ceil(flags.batch / ranks)
         planner = Planner(
             flags, family, config, init.spec if init else None, work, share, ranks, dtype, kept_in_fp8(flags, init)
         )
         stays = not flags.lora_rank
         log(f"no --data: assuming {side} px pictures, the published widths, {text} text tokens")
-    plan = make_plan(flags, family, config, defaults, samples=samples, has_teacher=False, on_gpu=True)
+    plan = make_plan(flags, family, config, RunDefaults(flags), held_out=held, has_teacher=False, on_gpu=True)
     shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim)
 
     log(f"{planner.parameters:,} parameters: {config}")

@@ -47,7 +47,7 @@ def validation_loss(run: Run) -> float:
             for batch in ranks.all_or_raise(functools.partial(run.load, ids, 0, Recipe(timesteps="uniform"))):
                 total += run.losses(batch)["loss"] * len(ids)
     dist.all_reduce(total)
-    return total.item() / run.plan.val_samples
+    return total.item() / sum(map(len, run.order.validation))
 
 
 def kernel_distance(x: Tensor, y: Tensor) -> float:

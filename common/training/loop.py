@@ -14,8 +14,9 @@ from ..errors import UserError, memory_advice
 from ..runtime import locks, ranks, slurm
 from ..runtime.devices import dtype_name, pick_dtype
 from .evaluate import Evaluator
+from .lora_files import check_step_files, step_file, write_lora
 from .reporting import METRICS_FILE, MetricsFile, Reporter, speed
-from .results import check_out, describe_run
+from .results import check_out, describe_model, describe_run
 from .run import Feed, Run
 from .setup import resume
 from .text_cache import Batch
@@ -64,6 +65,9 @@ class Loop:
         self._checkpoints, start = resume(run)
         self.steps = range(start + 1, run.flags.steps + 1)
         self.is_stopped = False  # by a signal, before the last step
+        if run.flags.lora_rank:
+            run_id = describe_model(run)["run"]
+            ranks.on_rank_zero(lambda: check_step_files(Path(run.flags.out), self.steps, run_id))
         self._bad_steps = 0
         self._good_batches: list[Batch] = []
 
@@ -115,6 +119,8 @@ class Loop:
             self._checkpoints.wait()
             cure = "lower --lr" if run.teacher else "lower --lr, or check the shards"
             raise UserError(f"the loss is not finite at step {step}, which is not saved: {cure}")
+        if saving and flags.lora_rank:  # before the checkpoint, so that no resumed run leaves a gap
+            write_lora(run, step_file(Path(flags.out), step), describe_model(run), step)
         if saving:
             self._checkpoints.save(step, run.optimizer.state_dict(), describe_run(run))
 
@@ -126,6 +132,8 @@ class Loop:
             self._metrics_file.replace_last(metrics)
         if previewing:
             self._evaluator.preview(step, batches, self._reporter)
+        if saving or validating:
+            self._metrics_file.plot()
         self._reporter.scalars(metrics, step)
 
         self._reporter.hurried = stopping or bool(self._signals)

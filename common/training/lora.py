@@ -3,7 +3,7 @@
 import contextlib
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -19,6 +19,7 @@ from ..runtime import fsdp
 
 DEFAULT_TARGETS = ATTENTION_AND_MLP  # modulation sees only the timestep, and has no use for a new subject
 EVERY_LAYER = "(?#every linear layer, also outside the blocks)"  # a pattern that is only a comment
+Start = Mapping[str, tuple[Tensor, Tensor, float]]  # a layer's up and down matrices, and its alpha / rank
 
 
 def is_adapter(name: str) -> bool:
@@ -40,9 +41,10 @@ class LoraLinear(nn.Module):
 
     is_on = True
 
-    def __init__(self, base: nn.Linear, rank: int) -> None:
+    def __init__(self, base: nn.Linear, rank: int, scale: float = 1.0) -> None:
+        """scale: alpha / rank."""
         super().__init__()
-        self.base_layer = base
+        self.base_layer, self.scale = base, scale
         self.lora_A = nn.ModuleDict({"default": nn.Linear(base.in_features, rank, bias=False, device="meta")})
         self.lora_B = nn.ModuleDict({"default": nn.Linear(rank, base.out_features, bias=False, device="meta")})
 
@@ -56,7 +58,9 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         down, up = self.lora_A["default"], self.lora_B["default"]
-        return self.base_layer(x) + up(down(x)) if self.is_on else self.base_layer(x)
+        if not self.is_on:
+            return self.base_layer(x)
+        return self.base_layer(x) + up(down(x) if self.scale == 1 else self.scale * down(x))
 
 
 @contextlib.contextmanager
@@ -72,27 +76,51 @@ def switched_off(model: nn.Module, off: bool = True) -> Iterator[None]:
             layer.is_on = True
 
 
-def add_lora(model: nn.Module, blocks: Sequence[nn.Module], rank: int, targets: str | None, dtype: torch.dtype) -> None:
-    """Adds a LoRA to a model on the meta device. Alpha is the rank, as every loader assumes of a file without one."""
-    inside = {id(module) for part in ([model] if targets == EVERY_LAYER else blocks) for module in part.modules()}
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if id(module) in inside and isinstance(module, nn.Linear) and module.weight.requires_grad
-    }
-    chosen = [name for name in layers if re.search(targets or DEFAULT_TARGETS, name)]
+def _trainable(model: nn.Module, parts: Sequence[nn.Module]) -> dict[str, nn.Linear]:
+    inside = {module for part in parts for module in part.modules()}
+    layers = {name: module for name, module in model.named_modules() if module in inside}
+    return {name: each for name, each in layers.items() if isinstance(each, nn.Linear) and each.weight.requires_grad}
+
+
+def take_start(init: Model) -> Start:
+    """Returns the matrices of --init-lora that are to be trained. All else in it stays merged into the base."""
+    if init.spec.sigmas != init.recorded.sigmas:
+        raise UserError("--init-lora is distilled, and training would undo that: continue the LoRA that it was made of")
+    with torch.device("meta"):
+        model = init.family.build(init.config)
+    init.weights.merger.check_clip(bool(init.config.pooled_dim))
+    start = init.weights.merger.take_factors(_trainable(model, [model]))
+    if not start:
+        raise UserError(
+            "--init-lora has no matrices for the transformer's linear layers, which are all that is trained"
+        )
+    init.weights.as_plain_lora()  # this refuses what the result could not hold
+    return start
+
+
+def add_lora(model: nn.Module, blocks: Sequence[nn.Module], flags: Flags, dtype: torch.dtype) -> None:
+    """Adds the LoRA that the flags ask for to a model on the meta device. Alpha is the rank by default."""
+    targets, rank = flags.lora_targets, flags.lora_rank
+    layers = _trainable(model, [model] if targets == EVERY_LAYER or flags.lora_start else blocks)
+    usual = (rank, (flags.lora_alpha or rank) / rank)
+    chosen = {name: usual for name in layers if re.search(targets or DEFAULT_TARGETS, name)}
+    if flags.lora_start:
+        chosen = {name: (len(down), scale) for name, (_, down, scale) in flags.lora_start.items()}
     if not chosen:
         some = ", ".join(list(layers)[:8])
         raise UserError(f"--lora-targets {targets} matches none of the blocks' layers, such as {some}")
     fsdp.cast(model.requires_grad_(False), dtype)
-    for name in chosen:
-        model.set_submodule(name, LoraLinear(layers[name], rank))
+    for name, own in chosen.items():
+        model.set_submodule(name, LoraLinear(layers[name], *own))
 
 
-def start_adapters(model: nn.Module, seed: int) -> None:
-    """Initialises the LoRA's matrices as peft does, but each from its own seed, so that no sharding changes them."""
+def start_adapters(model: nn.Module, seed: int, start: Start) -> None:
+    """Gives the LoRA its `start`, or else peft's. Each matrix has its own seed, so that no sharding changes it."""
 
     def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
+        if start:
+            up, down, _ = start[name.partition(".lora_")[0]]
+            return (down if ".lora_A." in name else up)[rows]
         if ".lora_B." in name:
             return torch.tensor(0.0)
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))

@@ -74,7 +74,7 @@ class Planner:
         fsdp.cast(self.model, self.dtype)
         self.frozen = None
         if flags.lora_rank:
-            add_lora(self.model, self.blocks, flags.lora_rank, flags.lora_targets, self.dtype)
+            add_lora(self.model, self.blocks, flags, self.dtype)
             self.frozen = Frozen(self.family, self.model, flags.quantize, self.in_fp8)
         self._shards = fsdp.shard_count(self.ranks, flags.hsdp_shard_dim)
         self._activations = functools.cache(self._count_activations)

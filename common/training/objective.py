@@ -12,7 +12,7 @@ from ..models.family import Config
 from ..models.packing import count_runs
 from ..sampling.flow import Flow
 from ..sparse import patch_grid
-from .text_cache import Batch, TextCache
+from .text_cache import SHUFFLES, Batch, TextCache
 
 # The keys of the trained ModuleDict, and so the prefixes of a checkpoint's tensors.
 DENOISER = "dit"
@@ -31,6 +31,7 @@ class Recipe:
     timesteps: str = "logit-normal"
     caption_dropout: float = 0.0
     token_drop: float = 0.0
+    shuffles: bool = False  # whether the captions' tags are shuffled
     repa: bool = False
     teacher_contrast: bool = False  # whether the teacher's features go through `with_contrast`
     packs: bool = False  # whether the model leaves out the captions' padding
@@ -47,7 +48,10 @@ def draw_batch(texts: TextCache, flow: Flow, ids: np.ndarray, step: int, recipe:
     dropped = np.array([rng.random() for rng in generators], np.float32) < recipe.caption_dropout
     sigma = torch.tensor([rng.random() if uniform else rng.standard_normal() for rng in generators])
     wanted = {"latents": True, "dino": recipe.repa, "reference_latents": texts.dataset.edits}
-    batch = texts.read(ids, [name for name, needed in wanted.items() if needed], dropped)
+    wanted["masks"] = texts.dataset.masked
+    own = (np.random.default_rng([recipe.seed, step, sample, 3]) for sample in ids.tolist())
+    orders = np.array([1 + rng.integers(SHUFFLES) for rng in own]) if recipe.shuffles else None
+    batch = texts.read(ids, [name for name, needed in wanted.items() if needed], dropped, orders)
 
     shape = batch["latents"].shape
     noise = np.empty(shape, np.float32)
@@ -71,10 +75,10 @@ def flow_loss(flow: Flow, models: nn.ModuleDict, batch: Batch) -> dict[str, Tens
     inputs = (models[DENOISER], clean.lerp(noise, sigma), 1000 * batch["sigma"], condition)
     options = {name: batch[name] for name in ("keep", "text_runs") if name in batch}
     if "dino" not in batch:
-        return {"loss": flow.loss(flow.family.predict(*inputs, **options), clean, noise, sigma)}
+        return {"loss": flow.loss(flow.family.predict(*inputs, **options), clean, noise, sigma, batch.get("masks"))}
     output, features = flow.family.predict(*inputs, **options, features=True)
     misalignment = _misalignment(models[REPA_HEAD](features), batch, flow.config)
-    return {"loss": flow.loss(output, clean, noise, sigma), "repa_loss": misalignment}
+    return {"loss": flow.loss(output, clean, noise, sigma, batch.get("masks")), "repa_loss": misalignment}
 
 
 def repa_head(config: Config, teacher_dim: int) -> nn.Module:

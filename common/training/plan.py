@@ -56,6 +56,8 @@ class RunDefaults:
         self.follows_init: bool = record is None or record["follows_init"]
         # Whether the teacher's features go through `objective.with_contrast`.
         self.teacher_contrast: bool = record is None or record["teacher_contrast"]
+        # Whether a LoRA's run holds out a few pictures of a small set.
+        self.validates_small_sets: bool = record is None or record["validates_small_sets"]
         self.least_shift: float | None = record["least_shift"] if record else None
         # What all of a LoRA's files and checkpoints have in common, until it is given other data.
         self.run_id: str | None = record.get("model", {}).get("run") if record and not flags.new_data else None
@@ -88,6 +90,7 @@ class RunDefaults:
             "default_lr": self.default_lr(width),
             "local_start": self.local_start(spec),
             "teacher_contrast": self.teacher_contrast,
+            "validates_small_sets": self.validates_small_sets,
         }
 
 
@@ -123,29 +126,25 @@ def _choose_lr(flags: Flags, defaults: RunDefaults, width: int) -> float:
     return kept
 
 
-def held_out(flags: Flags, samples: int) -> int:
-    return _given_or(flags.val_samples, min(samples // 100, 1024) if samples >= 1000 else 0)
-
-
 def make_plan(
     flags: Flags,
     family: Family,
     config: Config,
     defaults: RunDefaults,
     *,
-    samples: int,
+    held_out: int,
     has_teacher: bool,
     on_gpu: bool,
 ) -> Plan:
     """Fills in the defaults."""
     if flags.fused_kernels and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise UserError("--fused-kernels needs a GPU: leave it out")
-    if flags.quality and held_out(flags, samples) < LEAST_JUDGED:
+    if flags.quality and held_out < LEAST_JUDGED:
         raise UserError(f"--quality needs held-out pictures: give --val-samples {LEAST_JUDGED} or, better, 200")
     return Plan(
         lr=_choose_lr(flags, defaults, config.hidden_size),
         warmup_steps=_given_or(flags.warmup_steps, min(flags.steps // 20, 1000)),
-        val_samples=held_out(flags, samples),
+        val_samples=held_out,
         repa=repa_weight(flags, has_teacher and "--repa" in family.training_flags),
         compile=wants_compiling(flags, on_gpu),
     )

@@ -18,6 +18,7 @@ from ..errors import UserError, one_line
 from ..files import atomic, not_ours, own_line
 from ..models.packing import RUN
 from ..sample_logger import SampleLogger
+from .plot import write_plot
 from .run import Run
 from .text_cache import Batch
 
@@ -102,6 +103,13 @@ class MetricsFile:
 
     def replace_last(self, values: Mapping[str, float]) -> None:
         self._append(values, replace=True)
+
+    def plot(self) -> None:
+        try:
+            if self._working:
+                write_plot(self.path)
+        except OSError as error:
+            warn(f"the plot of the losses is not written: {error}")
 
     def _append(self, values: Mapping[str, float], replace: bool) -> None:
         if not self._working:

@@ -9,11 +9,11 @@ from ..console import log
 from ..errors import UserError
 from ..files import check_own_json, header_json, not_ours, read_json
 from ..models.load import open_model
-from ..models.lora import LOCAL_RECORD, LORA_FILE, RECORD_KEY, save_lora
+from ..models.lora import LOCAL_RECORD, LORA_FILE, RECORD_KEY
 from ..models.save import MODEL_FILES, model_record, save_weights
-from ..runtime import fsdp, ranks
 from ..runtime.hashes import combine
 from .checkpoints import has_checkpoints
+from .lora_files import write_lora
 from .objective import DENOISER
 from .reporting import METRICS_FILE, check_metrics_file
 from .run import Run
@@ -44,6 +44,7 @@ def describe_model(run: Run) -> dict[str, Any]:
         run_id = run.defaults.run_id or combine([], [run.identity, run.adjustable_flags()])[:12]
         fields |= {"base": model_name(run.init.base), "base_digest": run.identity["the LoRA's base"], "run": run_id}
         fields |= {"student": True, "holds": run.init.weights.lora_marks} if run.teacher else {}
+        fields |= {"partial": True} if run.flags.init_lora or run.flags.lora_alpha else {}  # of its checkpoints
     return model_record(fields, run.flow.spec.replace(step=run.flags.steps))
 
 
@@ -67,21 +68,11 @@ def is_saved(run: Run) -> bool:
 def save_model(run: Run) -> None:
     """Saves the EMA, with the spec that sampling needs."""
     out = Path(run.flags.out)
-    average = run.optimizer.average(f"{DENOISER}.")
     if not run.flags.lora_rank:
+        average = run.optimizer.average(f"{DENOISER}.")
         fields = run.flow.family.store_config(run.flow.config)
         save_weights(out / "model", fields, average, run.flow.spec.replace(step=run.flags.steps))
         log(f"the model is in {out / 'model'}")
         return
-    record = describe_model(run)
-    tensors = {name: fsdp.gather(tensor).cpu().contiguous() for name, tensor in average.items()}
-
-    def write() -> None:
-        """Adds the LoRAs that were merged into the base, so that the file does without them."""
-        assert run.init
-        plain = run.init.weights.as_plain_lora()
-        plain.add_trained(tensors)
-        save_lora(out / LORA_FILE, plain.tensors(run.flow.family.lora_name, run.flow.family.encoders), record)
-
-    ranks.on_rank_zero(write)
+    write_lora(run, out / LORA_FILE, describe_model(run), run.flags.steps)
     log(f"the LoRA is in {out / LORA_FILE}")

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ from .plan import Plan, RunDefaults, learning_rate
 from .text_cache import Batch, TextCache, on_device
 
 ADJUSTABLE = "steps batch lr warmup_steps decay weight_decay grad_clip ema timesteps caption_dropout repa token_drop"
-ADJUSTABLE += " quantize"
+ADJUSTABLE += " quantize shuffle_tags"
 
 
 @dataclass
@@ -71,9 +71,11 @@ class Run:
             "--init": self.init and self.init.fingerprint(),
             "repa": bool(self.plan.repa),
             "the LoRA's base": flags.lora_rank and self.init and self.init.weights.base_digest(),
-            "lora_rank": flags.lora_rank,
+            "lora_rank": "that of --init-lora" if flags.init_lora else flags.lora_rank,
             "lora_targets": flags.lora_targets,
         }
+        identity |= {"--init or --init-lora": identity.pop("--init")} if flags.init_lora else {}
+        identity |= {"lora_alpha": flags.lora_alpha} if flags.lora_alpha else {}
         if self.teacher:
             guidance = {"guidance": self.teacher.spec.guidance, "negative_prompt": self.teacher.spec.negative_prompt}
             identity |= {
@@ -156,6 +158,13 @@ class Run:
         fsdp.reshard(self.model)
         dist.all_reduce(losses)
         return bool(losses.isfinite().all())
+
+
+def count_pictures(run: Run, batches: Sequence[np.ndarray]) -> int:
+    """Counts the pictures of some samples, each once, whatever its copies and repeats."""
+    dataset = run.texts.dataset
+    samples = np.concatenate([np.empty(0, int), *batches]) % len(dataset)
+    return len(np.unique(samples if dataset.pictures is None else dataset.pictures[samples]))
 
 
 class Feed:

@@ -21,6 +21,7 @@ from ..data.order import Order
 from ..data.shards import Shard
 from ..errors import UserError, differences, memory_advice
 from ..models import hub
+from ..models.adapters import merge
 from ..models.dino import check_teacher
 from ..models.families import text_family
 from ..models.families.dit import DIT
@@ -45,17 +46,26 @@ from .evaluate import previewed
 from .memory import Planner, TrainingMemory
 from .objective import DENOISER, REPA_HEAD, Loss, Recipe, flow_loss, repa_head
 from .optimizer import Optimizer, block_matrices
-from .plan import Plan, RunDefaults, held_out, make_plan, wants_compiling
-from .run import Run
+from .plan import Plan, RunDefaults, make_plan, wants_compiling
+from .run import Run, count_pictures
 from .text_cache import TextCache, encode_alone
 
+LARGE_SET = 1000  # pictures, from which on one in 100 is held out by default
+MOST_HELD_OUT = 8  # pictures of a smaller set, of which a LoRA's run holds out one in 10
+SMALL_SET_DRAWS = 32  # of noise and a timestep, over those pictures
 
-def open_init(flags: Flags) -> Model | None:
+
+def open_init(flags: Flags) -> tuple[Flags, Model | None]:
+    """Returns the model of --init, and the flags with the matrices of --init-lora as `lora_start`."""
     if not flags.init:
-        return None
-    init = open_model(flags.init, flags.model, flag="--init", **flags.pick("transformer text_encoder"))
+        return flags, None
+    loras = [flags.init_lora] if flags.init_lora else []
+    init = open_model(flags.init, flags.model, loras, flag="--init", **flags.pick("transformer text_encoder"))
     init.check_files()
-    return init
+    if flags.lora_rank and "base" in init.record:
+        cure = "give its base model as --init, and this as --init-lora"
+        raise UserError(f"--init '{init.name}' is a LoRA itself: {cure}")
+    return flags.replace(lora_start=lora.take_start(init)) if loras else flags, init
 
 
 def _convert_to_fp8(blocks: Sequence[nn.Module], emulate: bool) -> None:
@@ -94,7 +104,7 @@ def build_model(
             model[REPA_HEAD] = repa_head(flow.config, flow.spec.dino_dim)
     blocks = family.blocks(model[DENOISER])
     if flags.lora_rank:
-        lora.add_lora(model[DENOISER], blocks, flags.lora_rank, flags.lora_targets, dtype)
+        lora.add_lora(model[DENOISER], blocks, flags, dtype)
     if flags.fp8:
         _convert_to_fp8(blocks, emulate=mesh.device_type == "cpu")
     if flags.fused_kernels:
@@ -131,8 +141,33 @@ def kept_in_fp8(flags: Flags, init: Model | None) -> dict[str, torch.dtype]:
     return init.in_fp8 if init and flags.lora_rank and not flags.fp8 else {}  # --fp8 has layers of its own
 
 
-def plan_order(flags: Flags, dataset: Dataset) -> Order:
-    return Order(dataset, flags.batch, flags.seed, held_out(flags, len(dataset)))
+def _count(dataset: Dataset) -> int:
+    return len(dataset) if dataset.pictures is None else int(dataset.pictures.max()) + 1
+
+
+def _held_out(flags: Flags, dataset: Dataset, defaults: RunDefaults) -> int | np.ndarray:
+    """Returns the samples for validation, or how many to choose. A picture is held out with all its copies."""
+    pictures, total = dataset.pictures, _count(dataset)
+    if flags.val_samples is not None or total >= LARGE_SET:
+        count = min(total // 100, 1024) if flags.val_samples is None else flags.val_samples
+        if pictures is None:
+            return count
+        if count >= total:
+            raise UserError(f"--val-samples {count} leaves none of the {total} pictures to train on")
+        return np.flatnonzero(np.isin(pictures, np.random.default_rng(0).choice(total, count, replace=False)))
+    pictures, chosen = np.arange(total) if pictures is None else pictures, []
+    for part in dataset.parts if flags.lora_rank and defaults.validates_small_sets else ():
+        own = np.unique(pictures[part.samples])
+        count = min(len(own) // 10, MOST_HELD_OUT) if len(own) >= 20 else 0
+        chosen += np.random.default_rng(0).choice(own, count, replace=False).tolist()
+    return np.flatnonzero(np.isin(pictures, chosen))
+
+
+def plan_order(flags: Flags, dataset: Dataset, defaults: RunDefaults) -> tuple[Flags, Order]:
+    """Returns the order of the batches, and the flags with the steps that --epochs makes."""
+    is_small = flags.val_samples is None and _count(dataset) < LARGE_SET
+    order = Order(dataset, flags.batch, flags.seed, _held_out(flags, dataset, defaults), SMALL_SET_DRAWS * is_small)
+    return flags.replace(steps=flags.epochs * order.steps_per_epoch) if flags.epochs else flags, order
 
 
 def _open_data(flags: Flags) -> Dataset:
@@ -166,7 +201,7 @@ def _encode_texts(
 ) -> tuple[TextCache, list[Condition]]:
     """Returns the captions and the previews' prompts. The encoder is freed, before the model arrives, if it can be."""
     is_costly = bool(spec.text_family or flags.lora_rank)
-    texts = TextCache(dataset, encoder, _uncaptioned(flags, dataset, order), is_costly)
+    texts = TextCache(dataset, encoder, _uncaptioned(flags, dataset, order), is_costly, flags.shuffle_tags)
     pictures = texts.pictures(int(previewed(order)[0]))
     prompts = (spec.negative_prompt or "", *flags.preview_prompt) if flags.preview_prompt or guides else ()
     previews = [encode_alone(encoder, text, pictures) for text in prompts]
@@ -207,7 +242,10 @@ def log_start(run: Run) -> None:
     batch = effective_batch(flags, order)
     log(f"{flags.steps:,} steps of batch {batch}, in micro-batches of {run.memory.batch} on {run.world.size} ranks")
     log(f"{flags.optimizer} at a rate of {plan.lr:.3g}, after {plan.warmup_steps} steps of warm-up")
-    log(f"{plan.val_samples:,} samples are held out" if plan.val_samples else "no validation without --val-samples")
+    held = f"{count_pictures(run, order.validation):,} samples are held out" + ", with their copies" * (
+        dataset.pictures is not None
+    )
+    log(held if plan.val_samples else "no validation without --val-samples")
     shifts = sorted({f"{run.flow.shift_at(extent):.3g}" for extent in dataset.buckets}, key=float)
     log(f"{flags.timesteps} timesteps, shifted by {' to '.join(dict.fromkeys([shifts[0], shifts[-1]]))}")
 
@@ -215,17 +253,16 @@ def log_start(run: Run) -> None:
 def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Family = DIT) -> Run:
     """Returns a run at step 0. Without --init, it trains a model of `new_family` from scratch."""
     defaults = RunDefaults(flags)
-    init = open_init(flags)
+    flags, init = open_init(flags)
     family = init.family if init else new_family
     if flags.fused_kernels and world.device.type == "cuda" and (problem := devices.why_not_compile(world.device)):
         raise UserError(f"--fused-kernels can't be built, because {problem}")
     dataset = _open_data(flags)
     hub.pin(dataset.spec.commits)
-    if init and flags.lora_rank and "base" in init.record:
-        cure = "raise --steps in that run, with --new-data for other pictures, or merge it with export_model.py"
-        raise UserError(f"--init '{init.name}' is a LoRA itself: {cure}")
     if init:
         ranks.on_rank_zero(lambda: lora.keep_checkpoint(init, flags))
+    if flags.shuffle_tags is not None and not dataset.captioned:
+        raise UserError("--shuffle-tags needs captions, and these shards have only token ids")
     if flags.quality:
         check_teacher(flags.quality)
     spec = choose_spec(flags, dataset, init, defaults)
@@ -233,7 +270,8 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     check_captions(dataset, spec)
     config = choose_config(flags, family, init, spec, defaults.local_start(spec))
     _check_distilled(flags, spec)
-    return assemble(flags, world, defaults, init, Flow(family, config, spec), dataset, plan_order(flags, dataset), loss)
+    flags, order = plan_order(flags, dataset, defaults)
+    return assemble(flags, world, RunDefaults(flags), init, Flow(family, config, spec), dataset, order, loss)
 
 
 def assemble(
@@ -257,10 +295,10 @@ def assemble(
     on_gpu = world.device.type == "cuda"
     compiles = wants_compiling(flags, on_gpu) and all(ranks.gather(can_compile(world.device)))
     has_dino = bool(spec.dino_dim) and not dataset.edits
-    plan = make_plan(flags, family, config, defaults, samples=len(dataset), has_teacher=has_dino, on_gpu=on_gpu)
+    plan = make_plan(
+        flags, family, config, defaults, held_out=order.held_out * (not teacher), has_teacher=has_dino, on_gpu=on_gpu
+    )
     plan = dataclasses.replace(plan, compile=compiles, sizes_vary=len(set(map(math.prod, dataset.buckets))) > 1)
-    if teacher:  # its held-out prompts serve the report
-        plan = dataclasses.replace(plan, val_samples=0)
     dtype = pick_dtype(flags.dtype, world.device)
     mesh = fsdp.make_mesh(world, flags.hsdp_shard_dim)
     planner = make_planner(flags, init, flow, dataset, order, world.size, dtype)
@@ -272,8 +310,8 @@ def assemble(
         check_encoder(start_spec(init, defaults), encoder)
         commits = (spec.commits or {}) | (hub.commits() or {})
         spec = spec.replace(text_digest=encoder.fingerprint(), commits=commits or None)
-        if teacher and init:
-            init.weights.merger.merge_into_encoders(encoder.model, encoder.clip)
+        if init and flags.lora_rank:
+            merge(init.weights.merger.for_encoders(encoder.model, encoder.clip))
         texts, previews = _encode_texts(
             flags, order, dataset, teacher.spec if teacher else spec, encoder, bool(teacher)
         )
@@ -288,6 +326,7 @@ def assemble(
     packs = family.packs_text and not (flags.deterministic and plan.compile) and not teacher
     recipe = Recipe(
         **flags.pick("seed timesteps caption_dropout token_drop"),
+        shuffles=flags.shuffle_tags is not None,
         repa=bool(plan.repa),
         teacher_contrast=defaults.teacher_contrast,
         packs=packs,
@@ -302,7 +341,7 @@ def assemble(
     model, ahead = build_model(flags, plan, memory, flow, mesh, dtype, load_base)
     slow: Sequence[str] = ()
     if flags.lora_rank:
-        lora.start_adapters(model[DENOISER], flags.seed)
+        lora.start_adapters(model[DENOISER], flags.seed, flags.lora_start)
     elif init:
         init.weights.load_into(model[DENOISER])
     else:

@@ -1,5 +1,7 @@
 """The samples' captions as the model's conditioning: encoded once if they are few, and otherwise in each step."""
 
+import itertools
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,7 +22,17 @@ MOST_SAMPLES = 100_000  # up to this many samples, the captions are compared at 
 MOST_TEXTS = 20_000
 MOST_BYTES = 4 << 30  # on each rank's host
 CHEAP_TOKENS = 32_768  # the most tokens that are worth encoding ahead, if the encoder may as well stay
+SHUFFLES = 8  # orders of a caption's tags, which are few so that they can be encoded ahead
 CHUNK = 64  # texts that an encoder of token ids takes at once
+
+
+def shuffled(caption: str, kept: int | None, order: int) -> str:
+    """Returns a caption with its tags after the first `kept` in one of their orders. Order 0 is its own."""
+    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+    if not order or len(rest := tags[kept:]) < 2:
+        return caption
+    places = np.random.default_rng([zlib.crc32(caption.encode()), order]).permutation(len(rest))
+    return ", ".join([*tags[: len(tags) - len(rest)], *(rest[place] for place in places)])
 
 
 def encode_alone(encoder: TextEncoder, text: str, pictures: Sequence[Image.Image]) -> Condition:
@@ -30,17 +42,28 @@ def encode_alone(encoder: TextEncoder, text: str, pictures: Sequence[Image.Image
 class TextCache:
     """Gives each batch its `condition`. Encoded texts wait on the host, so that the encoder can leave the GPU."""
 
-    def __init__(self, dataset: Dataset, encoder: TextEncoder, uncaptioned: np.ndarray, is_costly: bool) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        encoder: TextEncoder,
+        uncaptioned: np.ndarray,
+        is_costly: bool,
+        kept_tags: int | None = None,
+    ) -> None:
         """Encodes the captions ahead if they are few enough.
 
         uncaptioned: the samples that may be needed with the empty caption. is_costly: the encoder is a large one.
+        kept_tags: if it is given, each caption also has SHUFFLES orders of the tags that follow so many.
         """
         self.dataset = dataset
         self.encoder = encoder
+        self._kept_tags = kept_tags
         self._empty = encoder.tokenize([""])
         self._limit = encoder.tokenizer.length
         self._kept: list[Condition] = []
-        self._rows = np.empty(0, int)  # (2, samples): the place in `_kept` of each one's caption, and of its empty one
+        self._rows = np.empty(
+            0, int
+        )  # (kinds, samples): the place in `_kept` of each one's empty caption and its orders
         if len(dataset) <= MOST_SAMPLES:
             self._encode_ahead(uncaptioned, is_costly)
 
@@ -87,7 +110,15 @@ class TextCache:
         texts = texts or self._as_keys(dataset.read(everyone, list(self._empty)))
         empty = "" if dataset.captioned else self._as_keys(self._empty)[0]
         own, without = self._keys(everyone, texts), self._keys(everyone, [empty] * len(dataset))
-        keys = list(dict.fromkeys([*own, *(without[sample] for sample in uncaptioned % len(dataset))]))
+        orders = range(1, 1 + SHUFFLES) if self._kept_tags is not None else ()
+        others = [
+            self._keys(everyone, [shuffled(str(text), self._kept_tags, order) for text in texts]) for order in orders
+        ]
+        keys = list(
+            dict.fromkeys(
+                [*own, *(without[sample] for sample in uncaptioned % len(dataset)), *itertools.chain(*others)]
+            )
+        )
         if not (len(keys) <= MOST_TEXTS if is_costly else self._is_cheap(keys)):
             return
         kept: list[Condition] = []
@@ -99,21 +130,25 @@ class TextCache:
             if len(kept) >= min(16, len(keys)) and size / len(kept) * len(keys) > MOST_BYTES:
                 return
         row_of = {key: row for row, key in enumerate(keys)}
-        self._rows = np.array([[row_of.get(key, len(keys)) for key in side] for side in (own, without)])
+        self._rows = np.array([[row_of.get(key, len(keys)) for key in side] for side in (without, own, *others)])
         self._kept, self._limit = kept, max(len(each.text) for each in kept)
 
-    def read(self, ids: np.ndarray, names: list[str], dropped: np.ndarray) -> Batch:
+    def read(self, ids: np.ndarray, names: list[str], dropped: np.ndarray, orders: np.ndarray | None = None) -> Batch:
         """Returns the samples' named arrays and their texts, with the empty one where `dropped`.
+
+        orders: of each one's tags, as `shuffled` numbers them.
 
         The loader's thread calls it, and must leave the GPU alone. So a text that is not kept waits for `complete`.
         """
         dataset = self.dataset
         batch: Batch
+        orders = np.zeros(len(ids), int) if orders is None else orders
         if self._kept:
-            rows = self._rows[dropped.astype(int), ids % len(dataset)]
+            rows = self._rows[np.where(dropped, 0, 1 + orders), ids % len(dataset)]
             return dataset.read(ids, names) | {"condition": stack_texts([self._kept[row] for row in rows], self._limit)}
         if dataset.captioned:  # the shards' ids may be another encoder's
             batch, captions = dataset.read_with_captions(ids, names)
+            captions = [shuffled(caption, self._kept_tags, order) for caption, order in zip(captions, orders.tolist())]
             captions = ["" if drop else caption for caption, drop in zip(captions, dropped)]
             if dataset.edits or not self.encoder.takes_ids:
                 return batch | {"texts": self._keys(ids, captions)}

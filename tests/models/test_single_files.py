@@ -1,6 +1,7 @@
 """Transformers, text encoders and VAEs in single files, against diffusers' converters and the formats' formulas."""
 
 import functools
+import importlib
 import json
 import re
 import shutil
@@ -13,6 +14,7 @@ import torch
 from diffusers.loaders import single_file_utils as converters
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import export_model
@@ -29,7 +31,7 @@ from common.sampling import load_pipeline
 from testbed.family_models import FAMILIES, MAKERS, run_upstream
 from testbed.local_ranks import run_ranks
 from testbed.single_files import FP8, in_original_names, save_gguf, save_scaled_fp8, without_weights
-from tests.helpers import LDM_VAE, call, error, metric, pngs, refusal, rename, seeded, write_pictures
+from tests.helpers import LDM_VAE, ROOT, call, error, metric, picture, pngs, refusal, rename, seeded, write_pictures
 
 KINDS = {"flux": FLUX, "klein": FLUX2_KLEIN, "qwen-image": QWEN_IMAGE, "wan": WAN, "z-image": Z_IMAGE}
 CPU = torch.device("cpu")
@@ -208,6 +210,31 @@ def test_three_ranks_read_their_rows_of_fused_and_swapped_layers_in_gguf(familie
     whole = open_model(families("flux"), transformer=tmp_path / "a.sft").weights
     for found in run_ranks(3, sharded_weights, families("flux"), tmp_path / "a.gguf"):
         assert all(np.array_equal(value, whole.read(key, slice(None))) for key, value in found.items())
+
+
+def test_the_manuals_commands_go_from_photographs_to_a_chosen_lora_and_its_student(families, tmp_path, monkeypatch):
+    """They run as written, but on a small model, at a small size, and for a 250th of the steps."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("common.distillation.report.PICTURES", 2)
+    write_parts("flux", MAKERS["flux"](), tmp_path)
+    parts = {"transformer": "flux1-dev", "text_encoder_2": "t5xxl_fp16", "text_encoder": "clip_l", "vae": "ae"}
+    for part, name in parts.items():
+        (tmp_path / f"{part}.safetensors").rename(f"{name}.safetensors")
+    (tmp_path / "photos").mkdir()
+    for number in range(20):
+        (exif := Image.Exif())[0x0112] = 6 if number % 2 else 1
+        picture(number, 48, 64).save(f"photos/IMG_{number:04d}.JPG", exif=exif)
+    (tmp_path / "prompts.txt").write_text("a red dog\n")
+    page = re.search(r"```sh\n(.*?)```", (ROOT / "docs/lora.md").read_text(), re.DOTALL)[1]
+    base, files = without_weights(families("flux"), tmp_path / "base"), re.search('FILES="(.*)"', page)[1]
+    page = page.replace("$MODEL", str(base)).replace("$FILES", files).replace("step_000000750", "step_000000003")
+    small = {"prep_latents": "--size 16 32", "train_dit": "--steps 4 --save-every 1 --t5-len 8"}
+    small |= {"sample_dit": "--height 32 --width 32 --t5-len 8 --steps 4"}
+    small |= {"distill_dit": "--steps 1 --batch 1 --height 32 --width 32"}
+    for script, flags in re.findall(r"python (\w+)\.py (.*)", page):
+        call(importlib.import_module(script), f"{flags} {small[script]}")
+    assert len(pngs(tmp_path / "compared")) == 5 and len(pngs(tmp_path / "samples")) == 1
+    assert len(metric(tmp_path / "lora", "val_loss")) == 1 and (tmp_path / "latents/crops_0000000.png").exists()
 
 
 @pytest.fixture(scope="module")

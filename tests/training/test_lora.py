@@ -103,7 +103,8 @@ def test_the_loss_is_the_formula_on_the_stock_class(name, kept, data, families, 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_diffusers_loads_the_lora_to_the_same_picture(name, data, families, tmp_path):
-    tune(data / name, families(name), tmp_path, "--lora-rank 2 --lr 0.02 --activation-checkpointing --preview-every 4")
+    flags = "--lora-rank 2 --lr 0.02 --activation-checkpointing --preview-every 4 --dtype fp32"
+    tune(data / name, families(name), tmp_path, flags)
     stock, job = MAKERS[name](), ("a cat", 0, (1, 32, 32), "latent")
     before = run_upstream(stock, *job, num_inference_steps=3)
     stock.load_lora_weights(tmp_path, weight_name="lora.safetensors")
@@ -233,7 +234,7 @@ def test_the_commands_take_a_dits_lora(latents, trained, tmp_path, capsys):
 def test_a_lora_belongs_to_its_base(latents, trained, tmp_path, capsys):
     base = shutil.copytree(trained, tmp_path / "base")
     run, file = tmp_path / "run", tmp_path / "run/lora.safetensors"
-    tune(latents, base, run, "--lora-rank 2 --lr 0.05")
+    tune(latents, base, run, "--lora-rank 2 --lr 0.05 --dtype fp32")
 
     def drawn(model, lora=()):
         return load_pipeline(model, lora=lora).denoise("cat", [0], steps=2)

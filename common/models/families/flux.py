@@ -88,6 +88,7 @@ class Flux(Family):
         *within_blocks("single_transformer_blocks", "single_blocks", SINGLE_QKV),
         *ENDS,
     )
+    lora_labels = ("flux1", "flux-1-dev")
     mark = r"img_mod\.lin\.|norm1_context"
     bases = ("black-forest-labs/FLUX.1-dev", "black-forest-labs/FLUX.1-schnell")
 

@@ -32,6 +32,7 @@ class QwenImage(Family):
     modulation_layers: ClassVar = {f"{stream}_mod.1": f"{stream}_mod.0" for stream in ("img", "txt")}
     unused_layers = r"txt_mlp|attn\.to_add_out"
     unsupported = ("guidance_embeds", "zero_cond_t", "use_additional_t_cond", "use_layer3d_rope")
+    lora_labels = ("qwen_image", "Qwen-Image")
     mark = r"transformer_blocks\.\d+\.img_mod"
     bases = ("Qwen/Qwen-Image",)
 

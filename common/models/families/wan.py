@@ -78,6 +78,7 @@ class Wan(Family):
             "scale_shift_table": "head.modulation",
         }
     )
+    lora_labels = ("wan", "wan2.1")
     mark = r"blocks\.\d+\.(cross_attn|attn2)\.norm_q"
     bases = ("Wan-AI/Wan2.1-T2V-14B-Diffusers", "Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
     lora_in_original_names = True

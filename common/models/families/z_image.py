@@ -64,6 +64,7 @@ class ZImage(Family):
         Rule(rf"all_(x_embedder|final_layer)\.{PATCH}(.*)", r"\1\2"),
     )
     unread_keys = r"norm_final\.weight$"  # ComfyUI saves this layer of Lumina, and does not run it
+    lora_labels = ("z_image", "Z-Image")
     mark = r"(noise|context)_refiner\.\d+\.attention\."
     bases = ("Tongyi-MAI/Z-Image-Turbo", "Tongyi-MAI/Z-Image")
 
