@@ -26,10 +26,10 @@ lint: .venv/.dev
 	$(BIN)/shellcheck .ci/run examples/*.sh examples/*.sbatch
 
 # Speed needs an idle machine. Quality trains small models first, and keeps them.
-BENCHMARKS ?= sparse_speed block_traffic optimizer_passes padding prep_speed dit_step dit_step_ranks \
+BENCHMARKS ?= sparse_speed block_traffic optimizer_passes padding prep_speed dit_step dit_step_ranks long_sample \
 	'dit_sampling one-device ranks counts' family_ranks sdxl_one_device sdxl_ranks joyai_one_device \
 	flux_one_device model_start large_data sdxl_counts 'small_gpu --count' lora_step family_step
-bench-quality: BENCHMARKS = motion sdxl_quality sdxl_shortcuts 'dit_sampling quality' distill learning_rates time_to_quality
+bench-quality: BENCHMARKS = motion first_frame sdxl_quality sdxl_shortcuts 'dit_sampling quality' distill learning_rates time_to_quality
 bench bench-quality: .venv/.dev
 	for name in $(BENCHMARKS); do echo "== $$name $$(date +%T)"; $(BIN)/python -m benchmarks.$$name || exit; done
 

@@ -13,6 +13,7 @@ import functools
 import itertools
 import signal
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ def make_parser() -> cli.Parser:
     add = parser.add_argument_group("the teacher").add_argument
     cli.add_model_flags(add, other_encoders=False)
     add("--guidance", type=cli.number(float, 0), help="what the student learns to draw with; the model's by default")
+    cli.add_guidance_2(add)
     add("--negative-prompt", metavar="TEXT", help="what that guidance steers away from; the model's by default")
     add = parser.add_argument_group("what the student learns to draw").add_argument
     add("--prompts", required=True, type=Path, metavar="FILE", help="one prompt a line, or a .jsonl or .csv table")
@@ -84,9 +86,10 @@ def step_losses(flow: Flow, models: nn.ModuleDict, batch: Batch) -> Iterator[Ten
     x, *targets = batch["states"].unbind(1)
     condition = flow.told(batch["condition"], flow.spec.usual_guidance)
     for (sigma, following), target in zip(itertools.pairwise(flow.spec.sigmas or ()), targets):
-        output = flow.family.predict(models[DENOISER], x, x.new_full((len(x),), 1000 * sigma), condition)
+        timestep, condition = x.new_full((len(x),), 1000 * sigma), replace(condition, expert=flow.expert_at(sigma))
+        output = flow.family.predict(models[DENOISER], x, timestep, condition, batch["share"])
         x = x + (following - sigma) * flow.as_velocity(output.float(), x, sigma)
-        error = (x - target) / (sigma - following)
+        error = (x - target)[:, :, flow.given_frames(condition) :] / (sigma - following)
         yield (error.square().flatten(1).mean(1) + 1e-8).sqrt() / len(targets)
         x = x.detach()
 
@@ -98,11 +101,11 @@ def whole_loss(flow: Flow, models: nn.ModuleDict, batch: Batch) -> dict[str, Ten
 def distill_step(run: Run, step: int, batches: list[Batch], stop: bool) -> tuple[dict[str, float], bool]:
     """Updates the LoRA once. Returns the step's metrics, and whether any rank was told to stop."""
     total: Any = 0.0
-    passes = len(batches) * run.flags.sample_steps
+    passes = [run.flow.expert_at(sigma) for sigma in (run.flow.spec.sigmas or [])[:-1]] * len(batches)
     for batch in map(run.texts.complete, batches):
         for distances in step_losses(run.flow, run.model, batch):  # one step's activations are held at a time
             loss = (distances * batch["weights"]).sum()
-            run.defer(more=bool(passes := passes - 1))
+            run.defer(more=passes.pop(0) in passes)
             (loss * run.world.size).backward()  # FSDP averages the gradients over the ranks
             total += loss.detach()
     return run.update(step, {"loss": total}, stop)

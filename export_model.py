@@ -28,7 +28,7 @@ from common.cli import Flags
 from common.console import log, warn
 from common.errors import UserError
 from common.export.cards import write_card
-from common.export.diffusers import Exported, write_parts, write_transformer
+from common.export.diffusers import Exported, write_parts, write_transformers
 from common.files import atomic_folder, sweep
 from common.models.key_names import shapes_of
 from common.models.load import load_text_encoder, open_model
@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with new_folder(out) as draft:
         ranks.announce(torch.device("cpu"), precision)
         exported = check_model(flags, DTYPES[precision])
-        write_transformer(draft / TRANSFORMER, exported)
+        write_transformers(draft, exported)
         write_parts(draft, exported)
         write_card(draft, out.name, exported)
     log(f"the model is in {out}, in {precision}: its README.md shows how to load it")

@@ -30,7 +30,7 @@ from common.cli import Flags
 from common.console import log
 from common.errors import UserError
 from common.models import hub
-from common.models.adapter_files import find_files, split_scale
+from common.models.adapter_files import find_files, path_of
 from common.models.load import fetch_encoders, open_model, single_files
 from common.models.spec import ModelSpec
 from common.models.stored import peek
@@ -88,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         fetch_sdxl(flags)
     else:
         open_model(flags.model, **flags.pick("lora transformer text_encoder vae vae_config t5 clip")).fetch()
-    for name in [*(split_scale(lora)[0] for lora in flags.lora), *flags.also]:
+    for name in [*map(path_of, flags.lora), *flags.also]:
         fetch(name)
     for name, commit in (hub.commits() or {}).items():
         log(f"{name} is in {hub.repository(name).root.parent.parent}, at commit {commit:.12}")

@@ -3,7 +3,8 @@
     python prep_latents.py --src photos/ --out latents
     python prep_latents.py --src photos/ --model jdopensource/JoyAI-Image-Edit-Diffusers --size 1024
     python prep_latents.py --src animals/ --caption 'a photo of a {folder}' --out latents
-    python prep_latents.py --src after/ --references before/ --model jdopensource/JoyAI-Image-Edit-Diffusers
+    python prep_latents.py --src after/ --references before/ --model Qwen/Qwen-Image-Edit-2511 --size 1024
+    python prep_latents.py --src clips/ --model Wan-AI/Wan2.2-I2V-A14B-Diffusers --frames 33 --fps 16 --size 480
     python prep_latents.py --src 'data/part-{000..099}.tar' --size 512 --buckets --out latents
     torchrun --nproc-per-node 8 prep_latents.py --out latents        # CC12M from the hub, on 8 GPUs
     python prep_latents.py --start 0 --end 50 --out latents          # one job of an array
@@ -97,6 +98,7 @@ from common.cli import Flags
 from common.console import log, warn
 from common.errors import UserError, memory_advice, require
 from common.models import hub
+from common.models.families import text_family
 from common.models.load import open_model
 from common.models.migrations import former_defaults
 from common.models.spec import ModelSpec
@@ -121,7 +123,7 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, ModelSpec | None]:
     flags = parser.parse(argv)
     sizes = sorted(set(flags.size), reverse=True)
     derived = {"size": sizes[0], "sizes": sizes, "min_size": flags.min_size or max(sizes[0] // 4, 1), "template": None}
-    derived["pairs"] = bool(flags.references or flags.reference_field)
+    derived |= {"pairs": bool(flags.references or flags.reference_field), "first_frame": False, "patch": 1}
     begun = folder_settings(Path(flags.out))
     hub.pin(begun.get("commits"))
     if not flags.model:
@@ -141,6 +143,10 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[Flags, ModelSpec | None]:
     parser.set_defaults(clip=spec.clip or "none", clip_len=spec.clip_len or flags.clip_len)
     flags = parser.parse(argv)
     derived |= {"template": spec.text_family, "vae_config": spec.with_flags(**flags.pick("vae vae_config")).vae_config}
+    derived |= {
+        "first_frame": spec.first_frame == "beside",
+        "patch": 1 if model.family.is_dit else model.family.patch_side,
+    }
     return flags.replace(**derived), spec
 
 
@@ -159,7 +165,7 @@ def check_other_vae(flags: Flags, model: ModelSpec, vae: VAE) -> None:
 
 
 def make_decoder(flags: Flags, vae: VAE, rules: CaptionRules) -> SampleDecoder:
-    align = vae.spatial * vae.patch
+    align = vae.spatial * max(vae.patch, flags.patch)
     for size in flags.sizes:
         vae.latent_shape(1, size, size)
         if flags.buckets and size % align:
@@ -167,7 +173,7 @@ def make_decoder(flags: Flags, vae: VAE, rules: CaptionRules) -> SampleDecoder:
     shapes, *smaller = (make_buckets(size, align) if flags.buckets else [(size, size)] for size in flags.sizes)
     red, green, blue = flags.background
     usual = (shapes, flags.min_size, flags.exact_decode, (red, green, blue), flags.frames, flags.fps, flags.pad_clips)
-    return SampleDecoder(*usual, rules, smaller, flags.mirror, flags.pad)
+    return SampleDecoder(*usual, rules, smaller, flags.mirror, flags.pad, takes_stills=not flags.first_frame)
 
 
 def describe(flags: Flags, vae: VAE, tiles: bool) -> dict[str, Any]:
@@ -177,6 +183,7 @@ def describe(flags: Flags, vae: VAE, tiles: bool) -> dict[str, Any]:
     settings |= {name: cli.model_name(given) for name, given in flags.pick("vae vae_config t5 clip dino").items()}
     settings |= {"pairs": True} if flags.pairs else {}
     settings |= {name: True for name in ("mirror", "pad", "masks") if getattr(flags, name)}
+    settings |= {"first_frame": "beside"} if flags.first_frame else {}
     settings |= {"sizes": flags.sizes} if flags.sizes[1:] else {}
     settings |= {"tiles": True} if tiles else {}
     settings |= {"vae_digest": vae.digest} if vae.digest else {}
@@ -188,6 +195,8 @@ def describe(flags: Flags, vae: VAE, tiles: bool) -> dict[str, Any]:
 def check_pairs(flags: Flags, model: ModelSpec | None) -> None:
     if flags.pairs and flags.frames > 1:
         raise UserError("editing pairs are pictures: leave out --frames")
+    if flags.first_frame and flags.frames == 1:
+        raise UserError(f"'{flags.model}' continues a first frame, and so learns only from clips: give --frames")
     if flags.frames > 1 and (flags.mirror or flags.masks or flags.sizes[1:]):
         raise UserError("--mirror, --masks and several sizes are for pictures: leave them out, or --frames")
     if flags.masks and (flags.pairs or len(local_folders(flags.src)) < len(flags.src)):
@@ -197,7 +206,9 @@ def check_pairs(flags: Flags, model: ModelSpec | None) -> None:
     if flags.references and flags.references.resolve() in [folder.resolve() for folder in local_folders(flags.src)]:
         raise UserError("--references is --src itself: give the pictures before the edit, and --src those after it")
     if flags.pairs and model and not model.editing:
-        raise UserError(f"'{flags.model}' can't learn from editing pairs: give JoyAI-Image-Edit as --model")
+        raise UserError(f"'{flags.model}' can't learn from editing pairs: give a model that edits as --model")
+    if model and model.editing and not flags.pairs and text_family(model).needs_reference(model):
+        raise UserError(f"'{flags.model}' learns only from editing pairs: give --references or --reference-field")
 
 
 def caption_rules(flags: Flags) -> CaptionRules:
@@ -290,7 +301,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             mine = claims.wait_for_others()
         ranks.barrier()
         seconds = time.perf_counter() - began
-        ranks.on_rank_zero(lambda: folder.summarise(wanted, len(sources), rules.table))
+        ranks.on_rank_zero(lambda: folder.summarise(wanted, rules.table))
         log_rate(encoder, seconds)
 
 

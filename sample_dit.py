@@ -5,6 +5,7 @@
     python sample_dit.py --model black-forest-labs/FLUX.1-dev --transformer flux1-dev-Q4_K_S.gguf --prompt "a fox"
     python sample_dit.py --model black-forest-labs/FLUX.1-dev --compare lora --prompts prompts.txt    # every saved step
     python sample_dit.py --model jdopensource/JoyAI-Image-Edit-Diffusers --image fox.jpg --prompt "make it summer"
+    python sample_dit.py --model Wan-AI/Wan2.2-I2V-A14B-Diffusers --image fox.jpg --prompt "the fox runs off"
     python sample_dit.py --model run/model --prompt "a cat" --init-image fox.jpg --mask fox-mask.png --fast
     torchrun --nproc-per-node 8 sample_dit.py --model run/model --prompt "a fox"         # one picture over 8 GPUs
     torchrun --nproc-per-node 8 sample_dit.py --model run/model --prompts prompts.csv    # prompts over 8 GPUs
@@ -31,11 +32,12 @@ def make_parser() -> cli.Parser:
     add("--t5-len", type=cli.number(int, 2, 8192), help="tokens kept of a prompt; as in training by default")
     add("--shift", type=cli.number(float, 0.01), help="sigma shift; as in training by default")
     add("--true-cfg-scale", type=cli.number(float, 0), help="above 1, FLUX.1 also runs the negative prompt")
-    add = parser.add_argument_group("editing").add_argument
-    add("--image", type=Path, action="append", default=[], metavar="FILE", help="a reference; repeat it for Edit-Plus")
-    add("--editing", choices=["edit", "edit-plus"], help="which model it is, if its layout doesn't say")
+    cli.add_guidance_2(add)
+    add = parser.add_argument_group("editing, and image to video").add_argument
+    add("--image", type=Path, action="append", default=[], metavar="FILE", help="a first frame, or references to edit")
+    add("--editing", choices=["edit", "edit-plus"], help="which JoyAI-Image it is, if its layout doesn't say")
     add = parser.add_argument_group("starting from a picture").add_argument
-    add("--init-image", type=Path, metavar="FILE", help="its size is the default size")
+    add("--init-image", type=Path, metavar="FILE", help="a picture or a clip; its size is the default size")
     add("--strength", type=cli.fraction, help="how much of it is redrawn; by default 0.6, or 1 within a --mask")
     add("--mask", type=Path, metavar="FILE", help="white is redrawn, and black is kept")
     add = parser.add_argument_group("memory").add_argument
@@ -77,7 +79,7 @@ from common.runtime.teams import check_team_size, form_teams
 from common.sampling import img2img
 from common.sampling.batching import plan, texts_of, with_sizes
 from common.sampling.compare import OwnLoras, columns, leave_room
-from common.sampling.flow import check_student
+from common.sampling.flow import Flow, check_student
 from common.sampling.job import Job, open_job, take_up
 from common.sampling.load import load_pipeline
 from common.sampling.memory import Precisions, SamplingMemory, plan_memory
@@ -104,7 +106,8 @@ def parse_flags(argv: Sequence[str] | None, former: bool = False) -> tuple[Flags
         check_student(model.spec, model.spec.usual_steps, Shortcuts("multistep"))
     parser.set_defaults(steps=model.spec.usual_steps, guidance=model.spec.usual_guidance)
     # An empty tuple is left out of the metadata.
-    flags = parser.parse(argv).replace(lora=tuple(first.lora), text_encoder=tuple(first.text_encoder), loras=())
+    lists = {name: tuple(given) for name, given in first.pick("lora transformer text_encoder").items()}
+    flags = parser.parse(argv).replace(**lists, loras=(), takes_clips=model.family.draws_clips)
     return resolve_shortcuts(flags, keeps_solver=flags.solver == "euler"), model
 
 
@@ -178,26 +181,28 @@ def check_job(flags: Flags, model: Model, job: Job) -> None:
     family, spec = model.family, model.spec
 
     def is_guided(request: Request) -> bool:
-        return family.is_guided(spec, request.guidance, request.true_cfg_scale)
+        return family.is_guided(spec, *request.scales)
 
     for steps, *scales in {(request.steps, request.guidance, request.true_cfg_scale) for request in job.requests}:
         check_student(spec, steps, Shortcuts(flags.solver, flags.forecast), *scales)
     leave_room(model, job.requests, flags)
     check_team_size(flags.ranks_per_picture or 1)
-    if spec.guidance_rule == "none" and any(request.guidance for request in job.requests):
+    if spec.guidance_rule == "none" and any(request.scales[0] for request in job.requests):
         warn("--guidance is not applied: this model was distilled to need none")
     cause = f"it needs a --guidance above {family.unguided_scale}"
     if not spec.runs_negative_prompt:
         cause = "it needs a --true-cfg-scale above 1" if family.takes_true_cfg else "this model runs no negative prompt"
     check_guidance(flags, job.requests, is_guided, cause)
-    edits = [request for request in job.requests if request.image]
-    if edits:
-        family.check_references(spec, max(len(request.image) for request in edits))
+    for guidance_2 in {request.guidance_2 for request in job.requests} - {None}:
+        Flow(family, model.config, spec).scales(flags.guidance, guidance_2)  # this refuses it for a single expert
+    for count in {len(request.image) for request in job.requests}:
+        family.check_references(spec, count)
+    if edits := [request for request in job.requests if request.image]:
         family.check_editing_files(spec)
-        others = {"frames": any((request.frames or 1) > 1 for request in edits), "t5-len": flags.t5_len}
-        for flag, given in others.items():
-            if given:
-                raise UserError(f"--{flag} does not apply to an edit: leave it out")
+        are_clips = any((request.frames or 1) > 1 for request in edits)
+        others = {"frames": are_clips and spec.editing, "t5-len": flags.t5_len and family.max_edit_tokens}
+        for flag in filter(others.get, others):
+            raise UserError(f"--{flag} does not apply to an edit: leave it out")
     for request in job.requests:
         if request.mask:
             with naming(request):
@@ -285,6 +290,7 @@ def draw(
             strength=first.strength,
             forecast=first.forecast,
             true_cfg_scale=first.true_cfg_scale,
+            guidance_2=first.guidance_2,
             **flags.pick("solver guidance_interval"),
         )
         return [to_pil(clip[:, 0]) if first.frames == 1 else to_uint8(clip).cpu() for clip in clips]
@@ -304,8 +310,8 @@ def run(flags: Flags, model: Model, job: Job, world: ranks.World) -> None:
     memory = plan_memory(flags, model, job, world.size, budget, precisions, has_graphs, loras.change_text)
     with memory_advice(cures_for_weights(flags, world)):
         pipeline = load(flags, model, job, world, precisions, memory)
-    drawn = [request for request in job.requests if not request.image]  # an edit's prompt is not cut
-    check_prompts(pipeline, list({text for r in drawn for text in (r.prompt, r.negative_prompt or "")}))
+    cut = [request for request in job.requests if not (request.image and model.family.max_edit_tokens)]
+    check_prompts(pipeline, list({text for r in cut for text in (r.prompt, r.negative_prompt or "")}))
     resolve(flags, pipeline, job, world)
     if compiles:
         pipeline.compile({request.shape for request in job.requests})

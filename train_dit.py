@@ -4,6 +4,7 @@
     torchrun --nproc-per-node 8 train_dit.py --data latents --model XL --batch 1024 --micro-batch 64 --out run
     torchrun --nproc-per-node 8 train_dit.py --data more --init run/model --out tuned
     python train_dit.py --data latents --init black-forest-labs/FLUX.1-dev --lora-rank 16 --out lora
+    torchrun --nproc-per-node 8 train_dit.py --data clips --init wan --lora-rank 16 --ranks-per-sample 4 --out lora
     python train_dit.py --data photos drawings:3 --out mixed
     python train_dit.py --model 16B --dry-run --world-size 64 --gpu-memory 80
 
@@ -48,7 +49,8 @@ def make_parser() -> cli.Parser:
     add("--lora-rank", type=cli.number(int, 1, 1024), metavar="N", help=f"train only a LoRA, by default with {lora}")
     add("--lora-targets", type=pattern, metavar="REGEX", help="of the blocks' layers; by default attention and MLP")
     add("--lora-alpha", type=cli.number(float, 1e-6), help="the LoRA counts alpha / rank times; the rank by default")
-    add("--init-lora", metavar="FILE", help="continue this LoRA of --init, with its own layers, ranks and alphas")
+    continuing = "continue this LoRA of --init, with its own layers, ranks and alphas; twice for two experts"
+    add("--init-lora", action="append", default=[], metavar="FILE", help=continuing)
     add("--pooled-clip", action="store_true", help="also condition on CLIP's pooled caption")
     add("--vae", metavar="NAME|DIR|FILE", help="for shards that don't name theirs, or if it has moved")
     add("--vae-config", metavar="NAME|DIR", help="the model that a bare --vae file is for")

@@ -2,11 +2,11 @@
 
     python -m benchmarks.dit_step_ranks        # it needs an idle machine
 
-All take the same batch of 256 px latents, with AdamW. Ours also loads it, clips and keeps an EMA.
+All take the same batch of 256 px latents, with AdamW. Ours also loads it, clips and keeps an EMA. It
+replicates so small a model, and "sharded" is ours with --hsdp-shard-dim.
 """
 
 import dataclasses
-import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -19,12 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import train_dit
 from benchmarks.dit_step import write_data
-from benchmarks.timing import race, show
+from benchmarks.timing import on_one_and_two, race, show
 from common.models.dit import DiTConfig
 from common.runtime import ranks
 from common.training.run import Feed
 from common.training.setup import set_up
-from testbed.local_ranks import CONTEXT, start_ranks
 
 SHAPE = '{"hidden_size": 384, "num_attention_heads": 6, "num_layers": 4}'
 BATCH, MICRO_BATCH, ROUNDS = 32, 8, 9
@@ -62,47 +61,19 @@ def ddp(config: DiTConfig) -> Step:
     return step
 
 
-def serve(flags: list[str], pipes: list[Any]) -> None:
-    """One rank. It takes the step that its pipe names, and answers when that is done."""
-    with ranks.launch("cpu") as world:
-        step, config = ours(flags, world)
-        steps = {"ours": step, "DDP": ddp(config)}
-        pipe = pipes[world.rank]
-        for name in iter(pipe.recv, None):
-            steps[name]()
-            pipe.send(name)
-
-
-def ask(pipes: list[Any], results: Any, name: str) -> None:
-    try:
-        for pipe in pipes:
-            pipe.send(name)
-        for pipe in pipes:
-            pipe.recv()
-    except (EOFError, ConnectionError):
-        raise RuntimeError(f"a rank failed:\n{results.get(timeout=10)[-1]}") from None
+def whole_batches(flags: list[str], world: ranks.World) -> dict[str, Step]:
+    step, config = ours(flags, world)
+    sharded = {"sharded": ours([*flags, "--hsdp-shard-dim", str(world.size)], world)[0]} if world.size > 1 else {}
+    return {"ours": step, "DDP": ddp(config), **sharded}
 
 
 def measure(folder: Path) -> dict[str, Any]:
     (folder / "shape.json").write_text(SHAPE)
     flags = [*write_data(folder), "--model", str(folder / "shape.json"), "--optimizer", "adamw", "--device", "cpu"]
     flags += ["--batch", str(BATCH), "--micro-batch", str(MICRO_BATCH)]
-    rivals: dict[str, Step] = {}
-    processes = []
-    try:
-        for count in (1, 2):
-            mine, theirs = zip(*(CONTEXT.Pipe() for _ in range(count)))
-            started, results = start_ranks(count, serve, flags, theirs)
-            processes += started
-            for pipe in theirs:
-                pipe.close()  # so that a rank's death ends the wait for it
-            for name in ("ours", "DDP"):
-                rivals[f"{name} on {count}"] = functools.partial(ask, list(mine), results, name)
+    with on_one_and_two(whole_batches, flags) as rivals:
         race(rivals, 1)
         seconds = race(rivals, ROUNDS)
-    finally:
-        for process in processes:
-            process.kill()
     speedups = {name: seconds[f"{name} on 1"] / seconds[f"{name} on 2"] for name in ("ours", "DDP")}
     return {"seconds": seconds, "2 ranks over 1": speedups, "over DDP": seconds["DDP on 2"] / seconds["ours on 2"]}
 

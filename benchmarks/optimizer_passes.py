@@ -49,7 +49,8 @@ def count(muon: bool, clipped: bool) -> float:
         mesh = fsdp.make_mesh(world)
         with FakeTensorMode(allow_non_fake_inputs=True), mock.patch.object(optimizing, "orthogonalise", lambda x: x):
             model.to_empty(device="cpu")
-            optimizer = optimizing.Optimizer(model, mesh, muon, torch.bfloat16, weight_decay=0.01)
+            matrices = optimizing.block_matrices(model, model.double_blocks if muon else ())
+            optimizer = optimizing.Optimizer(model, mesh, matrices, torch.bfloat16, weight_decay=0.01)
             for parameter in model.parameters():
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
             with Moved() as moved:

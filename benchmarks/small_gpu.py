@@ -37,20 +37,32 @@ MODELS = {  # its outline, its shape, a caption's tokens, and the smallest card 
     "Wan 2.1 1.3B": ("wan-small", CLIP, 512, 12),
     "Wan 2.1 14B": ("wan", CLIP, 512, 24),
 }
+RELATIVES = {  # the same, for models that are only planned. Each gets a reference, or a first frame.
+    "FLUX.1 Kontext": ("kontext", PICTURE, 512, 12),
+    "Qwen-Image-Edit-2511": ("qwen-2511", PICTURE, 320, 12),
+    "Wan 2.2 5B": ("wan-5b", (121, 704, 1280), 512, 24),
+    "Wan 2.2 I2V A14B": ("a14b-i2v", CLIP, 512, 24),
+}
 
 
 def card(gib: float) -> Budget:
     return Budget(gib * GIB, math.inf)
 
 
+def flops_of(case: Case) -> float:
+    """Returns the operations of one forward pass. Only an edit's reference adds tokens."""
+    pictures = 2 if case.has_reference and case.flow.spec.editing else 1
+    return case.flow.config.flops(pictures * case.flow.tokens(case.work.extent), case.text)
+
+
 def training_row(case: Case, planner: Any, gib: int) -> str:
     """Traffic and arithmetic are for one sample. The last figure is the speed up to which the one hides the other."""
     plan = planner.choose(card(gib), encoder_stays=False)
-    usage, sizes, blocks = planner.usage(plan), planner.frozen.sizes(plan.placement), len(planner.blocks)
+    usage, sizes, blocks = planner.usage(plan), planner.frozen.sizes(plan.placement), planner.depth
     inputs = usage.host["blocks' inputs"]
     traffic = 2 * sizes.traffic + sizes.modulation / 32
     passes = 2 + plan.recomputed / blocks
-    flops = passes * case.flow.config.flops(case.flow.tokens(case.work.extent), case.text)
+    flops = passes * flops_of(case)
     hidden = f"{flops / (traffic / PCIE) / 1e12:,.0f}" if traffic else ""
     cells = [f"{usage.gpu_bytes / GIB:.1f}", f"{usage.host_bytes / GIB:.1f}", "yes" * plan.placement.ahead]
     cells += [
@@ -67,10 +79,10 @@ def sampling_row(case: Case, gib: int) -> str:
     frozen = case.model.frozen(torch.bfloat16, "int8" if case.flags else None)
     sizes, rows = frozen.sizes(plan.placement), 1 + case.flow.is_guided(case.flow.spec.usual_guidance)
     traffic = sizes.traffic + sizes.modulation * rows / 32
-    flops = rows * case.flow.config.flops(case.flow.tokens(case.work.extent), case.text)
+    flops = rows * flops_of(case)
     hidden = f"{flops / (traffic / PCIE) / 1e12:,.0f}" if traffic else ""
     gpu, host = (line.split()[1] for line in said.getvalue().splitlines()[1:])
-    streamed = f"{plan.placement.streamed} of {len(frozen.blocks)}" + ", VAE in tiles" * plan.tiles
+    streamed = f"{plan.placement.streamed} of {frozen.depth}" + ", VAE in tiles" * plan.tiles
     return " | ".join([gpu, host, "yes" * plan.placement.ahead, streamed, f"{traffic / 1e9:.1f}", hidden])
 
 
@@ -129,11 +141,13 @@ def main() -> None:
     parser.add_argument("--count", action="store_true")
     parser.add_argument("--quantize", action="store_const", const="--quantize int8", default="")
     args = parser.parse_args()
-    for name, (outline, shape, text, smallest) in MODELS.items():
+    for name, (outline, shape, text, smallest) in (MODELS | RELATIVES).items():
         if args.names and not any(word in name for word in args.names):
             continue
         with tempfile.TemporaryDirectory() as folder:
-            case = Case(save_outline(outline, Path(folder)), shape, text, args.quantize)
+            case = Case(
+                save_outline(outline, Path(folder)), shape, text, args.quantize, has_reference=name in RELATIVES
+            )
             rows = {"training": partial(training_row, case, case.planner()), "sampling": partial(sampling_row, case)}
             for stage, row in rows.items():
                 for gib in CARDS:
@@ -141,7 +155,7 @@ def main() -> None:
                         print(f"| {name}, {stage} | {gib} | {row(gib)} |", flush=True)
                     except UserError as error:
                         print(f"| {name}, {stage} | {gib} | {error} |", flush=True)
-            if args.count:
+            if args.count and name in MODELS:
                 print(name, count(case, smallest), flush=True)
 
 

@@ -177,18 +177,14 @@ def add_sdxl_flags(add: Callable[..., object]) -> None:
 
 def add_file_flags(add: Callable[..., object]) -> None:
     """Adds the flags for single files, which take the place of a model's own weights."""
-    add("--transformer", metavar="FILE", help="weights in place of the model's: .safetensors (also FP8) or .gguf")
+    weights = "weights in place of the model's: .safetensors (also FP8) or .gguf; twice for two experts"
+    add("--transformer", action="append", default=[], metavar="FILE", help=weights)
     add("--text-encoder", action="append", default=[], metavar="FILE", help="the same for an encoder; one for each")
 
 
 def add_memory_flags(add: Callable[..., object]) -> None:
     """Adds the flags that training and sampling a DiT share for their memory."""
-    add(
-        "--gpu-memory",
-        type=number(float, 1e-6),
-        metavar="GIB",
-        help="plan for so much; by default what the GPU has free",
-    )
+    add("--gpu-memory", type=number(float, 1e-6), metavar="GIB", help="plan for so much; by default what is free")
     add("--quantize", choices=["int8", "fp8"], help="keep frozen weights in 8 bits, which changes the result slightly")
     add("--dry-run", action="store_true", help="print the plan and its memory, and stop; needs no GPU")
 
@@ -200,7 +196,8 @@ def add_run_flags(parser: Parser, save_every: int) -> None:
     add_memory_flags(add)
     add("--micro-batch", type=positive, help="samples a rank takes at once; by default as many as fit")
     add("--activation-checkpointing", action="store_true", help="recompute every block, and not only as many as needed")
-    add("--hsdp-shard-dim", type=positive, help="shard over this many ranks, such as a node, and replicate")
+    add("--hsdp-shard-dim", type=positive, help="shard over this many ranks, and replicate; by default as memory asks")
+    add("--ranks-per-sample", type=positive, metavar="N", help="cut each sample over N ranks; by default as needed")
     add("--cpu-offload", action="store_true", help="keep weights and optimizer in host memory")
     add("--pin-memory", action=switch, default=True, help="for batches and offloaded weights; on by default")
     add("--compile", action=switch, help="torch.compile each block; on by default on a GPU")
@@ -220,6 +217,10 @@ def check_run_flags(flags: Flags) -> None:
         raise UserError("--fp8 has its own 8-bit products: leave out it or --quantize")
     if flags.dtype == "fp16" and not flags.dry_run:
         raise UserError("gradients underflow in fp16: train with --dtype bf16 or fp32")
+
+
+def add_guidance_2(add: Callable[..., object]) -> None:
+    add("--guidance-2", type=number(float, 0), help="of a second, low-noise expert; by default it follows --guidance")
 
 
 def add_model_flags(add: Callable[..., object], required: bool = True, other_encoders: bool = True) -> None:

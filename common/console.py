@@ -1,6 +1,7 @@
 """Log lines, warnings and progress bars, which only rank 0 prints, and a filter for the libraries' warnings."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -36,6 +37,11 @@ def log(message: str) -> None:
 def warn(message: str) -> None:
     if is_main():
         warn_from_any_rank(message)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warn(message)
 
 
 def warn_from_any_rank(message: str) -> None:

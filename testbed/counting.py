@@ -39,7 +39,15 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "c10d":
             self._count(func.overloadpacket.__name__, args)
+        elif func.name() == "diffusion_stages::exchange":
+            x, _, ranks, gathers = args
+            self.collectives += 1
+            self._add(x.nbytes * (ranks - 1) // (1 if gathers else ranks))
         return func(*args, **kwargs or {})
+
+    def _add(self, each_way: int) -> None:
+        self.sent += each_way
+        self.received += each_way
 
     def _count(self, operation: str, args: Any) -> None:
         self.collectives += 1
@@ -54,8 +62,6 @@ class Traffic(TorchDispatchMode):
         elif operation in ("allgather_", "alltoall_base_", "allreduce_"):
             summing = operation == "allreduce_"
             ranks = torch.distributed.ProcessGroup.unbox(args[1 if summing else 2]).size()
-            each_way = size * (2 if summing else 1) * (ranks - 1) // ranks
-            self.sent += each_way
-            self.received += each_way
+            self._add(size * (2 if summing else 1) * (ranks - 1) // ranks)
         else:
             raise NotImplementedError(f"the traffic of {operation} is not counted")

@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from common.models.families.wan import NEGATIVE_PROMPT
-from testbed import models
+from common.models.picture_text import PICTURE
+from testbed import joyai_models, models
 
 TEXT_WIDTH = 32
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
@@ -24,8 +25,9 @@ def _t5(kind: str) -> Any:
 
 def _finish(pipe: Any) -> Any:
     """As initialised, the text and the timestep would barely reach the output."""
-    for parameter in pipe.transformer.parameters():
-        parameter.data += torch.randn_like(parameter) * 0.05
+    for part in filter(None, map(pipe.components.get, ("transformer", "transformer_2"))):
+        for parameter in part.parameters():
+            parameter.data += torch.randn_like(parameter) * 0.05
     for part in pipe.components.values():
         if isinstance(part, torch.nn.Module):
             part.eval()
@@ -72,28 +74,59 @@ def full_size_flux(t5_layers: int = 24) -> Any:
     return pipe
 
 
-def qwen_image() -> Any:
+def kontext() -> Any:
+    return _finish(diffusers.FluxKontextPipeline(**flux().components))
+
+
+def qwen_image(kind: str = "", **shape: Any) -> Any:
+    """kind: "Edit" or "EditPlus", for those pipelines."""
     torch.manual_seed(0)
-    template = diffusers.QwenImagePipeline(*[None] * 5).prompt_template_encode
+    pipeline = getattr(diffusers, f"QwenImage{kind}Pipeline")
+    template = pipeline(*[None] * (6 if kind else 5)).prompt_template_encode
     texts = [*re.split(r"<\|\w+\|>|{}", template), f" {models.WORDS}", *models.WORDS.split()]
     tokenizer = transformers.Qwen2Tokenizer().train_new_from_iterator([texts], 1000, show_progress=False)
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    tokenizer.add_special_tokens(
+        {"additional_special_tokens": ["<|im_start|>", "<|im_end|>", *(PICTURE if kind else ())]}
+    )
     text = {"vocab_size": len(tokenizer), "hidden_size": TEXT_WIDTH, "intermediate_size": 32, "num_hidden_layers": 2}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 2, 2]}}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": TEXT_WIDTH}
-    config = transformers.Qwen2_5_VLConfig(text_config=text | rope, vision_config=vision)
+    names = ("vision_start_token_id", "image_token_id", "vision_end_token_id") if kind else ()
+    ids = dict(zip(names, tokenizer.convert_tokens_to_ids(list(PICTURE))))
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text | rope, vision_config={**vision, "fullatt_block_indexes": []}, **ids
+    )
     schedule = {"base_shift": 0.5, "max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
-    pipe = diffusers.QwenImagePipeline(
+    pipe = pipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, **schedule),
         vae=diffusers.AutoencoderKLQwenImage(base_dim=2, num_res_blocks=1),
         text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
         tokenizer=tokenizer,
         transformer=diffusers.QwenImageTransformer2DModel(
-            num_layers=2, joint_attention_dim=TEXT_WIDTH, axes_dims_rope=(4, 6, 6), **HEADS
+            num_layers=2, joint_attention_dim=TEXT_WIDTH, axes_dims_rope=(4, 6, 6), **HEADS, **shape
         ),
+        **({"processor": qwen_processor(tokenizer)} if kind else {}),
     )
+    if kind:
+        for parameter in pipe.text_encoder.parameters():  # so that the pictures' positions show
+            parameter.data += torch.randn_like(parameter) * 0.1
+        mark_pictures(pipe.text_encoder)
     return _finish(pipe)
+
+
+def qwen_processor(tokenizer: Any) -> Any:
+    size = {"shortest_edge": 56**2, "longest_edge": 3584**2}
+    return joyai_models.PictureProcessor(transformers.Qwen2VLImageProcessorPil(size=size), tokenizer)
+
+
+def mark_pictures(encoder: Any) -> None:
+    """Passes on what Qwen's editing pipelines drop, and transformers 5 needs (huggingface/diffusers#14194)."""
+
+    def mark(_: Any, args: Any, kwargs: Any) -> Any:
+        return args, kwargs | {"mm_token_type_ids": (kwargs["input_ids"] == encoder.config.image_token_id).int()}
+
+    encoder.register_forward_pre_hook(mark, with_kwargs=True)
 
 
 def wan(**shape: Any) -> Any:
@@ -108,6 +141,35 @@ def wan(**shape: Any) -> Any:
         transformer=diffusers.WanTransformer3DModel(text_dim=TEXT_WIDTH, **fields),
     )
     return _finish(pipe)
+
+
+def wan_22(from_picture: bool = False) -> Any:
+    """A14B, with its two experts."""
+    parts = wan(in_channels=36 if from_picture else 16).components
+    parts["transformer_2"] = diffusers.WanTransformer3DModel.from_config(parts["transformer"].config)
+    kind = diffusers.WanImageToVideoPipeline if from_picture else diffusers.WanPipeline
+    return _finish(kind(**parts, boundary_ratio=0.9 if from_picture else 0.875))
+
+
+def wan_from_picture(**shape: Any) -> Any:
+    """Wan 2.1's, with its CLIP."""
+    parts = wan(in_channels=36, image_dim=24, added_kv_proj_dim=32, **shape).components
+    sizes = {"hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.CLIPVisionConfig(image_size=32, patch_size=8, **sizes)
+    parts["image_encoder"] = transformers.CLIPVisionModelWithProjection(config)
+    parts["image_processor"] = transformers.CLIPImageProcessorPil(
+        size={"height": 32, "width": 32}, do_center_crop=False
+    )
+    return _finish(diffusers.WanImageToVideoPipeline(**parts))
+
+
+def wan_5b() -> Any:
+    parts = wan(in_channels=6, out_channels=6).components
+    shape = {"base_dim": 4, "decoder_base_dim": 4, "z_dim": 6, "num_res_blocks": 1, "is_residual": True}
+    patches = {"in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16}
+    parts["vae"] = diffusers.AutoencoderKLWan(latents_mean=[0.1] * 6, latents_std=[0.7] * 6, **shape, **patches)
+    parts["scheduler"] = type(parts["scheduler"]).from_config(parts["scheduler"].config, flow_shift=5.0)
+    return _finish(diffusers.WanPipeline(**parts, expand_timesteps=True))
 
 
 def _qwen3(layers: int) -> dict[str, Any]:
@@ -168,23 +230,49 @@ FAMILIES: dict[str, Callable[..., Any]] = {
 }
 DISTILLED = {"schnell": lambda: flux(dev=False), "turbo": lambda: z_image(True), "distilled-klein": lambda: klein(True)}
 MAKERS: dict[str, Callable[..., Any]] = FAMILIES | DISTILLED
+RELATIVES: dict[str, Callable[..., Any]] = {  # they take references, or have two experts
+    "kontext": kontext,
+    "qwen-edit": lambda: qwen_image("Edit"),
+    "qwen-2511": lambda: qwen_image("EditPlus", zero_cond_t=True),
+    "wan-i2v": wan_from_picture,
+    "wan-5b": wan_5b,
+    "a14b": wan_22,
+    "a14b-i2v": lambda: wan_22(from_picture=True),
+}
+
+
+def _with_makers_shift(pipe: Any) -> Any:
+    """diffusers' copies of Wan have a shift of 3, which its makers use only for 2.1's image to video."""
+    config, options = pipe.scheduler.config, dict(pipe.config)
+    key, is_21_from_picture = (
+        "flow_shift" if "flow_shift" in config else "shift",
+        options.get("image_encoder", [None])[0],
+    )
+    if config[key] != 3 or is_21_from_picture:
+        return pipe
+    scheduler = type(pipe.scheduler).from_config(config, **{key: 12.0 if options["boundary_ratio"] == 0.875 else 5.0})
+    return _like(pipe, type(pipe), scheduler=scheduler)
+
+
+def _like(pipe: Any, kind: type, **changes: Any) -> Any:
+    options = {name: pipe.config[name] for name in ("boundary_ratio", "expand_timesteps")}
+    pipe = kind(**pipe.components | options | changes)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
 
 
 def run_upstream(pipe: Any, prompt: str, seed: int, shape: tuple[int, int, int], output: str, **options: Any) -> Any:
     """Latents (C, T, H, W), or pixels in [-1, 1] for the output "pt". Called as each one's model card calls it."""
     frames, height, width = shape
     options = {"height": height, "width": width, "generator": torch.Generator().manual_seed(seed)} | options
-    if isinstance(pipe, diffusers.WanPipeline):
+    if isinstance(pipe, diffusers.WanPipeline | diffusers.WanImageToVideoPipeline):
         options = {"negative_prompt": NEGATIVE_PROMPT} | options
-        if (pipe.scheduler.config.get("flow_shift") or pipe.scheduler.config.get("shift")) == 3:  # its makers' is 5
-            shift = {"flow_shift" if "flow_shift" in pipe.scheduler.config else "shift": 5.0}
-            pipe = diffusers.WanPipeline(
-                **pipe.components | {"scheduler": type(pipe.scheduler).from_config(pipe.scheduler.config, **shift)}
-            )
-            pipe.set_progress_bar_config(disable=True)
-        (result,) = pipe(prompt, num_frames=frames, output_type=output, **options).frames
+        pipe = _with_makers_shift(_like(pipe, diffusers.WanImageToVideoPipeline) if "image" in options else pipe)
+        (result,) = pipe(prompt=prompt, num_frames=frames, output_type=output, **options).frames
         return result if output == "latent" else 2 * result.transpose(0, 1) - 1
-    if isinstance(pipe, diffusers.QwenImagePipeline):
+    if isinstance(pipe, diffusers.FluxKontextPipeline):
+        options["max_area"] = height * width
+    if type(pipe).__name__.startswith("Qwen"):
         options = {"negative_prompt": " ", "true_cfg_scale": options.pop("guidance_scale", 4.0)} | options
     result = pipe(prompt=prompt, output_type=output, **options).images
     if output == "latent" and isinstance(pipe, diffusers.ZImagePipeline):

@@ -13,8 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from common.models.dit import DiT, DiTConfig
-from common.models.families.joyai import JOYAI, PICTURE, PIPELINES, PUBLISHED, JoyTextEncoder, chat_template
+from common.models.families.joyai import JOYAI, PIPELINES, PUBLISHED, JoyTextEncoder, chat_template
 from common.models.load import Model
+from common.models.picture_text import PICTURE
 from common.models.spec import ModelSpec
 from common.models.vae import VAE
 from common.sampling.pipeline import DiTPipeline
@@ -137,7 +138,7 @@ def _original_dit(pipe: Any) -> dict[str, Tensor]:
     return {key.replace(".attn.", "."): value for key, value in pipe.transformer.state_dict().items()}
 
 
-def _wan_name(key: str) -> str:
+def wan_name(key: str) -> str:
     """diffusers' name for a weight of Wan's VAE -> Wan's own."""
     key = re.sub(r"up_blocks\.(\d)\.resnets\.(\d)", lambda m: f"upsamples.{4 * int(m[1]) + int(m[2])}", key)
     key = re.sub(r"up_blocks\.(\d)\.upsamplers\.0", lambda m: f"upsamples.{4 * int(m[1]) + 3}", key)
@@ -167,7 +168,7 @@ def save_original(pipe: Any, folder: Path) -> None:
     for part in ("transformer", "vae"):
         (folder / part).mkdir(parents=True)
     torch.save(_original_dit(pipe), folder / "transformer/transformer.pth")
-    torch.save({_wan_name(key): value for key, value in pipe.vae.state_dict().items()}, folder / "vae/Wan2.1_VAE.pth")
+    torch.save({wan_name(key): value for key, value in pipe.vae.state_dict().items()}, folder / "vae/Wan2.1_VAE.pth")
     for part in (pipe.text_encoder, pipe.tokenizer, pipe.processor.image_processor):
         part.save_pretrained(folder / "JoyAI-Image-Und")
     (folder / "infer_config.py").write_text("raise SystemExit('this file is code, and must not be run')\n")

@@ -244,6 +244,7 @@ def _patch_cuda(gpu: Gpu, own_device: torch.device) -> None:
         "reset_peak_memory_stats": lambda *_: setattr(gpu.memory, "peak", gpu.memory.alive),
     }
     vars(torch.cuda).update(answers)
+    torch.accelerator.current_stream = answers["current_stream"]
 
 
 def _patch_libraries(gpu: Gpu) -> None:

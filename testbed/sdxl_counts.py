@@ -39,9 +39,9 @@ def count(
             )
             latents = torch.empty(1, 4, side, side)
             if stale:
-                denoiser(latents, torch.empty(()), 0, condition, 5.0)
+                denoiser.predict(latents, torch.empty(()), 0, condition)
             with FlopCounterMode(display=False) as flops, Memory() as memory, Traffic() as traffic:
-                denoiser(latents, torch.empty(()), stale * (how.warmup_steps + 1), condition, 5.0)
+                denoiser.predict(latents, torch.empty(()), stale * (how.warmup_steps + 1), condition)
             with Memory() as decoding:
                 decode(vae, latents, Layers(Bands(split_rows(side, world_size)) if world_size > 1 else None))
     finally:

@@ -145,7 +145,7 @@ def families(shared):
 
     @functools.cache
     def folder(name):
-        family_models.MAKERS[name]().save_pretrained(shared / name)
+        (family_models.MAKERS | family_models.RELATIVES)[name]().save_pretrained(shared / name)
         return shared / name
 
     return folder

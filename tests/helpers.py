@@ -405,3 +405,21 @@ def on_pretend_gpu(folder, commands):
 def extra_waits(short, long):
     """The waits of a longer run that a shorter one has not, by their kind and file."""
     return dict(collections.Counter(re.sub(r":\d+", "", where) for where in (long.waits - short.waits).elements()))
+
+
+def small_references(monkeypatch):
+    """Has our editors and diffusers' alike scale a reference to a sixty-fourth of their megapixel."""
+    from diffusers.pipelines.flux import pipeline_flux_kontext
+    from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
+
+    from common.models.families import qwen_image
+
+    sizes = [(w // 128 * 16, h // 128 * 16) for w, h in pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS]
+    monkeypatch.setattr(pipeline_flux_kontext, "PREFERRED_KONTEXT_RESOLUTIONS", sizes)
+    monkeypatch.setattr(qwen_image, "EDIT_PIXELS", 128**2)
+    monkeypatch.setitem(qwen_image.SEEN_PIXELS, "edit", 128**2)
+    for module in (pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus):
+        stock = module.calculate_dimensions
+        monkeypatch.setattr(
+            module, "calculate_dimensions", lambda area, ratio, f=stock: f(128**2 if area == 1024**2 else area, ratio)
+        )

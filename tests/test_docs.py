@@ -13,13 +13,28 @@ OTHER_PROGRAMS = {
     "--nproc-per-node",
     "--standalone",
     "--gib",
+    "--count",
     "--small",
     "--shm-size",
     "--master-addr",
     "--master-port",
     "--kill-on-bad-exit",
     "--signals-to-handle",
-    *("--w", "--h", "--d", "--s", "--l", "--n", "--f", "--g", "--cfg", "--negative", "--distilled"),  # in prompts files
+    *(
+        "--w",
+        "--h",
+        "--d",
+        "--s",
+        "--l",
+        "--n",
+        "--f",
+        "--g",
+        "--i",
+        "--ci",
+        "--cfg",
+        "--negative",
+        "--distilled",
+    ),  # in prompts files
 }
 
 

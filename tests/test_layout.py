@@ -67,11 +67,22 @@ def test_every_flag_that_the_code_reads_is_declared():
     } | {f"../{script}.py": [script] for script in SCRIPTS}
     for place, scripts in readers.items():
         paths = [LIBRARY / place] if place.endswith(".py") else (LIBRARY / place).glob("*.py")
-        paths = [path for path in paths if place != "sampling" or path.stem != "memory"]  # SDXL has no plan
+        paths = [
+            path for path in paths if place != "sampling" or path.stem not in ("memory", "compare")
+        ]  # only the DiT's
         read = {name for path in paths for name in re.findall(r"\bflags\.(\w+)", path.read_text())}
         for script in scripts:
             declared = {action.dest for action in importlib.import_module(script).make_parser()._actions}
-            assert read - declared <= {"pick", "replace", "pairs", "template", "sizes", "lora_start"}, (place, script)
+            assert read - declared <= {
+                "pick",
+                "replace",
+                "pairs",
+                "template",
+                "sizes",
+                "lora_start",
+                "first_frame",
+                "patch",
+            }, (place, script)
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

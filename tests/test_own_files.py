@@ -139,9 +139,9 @@ def test_an_export_notices_a_model_that_is_saved_meanwhile(latents, tmp_path, ca
 
     def after_training_on(*args):
         train(latents, tmp_path / "run", "--steps 3")
-        diffusers.write_transformer(*args)
+        diffusers.write_transformers(*args)
 
-    monkeypatch.setattr(export_model, "write_transformer", after_training_on)
+    monkeypatch.setattr(export_model, "write_transformers", after_training_on)
     said = refusal(capsys, call, export_model, f"--model {tmp_path}/run --out {tmp_path}/out")
     assert "was replaced while it was being read" in said and not (tmp_path / "out").exists()
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from testbed import models
 from testbed.local_ranks import free_port, run_ranks
-from tests.helpers import MICRO, ROOT, extra_waits, metric, on_pretend_gpu, pngs, write_tar
+from tests.helpers import MICRO, ROOT, extra_waits, metric, on_pretend_gpu, picture, pngs, write_tar, write_video
 
 PHOTOGRAPHS = ["astronaut", "chelsea", "coffee", "rocket"]
 SMALL = "--height 64 --width 48"
@@ -80,7 +80,7 @@ def test_a_dit_is_trained_from_scratch_and_sampled(count, photos, t5, vae, tmp_p
         write_tar(tmp_path / f"data/{number}.tar", members)
     prep, train, export, _ = readme_commands("data/*.tar")
     sample, _ = readme_commands("--two-pass")
-    small = f"--model {MICRO} --batch 8 --micro-batch 2"
+    small = f"--model {MICRO} --batch 8 --micro-batch 2 --hsdp-shard-dim {count}"  # the full size needs shards
     commands = [
         (prep[0], f"{prep[1]} --size 64 --vae {vae} --t5 {t5} --clip none"),
         (train[0], f"{train[1]} {small} --steps 2 --out short"),
@@ -97,6 +97,24 @@ def test_a_dit_is_trained_from_scratch_and_sampled(count, photos, t5, vae, tmp_p
         masked = [call for call in long.attention if call.masked and "dit_block" in call.caller]
         assert {call.dtype for call in masked} == {torch.bfloat16} and {call.keys % 8 for call in masked} == {0}
     assert 0 < np.abs(pngs(tmp_path / "fox") - pngs(tmp_path / "cpu")).mean() < 4
+
+
+def test_two_experts_learn_to_continue_a_first_frame(families, tmp_path):
+    write_video(tmp_path / "clips/v.mp4", [np.asarray(picture(i, 32, 32)) for i in range(10)])
+    picture(0, 32, 32).save(tmp_path / "first.png")
+    model, draw = families("a14b-i2v"), "--model lora --image first.png --prompt cat --frames 5 --height 32 --steps 6"
+    commands = [
+        ("prep_latents", f"--model {model} --src clips --frames 5 --size 32 --t5-len 8 --out data"),
+        (
+            "train_dit",
+            f"--init {model} --data data --lora-rank 2 --steps 2 --save-every 1 --preview-every 0 --out lora",
+        ),
+        ("sample_dit", f"{draw} --out gpu"),
+        ("sample_dit", f"{draw} --cpu-offload --out from-host"),
+    ]
+    ((*_, resident, from_host),) = run_ranks(1, on_pretend_gpu, tmp_path, commands)
+    assert resident.replays == from_host.replays == 4  # each expert's first step is captured
+    assert (tmp_path / "gpu/00000.mp4").stat().st_size == (tmp_path / "from-host/00000.mp4").stat().st_size
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -24,7 +24,7 @@ from .shards import SHARDS, Array, Shard, original_key, read_texts
 
 Piece = tuple[list[int], dict[str, np.ndarray]]  # places in a batch, and their rows
 
-# The settings that are assumed for a bare shard, which has arrays but no metadata.
+# The settings that are assumed for a plain shard, which has arrays but no metadata.
 BARE = ModelSpec(vae=DEFAULT_VAE, t5=DEFAULT_T5, spatial=8, temporal=1, patch=2)
 LATENTS = ("vae", "vae_config", "vae_digest", "channels", "spatial", "temporal", "patch")
 TEXT = ("t5", "t5_len", "template", "clip", "clip_len")
@@ -95,7 +95,7 @@ def _spec(recorded: dict[str, Any], arrays: dict[str, Array]) -> ModelSpec:
 
 
 def _folder_spec(shards: Sequence[Shard]) -> ModelSpec:
-    """Returns the settings that a folder's shards must share. Bare shards take those of shards prep added to them."""
+    """Returns the settings that a folder's shards must share. Plain shards take those of shards prep added to them."""
     continued: dict[str, Any] = next((shard.meta["settings"] for shard in shards if shard.meta.get("beside_plain")), {})
     first = None
     for shard in shards:
@@ -155,8 +155,16 @@ class Part(NamedTuple):
 class Dataset:
     """The shards of one or more sets. Samples are numbered in file order; a bucket holds those of one latent shape."""
 
-    def __init__(self, folder: Path | Sequence[WeightedFolders], shards: Sequence[Shard] | None = None) -> None:
-        """Opens the shards of all the folders, unless they are given as `shards`."""
+    def __init__(
+        self,
+        folder: Path | Sequence[WeightedFolders],
+        shards: Sequence[Shard] | None = None,
+        first_frames: bool = False,
+    ) -> None:
+        """Opens the shards of all the folders, unless they are given as `shards`.
+
+        first_frames: the references that prep has made of clips' first frames are read, and every shard needs them.
+        """
         sets = read_sets([folder]) if isinstance(folder, Path | str) else folder
         by_folder: dict[Path, list[Shard]] = {inner: [] for each in sets for inner in each.folders}
         for shard in shards or [Shard(path) for inner in by_folder for path in list_shards(inner)]:
@@ -175,10 +183,16 @@ class Dataset:
                 raise UserError(f"the shards in {name} are empty")
         self.weighted = len(sets) > 1 and any(each.weight for each in sets)
         self.bare = not any(shard.meta for shard in shards)  # no shard says how it was made
-        paired = {"references" in each for each in arrays}
+        of_clips = [bool(shard.meta.get("settings", {}).get("first_frame")) for shard, _ in self._groups]
+        if first_frames and not all(of_clips):
+            cure = "make them with this model as prep_latents.py's --model"
+            raise UserError(
+                f"--init starts from a first frame, which {self._groups[of_clips.index(False)][0].path} lacks: {cure}"
+            )
+        paired = {"references" in each and (first_frames or not made) for each, made in zip(arrays, of_clips)}
         if len(paired) > 1:
             raise UserError("--data has editing pairs beside plain pictures: train on them one after the other")
-        self.edits = paired.pop()  # each sample has a reference picture
+        self.edits = paired.pop()  # each sample has a reference: the picture before an edit, or a first frame
         self.masked = any("masks" in each for each in arrays)
         self.captioned = all(shard.has_captions(group) for shard, group in self._groups)
         spec = _joint_spec({inner: _folder_spec(own) for inner, own in by_folder.items()}, self.captioned)
@@ -224,6 +238,11 @@ class Dataset:
         numbers: dict[tuple[Shard, str], int] = {}
         owners = ((shard, original_key(key)) for shard, group in self._groups for key in keys[shard][group])
         return np.array([numbers.setdefault(owner, len(numbers)) for owner in owners])
+
+    @property
+    def latent_names(self) -> list[str]:
+        """Returns the arrays that hold a sample's latents, and those of any reference."""
+        return ["latents", "reference_latents"] if self.edits else ["latents"]
 
     def repeated(self, ids: np.ndarray) -> np.ndarray:
         """Repeats each id as often as its shard asks."""

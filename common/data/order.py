@@ -56,6 +56,7 @@ class Order:
         held[held_out] = True
         self.batch, self.seed = batch, seed
         self.buckets = [ids[~held[ids]] for ids in dataset.buckets.values()]
+        self.extents = list(dataset.buckets)
         self.held_out = int(held.sum())
         copies = len(dataset) * np.arange(max(math.ceil(least_draws / max(self.held_out, 1)), 1))[:, None]
         drawn = ((ids[held[ids]] + copies).flatten() for ids in dataset.buckets.values())
@@ -116,7 +117,7 @@ class Order:
 
 
 def split_batch(ids: np.ndarray, rank: int, ranks: int, micro: int, pad: bool) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Returns a rank's micro-batches, as (samples, weights that sum to 1 over all ranks).
+    """Returns a rank's micro-batches, as (samples, weights that sum to 1 over all ranks). A team counts as one rank.
 
     All ranks get the same number, since each is a round of collectives: a rank with nothing left repeats a
     sample at weight 0. With `pad` every micro-batch is full, which spares a compiled model new shapes.

@@ -26,17 +26,8 @@ CAPTION_RULES = 2  # the caption reader's version, in a shard's meta. Earlier on
 FROM_TEMPLATE, ROW_USED_TWICE = "from the template", "row used twice"  # prep's notes that training looks for
 REQUIRED = ("latents", "t5_ids", "t5_mask")
 # What training reads by rows, in the order of a shard's checksums.
-CHECKED: tuple[str, ...] = (
-    *REQUIRED,
-    "clip_ids",
-    "dino",
-    "captions",
-    "caption_spans",
-    "repeats",
-    "reference_latents",
-    "references",
-)
-CHECKED += ("masks",)
+CHECKED: tuple[str, ...] = (*REQUIRED, "clip_ids", "dino", "captions", "caption_spans", "repeats")
+CHECKED += ("reference_latents", "references", "masks")
 MAY_BE_COMPRESSED = ("captions", "keys")
 REMAKE = "run prep_latents.py again with --verify if that made it, or else restore it"
 SCAN_BYTES = 1 << 24
@@ -202,7 +193,7 @@ class Shard:
     def __init__(self, path: Path, contents: dict[str, Any] | None = None) -> None:
         found = contents or read_contents(path)
         self.path = path
-        self.meta: dict[str, Any] = found["meta"]  # empty for a bare shard
+        self.meta: dict[str, Any] = found["meta"]  # empty for a plain shard, which another script wrote
         self.groups: dict[str, dict[str, Array]] = collections.defaultdict(dict)
         for full_name, (offset, shape, dtype, fortran, crc) in found["arrays"].items():
             group, _, name = full_name.rpartition("/")

@@ -53,7 +53,7 @@ class Judge(Evaluator):
         self._is_held_out = bool(run.order.validation)
         samples = np.sort(np.concatenate(run.order.validation or run.order.buckets))
         self._prompts = samples[:: -(-len(samples) // MOST_PROMPTS)]
-        branches = 1 + run.teacher.is_guided(run.teacher.spec.usual_guidance)
+        branches = run.teacher.usual_branches
         own = run.flow.spec.usual_steps
         self._steps = {TEACHER: run.teacher.spec.usual_steps, STUDENT: own, CONTROL: max(own // branches, 1)}
         self._evaluations = {way: steps * (1 if way == STUDENT else branches) for way, steps in self._steps.items()}
@@ -65,18 +65,20 @@ class Judge(Evaluator):
     def _draw(self, way: str, number: int) -> Tensor:
         run = self._run
         flow = run.flow if way == STUDENT else self._teacher_flow
-        batch = run.texts.complete(run.texts.read(self._sample(number), ["latents"], np.zeros(1, bool)))
+        ids, names = self._sample(number), run.texts.dataset.latent_names
+        batch = run.texts.complete(run.texts.read(ids, names, np.zeros(1, bool)))
         noise = draw_noise(batch["latents"].shape[1:], make_generators([number])).to(run.world.device)
         denoiser = functools.partial(flow.family.predict, run.model[DENOISER])
+        prompts = prompts_for(run, flow, ids, batch["condition"])
         with lora.switched_off(run.model, way != STUDENT):
-            return flow.sample(denoiser, noise, prompts_for(run, flow, batch["condition"]), self._steps[way]).cpu()
+            return flow.sample(denoiser, noise, prompts, self._steps[way], team=run.team).cpu()
 
     def _latents(self, count: int, signals: Sequence[int] = ()) -> list[dict[str, Tensor]]:
         """Returns the first pictures, each drawn in every way, or none after a signal. The ranks share them out."""
-        world, found, turns = self._run.world, {}, list[tuple[str, int]]()
+        place, found, turns = self._run.team.place(), {}, list[tuple[str, int]]()
         for way in self._steps:
             missing = np.array([number for number in range(count) if (way, number) not in self._of_teacher], int)
-            turns += [(way, int(ids[0])) for ids, _ in split_batch(missing, world.rank, world.size, 1, pad=True)]
+            turns += [(way, int(ids[0])) for ids, _ in split_batch(missing, *place, 1, pad=True)]
         with self._run.optimizer.averaged():
             for turn in progress(turns, unit="picture"):
                 if any(ranks.gather(bool(signals))):

@@ -4,11 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..errors import UserError
+from ..models.family import shift_sigma
 from ..models.spec import ModelSpec
 from ..models.text import Condition
 from ..sampling.flow import Extent, Flow, Prompts, multistep_sigmas
@@ -29,8 +32,14 @@ def student_spec(teacher: Flow, steps: int, extent: Extent) -> ModelSpec:
     A model's own shift crowds its steps at the start, which would leave a student too long a last step.
     """
     shift = round(math.sqrt(max(teacher.shift_at(extent), 1)), 2)
-    sigmas = [round(shift * left / (steps + (shift - 1) * left), 6) for left in range(steps, -1, -1)]
-    spec = teacher.spec.replace(sigmas=sigmas, steps=steps, shift=shift, negative_prompt=None)
+    even = np.linspace(1, 0, steps + 1)
+    if boundary := teacher.spec.boundary:  # each expert takes half of the steps, and the second begins just below this
+        if steps < 2:
+            raise UserError("each of this model's two experts needs a step: give --sample-steps 2 or more")
+        middle = shift_sigma(boundary - 0.001, 1 / shift)
+        even = np.interp(range(steps + 1), [0, steps // 2, steps], [1, middle, 0])
+    sigmas = shift_sigma(even, shift).round(6).tolist()
+    spec = teacher.spec.replace(sigmas=sigmas, steps=steps, shift=shift, negative_prompt=None, guidance_2=None)
     return spec if spec.guidance_rule == "embedded" else spec.replace(guidance=0.0, guidance_rule="none")
 
 
@@ -52,20 +61,23 @@ def batch_of(step: int) -> int:
     return turn // USES * GROUP + place + 1
 
 
-def prompts_for(run: Run, flow: Flow, positive: Condition) -> Prompts:
-    """Returns what steers the teacher or the student, whichever has this flow."""
-    negative = run.previews[0].select([0] * len(positive.text), run.previews[0].text.shape[1], masked=False)
-    return Prompts(positive, negative, flow.spec.usual_guidance)
+def prompts_for(run: Run, flow: Flow, ids: np.ndarray, positive: Condition) -> Prompts:
+    """Returns what steers the teacher or the student for some samples, whichever has this flow."""
+    if flow.usual_branches == 1:
+        return Prompts(positive, positive, flow.spec.usual_guidance)
+    negative = run.texts.complete(run.texts.read(ids, ["latents"], dropped=np.ones(len(ids), bool)))["condition"]
+    return Prompts(positive, replace(negative, references=positive.references), flow.spec.usual_guidance)
 
 
-def trajectories(run: Run, noise: Tensor, condition: Condition) -> Tensor:
+def trajectories(run: Run, batch: Batch) -> Tensor:
     """Returns the teacher's latents at each of the student's sigmas, (B, steps + 1, C, T, H, W)."""
-    teacher, sigmas = run.teacher, run.flow.spec.sigmas
+    teacher, sigmas, noise = run.teacher, run.flow.spec.sigmas, batch["noise"]
     assert teacher and sigmas
     fine = teacher_sigmas(sigmas, teacher.multistep_shift(noise.shape[2:], TEACHER_STEPS))
     denoiser = functools.partial(teacher.family.predict, run.model[DENOISER])
+    prompts = prompts_for(run, teacher, batch["ids"], batch["condition"])
     with lora.switched_off(run.model):
-        states = teacher.trajectory(denoiser, noise, prompts_for(run, teacher, condition), fine)
+        states = teacher.trajectory(denoiser, noise, prompts, fine, run.team)
     return torch.stack(states[:: (len(fine) - 1) // (len(sigmas) - 1)], dim=1)
 
 
@@ -89,5 +101,5 @@ class TeacherFeed(Feed):
         if number not in self._drawn:
             self._drawn = {n: each for n, each in self._drawn.items() if (n - 1) // GROUP == (number - 1) // GROUP}
             on_device = map(run.texts.complete, batches)
-            self._drawn[number] = [trajectories(run, each["noise"], each["condition"]).cpu() for each in on_device]
+            self._drawn[number] = [trajectories(run, each).cpu() for each in on_device]
         return samples, [batch | {"states": states} for batch, states in zip(batches, self._drawn[number])]

@@ -12,9 +12,12 @@ from ..cli import model_name
 from ..console import warn
 from ..files import atomic, elided
 from ..models import hub
+from ..models.adapter_files import LORA_FILE
+from ..models.experts import EXPERTS
+from ..models.families import text_family
 from ..models.family import Family
 from ..models.load import Model
-from ..models.lora import LORA_FILE
+from ..models.lora import expert_file
 from ..models.spec import ModelSpec
 from ..models.text import T5_KINDS, text_config
 from ..runtime.devices import dtype_name
@@ -92,6 +95,9 @@ def _pipeline_code(family: Family, spec: ModelSpec, pipeline: str, source: str =
     if "num_frames" in arguments:
         save = 'result.frames[0][0].save("picture.png")  # diffusers.utils.export_to_video takes them all\n'
     listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    if family.needs_reference(spec):
+        changes += 'image = diffusers.utils.load_image("input.png")\n'
+        listed += ", image=image"
     dtypes = '{"default": dtype, "vae": torch.float32}' if family.vae_in_fp32 else "dtype"
     return PIPELINE.format(pipeline=pipeline, source=source, dtypes=dtypes, changes=changes, arguments=listed) + save
 
@@ -130,7 +136,8 @@ def _loop_code(exported: Exported) -> str:
 def _card(name: str, spec: ModelSpec, origin: str | None, words: str, facts: Mapping[str, object], code: str) -> str:
     """Returns a card. `origin` is named only if it is on the hub, since local paths stay out of what is published."""
     frames, height, width = spec.shape
-    header = {"library_name": "diffusers", "pipeline_tag": "text-to-video" if frames > 1 else "text-to-image"}
+    source = "image" if text_family(spec).needs_reference(spec) else "text"
+    header = {"library_name": "diffusers", "pipeline_tag": f"{source}-to-{'video' if frames > 1 else 'image'}"}
     header |= {"base_model": origin} if origin and hub.is_repository(origin) else {}
     size = f"{width} x {height}" + (f", {frames} frames" if frames > 1 else "")
     sigmas = spec.sigmas and f"{', '.join(map(str, spec.sigmas))}: take exactly these steps, with no negative prompt"
@@ -166,16 +173,22 @@ def _signed(card: str) -> str:
 
 
 def write_lora_card(folder: Path, teacher: Model, spec: ModelSpec) -> None:
-    """Writes a distilled LoRA's README.md, unless one is there that is another's, or that has been edited."""
-    family, name, base = teacher.family, folder.resolve().name, elided(str(model_name(teacher.base)))
+    """Writes a distilled LoRA's README.md. One that the user wrote or edited is left as it is."""
+    family, name = teacher.family, folder.resolve().name
+    base = "` and `".join(elided(str(model_name(each))) for each in teacher.bases)
     origin = None if family.is_dit else elided(str(teacher.recorded.t5).rpartition("/")[0])  # the pipeline's name
     words = f"A LoRA that draws in {spec.steps} steps, from diffusion-stages. Its base model's licence applies to it."
     facts = {"Base": f"`{base}`", "LoRAs that it holds": len(teacher.weights.lora_marks)}
     code = f"diffusers can't load all of this LoRA, so merge it first: `export_model.py --model {name}`."
     if origin and teacher.weights.as_plain_lora().suits_diffusers:
         loading = f'pipe.load_lora_weights(folder, weight_name="{LORA_FILE}")\n'
+        if family.has_experts:
+            high, low = (expert_file(Path(LORA_FILE), each) for each in EXPERTS)
+            loading = f'pipe.load_lora_weights(folder, weight_name="{high}")\n'
+            loading += f'pipe.load_lora_weights(folder, weight_name="{low}", load_into_transformer_2=True)\n'
+        pipeline = str(family.exported_classes(spec)[0])
         code = START.format(folder=name, dtype=torch.bfloat16) + f"base = {origin!r}\n"
-        code = f"```python\n{code}{_pipeline_code(family, spec, family.pipelines[0], 'base', loading)}```"
+        code = f"```python\n{code}{_pipeline_code(family, spec, pipeline, 'base', loading)}```"
         code += f"\n\nGive that pipeline the transformer in `{base}`, which the LoRA is for." * (base != origin)
     path = folder / "README.md"
     present = path.read_text("utf-8", "replace") if path.is_file() else ""

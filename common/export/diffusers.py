@@ -9,6 +9,7 @@ import torch
 from ..errors import UserError, loading
 from ..files import read_json, write_json
 from ..models.adapters import merge
+from ..models.experts import EXPERTS, of_expert
 from ..models.family import make_scheduler
 from ..models.load import Model
 from ..models.save import write_tensors
@@ -17,8 +18,9 @@ from ..models.text import T5_KINDS, load_clip, load_frozen, text_config
 from ..models.tokens import companion_folder
 from ..models.vae import VAE
 
-# A pipeline's own files lack these.
-KEPT_SETTINGS = ("shape", "fps", "t5_len", "step", "steps", "guidance", "guidance_rule", "negative_prompt", "sigmas")
+# The spec's fields that a diffusers pipeline has no place for. The export's config.json keeps them.
+KEPT_SETTINGS: tuple[str, ...] = ("shape", "fps", "t5_len", "step", "steps", "sigmas", "text_only")
+KEPT_SETTINGS += ("guidance", "guidance_2", "guidance_rule", "negative_prompt")
 
 
 class Exported(NamedTuple):
@@ -41,13 +43,22 @@ def _our_record(exported: Exported) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "pipeline": kept, "parts": parts, "prediction": prediction}
 
 
-def write_transformer(folder: Path, exported: Exported) -> None:
-    """Writes the weights, with a file's worth of tensors in memory at a time."""
+def write_transformers(folder: Path, exported: Exported) -> None:
+    for part, expert in zip(exported.model.family.denoisers, EXPERTS):
+        names = {name: name for name in exported.model.weights.shapes}
+        _write_transformer(folder / part, exported, of_expert(names, expert))
+
+
+def _write_transformer(folder: Path, exported: Exported, own: dict[str, str]) -> None:
+    """Writes the weights, with a file's worth in memory at a time.
+
+    own: each tensor's name within this transformer -> its name in the whole model, which may have two.
+    """
     import diffusers
 
     family, weights, config = exported.model.family, exported.model.weights, exported.model.config
     fields = family.exported_config(config)
-    names = {family.exported_name(name): name for name in weights.shapes}
+    names = {family.exported_name(name): ours for name, ours in own.items()}
     in_fp32 = set(getattr(diffusers, exported.transformer)._keep_in_fp32_modules or ())
     dtypes = {name: exported.dtype if in_fp32.isdisjoint(name.split(".")) else torch.float32 for name in names}
 
@@ -93,7 +104,8 @@ def write_parts(folder: Path, exported: Exported) -> None:
     from transformers import AutoTokenizer
 
     family, spec = exported.model.family, exported.model.spec
-    index: dict[str, Any] = {"_class_name": exported.pipeline, "transformer": ["diffusers", exported.transformer]}
+    index: dict[str, Any] = {"_class_name": exported.pipeline}
+    index |= {part: ["diffusers", exported.transformer] for part in family.denoisers}
 
     def save(name: str, part: Any) -> None:
         part.save_pretrained(folder / name)

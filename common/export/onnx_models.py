@@ -31,8 +31,8 @@ def _run_editing(model: DiT, *inputs: Tensor) -> Tensor:
     """Runs the DiT for an edit. inputs: the DiT's own, and then what `EditingEngine` makes of the references."""
     *own, patches, rope, present = inputs
 
-    def blocks(dit: DiT, embedded: Embedded) -> Tensor:
-        target, txt, vec, target_rope, mask, _ = embedded
+    def blocks(dit: DiT, embedded: Embedded, *_: None) -> tuple[Tensor, None]:
+        target, txt, vec, target_rope, mask = embedded[:5]
         assert mask is not None
         rows = target.shape[0]
         img = torch.cat([target, dit.tokens(patches).expand(rows, -1, -1)], dim=1)
@@ -40,7 +40,7 @@ def _run_editing(model: DiT, *inputs: Tensor) -> Tensor:
         bias = key_bias(torch.cat([present.expand(rows, -1), mask], dim=1), target)
         for block in dit.double_blocks:
             img, txt = block(img, txt, vec, table, bias)
-        return img[:, : target.shape[1]]
+        return img[:, : target.shape[1]], None
 
     return model(*own, blocks=blocks)
 

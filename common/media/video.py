@@ -1,17 +1,23 @@
 """Decoding videos, through PyAV, and animated images into frames as a player shows them, at any rate."""
 
+import collections
 import contextlib
+import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from PIL import Image, ImageSequence
 
-from ..errors import require
-from . import colour
+from ..errors import UserError, one_line, require
+from ..tensors import resize_and_crop
+from . import colour, images
 from .images import MAX_PIXELS, SIDEWAYS, WHITE, Colour, Unusable, flatten, orientation, upright
 
 # The signs of a display matrix's first two rows and columns -> the EXIF orientation that does the same.
@@ -37,6 +43,7 @@ ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")  # not a TIFF's pages, or a JPEG's sec
 MAX_PAUSE_SECONDS = 3600  # in all, over the frames that stand for more than a second
 STREAMS = ("mpegts", "mpeg")  # they store no length, and may be several recordings end to end
 JOIN_SECONDS = 10  # in those, a longer jump is a join
+MEASURED_SECONDS = 300  # of a clip that a sampler starts from. No model draws so long a one.
 ROUNDING_SECONDS = 0.002  # of timestamps, which containers store in as little as 1/600 s
 
 
@@ -184,9 +191,8 @@ class Video:
         start = duration = 0.0
         previous = None
         for frame in itertools.chain([self._first], self._decoded):
-            stamp = (
-                frame.dts if container_format == "avi" else frame.pts
-            )  # AVI stores no pts, and FFmpeg's guess is out of order
+            # AVI stores no pts, and FFmpeg's guess is out of order.
+            stamp = frame.dts if container_format == "avi" else frame.pts
             step = 0 if stamp is None or previous is None else (stamp - previous) * unit
             start += step if 0 < step <= longest else duration
             previous = stamp
@@ -231,6 +237,11 @@ class Animation:
 
     def show(self, frame: Image.Image, cover: tuple[int, int] | None = None) -> Image.Image:
         return upright(flatten(frame, self._background), self._orientation)
+
+
+def is_video(name: str, head: bytes) -> bool:
+    """Returns whether a file is a video. Its first bytes come first, since files often have the wrong suffix."""
+    return not images.is_picture(head) and (name.rpartition(".")[2].lower() in SUFFIXES or bool(SIGNATURE.match(head)))
 
 
 def is_animation(image: Image.Image) -> bool:
@@ -280,3 +291,68 @@ def play(movie: Movie, fps: float | None) -> Iterator[tuple[Any, int]]:
         if ticks > 0:
             ticks_so_far += ticks
             yield frame, ticks
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Movie]:
+    try:
+        with open(path, "rb") as file:
+            head = file.read(images.SIGNATURE_BYTES)
+            file.seek(0)
+            if not is_video(path.name, head):
+                yield Animation(images.open_picture(file)[0], WHITE)
+                return
+            with open_video(file) as movie:
+                yield movie
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # decoders raise all kinds of things
+        raise UserError(f"cannot use the clip {path} ({one_line(error)})") from error
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A user's video or animation. Its frames are decoded once their size is known, so they never fill the memory."""
+
+    path: Path
+    height: int
+    width: int
+    seconds: float
+    digest: str  # of the file
+
+    @classmethod
+    def measure(cls, path: Path) -> "Clip":
+        with _opened(path) as movie, open(path, "rb") as file:
+            (last,) = collections.deque(itertools.takewhile(lambda x: x.start < MEASURED_SECONDS, movie.frames()), 1)
+            return cls(
+                path, *movie.size, last.start + last.duration, hashlib.file_digest(file, "sha256").hexdigest()[:16]
+            )
+
+    def count(self, fps: float) -> int:
+        """Returns how many frames it has at this rate."""
+        return max(math.ceil((self.seconds - ROUNDING_SECONDS) * fps), 1)
+
+    def read(self, shape: Sequence[int], fps: float) -> torch.Tensor:
+        """Returns the first frames at this rate, scaled and centre-cropped, as uint8 (3, *shape)."""
+        count, size = shape[0], (shape[1], shape[2])
+        with _opened(self.path) as movie:
+            shown = (([resize_and_crop(movie.show(frame), size)], times) for frame, times in play(movie, fps))
+            frames = list(itertools.islice((each for frame, times in shown for each in frame * times), count))
+        return torch.stack(frames + frames[-1:] * (count - len(frames)), dim=1)  # `count` may round up
+
+
+def read_input(source: Image.Image | Clip | str | Path, takes_clip: bool = False) -> Any:
+    """Returns a picture as `read_picture` does or, with `takes_clip`, a `Clip` of a video or an animation."""
+    if isinstance(source, Clip) and takes_clip:
+        return source
+    if not isinstance(source, Image.Image | str | Path):
+        raise UserError(f"a picture must be a PIL image or a file's name, not {source!r:.40}")
+    if isinstance(source, Image.Image) or not Path(source).is_file():  # a pipe can be read only once
+        return images.read_picture(source)
+    moves = False
+    with contextlib.suppress(Exception), open(source, "rb") as file:  # `read_picture` reports what is wrong
+        moves = is_video(str(source), file.read(images.SIGNATURE_BYTES))
+        moves = moves or (takes_clip and is_animation(images.open_picture(Path(source))[0]))
+    if moves and not takes_clip:
+        raise UserError(f"{source} is a video: give one frame of it. Only a video model's --init-image may be a clip.")
+    return Clip.measure(Path(source)) if moves else images.read_picture(source)

@@ -3,8 +3,9 @@
 import collections
 import json
 import math
+import numbers
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,11 @@ from ..errors import UserError, loading
 from ..files import read_json
 from . import hub
 
+LORA_FILE = "lora.safetensors"
+LOCAL_RECORD = "lora.paths.json"  # in a run: its LoRAs' record, with the paths of this machine
 PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
+# The prefixes of the text encoders' layers: kohya's and OneTrainer's, diffusers', ComfyUI's and ai-toolkit's.
+TEXT_PREFIX = r"lora_te\d?_|(text_encoder(_\d)?|text_encoders\.\w+\.transformer|lora_te)\."
 # Maps the end of a key, after its layer's name, to our name for that part.
 PARTS = {
     r"[._]lora(?:_linear_layer)?[._](?:down|A)(?:\.\w+)?\.weight": "down",
@@ -49,11 +54,11 @@ class Update:
 @dataclass
 class Adapter:
     name: str
-    updates: dict[str, Update] = field(
-        default_factory=lambda: collections.defaultdict(Update)
-    )  # by the file's layer names
+    # The updates go by the file's own names for the layers.
+    updates: dict[str, Update] = field(default_factory=lambda: collections.defaultdict(Update))
     embeddings: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # bundled ones, by word and then by encoder
     tensors: dict[str, Tensor] = field(default_factory=dict)  # all of the file's, for hashing
+    expert: str | None = None  # what follows @ in its name
 
     @property
     def factors(self) -> list[float | None]:
@@ -70,14 +75,66 @@ def split_scale(text: str, flag: str = "--lora") -> tuple[str, float]:
             return path, float(scale)
     except ValueError:
         pass
-    raise UserError(f"{flag} {text}: write the scale as a number, such as {path}:0.8")
+    number, at, expert = scale.partition("@")
+    example = f"{path}@{expert}:{number}" if at else f"{path}:0.8"
+    raise UserError(f"{flag} {text}: write the scale as a number, and last, such as {example}")
 
 
-def _choose_files(name: str, files: Iterable[str], components: Iterable[str]) -> list[str]:
+def split_expert(name: str) -> tuple[str, str | None]:
+    """Splits PATH[@high|@low|@both], which chooses among a model's two experts."""
+    path, _, expert = name.rpartition("@")
+    return (path, expert) if path and expert in ("high", "low", "both") and not Path(name).exists() else (name, None)
+
+
+def path_of(lora: str) -> str:
+    """Returns the path in PATH[@EXPERT][:SCALE]."""
+    return split_expert(split_scale(lora)[0])[0]
+
+
+def new_adapter_name(wanted: str | None, taken: Collection[str]) -> str:
+    """Returns the name for an adapter that a pipeline loads. The default is diffusers'."""
+    if wanted in taken:
+        raise UserError(f"an adapter named {wanted!r} is loaded already: choose another adapter_name")
+    return wanted or next(name for i in range(len(taken) + 1) if (name := f"default_{i}") not in taken)
+
+
+def loaded_names(names: str | Sequence[str], loaded: Collection[str]) -> list[str]:
+    """Returns some adapters' names as a list, and refuses one that a pipeline has not loaded."""
+    names = [names] if isinstance(names, str) else list(names)
+    if unknown := [name for name in names if name not in loaded]:
+        raise UserError(f"no adapter is named {unknown[0]!r}: those loaded are {list(loaded)}")
+    if len(set(names)) < len(names):
+        raise UserError(f"an adapter is named twice in {names}")
+    return names
+
+
+def adapter_scales(weights: Any, count: int, parts: Collection[str] = ()) -> list[Any]:
+    """Returns a scale for each of so many adapters: a number, or a number for some of a pipeline's `parts`."""
+    scales = list(weights) if isinstance(weights, Sequence) else [weights] * count
+    scales = [1.0 if scale is None else scale for scale in scales]
+    by_part = [scale for scale in scales if parts and isinstance(scale, Mapping)]
+    if any(key not in parts or isinstance(value, Mapping) for scale in by_part for key, value in scale.items()):
+        raise UserError(f"weights by block are not supported: give a number for each of {', '.join(parts)}")
+    values = [value for scale in scales for value in (scale.values() if scale in by_part else [scale])]
+    if len(scales) != count or not all(isinstance(value, numbers.Real) and math.isfinite(value) for value in values):
+        raise UserError(f"{count} adapters need as many numbers as their weights, not {weights!r}")
+    return scales
+
+
+def joined_source(source: Any, subfolder: str | None, weight_name: str | None) -> Any:
+    """Returns the file that the arguments of diffusers' `load_lora_weights` name. Tensors pass through."""
+    if isinstance(source, Mapping) or Path(str(source)).is_file():
+        return source
+    return "/".join(str(part) for part in (source, subfolder, weight_name) if part)
+
+
+def _choose_files(name: str, files: Sequence[str], components: Iterable[str]) -> list[str]:
     """Picks a folder's only adapter file, or the file that PEFT saved for each component."""
     weights = [file for file in sorted(files) if hub.is_weights_file(file) and not Path(file).name.startswith(".")]
     weights = [file for file in weights if file.lower().endswith(".safetensors")] or weights
     own = [file for file in weights if "/" not in file]
+    if LORA_FILE in own and not {LOCAL_RECORD, f"high_noise_{LORA_FILE}"}.isdisjoint(files):  # a run of ours
+        return [LORA_FILE]
     if len(own) > 1:
         raise UserError(f"'{name}' holds {len(own)} files: name one, such as {name}/{own[0]} ({', '.join(own[:20])})")
     chosen = own or [file for file in weights if re.fullmatch(rf"({'|'.join(components)})/adapter_model\.\w+", file)]
@@ -90,7 +147,7 @@ def find_files(name: str, components: Iterable[str] = ()) -> list[Path]:
     """Returns the local adapter files for a file, a folder, OWNER/NAME or OWNER/NAME/FILE."""
     path = Path(name)
     if path.is_dir():
-        inside = (str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern))
+        inside = [str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern)]
         return [path / file for file in _choose_files(name, inside, components)]
     if remote := hub.split(name):
         source, file = hub.repository(remote[0]), remote[1]

@@ -82,9 +82,7 @@ class JointAttention(nn.Module):
         freqs_cis: Layout | None = None,
         **_: object,
     ) -> Any:
-        layout: Any = (
-            freqs_cis if image_rotary_emb is None else image_rotary_emb
-        )  # Z-Image's blocks use the former name
+        layout: Any = freqs_cis if image_rotary_emb is None else image_rotary_emb  # the former is Z-Image's name
         picture = in_heads(project(self, hidden_states), self.heads, self.norm_q, self.norm_k)
         if encoder_hidden_states is None:
             attended = layout.attend(*picture)

@@ -157,7 +157,7 @@ class DiT(nn.Module):
         return 0.0 if name.endswith(ZERO_AT_START) else None
 
     def set_attention(self, attention: Attention) -> None:
-        """Replaces `joint_attention` in every block: by another kernel, or by one that spans ranks."""
+        """Replaces `joint_attention` in every block, such as by another kernel."""
         for block in self.double_blocks:
             vars(block)["attention"] = attention  # a module must not become a child, or checkpoints' keys would change
 
@@ -269,7 +269,7 @@ class DiT(nn.Module):
         text_runs: int | None = None,
         references: Sequence[Tensor] = (),
         prepared: Sequence[Tensor] = (),
-        blocks: Callable[["DiT", Embedded], Tensor] | None = None,
+        blocks: Callable[..., tuple[Tensor, Tensor | None]] | None = None,
     ) -> Any:
         """Predicts (B, out_channels, T, H, W) from x (B, C, T, H, W), timestep (B,) and text (B, L, text_dim).
 
@@ -281,15 +281,13 @@ class DiT(nn.Module):
         text_runs: from `packing.count_runs`. It leaves the text's padding out of all but attention.
         references: latents (1 or B, C, T, h, w) of any sizes, which follow x as later frames and get no output.
         prepared: what `prepare` gave for this size, text and references.
-        blocks: stands in for `run_blocks`, without `keep` and `features`.
+        blocks: stands in for `DiT.run_blocks`, without `text_runs`.
         """
         if references and keep is not None:
             raise ValueError("tokens can't be dropped beside references")
         embedded = self.embed(x, timestep, text, mask, pooled, references, prepared)
-        if blocks:
-            img, tapped = blocks(self, embedded), None
-        else:
-            img, tapped = self.run_blocks(embedded, keep, self.config.tap if features else None, text_runs)
+        route = (embedded, keep, self.config.tap if features else None)
+        img, tapped = blocks(self, *route) if blocks else self.run_blocks(*route, text_runs)
         if references:
             img = img[:, : math.prod(patch_grid(x.shape[2:], self.config.patch_size))]
         out = self.head(img, embedded.patches)

@@ -1,7 +1,7 @@
 """One double-stream block of the DiT, with the parameter names of JoyAI-Image."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,15 @@ class QKV(NamedTuple):
 
 # (picture, text, bias (B, 1, 1, N + L) or None) -> what the picture's tokens get (B, N, D), and the text's (B, L, D)
 Attention = Callable[[QKV, QKV, Tensor | None], tuple[Tensor, Tensor]]
+
+
+class OwnAttention(Protocol):
+    """What a block may be given in place of a bias, to do its attention."""
+
+    def attend(self, img: QKV, txt: QKV) -> tuple[Tensor, Tensor]: ...
+
+
+Bias = Tensor | OwnAttention | None
 
 
 def joint_attention(img: QKV, txt: QKV, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -126,7 +135,7 @@ class Block(nn.Module):
         return Stream(*(getattr(self, f"{prefix}_{name}") for name in Stream._fields))
 
     def forward(
-        self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None, packing: Packing | None = None
+        self, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Bias, packing: Packing | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns the updated img (B, N, D) and txt (B, L, D), given vec (B, 6, D) and bias (B, 1, 1, N + L).
 
@@ -143,7 +152,10 @@ class Block(nn.Module):
         txt_qkv = _project(txt_layers, _modulate(txt, txt_attn_mod), self.heads, None)
         if packing is not None:
             txt_qkv = QKV(*map(packing.spread, txt_qkv))
-        on_img, on_txt = self.attention(img_qkv, txt_qkv, bias)
+        if bias is None or isinstance(bias, Tensor):
+            on_img, on_txt = self.attention(img_qkv, txt_qkv, bias)
+        else:
+            on_img, on_txt = bias.attend(img_qkv, txt_qkv)
         del img_qkv, txt_qkv  # before the MLP, where the memory peaks
 
         img = _update(img_layers, img, on_img, img_attn_mod, img_mlp_mod)

@@ -17,6 +17,7 @@ from .tensor_files import open_tensors
 MARKS = {
     "t5": r"(^|\.)(shared|embed_tokens|token_embd)\.weight$|^token_embedding\.weight$",
     "clip": r"embeddings\.token_embedding\.weight$",
+    "vision": r"embeddings\.patch_embedding\.weight$",
     "vae": f"^({'|'.join(map(re.escape, VAE_PREFIXES))})",
 }
 # Heads, vision towers, T5's decoder, copies of tied weights and tokenizers.
@@ -71,7 +72,7 @@ QWEN_IN_GGUF = (
 
 
 def parts_in(name: str, usual: str | None = None) -> list[str]:
-    """Returns which of "t5", "clip" and "vae" a file holds, without fetching it. `usual` is taken if that hides it."""
+    """Returns which of MARKS a file holds, without fetching it. `usual` is taken if that hides it."""
     if not hub.is_weights_file(name):
         cure = "give a .safetensors or .gguf file, or give a folder or a repository as --t5 or --clip"
         raise UserError(f"'{name}' is no single file: {cure}")
@@ -80,7 +81,8 @@ def parts_in(name: str, usual: str | None = None) -> list[str]:
         keys = peek(name)
     if not keys:
         return [usual] if usual else []
-    return [part for part, mark in MARKS.items() if any(re.search(mark, key) for key in keys)]
+    parts = [part for part, mark in MARKS.items() if any(re.search(mark, key) for key in keys)]
+    return parts if parts == ["vision"] else [part for part in parts if part != "vision"]  # else a text encoder's own
 
 
 def _names(kind: str) -> tuple[Rule, ...]:

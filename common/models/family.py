@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..files import read_json
 from .attention import JointAttention
+from .experts import Experts, experts_of, ready, split_prefix
 from .key_names import Renamed, Rule, shapes_of
 from .sequence_parallel import WHOLE, Share
 from .spec import ModelSpec
@@ -34,6 +35,8 @@ EULER = "FlowMatchEulerDiscreteScheduler"
 MULTISTEP = ("UniPCMultistepScheduler", "DPMSolverMultistepScheduler")
 SCHEDULER_FILE = "scheduler/scheduler_config.json"
 ATTENTION_AND_MLP = r"^(?!.*(norm|_mod\b|modulation))"  # a pattern for those layers of a block
+MAX_REFERENCES = 16
+MAX_ASPECT = 200  # of a reference, which is the limit of Qwen's picture processor
 Size = Sequence[int]  # (height, width), in pixels
 
 
@@ -91,14 +94,15 @@ class Family:
 
     name: str  # as shards and models store it
     title: str  # as the manual spells it
-    pipelines: Sequence[str] = ()  # diffusers' classes
+    pipelines: Sequence[str] = ()  # diffusers' classes. The first draws from a prompt alone.
+    editors: ClassVar[Mapping[str, str]] = {}  # those of them that edit -> the spec's `editing`
     transformer: str
-    denoisers: Sequence[str] = ("transformer",)  # the transformers' folders in a pipeline
+    denoisers: Sequence[str] = ("transformer",)  # the transformers' folders in a pipeline. Two are experts.
     encoders: ClassVar[Mapping[str, str]] = {"t5": "text_encoder"}  # a field of the spec -> its folder
     block_lists: Sequence[str]  # the transformer's attributes that hold its blocks, in the order in which they run
     # A block's large layers that read only its `temb` -> the SiLU before each. `modulation_input` must then give that.
     modulation_layers: ClassVar[Mapping[str, str]] = {}
-    # A pattern for the names of the attention layers -> the class whose forward pass they get.
+    # A pattern for the names of the attention layers, or of others -> the class whose forward pass they get.
     attention_layers: ClassVar[Mapping[str, type[nn.Module]]] = {r"\.attn$": JointAttention}
     output_weight = "proj_out.weight"
     unused_layers: str | None = None  # a pattern for the last block's layers on which no output depends
@@ -116,6 +120,10 @@ class Family:
     lora_labels: Sequence[str] = ()  # kohya's or musubi-tuner's name for the base model, and their ModelSpec's
     mark: str  # a pattern for a key that only this family's files have, in any spelling
     bases: Sequence[str] = ()  # the repositories whose configs and tokenizers suit its single files
+
+    @property
+    def has_experts(self) -> bool:
+        return len(self.denoisers) > 1
 
     # Recognising a model, and its defaults.
 
@@ -138,7 +146,8 @@ class Family:
                 raise UserError(f"'{name}' has {key}, so it is a relative of {self.title} that can't be run")
         parts = {field: f"{name}/{folder}" for field, folder in {"vae": "vae", **self.encoders}.items()}
         scheduler = _read_scheduler(root / SCHEDULER_FILE)
-        return self.defaults(fields, index, scheduler) | parts | {"template": self.name, "scheduler": scheduler}
+        kind = {"template": self.name, "scheduler": scheduler, "editing": self.editors.get(index["_class_name"])}
+        return kind | parts | self.defaults(fields, index, scheduler)
 
     def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
         """Returns the pipeline's steps, guidance and text length, as fields of the spec."""
@@ -192,6 +201,10 @@ class Family:
 
     def build(self, config: Any) -> nn.Module:
         """Returns the model with its weights on the meta device, and with `forward` as its forward pass."""
+        build = functools.partial(self._build, config)
+        return Experts(build) if self.has_experts else build()
+
+    def _build(self, config: Any) -> nn.Module:
         import diffusers
         from accelerate import init_empty_weights
 
@@ -206,14 +219,14 @@ class Family:
         model.forward = functools.partial(self._cast_and_forward, model)  # so that FSDP's hooks run around ours
         return model
 
-    def rename(self, config: Any, files: Sequence[TensorFile]) -> Renamed:
-        """Finds the transformer's tensors in its files."""
+    def rename(self, config: Any, files: Sequence[TensorFile], prefix: str = "") -> Renamed:
+        """Finds one transformer's tensors in its files."""
         with torch.device("meta"):
-            return Renamed(files, shapes_of(self.build(config)), self.original_names, self.unread_keys)
+            return Renamed(files, shapes_of(self._build(config)), self.original_names, self.unread_keys, prefix)
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """Returns the layers that are sharded, recomputed and compiled one by one, and whose matrices take Muon."""
-        return [block for name in self.block_lists for block in getattr(model, name)]
+        return [block for each in experts_of(model) for name in self.block_lists for block in getattr(each, name)]
 
     def initialise(self, model: nn.Module, seed: int, device: torch.device, local_start: bool) -> Sequence[str]:
         """Fills a new model's weights. Returns parts of the names of those that must learn slowly."""
@@ -233,13 +246,14 @@ class Family:
         `options` are those of `DiT.forward`, which only a family with their `training_flags` is given.
         """
         height, width = x.shape[3:]
-        return model(self._padded(x), timestep, condition, share)[..., :height, :width]
+        return ready(model, condition.expert)(self._padded(x), timestep, condition, share)[..., :height, :width]
 
     def prepare(self, model: Any, x: Tensor, condition: Condition) -> Condition:
         """Returns the condition with all that depends only on it and on the size of `x`, for many calls of `predict`.
 
         It runs some of the blocks' layers, whose weights must be whole and on the device.
         """
+        model = ready(model, condition.expert)
         return replace(condition, prepared=self.embed(model, self._padded(x), self._cast(model, condition)))
 
     def _padded(self, x: Tensor) -> Tensor:
@@ -247,8 +261,9 @@ class Family:
 
     def _cast(self, model: Any, condition: Condition) -> Condition:
         dtype = functools.reduce(getattr, self.output_weight.split("."), model).dtype  # as FSDP has gathered it
-        pooled = None if condition.pooled is None else condition.pooled.to(dtype)
-        return replace(condition, text=condition.text.to(dtype), pooled=pooled)
+        features: dict[str, Any] = {name: x.to(dtype) for name, x in condition.features().items()}
+        references = [self._padded(each).to(dtype) for each in condition.references]
+        return replace(condition, text=condition.text.to(dtype), references=references, **features)
 
     def _cast_and_forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
         condition = self._cast(model, condition)
@@ -269,6 +284,8 @@ class Family:
 
     # The text.
 
+    encoder_class: type[PipelineEncoder] = PipelineEncoder
+
     def text_width(self, spec: ModelSpec) -> int:
         return text_width(str(spec.t5))
 
@@ -284,7 +301,7 @@ class Family:
         self, spec: ModelSpec, pooled: bool, device: torch.device, dtype: torch.dtype, offload: bool = False
     ) -> TextEncoder:
         tokenizer = self.load_tokenizer(str(spec.t5), spec.t5_len)
-        encoder = PipelineEncoder(spec, tokenizer, pooled or "clip" in self.encoders, device, dtype, offload)
+        encoder = self.encoder_class(spec, tokenizer, pooled or "clip" in self.encoders, device, dtype, offload)
         encoder.join(self.pipelines[0], self.encoders, self.encode, pooled)
         return encoder
 
@@ -348,43 +365,79 @@ class Family:
     def negative_prompt(self, spec: ModelSpec, references: int) -> str:
         return spec.negative_prompt or ""
 
-    # Editing.
+    # Reference pictures: an edit's, or a clip's first frame.
 
-    max_edit_tokens = 0  # the limit on a prompt together with the references that the text encoder sees
-    max_reference_pixels = 0  # the limit on a reference that does not take the result's size
+    followed_reference = -1  # the one whose aspect ratio the result has by default
+    encodes_fitted = False  # whether the text encoder gets the references from `fit_reference`, or as they came
+    # For a model that does not cut an edit's prompt: the limit on that together with the references' tokens.
+    max_edit_tokens = 0
+    max_reference_pixels = 0  # for an engine: the limit on a reference that does not take the result's size
+
+    def needs_reference(self, spec: ModelSpec) -> bool:
+        """Returns whether the model can't draw from a prompt alone."""
+        return spec.first_frame == "beside"
+
+    def sees_references(self, spec: ModelSpec) -> bool:
+        """Returns whether the encoders look at the references too."""
+        return bool(spec.vision)
+
+    def reference_tokens(self, spec: ModelSpec, size: Size) -> int:
+        """Returns about how many tokens a reference of this size adds to the text."""
+        return 0
+
+    def picture_features(self, config: Any) -> tuple[int, int] | None:
+        """Returns the (N, D) of `Condition.picture`, for a model that takes it."""
+        return None
 
     def check_editing_files(self, spec: ModelSpec) -> None:
-        """Refuses, before the model is loaded, a folder that lacks what only an edit reads."""
+        """Refuses, before the model is loaded, a folder that lacks what only a reference needs."""
 
     def check_references(self, spec: ModelSpec, count: int) -> None:
-        """Refuses more reference pictures than the model takes."""
-        if count:
-            raise UserError("this model was not trained to edit, or lacks the files that say so: leave out --image")
+        """Refuses more or fewer reference pictures than the model takes."""
+        if count and spec.text_only:
+            raise UserError("this model was distilled without pictures: leave out --image, or distil it with some")
+        if count and not spec.takes_references:
+            cure = "leave out --image, or give it as --init-image"
+            if self.draws_clips and not self.is_dit:
+                raise UserError(f"this model takes no first frame: give an image-to-video (I2V) model, or {cure}")
+            raise UserError(f"this model was not trained to edit, or lacks the files that say so: {cure}")
+        if not count and self.needs_reference(spec):
+            what = "its first frame" if spec.first_frame else "the picture to edit"
+            raise UserError(f"this model can't draw from a prompt alone: give {what} as --image, or in an image column")
+        if count > 1 and (spec.editing == "edit" or spec.first_frame):
+            raise UserError(f"this model takes one picture, not {count}: give one --image")
+        if count > MAX_REFERENCES:
+            raise UserError(f"{count} pictures are over the limit of {MAX_REFERENCES} references")
 
-    def edit_size(self, reference: Sized) -> Size:
-        """Returns the default size of an edit's result."""
+    def edit_size(self, spec: ModelSpec, reference: Sized) -> Size:
+        """Returns the default size of the result."""
         raise NotImplementedError
 
     def reference_sizes(self, spec: ModelSpec, references: Sequence[Sized], target: Size) -> list[Size]:
-        """Returns the size at which the model sees each reference."""
-        self.check_references(spec, len(references))
-        return []
+        """Returns the size at which the transformer sees each reference."""
+        return [self.edit_size(spec, each) for each in references]
 
     def fit_reference(self, reference: Image.Image, size: Size) -> Image.Image:
-        raise NotImplementedError
+        return reference.resize((size[1], size[0]), Image.Resampling.LANCZOS)
+
+    def seen_reference(self, reference: Image.Image, fitted: Image.Image) -> Image.Image:
+        """Returns the picture that the encoders get."""
+        return fitted if self.encodes_fitted else reference
 
     # Other tools' names.
 
     def lora_name(self, layer: str) -> str:
         """Returns a layer's name in a LoRA file that both diffusers and ComfyUI read."""
+        expert, layer = split_prefix(layer)
         if not self.lora_in_original_names:
-            return f"transformer.{layer}"
+            return f"{expert}transformer.{layer}"
         matches = ((re.fullmatch(rule.pattern, layer), rule.replacement) for rule in self.original_names)
-        return "diffusion_model." + next((match.expand(name) for match, name in matches if match), layer)
+        return f"{expert}diffusion_model." + next((match.expand(name) for match, name in matches if match), layer)
 
     def exported_classes(self, spec: ModelSpec) -> tuple[str | None, str]:
         """Returns diffusers' pipeline, if it has one for this model, and its transformer."""
-        return self.pipelines[0], self.transformer
+        editors = (pipeline for pipeline, kind in self.editors.items() if kind == spec.editing)
+        return next(editors, self.pipelines[0]), self.transformer
 
     def exported_config(self, config: Any) -> dict[str, Any]:
         """Returns the arguments of diffusers' transformer."""
@@ -405,6 +458,11 @@ class Family:
         """Returns the pipeline's arguments, beside size and steps, with which it draws what sample_dit.py draws."""
         negative = {"negative_prompt": spec.negative_prompt} if spec.negative_prompt else {}
         return {"guidance_scale": spec.usual_guidance, **negative, "max_sequence_length": spec.t5_len}
+
+
+def shift_sigma(sigma: Any, by: float) -> Any:
+    """Moves sigmas between 0 and 1 towards 1, if `by` is above 1. A shift by 1 / by undoes it."""
+    return by * sigma / (1 + (by - 1) * sigma)
 
 
 def shift_key(scheduler: Mapping[str, Any]) -> str:
@@ -437,10 +495,23 @@ def pack(x: Tensor) -> Tensor:
     return F.pixel_unshuffle(x.squeeze(2), 2).flatten(2).transpose(1, 2)
 
 
+def pack_all(x: Tensor, references: Sequence[Tensor], pack: Callable[[Tensor], Tensor] = pack) -> Tensor:
+    """Returns the tokens of `x`, followed by those of its references."""
+    tokens = [pack(each).expand(len(x), -1, -1) for each in (x, *references)]
+    return torch.cat(tokens, dim=1) if references else tokens[0]
+
+
 def unpack(tokens: Tensor, like: Tensor) -> Tensor:
-    """Undoes `pack`."""
-    cells = tokens.transpose(1, 2).unflatten(2, (like.shape[3] // 2, like.shape[4] // 2))
+    """Undoes `pack` for the first tokens."""
+    grid = (like.shape[3] // 2, like.shape[4] // 2)
+    cells = tokens[:, : math.prod(grid)].transpose(1, 2).unflatten(2, grid)
     return F.pixel_shuffle(cells, 2)[:, :, None]
+
+
+def with_area(like: Sized, pixels: int, unit: int, rounded: Callable[[float], int] = round) -> Size:
+    """Returns a size of about so many pixels with the aspect ratio of `like`, in multiples of `unit`."""
+    width = math.sqrt(pixels * (like.width / like.height))
+    return [max(rounded(round(side / unit, 9)), 1) * unit for side in (width / (like.width / like.height), width)]
 
 
 def grid_positions(device: torch.device, *sizes: int) -> Tensor:

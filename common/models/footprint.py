@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from ..runtime.compiling import recomputed
 from ..runtime.counting import FusedAttention, Memory
 from ..runtime.streaming import inner_layers
+from ..runtime.teams import Team
+from .experts import experts_of
 from .family import Config, Family
+from .sequence_parallel import Share
 from .spec import ModelSpec
 from .text import T5_KINDS, Condition, text_config
 from .vae import TILE_ABOVE, VAE
 
 META = torch.device("meta")
 TRACED_FRAMES = 9  # a video VAE works through a clip in pieces, so a longer one adds only its pixels
-PIXELS_PER_TEXT_TOKEN = 32 * 32  # of a reference, in Qwen3-VL
 ENCODER_WIDTHS = 16  # times the width is what a text encoder's layer holds of each token at once
 
 
@@ -34,6 +37,7 @@ class Work(NamedTuple):
     extent: Sequence[int]  # (T, H, W) of the latents
     text: int  # tokens
     references: Sequence[Sequence[int]] = ()  # their extents
+    team: int = 1  # the ranks that share its tokens
 
 
 class Activations(NamedTuple):
@@ -66,31 +70,33 @@ def _shortened(family: Family, model: nn.Module) -> Iterator[list[nn.Module]]:
             setattr(model, name, nn.ModuleList(blocks))
 
 
-def _inputs(config: Config, work: Work, dtype: torch.dtype) -> tuple[torch.Tensor, Condition]:
+def _inputs(family: Family, config: Config, work: Work, dtype: torch.dtype) -> tuple[torch.Tensor, Condition]:
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(work.rows, *shape, dtype=dtype, device=META)
 
     pooled = empty(config.pooled_dim, dtype=dtype) if config.pooled_dim else None
     references = [empty(config.out_channels, *extent) for extent in work.references]
-    condition = Condition(empty(work.text, config.text_dim, dtype=dtype), pooled=pooled, references=references)
+    picture = empty(*features, dtype=dtype) if (features := family.picture_features(config)) else None
+    condition = Condition(empty(work.text, config.text_dim, dtype=dtype), None, pooled, picture, references=references)
     return empty(config.out_channels, *work.extent), condition
 
 
 def _predict(family: Family, config: Config, model: nn.Module, work: Work, dtype: torch.dtype) -> torch.Tensor:
-    latents, condition = _inputs(config, work, dtype)
-    return family.predict(model, latents, latents.new_empty(work.rows), condition).float() - latents
+    (latents, condition), share = _inputs(family, config, work, dtype), Share(Team(0, work.team))
+    return family.predict(model, latents, latents.new_empty(work.rows), condition, share).float() - latents
 
 
 @torch.no_grad()
 def prepared_bytes(family: Family, config: Config, model: nn.Module, work: Work, dtype: torch.dtype) -> int:
     """Counts what `Family.prepare` keeps for all the steps."""
-    prepared = family.prepare(model.to(META), *_inputs(config, work, dtype)).prepared
-    return sum(each.nbytes for each in prepared if each is not None)
+    prepared = family.prepare(model.to(META), *_inputs(family, config, work, dtype)).prepared
+    return sum(each.nbytes for each in tree_leaves(prepared) if each is not None)
 
 
 @torch.no_grad()
 def sampling_activations(family: Family, config: Config, model: nn.Module, work: Work, dtype: torch.dtype) -> int:
-    with _shortened(family, model.to(META)), FusedAttention(), Memory() as memory:
+    model = experts_of(model.to(META))[0]
+    with _shortened(family, model), FusedAttention(), Memory() as memory:
         _predict(family, config, model, work, dtype)
     return memory.peak
 
@@ -125,11 +131,12 @@ def training_activations(
     family: Family, config: Config, model: nn.Module, work: Work, dtype: torch.dtype
 ) -> Activations:
     """Counts a step without compiling, which saves some memory, and without the weights' gradients."""
+    model = experts_of(model.to(META))[0]
 
     def loss() -> torch.Tensor:
         return _predict(family, config, model, work, dtype).square().mean()
 
-    (plain, saved), (least, inputs) = (_trace_step(family, model.to(META), loss, again) for again in (False, True))
+    (plain, saved), (least, inputs) = (_trace_step(family, model, loss, again) for again in (False, True))
     return Activations(plain, least, saved, inputs)
 
 
@@ -143,7 +150,8 @@ def vae_activations(vae: VAE, shape: Sequence[int], tiles: bool, encodes: int = 
         return 2 * pixels
     at_once = min(frames, TRACED_FRAMES) if vae.temporal > 1 else 1
     is_huge = not encodes and height * width > TILE_ABOVE  # it is decoded in the VAE's own tiles in any case
-    largest = vae.tile_side if tiles else getattr(vae.model, "tile_sample_min_size", vae.tile_side) if is_huge else None
+    tile = vae.tile_side * (vae.model.config.get("patch_size") or 1 if encodes and vae.temporal > 1 else 1)
+    largest = tile if tiles else getattr(vae.model, "tile_sample_min_size", vae.tile_side) if is_huge else None
     sides = [min(side, largest or side) for side in (height, width)]
     traced = (at_once, *(side + -side % vae.spatial for side in sides))
     with FusedAttention(), Memory() as memory:
@@ -171,14 +179,15 @@ def encoder_sizes(spec: ModelSpec, family: Family, has_clip: bool, dtype: torch.
     with META:
         model = (transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel).from_config(config)
         clip: Any = transformers.CLIPTextModel(text_config(str(spec.clip)).get_text_config()) if has_clip else None
-    if hasattr(model, "visual") and not family.max_edit_tokens:
+        vision: Any = transformers.CLIPVisionModel(text_config(spec.vision)) if spec.vision else None
+    if hasattr(model, "visual") and not family.sees_references(spec):
         del model.visual
-    nn.ModuleList([model, clip]).to(dtype)
+    nn.ModuleList([model, clip, vision]).to(dtype)
     layers = [weight_bytes(layer) for layer in inner_layers(model)]
     text = config.get_text_config()
     # T5's attention has a bias for each pair of tokens, and the pipelines of decoder models keep every layer's states.
     widths = ENCODER_WIDTHS * text.hidden_size + (
         4 * text.num_heads * tokens if is_t5 else len(layers) * text.hidden_size
     )
-    whole = weight_bytes(model)
-    return EncoderSizes(whole, whole - sum(layers) + max(layers), weight_bytes(clip), tokens * widths * dtype.itemsize)
+    whole, clips = weight_bytes(model), weight_bytes(clip) + weight_bytes(vision)
+    return EncoderSizes(whole, whole - sum(layers) + max(layers), clips, tokens * widths * dtype.itemsize)

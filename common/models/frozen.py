@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..runtime import fsdp, ranks
 from ..runtime.fsdp import Source
-from ..runtime.streaming import SLOTS, Copy, Streamer, host_arena
+from ..runtime.streaming import SLOTS, Copy, Streamer, Turns, host_arena
+from .experts import Experts, experts_of
 from .family import Family
 from .fusing import fuse, pieces
 from .modulation import ROWS, ModulationAhead
@@ -32,9 +33,10 @@ ReadFP8 = Callable[[str, slice], tuple[Tensor, Tensor]]
 class Placement:
     """How frozen weights are kept. By default they are all on each GPU."""
 
-    streamed: int = 0  # blocks whose matrices wait on the host
+    streamed: int = 0  # blocks whose matrices wait on the host, of each expert
     shards: int = 1  # ranks that share each block's matrices
     ahead: bool = False  # whether the modulation layers wait on the host, and are computed ahead
+    turns: bool = False  # whether the other blocks are on the GPU only while their expert runs
 
     def is_streamed(self, block: int, blocks: int) -> bool:
         """Spreads the streamed blocks evenly, so that the others' work hides their journey."""
@@ -118,6 +120,8 @@ class Frozen:
             **{name: stored[parts[0]] for name, parts in self._parts.items() if parts[0] in stored},
         }
         self.blocks = family.blocks(model)
+        self.depth = len(self.blocks) // len(experts_of(model))  # an expert's blocks
+        self._turns: Turns | None = None
         names: dict[Tensor, str] = {parameter: stored_name(name) for name, parameter in model.named_parameters()}
 
         def matrix(layer: nn.Linear, within: str) -> _Matrix:
@@ -141,31 +145,39 @@ class Frozen:
 
     def offloaded(self) -> Placement:
         """Returns the placement that leaves the least on the GPU."""
-        return Placement(len(self.blocks), ahead=self.can_modulate_ahead)
+        return Placement(self.depth, ahead=self.can_modulate_ahead)
 
     def _split(self, placement: Placement) -> tuple[list[list[_Matrix]], list[_Matrix]]:
         """Returns each block's matrices, and those that are computed ahead."""
         ahead = [m for block in self._matrices for m in block if m.is_modulation and placement.ahead]
         return [[m for m in block if not (m.is_modulation and placement.ahead)] for block in self._matrices], ahead
 
+    def _on_host(self, placement: Placement) -> list[bool]:
+        return [placement.is_streamed(number % self.depth, self.depth) for number in range(len(self.blocks))]
+
+    def _staying(self, placement: Placement) -> list[list[int]]:
+        """Returns, for each expert, this rank's bytes of each matrix in the blocks that do not stream."""
+        blocks = [[] if away else each for each, away in zip(self._split(placement)[0], self._on_host(placement))]
+        experts = (blocks[start : start + self.depth] for start in range(0, len(blocks), self.depth))
+        return [[m.shard_bytes(placement.shards) for block in own for m in block] for own in experts]
+
     def sizes(self, placement: Placement) -> Sizes:
         blocks, ahead = self._split(placement)
         shards = placement.shards
         own = [sum(_aligned(m.shard_bytes(shards)) for m in block) for block in blocks]
-        on_host = [placement.is_streamed(number, len(blocks)) for number in range(len(blocks))]
+        on_host, staying = self._on_host(placement), [sum(map(_aligned, each)) for each in self._staying(placement)]
         whole = [sum(_aligned(m.shard_bytes(shards) * shards) for m in block) for block in blocks]
         travelling = [size for size, away in zip(whole, on_host) if away or shards > 1]
         scales = sum(4 * m.layer.out_features for block in self._matrices for m in block if m.dtype.itemsize == 1)
         traffic = sum(size for size, away in zip(own, on_host) if away)
         modulation = sum(_aligned(m.shard_bytes()) for m in ahead)
         return Sizes(
-            resident=sum(own)
-            - traffic
+            resident=(max if placement.turns else sum)(staying)
             + scales
             + sum(x.nbytes for x in (*self._others.values(), *self.model.buffers())),
             slots=sum(max(travelling[slot::SLOTS], default=0) for slot in range(SLOTS)),
-            host=traffic + modulation,
-            traffic=traffic,
+            host=traffic + modulation + sum(staying) * placement.turns,
+            traffic=traffic // len(staying),
             modulation=modulation,
             table=sum(ROWS * m.layer.out_features * m.layer.bias.itemsize for m in ahead),
             visit=max((m.shard_bytes() + m.widened_bytes for m in ahead), default=0),
@@ -185,7 +197,7 @@ class Frozen:
         blocks, ahead = self._split(placement)
         shards = placement.shards
         group = ranks.subgroup(shards) if shards > 1 else None
-        on_host = [placement.is_streamed(number, len(blocks)) for number in range(len(blocks))]
+        on_host = self._on_host(placement)
 
         def fill(matrix: _Matrix, home: Tensor, group: dist.ProcessGroup | None) -> None:
             self._homes[matrix] = home, group
@@ -193,7 +205,8 @@ class Frozen:
 
         waiting = [m.shard_bytes() for m in ahead]
         waiting += [m.shard_bytes(shards) for block, away in zip(blocks, on_host) if away for m in block]
-        homes = _carve(host_arena(self.sizes(placement).host, pin and device.type == "cuda"), waiting)
+        arena = host_arena(self.sizes(placement).host, pin and device.type == "cuda")
+        homes, staying = _carve(arena, waiting), self._places(placement, arena[sum(map(_aligned, waiting)) :], device)
         for matrix, home in zip(ahead, homes):
             fill(matrix, home, None)
             _set_weight(matrix, home)
@@ -208,15 +221,26 @@ class Frozen:
         for number, block in enumerate(blocks):
             places = _carve(slots[travelling.index(number) % SLOTS], sizes[number]) if number in copies else None
             for matrix in block:
-                size = matrix.shard_bytes(shards)
-                home = next(homes) if on_host[number] else torch.empty(size, dtype=torch.uint8, device=device)
-                fill(matrix, home, group)
+                stored, home = [next(homes)] * 2 if on_host[number] else next(staying)
+                fill(matrix, stored, group)
                 _set_weight(matrix, place := next(places) if places else home)
                 copies.get(number, []).append((home, place))
         if copies:
-            Streamer(self.model, [self.blocks[number] for number in copies], list(copies.values()), device, group)
+            experts = enumerate(experts_of(self.model))
+            own = {each: [self.blocks[n] for n in copies if n // self.depth == number] for number, each in experts}
+            Streamer(own, list(copies.values()), device, group)
         layers, embed = self.family.modulation_layers, self.family.modulation_input
         return ModulationAhead(self.model, self.blocks, layers, embed) if ahead else None
+
+    def _places(self, placement: Placement, arena: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """Returns where each matrix that does not stream is kept, and its place on the GPU. Turns part the two."""
+        staying = self._staying(placement)
+        if not (placement.turns and isinstance(self.model, Experts)):
+            return ((x := torch.empty(size, dtype=torch.uint8, device=device), x) for own in staying for size in own)
+        homes = list(_carve(arena, [sum(map(_aligned, own)) for own in staying]))
+        turns = self._turns = Turns(homes, device)
+        self.model.bring = turns.bring
+        return (pair for home, own in zip(homes, staying) for pair in zip(_carve(home, own), _carve(turns.memory, own)))
 
     def refill(self, changed: Set[str], weights: Weights, device: torch.device) -> None:
         """Reads the stored tensors that have `changed` again, into the places that they have."""
@@ -230,6 +254,8 @@ class Frozen:
             raise UserError(f"this LoRA changes matrices that are kept in their file's FP8: {cure}")
         if device.type == "cuda":
             torch.cuda.synchronize()  # the side stream may still be reading the host's copies
+        if self._turns:
+            self._turns.held = None
 
         def source(name: str, shape: torch.Size, rows: slice) -> Tensor:
             return weights.read(name, rows, device)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ..kernels.gelu import Gelu
 from ..kernels.heads import Join
 from ..kernels.residual import Add, AddAndModulate, Modulate
-from .dit_block import Block, Modulation, Stream, modulations
+from .dit_block import QKV, Bias, Block, Modulation, Stream, modulations
 from .packing import Packing
 
 
@@ -34,7 +34,7 @@ def _update(stream: Stream, x: Tensor, attended: Tensor, attn_mod: Modulation, m
 
 
 def run(
-    block: Block, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Tensor | None, packing: Packing | None
+    block: Block, img: Tensor, txt: Tensor, vec: Tensor, rope: Tensor, bias: Bias, packing: Packing | None
 ) -> tuple[Tensor, Tensor]:
     img_layers = block.stream("img")
     txt_layers = block.stream("txt")
@@ -45,9 +45,12 @@ def run(
     txt, of_txt = _project(txt_layers, txt, txt_attn_mod)
     if packing is not None:
         of_txt = (packing.spread(of_txt[0]), *of_txt[1:])
-    q, k, v = (x.transpose(1, 2) for x in Join.apply(*of_img, *of_txt, rope))  # (B, heads, N + L, d)
-    attended = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
-    on_img, on_txt = attended.split([img.shape[1], of_txt[0].shape[1]], dim=1)
+    qkv, lengths = Join.apply(*of_img, *of_txt, rope), [img.shape[1], of_txt[0].shape[1]]  # (B, N + L, heads, d)
+    if bias is None or isinstance(bias, Tensor):
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        on_img, on_txt = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2).split(lengths, dim=1)
+    else:
+        on_img, on_txt = bias.attend(*(QKV(*parts) for parts in zip(*(x.split(lengths, dim=1) for x in qkv))))
 
     img = _update(img_layers, img, on_img, img_attn_mod, img_mlp_mod)
     if not block.last:

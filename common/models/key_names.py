@@ -114,14 +114,17 @@ class Renamed:
     """The tensors of some files, under a model's own names.
 
     unread: a pattern for keys that the files may have and the model does not need.
+    prefix: of the model's keys. By default it is found.
     """
 
-    def __init__(self, files: Sequence[TensorFile], shapes: Shapes, names: Iterable[Rule], unread: str = "") -> None:
+    def __init__(
+        self, files: Sequence[TensorFile], shapes: Shapes, names: Iterable[Rule], unread: str = "", prefix: str = ""
+    ) -> None:
         self.shapes = dict(shapes)
         self._files = index_keys(files)
         layers = layers_of(shapes, names)
         endings = (*_endings("weight"), *_endings("bias"))
-        prefix = _prefix(self._files, {layer.name + ending for layer in layers for ending in endings})
+        prefix = prefix or _prefix(self._files, {layer.name + ending for layer in layers for ending in endings})
         self._places: dict[str, tuple[str, Layer, torch.Size]] = {}
         for layer in layers:
             for kinds in layer.parts.values():

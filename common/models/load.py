@@ -21,15 +21,16 @@ from ..runtime import fsdp
 from ..runtime.devices import DTYPES
 from ..runtime.hashes import hash_tensors
 from . import encoder_files, hub
-from .adapter_files import find_files, split_scale
+from .adapter_files import find_files, split_expert, split_scale
 from .checkpoint_files import is_checkpoint
 from .dit import DiT, DiTConfig
+from .experts import EXPERTS, experts_of
 from .families import describe_pipeline, family_of_weights, refuse_published_file, spec_of_bare_weights, text_family
 from .families.dit import DIT
 from .family import Config, Family
 from .frozen import Frozen, Placement
 from .key_names import shapes_of
-from .lora import are_lora_keys
+from .lora import are_lora_keys, names_in
 from .migrations import former_defaults
 from .modulation import ModulationAhead
 from .spec import STUDENT_FIELDS, ModelSpec
@@ -40,7 +41,9 @@ from .tokens import Tokenizer, companion_folder, encoder_folder
 from .vae import VAE
 from .weights import Weights
 
+KINDS = ("editing", "first_frame", "boundary")  # these tell apart relatives of the same shapes
 Shard = Callable[[Any], None]  # It is given a model on the meta device.
+Names = Sequence[str | Path] | str | Path | None
 
 
 def _read_spec(name: str, folder: Path, record: dict[str, Any], former: bool) -> ModelSpec:
@@ -76,32 +79,35 @@ def _refuse_other_weights(name: str | Path, flag: str) -> None:
         raise UserError(f"'{name}' is no pipeline: {cure}{hub.repository(remote[0]).suggestion()}")
 
 
-def _check_own_config(transformer: str | Path, family: Family, base: dict[str, Any]) -> None:
+def _check_own_config(transformer: str, family: Family, base: dict[str, Any], spec: ModelSpec) -> None:
     """Refuses weights that come with diffusers' config or pipeline, if that says that they are another model's."""
     folder, record = fetch_description(transformer)
-    if folder.name == "transformer":
-        describe_pipeline(folder.parent, str(transformer))  # this refuses the relatives that can't be run
+    own = describe_pipeline(folder.parent, transformer) if folder.name.startswith("transformer") else {}
+    if changed := own and differences(*({key: each.get(key) for key in KINDS} for each in (spec.stored(), own))):
+        raise UserError(f"'{transformer}' is of another kind of pipeline ({changed}): give its own model")
     if record.get("_class_name") == family.transformer:
         ours, theirs = (json.loads(json.dumps(family.config_of(each).fields)) for each in (base, record))
         if changed := differences(ours, theirs):
             raise UserError(f"the config beside '{transformer}' is not the model's ({changed}): give its own model")
 
 
-def single_files(
-    transformer: str | Path | None, text_encoder: Sequence[str | Path] | str | Path, given: Container[str]
-) -> dict[str, str]:
+def _listed(names: Names) -> list[str]:
+    return list(map(str, [names] if isinstance(names, str | Path) else names or ()))
+
+
+def single_files(transformer: Names, text_encoder: Names, given: Container[str]) -> dict[str, str]:
     """Returns the spec's fields that some files set. An all-in-one checkpoint brings the parts not `given`."""
     found: dict[str, str] = {}
-    for name in map(str, [text_encoder] if isinstance(text_encoder, str | Path) else text_encoder):
+    for name in _listed(text_encoder):
         fields = [f"{field}_file" for field in encoder_files.parts_in(name, "t5") if field != "vae"]
         if not fields:
             raise UserError(f"--text-encoder {name} holds no text encoder: check which file is which")
         for field in fields:
             if found.setdefault(field, name) != name:
                 raise UserError(f"--text-encoder has two files for one encoder: leave out {found[field]} or {name}")
-    if transformer and hub.is_weights_file(str(transformer)):
-        parts = [part for part in encoder_files.parts_in(str(transformer)) if part not in given]
-        return {part if part == "vae" else f"{part}_file": str(transformer) for part in parts} | found
+    for file in filter(hub.is_weights_file, _listed(transformer)):
+        parts = [part for part in encoder_files.parts_in(file) if part not in given]
+        found = {part if part == "vae" else f"{part}_file": file for part in parts} | found
     return found
 
 
@@ -117,6 +123,7 @@ def with_student(spec: ModelSpec, records: Iterable[Mapping[str, Any]]) -> Model
 def _lora_records(loras: Sequence[str | Path]) -> Iterator[dict[str, Any]]:
     """Yields what each PATH[:SCALE] says about itself, without reading its tensors."""
     for name, scale in map(split_scale, map(str, loras)):
+        name, _ = split_expert(name)
         path = Path(name) if is_checkpoint(Path(name)) else find_files(name, ["transformer"])[0]
         with loading("LoRA", name):
             record = own_record(path) or {}
@@ -136,13 +143,15 @@ class Model:
     spec: ModelSpec  # `recorded`, with the user's overrides
     lora: Sequence[str | Path]
     config_changes: str | None
-    transformer: str | None = None  # weights in place of its own
+    transformers: Sequence[str] = ()  # weights in place of its own, one for each expert
     keeps_fp8: bool = True  # whether a file's FP8 matrices stay so, which leaves no room for a LoRA that comes later
 
     @functools.cached_property
     def weights(self) -> Weights:
         rename = None if self.family.is_dit else functools.partial(self.family.rename, self.config)
-        return Weights(self.name, self.lora, self.transformer, rename, self.family.original_names)
+        return Weights(
+            self.name, self.lora, self.transformers, rename, self.family.original_names, self.family.denoisers
+        )
 
     @functools.cached_property
     def config(self) -> Config:
@@ -154,13 +163,14 @@ class Model:
 
     def fingerprint(self) -> str:
         """Returns a short text that tells these weights from others, and is quick to find."""
-        output = self.weights.read(self.family.output_weight, slice(None))
-        return hash_tensors({"": output}, self.weights.lora_digests or None)[:12]
+        experts = [f"{each}." for each in EXPERTS] if self.family.has_experts else [""]
+        outputs = {each: self.weights.read(each + self.family.output_weight, slice(None)) for each in experts}
+        return hash_tensors(outputs, self.weights.lora_digests or None)[:12]
 
     def _on_meta(self, dtype: torch.dtype) -> nn.Module:
         with torch.device("meta"):
             model = self.family.build(self.config)
-        in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ())  # as diffusers keeps them
+        in_fp32 = set(getattr(experts_of(model)[0], "_keep_in_fp32_modules", None) or ())  # as diffusers keeps them
         fsdp.cast(model, dtype, lambda name: in_fp32.isdisjoint(name.split(".")))
         return model.eval()
 
@@ -176,14 +186,14 @@ class Model:
         return model
 
     @property
-    def base(self) -> str:
-        """Returns the name of the weights into which its LoRAs are merged."""
-        return self.transformer or self.record.get("base") or self.name
+    def bases(self) -> list[str]:
+        """Returns the names of the weights into which its LoRAs are merged."""
+        return names_in(self.transformers or self.record.get("base") or self.name)
 
     @property
     def in_fp8(self) -> dict[str, torch.dtype]:
         """Returns the matrices that stay in their file's FP8. A folder on the hub is taken to have none."""
-        name = self.base
+        name = self.bases[0]
         is_at_hand = hub.is_weights_file(name) or (Path(name).is_dir() and hub.has_weights_here(name))
         return self.weights.in_fp8 if is_at_hand and self.keeps_fp8 else {}
 
@@ -230,7 +240,7 @@ class Model:
 
     def check_files(self) -> None:
         """Refuses a single file that does not fit, before the model's other weights are fetched."""
-        if self.transformer and not hub.split(self.transformer):
+        if self.transformers and not any(map(hub.split, self.transformers)):
             self.weights.check_fits(shapes_of(self._on_meta(torch.float32)))
 
     def fetch(self) -> None:
@@ -256,8 +266,8 @@ def open_model(
     name: str | Path,
     config: str | None = None,
     lora: Sequence[str | Path] = (),
-    transformer: str | Path | None = None,
-    text_encoder: Sequence[str | Path] | str | Path = (),
+    transformer: Names = None,
+    text_encoder: Names = (),
     *,
     flag: str = "--model",
     former: bool = False,
@@ -284,16 +294,20 @@ def open_model(
             raise UserError(f"--{field} {given[field]} is a single file: give it as --text-encoder")
     if hub.is_weights_file(str(given.get("vae"))):
         hub.check_exists(str(given["vae"]))
-    files = single_files(transformer, text_encoder, given)
-    if transformer and not family.is_dit:
-        _check_own_config(transformer, family, record)
-    if "clip_file" in files and not given.get("clip", recorded.clip) and files["clip_file"] != str(transformer):
+    files, transformers = single_files(transformer, text_encoder, given), _listed(transformer)
+    for each in () if family.is_dit else transformers:
+        _check_own_config(each, family, record, recorded)
+    if "vision_file" in files and not recorded.vision:
+        raise UserError(
+            f"--text-encoder {files['vision_file']} encodes pictures, and this model has none: leave it out"
+        )
+    if "clip_file" in files and not given.get("clip", recorded.clip) and files["clip_file"] not in transformers:
         raise UserError(f"--text-encoder {files['clip_file']} is a CLIP, and this model has none: leave it out")
     student = with_student(recorded, list(_lora_records(lora)))
     if student.sigmas and given.get("shift", student.shift) != student.shift:
         raise UserError("--shift does not apply: this model was distilled for its own sigmas")
     spec = student.with_flags(**files | given)
-    return Model(str(name), family, record, recorded, spec, lora, config, str(transformer) if transformer else None)
+    return Model(str(name), family, record, recorded, spec, lora, config, transformers)
 
 
 def check_widths(config: Config, spec: ModelSpec) -> None:
@@ -305,9 +319,10 @@ def check_widths(config: Config, spec: ModelSpec) -> None:
 
 
 def fetch_encoders(spec: ModelSpec) -> None:
-    for name, file in ((spec.t5, spec.t5_file), (spec.clip, spec.clip_file)):
+    for name, file in ((spec.t5, spec.t5_file), (spec.clip, spec.clip_file), (spec.vision, spec.vision_file)):
         if name:
             encoder_folder(name, weights=not file)
+        if name and name != spec.vision:
             companion_folder(name, "tokenizer")
         if file:
             hub.locate(file)
@@ -348,7 +363,7 @@ def vae_dtype(spec: ModelSpec, flag: str, usual: torch.dtype) -> torch.dtype:
 def without_downloads(flags: Flags) -> Flags:
     """Returns the flags without a transformer or LoRAs that are on the hub, since a dry run fetches no weights."""
     lora = [name for name in vars(flags).get("lora", ()) if not hub.split(name)]
-    return flags.replace(transformer=None if hub.split(flags.transformer or "") else flags.transformer, lora=lora)
+    return flags.replace(transformer=[] if any(map(hub.split, flags.transformer)) else flags.transformer, lora=lora)
 
 
 def load_dit(

@@ -14,26 +14,27 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import UserError
-from ..files import atomic, elided, header_json, read_json, sweep, write_json
-from .adapter_files import Adapter, Update
+from ..files import atomic, elided, header_json, read_json, sweep
+from .adapter_files import LOCAL_RECORD, TEXT_PREFIX, Adapter, Update
 from .adapters import add_update, bind, changes_kind, factors, fp32_copy, layer_names, only_bias
+from .experts import split_prefix
 from .key_names import Layer, Rule, Shapes, layers_of, split_name
 from .plain_lora import PlainLora
 from .spec import PATH_FIELDS
 from .tensor_files import ALL
 
-LORA_FILE = "lora.safetensors"
 STEP_FILES = "loras/step_*.safetensors"
-LOCAL_RECORD = "lora.paths.json"  # in a run: its LoRAs' record, with the paths of this machine
 RECORD_KEY = "diffusion_stages"  # in the file's header: what config.json is to a model
 PREFIXES: tuple[str, ...] = ("transformer.", "", "diffusion_model.", "lora_unet_", "lora_transformer_", "lycoris_")
 PREFIXES += ("lora_unet__", "unet.", "model.diffusion_model.", "pipe.dit.")
-# The prefixes of the text encoders' layers: kohya's and OneTrainer's, diffusers', ComfyUI's and ai-toolkit's.
-TEXT_PREFIX = r"lora_te\d?_|(text_encoder(_\d)?|text_encoders\.\w+\.transformer|lora_te)\."
 CLIP_LAYER = r"text_model[._]|encoder[._]layers[._]"
 CONTROL_INPUTS = ("x_embedder", "patch_embedding")  # a Control LoRA doubles the width of one of these
 # Layers that only a relative of the model has.
-RELATIVES = {r"[._][kv]_img$|img_emb": "Wan's image to video", r"guidance_(in|embedder)": "FLUX.1 dev, and not schnell"}
+RELATIVES = {
+    r"[._][kv]_img$|img_emb": "Wan 2.1's image to video",
+    r"guidance_(in|embedder)": "FLUX.1 dev, and not schnell",
+    r"^(\w+\.)?(high|low)_noise\.": "both of Wan 2.2's experts (high_noise_lora.safetensors beside it is for one)",
+}
 
 Scaled = Sequence[tuple[Adapter, float]]
 Read = Callable[[str, slice], Tensor]
@@ -64,6 +65,11 @@ def _refuse_other_kinds(adapter: Adapter, layers: Mapping[str, Layer]) -> None:
             raise UserError(f"'{adapter.name}' is a Control LoRA: {why}")
 
 
+def _spellings(layer: str) -> list[str]:
+    expert, rest = split_prefix(layer)
+    return [expert + prefix + rest for prefix in PREFIXES]
+
+
 def _whole_weight(layer: Layer, read: Read) -> Tensor:
     whole = torch.cat([read(kinds["weight"], ALL) for kinds in layer.parts.values()])
     return whole.roll(len(whole) // 2, 0) if layer.swapped else whole
@@ -75,11 +81,9 @@ class Merger:
     def __init__(self, scaled: Scaled, shapes: Shapes, names: Sequence[Rule]) -> None:
         self._updates: dict[str, list[tuple[Layer, Update, float]]] = collections.defaultdict(list)
         self._for_text: dict[str, list[tuple[Adapter, float]]] = {"t5": [], "clip": []}
-        self._in_encoders: dict[
-            str, list[tuple[str, Update, float]]
-        ] = {}  # by their layers' names, once they are bound
+        self._in_encoders: dict[str, list[tuple[str, Update, float]]] = {}  # with their layers' names, once bound
         spelled = reversed(layers_of(shapes, names)) if scaled else ()  # the model's own names come last, and win
-        layers: Any = {(prefix + layer.name).replace(".", "_"): layer for layer in spelled for prefix in PREFIXES}
+        layers: Any = {name.replace(".", "_"): layer for layer in spelled for name in _spellings(layer.name)}
         for adapter, scale in scaled:
             if adapter.embeddings:
                 why = f"brings an embedding for '{next(iter(adapter.embeddings))}', which only SDXL's sampler can apply"
@@ -170,29 +174,42 @@ class Merger:
         return plain
 
 
-def lora_keys(tensors: Mapping[str, Tensor], rename: Callable[[str], str]) -> dict[str, Tensor]:
-    """Turns a LoRA's keys within the model into a file's. `rename` takes a layer's name. Alpha is the rank."""
+def lora_keys(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Turns a LoRA's keys within the model into a file's. Alpha is the rank."""
     named = {}
     for key, tensor in tensors.items():
         layer, half = re.split(r"\.(lora_[AB])\.", key)[:2]
-        named[f"{rename(layer)}.{half}.weight"] = tensor
+        named[f"{_spellings(layer)[0]}.{half}.weight"] = tensor
     return named
+
+
+def names_in(base: str | Sequence[str]) -> list[str]:
+    """Returns the names in a record's `base`, which has two if each expert came from a file."""
+    return [base] if isinstance(base, str) else list(base)
+
+
+def as_base(names: Iterable[str]) -> str | list[str]:
+    first, *others = names
+    return [first, *others] if others else first
+
+
+def expert_file(path: Path, expert: str) -> Path:
+    """Returns the file that holds one expert's half of a LoRA, for other tools."""
+    return path.with_name(f"{expert}_{path.name}")
 
 
 def _shared_record(record: Mapping[str, Any]) -> dict[str, Any]:
     pipeline = record["pipeline"]
     parts = {key: elided(pipeline[key]) for key in PATH_FIELDS if pipeline.get(key)}
-    return json.loads(json.dumps({**record, "base": elided(record["base"]), "pipeline": {**pipeline, **parts}}))
+    base = as_base(map(elided, names_in(record["base"])))
+    return json.loads(json.dumps({**record, "base": base, "pipeline": {**pipeline, **parts}}))
 
 
-def save_lora(
-    path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any], local: Path, notes: Mapping[str, str]
-) -> None:
-    """Writes a LoRA to be shared, so its header has no paths, but has `notes`. The whole record goes into `local`."""
+def save_lora(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any], notes: Mapping[str, str]) -> None:
+    """Writes a LoRA to be shared, so its header has no paths, but has `notes`."""
     sweep(path)
     with atomic(path, follow=True) as draft:
         save_file(dict(tensors), draft, {**notes, "format": "pt", RECORD_KEY: json.dumps(_shared_record(record))})
-        write_json(local, record)
 
 
 def run_folder(path: Path) -> Path:

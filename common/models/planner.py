@@ -72,6 +72,7 @@ class MemoryPlan:
         where = "streams from the host" if self.encoder_streams else "stays on the GPU"
         return [
             *[f"the frozen weights are sharded over {placement.shards} ranks"] * (placement.shards > 1),
+            *["one expert is on the GPU at a time"] * placement.turns,
             *["modulation is computed ahead"] * placement.ahead,
             *[f"{placement.streamed} of {blocks} blocks stream from the host"] * bool(placement.streamed),
             f"the text encoder {where}" if self.encoder_stays else "the text encoder leaves before the model arrives",
@@ -120,9 +121,21 @@ def with_encoder(
     return Usage(stages | {"encoding texts": next(iter(stages.values())) | working}, host | {"text encoder": waiting})
 
 
+def with_and_without_turns(plan: Plan, frozen: Frozen | None) -> list[Plan]:
+    """Returns the plan with two experts taking turns, and then as it is, which needs less of the host's memory."""
+    has_experts = frozen and frozen.depth < len(frozen.blocks)
+    return [replace(plan, placement=replace(plan.placement, turns=True)), plan] if has_experts else [plan]
+
+
+def without_needless_turns(plan: Plan, usage: Callable[[Plan], Usage], budget: Budget) -> Plan:
+    """Returns the plan with both experts on the GPU, if they fit there."""
+    together = replace(plan, placement=replace(plan.placement, turns=False))
+    return together if usage(together).fits(budget) and not plan.placement.streamed else plan
+
+
 def streaming_more(plan: Plan, frozen: Frozen) -> Iterator[Plan]:
     """Yields the plan with one more block on the host each time."""
-    for streamed in range(plan.placement.streamed + 1, len(frozen.blocks) + 1):
+    for streamed in range(plan.placement.streamed + 1, frozen.depth + 1):
         yield replace(plan, placement=replace(plan.placement, streamed=streamed))
 
 

@@ -5,7 +5,7 @@ The record travels from shards to checkpoints to models, and every default is he
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, get_type_hints
 
@@ -21,9 +21,9 @@ from .vae import VAE
 from .vae_files import config_to_borrow, read_config
 
 MAX_TOKENS = 65_536
-PATH_FIELDS = ("vae", "vae_config", "t5", "t5_file", "clip", "clip_file", "dino")
+PATH_FIELDS = ("vae", "vae_config", "t5", "t5_file", "clip", "clip_file", "vision", "vision_file", "dino")
 # What a distilled LoRA changes in the model that it is merged into.
-STUDENT_FIELDS = ("sigmas", "steps", "shift", "guidance", "guidance_rule", "negative_prompt", "shape")
+STUDENT_FIELDS = ("sigmas", "steps", "shift", "guidance", "guidance_rule", "negative_prompt", "shape", "text_only")
 GUIDANCE_RULES = (None, "patch-norm", "embedded", "none")
 
 
@@ -64,6 +64,8 @@ class ModelSpec:
     clip: str | None = DEFAULT_CLIP
     clip_len: int = 77
     clip_file: str | None = None
+    vision: str | None = None  # a CLIP that looks at a clip's first frame
+    vision_file: str | None = None
     text_digest: str | None = None  # the fingerprint of the encoders that the model was trained with
 
     dino: str | None = None
@@ -81,8 +83,14 @@ class ModelSpec:
     steps: int | None = None  # the sampler's defaults
     guidance: float | int | None = None
     negative_prompt: str | None = None
+    boundary: float | None = None  # for two experts: the sigma below which the second runs
+    guidance_2: float | int | None = None  # the second one's
     sigmas: list | None = None  # from 1 to 0: the only steps that a student of distill_dit.py can take
-    editing: str | None = None  # "edit", "edit-plus" or "either"
+    text_only: bool = False  # whether such a student has seen no reference picture
+    editing: str | None = None  # "edit" takes one reference and "edit-plus" several; "either" if that is unknown
+    # How a video model gets a first frame. "beside": always, in further channels. "in-place": if there is one, as
+    # the first frame of the latents.
+    first_frame: str | None = None
     step: int | None = None  # of training, at which the model was saved
     commits: dict | None = None  # of the hub's repositories that it was made with
 
@@ -117,6 +125,22 @@ class ModelSpec:
     @property
     def usual_guidance(self) -> float:
         return DEFAULT_GUIDANCE if self.guidance is None else self.guidance
+
+    def second_guidance(self, first: float) -> float:
+        """Returns the second expert's scale. It is as much nearer to 1 than the first's as the model's own is."""
+        if self.guidance_2 is not None and first == self.usual_guidance:
+            return self.guidance_2
+        if self.guidance_2 is None or self.usual_guidance <= 1:
+            return first
+        return 1 + (first - 1) * (self.guidance_2 - 1) / (self.usual_guidance - 1)
+
+    @property
+    def takes_references(self) -> bool:
+        return bool(self.editing or self.first_frame) and not self.text_only
+
+    def reference_extent(self, extent: Sequence[int]) -> tuple[int, ...]:
+        """Returns the (T, H, W) of the latents of a reference that has its result's size."""
+        return tuple(extent) if self.first_frame == "beside" else (1, *extent[1:])
 
     @property
     def runs_negative_prompt(self) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 from ..errors import UserError, differences, loading
 from ..files import ELIDED, check_version, header_json, read_json
 from . import hub
+from .adapter_files import LOCAL_RECORD, LORA_FILE
 from .checkpoint_files import checkpoint_record, is_checkpoint
-from .lora import LOCAL_RECORD, LORA_FILE, holds_lora, lora_record
+from .lora import holds_lora, lora_record, names_in
 from .tensor_files import is_gguf, open_tensors
 from .tokens import ORIGINAL_ENCODER
 
@@ -146,9 +147,9 @@ def fetch_description(name: str | Path) -> tuple[Path, dict[str, Any]]:
     with loading("DiT", name):
         folder = weights_folder(path)
         record = own_record(path) or read_config_file(folder / "config.json")
-    if str(record.get("base")).startswith(ELIDED):
+    for base in (base for base in names_in(record.get("base") or ()) if base.startswith(ELIDED)):
         cure = "give that model as --model, and this as --lora"
-        if hub.is_weights_file(record["base"]):
+        if hub.is_weights_file(base):
             cure = "give that file as --transformer, its base model as --model, and this as --lora"
-        raise UserError(f"'{name}' is a LoRA of '{record['base']}', and does not say where that is: {cure}")
+        raise UserError(f"'{name}' is a LoRA of '{base}', and does not say where that is: {cure}")
     return folder, record

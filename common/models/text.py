@@ -34,10 +34,16 @@ class Condition:
     text: Tensor  # (B, L, D)
     mask: Tensor | None = None  # (B, L), false on the padding, which is on the right. None if nothing is padded.
     pooled: Tensor | None = None  # (B, P), from CLIP
+    picture: Tensor | None = None  # (B, N, D), CLIP's features of a clip's first frame
     guidance: Tensor | None = None  # (B,), for a model that is told the scale
-    references: Sequence[Tensor] = ()  # an edit's latents, each (1 or B, C, T, h, w)
+    references: Sequence[Tensor] = ()  # latents (1 or B, C, T, h, w) of an edit's pictures, or of a first frame
+    expert: int = 0  # which transformer runs, in a model of two
     modulation: Tensor | None = None  # (B, M), from `ModulationAhead`, for this timestep alone
-    prepared: Sequence[Tensor] = ()  # from `Family.prepare`, for latents of one size
+    prepared: Sequence[Any] = ()  # from `Family.prepare`, for latents of one size
+
+    def features(self) -> dict[str, Tensor]:
+        """Returns what the encoders have given for each text, beside its tokens."""
+        return {name: x for name, x in (("pooled", self.pooled), ("picture", self.picture)) if x is not None}
 
     def lengths(self) -> list[int]:
         """Returns each text's tokens without the padding. It waits for the device."""
@@ -47,9 +53,9 @@ class Condition:
         """Returns some of the texts, padded or cropped to `length` tokens."""
         spare = length - self.text.shape[1]
         mask = self.text.new_ones(self.text.shape[:2], dtype=torch.bool) if self.mask is None else self.mask
-        pooled = None if self.pooled is None else self.pooled[rows]
+        features: dict[str, Any] = {name: x[rows] for name, x in self.features().items()}
         text = F.pad(self.text[rows], (0, 0, 0, spare))
-        return replace(self, text=text, mask=F.pad(mask[rows], (0, spare)) if masked else None, pooled=pooled)
+        return replace(self, text=text, mask=F.pad(mask[rows], (0, spare)) if masked else None, **features)
 
     def followed_by(self, other: Self) -> Self:
         """Returns one batch of both, which must have one length and the same references."""
@@ -61,23 +67,29 @@ class Condition:
 register_pytree_node(Condition, lambda each: (list(vars(each).values()), None), lambda parts, _: Condition(*parts))
 
 
+def padded_texts(rows: Sequence[Tensor]) -> Condition:
+    """Returns texts (L, D) of any lengths as one batch, with its mask."""
+    mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], batch_first=True)
+    return Condition(pad_sequence(list(rows), batch_first=True), mask)
+
+
 def split_texts(batch: Condition) -> list[Condition]:
     """Returns each text without its padding and without a batch axis."""
-    pooled = [None] * len(batch.text) if batch.pooled is None else batch.pooled
-    return [Condition(text[:n], pooled=each) for text, each, n in zip(batch.text, pooled, batch.lengths())]
+    features: dict[str, Any] = batch.features()
+    rows = enumerate(batch.lengths())
+    return [Condition(batch.text[i, :n], **{name: x[i] for name, x in features.items()}) for i, n in rows]
 
 
 def stack_texts(texts: Sequence[Condition], limit: int) -> Condition:
     """Undoes `split_texts`. Texts of one length need no mask, and others get one of a few lengths, up to `limit`."""
     rows = [each.text for each in texts]
-    pooled = [each.pooled for each in texts if each.pooled is not None]
-    batch = Condition(pad_sequence(rows, batch_first=True), pooled=torch.stack(pooled) if pooled else None)
+    features: dict[str, Any] = {name: torch.stack([getattr(x, name) for x in texts]) for name in texts[0].features()}
+    batch = replace(padded_texts(rows), **features)
     longest = batch.text.shape[1]
     if min(map(len, rows)) == longest:
-        return batch
+        return replace(batch, mask=None)
     length = min(round_length(longest), limit) if longest <= limit else longest + -longest % 64
-    mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], batch_first=True)
-    return replace(batch, mask=mask).select(slice(None), length, masked=True)
+    return batch.select(slice(None), length, masked=True)
 
 
 def load_frozen(loader: Any, what: str, name: str, dtype: torch.dtype, file: str | None = None) -> Any:
@@ -135,7 +147,8 @@ class TextEncoder:
     """Turns texts or token ids into a feature for each token and, with CLIP, a pooled one."""
 
     takes_ids = True  # if false, only `encode` gives what the model was trained on
-    keeps_vision_tower = False
+    sees_pictures = False  # if false, `encode` gives the same for any pictures
+    vision: Any = None  # a model of its own for the pictures
     _hashes: tuple[str, str] | None = None  # the digest and the fingerprint, once the weights have gone
 
     def __init__(
@@ -180,7 +193,7 @@ class TextEncoder:
         return self._without_vision(load_frozen(transformers.AutoModel, "text encoder", self.name, dtype))
 
     def _without_vision(self, whole: Any) -> Any:
-        if hasattr(whole, "visual") and not self.keeps_vision_tower:
+        if hasattr(whole, "visual") and not self.sees_pictures:
             del whole.visual
         return whole
 
@@ -189,12 +202,12 @@ class TextEncoder:
         language.config.use_cache = False
         if hasattr(language, "norm"):
             language.norm = torch.nn.Identity()
-        return whole if self.keeps_vision_tower else language
+        return whole if self.sees_pictures else language
 
     def release(self) -> None:
         """Frees the weights. Only the tokenizers, the hashes and the texts that are kept work afterwards."""
         self._hashes = (self.digest(), self.fingerprint())
-        for model in filter(None, (self.model, self.clip)):
+        for model in filter(None, (self.model, self.clip, self.vision)):
             model.to("meta")
         torch.cuda.empty_cache()  # or the transformer's matrices would leave holes in the encoder's segments
 
@@ -231,7 +244,7 @@ class TextEncoder:
         """Returns a hash of signs in every matrix, which tells even fine-tunes apart and is alike in any precision."""
         if self._hashes:
             return self._hashes[1]
-        weights = [weight for model in (self.model, self.clip) if model is not None for weight in model.parameters()]
+        weights = [each for model in filter(None, (self.model, self.clip, self.vision)) for each in model.parameters()]
         signs = [weight.flatten()[:FINGERPRINT_VALUES].signbit() for weight in weights if weight.ndim > 1]
         return hash_tensors({}, sorted(hash_tensors({"": part}) for part in signs))[:12]  # names may change
 
@@ -266,7 +279,7 @@ class TextEncoder:
 
     @torch.no_grad()
     def encode(self, texts: Sequence[str], pictures: Sequence[Image.Image] = ()) -> Condition:
-        """Encodes texts, with little padding. Every text is read together with all the `pictures`."""
+        """Encodes texts, with little padding. An encoder that `sees_pictures` reads each together with all of them."""
         if self._kept:
             batch = stack_texts([self._kept[text] for text in texts], self.tokenizer.length)
             return tree_map_only(Tensor, lambda part: part.to(self.device), batch)
@@ -274,8 +287,6 @@ class TextEncoder:
             return self._encode(texts, pictures)
 
     def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> Condition:
-        if pictures:
-            raise UserError(f"the text encoder '{self.name}' can't look at pictures")
         return self(self.tokenize(texts, trim=True))
 
 
@@ -315,7 +326,5 @@ class PipelineEncoder(TextEncoder):
         self._encode_with = functools.partial(encode, pipeline_with(pipeline, **parts))
 
     def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> Condition:
-        if pictures:
-            raise UserError(f"the text encoder '{self.name}' can't look at pictures")
         condition = self._encode_with(list(texts), self.tokenizer.length, self.device)
         return condition if self._gives_pooled else replace(condition, pooled=None)

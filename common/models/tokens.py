@@ -153,7 +153,12 @@ class ChatTokenizer(Tokenizer):
     def marker_ids(self, markers: Sequence[str]) -> list[int]:
         return [self._added[marker] for marker in markers]
 
-    def row_after(self, ids: Sequence[int], text: str) -> list[int]:
-        """Returns the ids of a text that follows other ids, such as pictures', within the template."""
-        before, words = self._plain([self._before, text + self._after])
-        return [*self._head, *before, *ids, *words, *self._tail]
+    def row_after(self, pictures: Sequence[list[int]], text: str, label: str = "", is_cut: bool = False) -> list[int]:
+        """Returns the ids of a text that follows those of some pictures, within the template.
+
+        label: goes before each picture, with its number for {}. is_cut: the text keeps at most `length` tokens.
+        """
+        labels = [self._before * (number == 1) + label.format(number) for number in range(1, len(pictures) + 1)]
+        *befores, words = self._plain([*labels, text + self._after])
+        shown = [token for before, picture in zip(befores, pictures) for token in (*before, *picture)]
+        return [*self._head, *shown, *(words[: self.length] if is_cut else words), *self._tail]

@@ -134,6 +134,10 @@ class VAE:
 
         return (self._run(mean, pixels, at_once) - self._mean) * self._scale
 
+    def encode_first_frame(self, pixels: Tensor, frames: int) -> Tensor:
+        """Encodes the first frame of `pixels`, followed by grey ones up to so many, as image-to-video models get it."""
+        return self.encode(F.pad(pixels[:, :, :1], (0, 0, 0, 0, 0, frames - 1)))
+
     @torch.no_grad()
     def decode(self, latents: Tensor, decoder: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Returns pixels. `decoder` stands in for the model's own, and gets the latents with normalisation undone."""
@@ -170,12 +174,9 @@ class VAE:
             for name, value in before.items():
                 setattr(self.model, name, value)
 
-    def encode_in_fp32(self, pixels: Tensor) -> Tensor:
-        """Encodes in fp32, as a second try for pictures that overflowed."""
-        if self.model is None:
-            return self.encode(pixels)
-        with moved(self.model, torch.float32):
-            return self.encode(pixels, at_once=1)
+    def in_fp32(self) -> contextlib.AbstractContextManager[object]:
+        """Works in fp32, as a second try for pictures that overflowed."""
+        return moved(self.model, torch.float32) if self.model else contextlib.nullcontext()
 
     def agrees_with(self, other: "VAE") -> bool:
         """Returns whether a model trained on one's latents can take the other's. Names and weights may differ."""

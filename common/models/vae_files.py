@@ -27,6 +27,9 @@ NORMALISATION = ("scaling_factor", "shift_factor", "latents_mean", "latents_std"
 SELF_NORMALISED = ("AutoencoderTiny", "AutoencoderKLFlux2")
 WAN_FILE = "vae/Wan2.1_VAE.pth"
 WAN_KEY = "decoder.middle.0.residual.0.gamma"  # in Wan's own spelling, not in diffusers'
+WAN_22_LAYER = r"(\w+)\.(down|up)samples\.(\d)\.\2samples\.(\d)\."
+WAN_RESNET = {"shortcut": "conv_shortcut", "residual.0": "norm1", "residual.2": "conv1"}
+WAN_RESNET |= {"residual.3": "norm2", "residual.6": "conv2"}
 
 
 def locate_vae(name: str, weights: bool) -> str:
@@ -116,11 +119,21 @@ def config_to_borrow(name: str, served: str | None) -> str | None:
     return served
 
 
+def _wan_22_name(key: str, config: dict[str, Any]) -> str:
+    """Renames a layer in the nested blocks of Wan 2.2's VAE, which diffusers' converter does not know."""
+    match: Any = re.match(WAN_22_LAYER, key)
+    half, way, block, place = match.groups()
+    is_resnet = int(place) < config["num_res_blocks"] + (way == "up")
+    rest = re.sub(r"^(residual\.\d|shortcut)", lambda old: WAN_RESNET[old[0]], key[match.end() :])
+    return f"{half}.{way}_blocks.{block}.{f'resnets.{place}' if is_resnet else f'{way}sampler'}.{rest}"
+
+
 def _in_diffusers_names(state: dict[str, torch.Tensor], config: dict[str, Any]) -> dict[str, torch.Tensor]:
     from diffusers.loaders import single_file_utils
 
     if WAN_KEY in state:
-        return single_file_utils.convert_wan_vae_to_diffusers(state)
+        nested = {_wan_22_name(key, config): state.pop(key) for key in list(state) if re.match(WAN_22_LAYER, key)}
+        return single_file_utils.convert_wan_vae_to_diffusers(state) | nested
     if not any("decoder.mid.block_1" in key for key in state):
         return state
     # FLUX.2 keeps two layers within the encoder and the decoder, and has the latents' statistics in `bn`.

@@ -15,7 +15,7 @@ from ..models.vae import VAE
 from ..pixels import SHEET_MARK, contact_sheet, is_marked_sheet, save_png, to_pil
 from .batches import PixelBatch
 
-MOST_SOURCES = 4
+MOST_SOURCES = 4  # a set with more source shards gets no sheets
 MOST_CROPS = 144  # of a source shard, above which it gets no sheet
 SIDE = 256
 

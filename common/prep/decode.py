@@ -20,11 +20,12 @@ from ..media.images import WHITE, Colour, Unusable, decode_picture, open_picture
 from ..pixels import SHEET_MARK, SHEET_NAMES
 from ..runtime.workers import Workers, interleave
 from ..sources.captions import MASK_ENDINGS, CaptionRules, Sample
-from ..sources.members import CONTACT_SHEET, NO_MASK, OTHER_ASPECT, Member, Skip, suffix
+from ..sources.members import CONTACT_SHEET, NO_MASK, OTHER_ASPECT, REFERENCE, Member, Skip
 from ..temporal import split_temporal_dimension
 from ..tensors import resize_and_crop
 from .previous_shard import EncodedFile, Place, PreviousShard, digest_of
 
+BUCKET_ASPECT = 3.0  # the greatest ratio of two sides
 MAX_PICTURE_BYTES = 256 << 20
 PIXELS_PER_CALL = 1 << 19  # how many pixels a worker returns at once
 OPEN_VIDEOS = 16
@@ -123,12 +124,12 @@ def _centred(pixels: torch.Tensor, shape: tuple[int, int], colour: Colour) -> np
     return whole
 
 
-def make_buckets(size: int, align: int, max_aspect: float = 3.0) -> list[tuple[int, int]]:
-    """Returns shapes (height, width) of about size * size pixels, in multiples of `align`, up to `max_aspect`."""
+def make_buckets(size: int, align: int) -> list[tuple[int, int]]:
+    """Returns shapes (height, width) of about size * size pixels, in multiples of `align`, up to BUCKET_ASPECT."""
     shapes = {(size, size)}
     for short in range(size - align, 0, -align):
         long = round(size * size / short / align) * align
-        if long / short > max_aspect:
+        if long / short > BUCKET_ASPECT:
             break
         shapes |= {(short, long), (long, short)}
     return sorted(shapes)
@@ -147,6 +148,7 @@ class SampleDecoder:
     smaller: Sequence[Sequence[tuple[int, int]]] = ()  # the shapes of each further size
     mirror: bool = False
     pad: bool = False
+    takes_stills: bool = True
 
     def __call__(self, sample: Sample, earlier: EncodedFile | None = None) -> Iterator[Item | Skip]:
         """Yields the sample's picture, or each clip of its video, and a Skip for whatever can't be used."""
@@ -157,6 +159,9 @@ class SampleDecoder:
                 raise Unusable(CONTACT_SHEET, "one of these scripts made it")
             if rules.masks and _is_mask(sample.media):
                 raise Unusable("mask")
+            if sample.is_reference and not sample.reference:
+                yield Skip(name, REFERENCE)
+                return
             caption, notes = sample.read_caption(rules)
             facts = Facts(repeats=rules.read_folder(sample.folder)[0] or 1, notes=notes)
             if rules.pairs and not sample.reference:
@@ -164,7 +169,7 @@ class SampleDecoder:
                 raise Unusable("no reference", f"there is no picture {where}, or there are two")
             if earlier:
                 yield from _kept_items(sample, caption, facts, earlier)
-            elif self._is_video(sample.media):
+            elif video.is_video(name, sample.media.head(images.SIGNATURE_BYTES)):
                 yield from self._video(sample, caption, facts)
             else:
                 yield from self._picture(sample, caption, facts)
@@ -178,19 +183,14 @@ class SampleDecoder:
             raise Unusable("too small", f"{width}x{height}; see --min-size")
         return min(shapes or self.shapes, key=lambda shape: abs(math.log(shape[0] * width / (shape[1] * height))))
 
-    def _is_video(self, media: Member) -> bool:
-        """Returns whether a file is a video. Its first bytes come first, since files often have the wrong suffix."""
-        head = media.head(images.SIGNATURE_BYTES)
-        if images.is_picture(head):
-            return False
-        return suffix(media.name) in video.SUFFIXES or bool(video.SIGNATURE.match(head))
-
     def _picture(self, sample: Sample, caption: str, facts: Facts) -> Iterator[Item | Skip]:
         image, size, digest = _open(sample.media)
         if self.frames > 1 and video.is_animation(image):
             movie = video.Animation(image, self.background)
             yield from self._clips(movie, sample.key, caption, replace(facts, digest=digest))
             return
+        if not self.takes_stills:
+            raise Unusable("still", "a model that is given its first frame learns nothing from one frame")
         facts, sizes = replace(facts, digest=digest), []
         for number, shapes in enumerate((self.shapes, *self.smaller)):
             shape = self.bucket(*size, shapes)

@@ -69,7 +69,7 @@ class LatentEncoder:
         self.clip = None if flags.clip == "none" else Tokenizer(flags.clip, flags.clip_len)
         self.teacher = Teacher(flags.dino, device, dtype) if flags.dino else None
         self.grouped = flags.buckets or flags.frames > 1 or len(flags.sizes) > 1
-        self.pairs, self.masks = flags.pairs, flags.masks
+        self.pairs, self.masks, self.first_frame = flags.pairs, flags.masks, flags.first_frame
         self.extra = flags.pairs or flags.masks  # whether an item's last frame is a reference or a mask
         self.encoded = 0  # samples encoded so far
         self.kept = 0  # samples whose latents came from a previous shard
@@ -92,16 +92,21 @@ class LatentEncoder:
     def upload(self, pixels: Tensor) -> Tensor:
         return to_float(pixels.to(self.device, non_blocking=True).permute(0, 4, 1, 2, 3))  # (B, 3, T, H, W)
 
+    def _encode(self, pixels: Tensor, at_once: int) -> dict[str, Tensor]:
+        own, arrays = pixels[:, :, :1] if self.extra else pixels, {}
+        with self.vae.tiled(False, self.tiles):
+            if self.pairs:
+                arrays["reference_latents"] = self.vae.encode(pixels[:, :, 1:])
+            if self.first_frame:
+                arrays["reference_latents"] = self.vae.encode_first_frame(own, own.shape[2])
+            return arrays | {"latents": self.vae.encode(own, at_once=at_once)}
+
     def start(self, pixels: Tensor) -> tuple[dict[str, Tensor], torch.cuda.Event | None]:
         """Queues a batch's encoding. Returns arrays on the host, and the CUDA event after which they are filled."""
         pixels = self.upload(pixels)
-        pixels, arrays = pixels[:, :, :1] if self.masks else pixels, {}
-        with self.vae.tiled(False, self.tiles):
-            if self.pairs:
-                pixels, references = pixels.split(1, dim=2)
-                arrays["reference_latents"] = self.vae.encode(references)
-            arrays["latents"] = self.vae.encode(pixels, at_once=self.batch)
+        arrays = self._encode(pixels, self.batch)
         if self.teacher:
+            pixels = pixels[:, :, :1] if self.extra else pixels
             grid = patch_grid(arrays["latents"].shape[3:], self.vae.patch)[1:]
             arrays["dino"] = self.teacher(pixels[:, :, :: self.vae.temporal], grid)
         arrays = {name: array.half().contiguous().to("cpu", non_blocking=True) for name, array in arrays.items()}
@@ -118,17 +123,17 @@ class LatentEncoder:
         found = {}
         for row, place in enumerate(batch.fresh):
             if not is_finite(row):
-                pixels = self.upload(batch.pixels[row, None])
-                for name, part in zip(LATENTS[: 1 + self.pairs], pixels.split(frames, dim=2)):
-                    arrays[name][row] = self.vae.encode_in_fp32(part)[0]
+                with self.vae.in_fp32():
+                    for name, again in self._encode(self.upload(batch.pixels[row, None]), 1).items():
+                        arrays[name][row] = again[0]
                 if not is_finite(row):
                     batch.report.add(Skip(batch.keys[place], "non-finite latents"))
                     continue
             found[place] = {
                 name: view[row, :, 0] if name in LATENTS and frames == 1 else view[row] for name, view in views.items()
             }
-            if self.pairs:  # the text encoder needs the reference's pixels
-                found[place]["references"] = batch.pixels[row, 1].numpy()
+            if self.pairs or self.first_frame:  # an encoder may need the reference's pixels
+                found[place]["references"] = batch.pixels[row, int(self.pairs)].numpy()
             if self.masks:
                 cells = F.avg_pool2d(batch.pixels[row, 1].float().mean(2)[None], self.vae.spatial)
                 found[place]["masks"] = cells[0].round().to(torch.uint8).numpy()
@@ -194,8 +199,9 @@ class LatentEncoder:
             return log(f"no preview, since {path} is there already")
         originals = self.upload(batch.pixels[: 8 if frames == 1 else 1, :frames])
         try:
-            latents = [self.vae.encode(x[None], at_once=self.batch).half() for x in originals]
-            decoded = torch.cat([self.vae.decode(latent) for latent in latents]).clamp(-1, 1)
+            with self.vae.tiled(False, self.tiles):
+                latents = [self.vae.encode(x[None], at_once=self.batch).half() for x in originals]
+                decoded = torch.cat([self.vae.decode(latent) for latent in latents]).clamp(-1, 1)
         except (UserError, torch.OutOfMemoryError) as error:  # decoding takes more memory than encoding
             return warn(f"no preview: {explain(error)}")
         captions = [batch.captions[place] for place in batch.fresh]
@@ -210,7 +216,7 @@ class LatentEncoder:
 def encode_all(
     batches: Iterator[PixelBatch],
     encoder: LatentEncoder,
-    cache: ShardFolder,
+    folder: ShardFolder,
     shards: int,
     written: Callable[[int], None] = lambda _: None,
 ) -> None:
@@ -218,12 +224,12 @@ def encode_all(
     writer = None
     in_flight = None
     previewed = not is_main()
-    samples, crops = 0, Crops(cache.out, encoder.vae, encoder.masks, is_wanted=cache.sources <= MOST_SOURCES)
+    samples, crops = 0, Crops(folder.out, encoder.vae, encoder.masks, is_wanted=folder.sources <= MOST_SOURCES)
     with progress(total=shards, unit="shard", miniters=0) as bar:
         for batch in batches:
-            writer = writer or cache.begin(batch.index)
+            writer = writer or folder.begin(batch.index)
             if batch.fresh and not previewed:
-                encoder.preview(batch, cache.out)
+                encoder.preview(batch, folder.out)
                 previewed = True
             crops.add(batch)
             started = encoder.start(batch.pixels) if batch.fresh else ({}, None)
@@ -231,7 +237,7 @@ def encode_all(
                 encoder.finish(*in_flight, writer)
             in_flight = (batch, *started) if batch.keys else None
             if not batch.keys:  # the end of a shard
-                cache.finish(batch.index, writer, batch.report)
+                folder.finish(batch.index, writer, batch.report)
                 crops.save(batch.index)
                 written(batch.index)
                 writer = None

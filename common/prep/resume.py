@@ -34,7 +34,7 @@ from ..sources.table_match import TableIndex
 from .report import SKIPS_FILE, Report, read_report, summarise
 
 # A plain shard is one that another script wrote, without metadata. It can't have been made with these settings.
-NEVER_PLAIN = ("buckets", "dino", "template")
+NEVER_PLAIN = ("buckets", "dino", "template", "pairs", "first_frame", "masks", "mirror", "pad", "sizes")
 SETTINGS_FILE = "settings.json"
 
 
@@ -46,7 +46,7 @@ def count_plain_rows(path: Path, settings: dict[str, Any], channels: int) -> int
     wanted = {"latents": (channels, side, side), "t5_ids": (settings["t5_len"],)}
     if settings["clip"]:
         wanted["clip_ids"] = (settings["clip_len"],)
-    unfit = [f"it has no {name}" for name in NEVER_PLAIN if settings[name]]
+    unfit = [f"it has no {name}" for name in NEVER_PLAIN if settings.get(name)]
     unfit += ["it has no clips"] * (settings["frames"] > 1)
     if problem := "; ".join(filter(None, [differences(found, wanted), *unfit])):
         raise UserError(
@@ -114,7 +114,7 @@ class ShardFolder:
     def _check_reading(self, found: dict[str, Any]) -> None:
         """Refuses to drop a caption flag that the folder was made with, which would lose the samples it captioned."""
         for name in sorted(found.keys() - self.reading.keys()):
-            if found[name] in (True, ""):  # the default, spelled out
+            if found[name] in (True, ""):  # such as --repeats or --first-line, without which no sample is lost
                 continue
             valueless = {"repeats": "--no-repeats", "captions": "--captions"}
             flag = valueless.get(name) or f"--{name.replace('_', '-')} {found[name]!r}"
@@ -257,5 +257,5 @@ class ShardFolder:
         if not (self.verify and writer.is_written(meta)):
             writer.close(meta)
 
-    def summarise(self, wanted: range, sources: int, table: TableIndex | None) -> None:
-        summarise(self.out, wanted, sources, self.settings.get("t5_len"), table)
+    def summarise(self, wanted: range, table: TableIndex | None) -> None:
+        summarise(self.out, wanted, self.sources, self.settings.get("t5_len"), table)

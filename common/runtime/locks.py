@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import os
 import socket
 import time
@@ -11,18 +10,13 @@ from pathlib import Path
 
 import filelock
 
-from ..console import log, warn
+from ..console import log, warn_once
 from ..errors import UserError
 from . import ranks, slurm
 
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 POLL_SECONDS = 0.2
 PREDECESSOR_SECONDS = 600  # how long a requeued job waits for the one that it replaces
-
-
-@functools.cache
-def _warn_unlocked(folder: Path) -> None:
-    warn(f"the file system of {folder} has no locks: see to it that no second job does the same work there")
 
 
 class Lock:
@@ -56,7 +50,8 @@ class Lock:
             except OSError as error:
                 if error.errno not in NO_LOCKS:
                     raise
-                _warn_unlocked(self.path.parent)
+                cure = "see to it that no second job does the same work there"
+                warn_once(f"the file system of {self.path.parent} has no locks: {cure}")
                 self.path.unlink(missing_ok=True)
                 self.enforced = False
                 return True

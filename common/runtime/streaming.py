@@ -4,7 +4,7 @@ import contextlib
 import functools
 import mmap
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,12 +38,13 @@ class Streamer:
 
     Block i's weights are views of slot i % SLOTS. Their addresses never change, so CUDA graphs, compiled code and
     the tensors that autograd has saved all stay valid. With a `group`, all its ranks must make the same calls.
+
+    blocks: those of each model, in the order of `copies`. The models share the slots, and run one at a time.
     """
 
     def __init__(
         self,
-        model: nn.Module,
-        blocks: Sequence[nn.Module],
+        blocks: Mapping[nn.Module, Sequence[nn.Module]],
         copies: Sequence[Sequence[Copy]],
         device: torch.device,
         group: dist.ProcessGroup | None,
@@ -52,18 +53,21 @@ class Streamer:
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._held: list[int | None] = [None] * SLOTS
         self._arrivals: list[Any] = [None] * SLOTS
-        model.register_forward_pre_hook(self._begin)
-        for number, block in enumerate(blocks):
-            block.register_forward_pre_hook(functools.partial(self._enter, number, 1))
-            block.register_forward_hook(functools.partial(self._await_backward, number))
+        self._owners: list[nn.Module] = []
+        for model, own in blocks.items():
+            model.register_forward_pre_hook(functools.partial(self._begin, len(self._owners)))
+            for number, block in enumerate(own, start=len(self._owners)):
+                block.register_forward_pre_hook(functools.partial(self._enter, number, 1))
+                block.register_forward_hook(functools.partial(self._await_backward, number))
+            self._owners += [model] * len(own)
 
-    def _begin(self, *_: object) -> None:
+    def _begin(self, first: int, *_: object) -> None:
         if not torch.is_grad_enabled():  # a graph must hold every copy, and its replays go unseen here
             self._held = [None] * SLOTS
-        self._fetch(0)
+        self._fetch(first)
 
     def _fetch(self, number: int) -> None:
-        if not 0 <= number < len(self._copies) or self._held[number % SLOTS] == number:
+        if self._held[number % SLOTS] == number:
             return
         self._held[number % SLOTS] = number
         if self._side:
@@ -81,11 +85,27 @@ class Streamer:
         self._fetch(number)
         if self._side:
             torch.cuda.current_stream().wait_event(self._arrivals[number % SLOTS])
-        self._fetch(number + direction)
+        if 0 <= number + direction < len(self._owners) and self._owners[number + direction] is self._owners[number]:
+            self._fetch(number + direction)
 
     def _await_backward(self, number: int, block: nn.Module, inputs: object, outputs: object) -> None:
         if tensors := [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.requires_grad]:
             register_multi_grad_hook(tensors, functools.partial(self._enter, number, -1), mode="any")
+
+
+class Turns:
+    """GPU memory that holds one of several models' weights at a time. Each has a whole copy on the host."""
+
+    def __init__(self, homes: Sequence[Tensor], device: torch.device) -> None:
+        self._homes = homes
+        self.memory = torch.empty(max(map(len, homes)), dtype=torch.uint8, device=device)
+        self.held: int | None = None
+
+    def bring(self, number: int) -> None:
+        """Copies a model's weights there, unless they are. A CUDA graph must be replayed after it, and not hold it."""
+        if self.held != number:
+            self.memory[: len(self._homes[number])].copy_(self._homes[number], non_blocking=True)
+            self.held = number
 
 
 def inner_layers(model: nn.Module) -> list[nn.Module]:

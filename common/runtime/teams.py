@@ -1,4 +1,4 @@
-"""Teams, which are the ranks that draw one picture together, and the lock that gives threads turns in a pipeline."""
+"""Teams, which are the ranks that work on one sample together, and the lock that gives threads turns in a pipeline."""
 
 import functools
 import hashlib
@@ -35,6 +35,8 @@ class Team:
         """Returns every rank's `x`, stacked as (size, *x.shape). The ranks' shapes must be equal."""
         if self.size == 1:
             return x[None]
+        if x.requires_grad or x.is_meta:
+            return _exchange(x, self._name, self.size, True)
         whole = x.new_empty(self.size, *x.shape)
         if self.size == 2:  # two ranks swap, which needs no staging buffer
             whole[self.rank] = x
@@ -46,9 +48,20 @@ class Team:
 
     def all_to_all(self, x: Tensor) -> Tensor:
         """Sends x[i] to rank i, and returns a tensor whose entry i is from rank i."""
+        if x.requires_grad or x.is_meta:
+            return _exchange(x, self._name, self.size, False)
         received = x.new_empty(x.shape)
         dist.all_to_all_single(received, x.contiguous(), group=self.group)
         return received
+
+    @property
+    def _name(self) -> str:
+        return "" if self.group is None else self.group.group_name
+
+    def place(self) -> tuple[int, int]:
+        """Returns this team's number, and how many teams there are."""
+        rank, count = ranks.position()
+        return rank // self.size, count // self.size
 
     def check_same_call(self, arguments: Mapping[str, object]) -> None:
         """Fails on all ranks unless they were given the same arguments, since each draws a share of the picture."""
@@ -59,6 +72,31 @@ class Team:
         first = everyone[0]
         if names := [name for name in first if not all(_agree(first[name], other[name]) for other in everyone)]:
             raise UserError(f"the ranks of a team draw one picture, and were given different {', '.join(names)}")
+
+
+@torch.library.custom_op("diffusion_stages::exchange", mutates_args=())
+def _exchange(x: Tensor, group: str, size: int, gathers: bool) -> Tensor:
+    """Is `Team.gather` or `Team.all_to_all` as one operation, which has a gradient, compiles, and can be counted."""
+    ranks_of = dist.distributed_c10d._resolve_process_group(group) if group else None  # type: ignore[arg-type]
+    team = Team(dist.get_rank(ranks_of), size, ranks_of)
+    return team.gather(x.detach()) if gathers else team.all_to_all(x.detach())
+
+
+@_exchange.register_fake
+def _exchanged_shape(x: Tensor, group: str, size: int, gathers: bool) -> Tensor:
+    return x.new_empty((size, *x.shape) if gathers else x.shape)
+
+
+def _exchange_gradients(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    """An all-to-all is its own adjoint, and a gather's is the sum of what it brings."""
+    group, size, gathers = context.how
+    received = _exchange(gradient, group, size, False)
+    return received.sum(0) if gathers else received, None, None, None
+
+
+_exchange.register_autograd(
+    _exchange_gradients, setup_context=lambda ctx, inputs, output: setattr(ctx, "how", inputs[1:])
+)
 
 
 def _outline(value: object) -> object:
@@ -101,11 +139,11 @@ def taking_turns(method: Callable[P, T]) -> Callable[P, T]:
     return in_turn
 
 
-def check_team_size(size: int) -> None:
-    _, count = ranks.position()
+def check_team_size(size: int, flag: str = "--ranks-per-picture", count: int = 0) -> None:
+    count = count or ranks.position()[1]
     if size < 1 or count % size:
         cure = "choose a divisor, or start more ranks with torchrun"
-        raise UserError(f"--ranks-per-picture {size} must divide the number of ranks, which is {count}: {cure}")
+        raise UserError(f"{flag} {size} must divide the number of ranks, which is {count}: {cure}")
 
 
 def _neighbours(size: int, half: Team | None = None) -> Team:

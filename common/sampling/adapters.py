@@ -1,7 +1,5 @@
 """Changing the LoRAs of a loaded DiT pipeline. The weights keep their addresses, so its graphs stay valid."""
 
-import math
-import numbers
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
+from ..models.adapter_files import adapter_scales, joined_source, loaded_names, new_adapter_name
 from ..models.adapters import Merged
 from ..models.frozen import Frozen
 from ..models.load import Model, with_student
@@ -74,31 +73,15 @@ class LoraMethods:
         subfolder: str | None = None,
     ) -> None:
         """Loads a LoRA from a file, folder, hub name or tensors. As in diffusers, it becomes the one active adapter."""
-        default_names = (f"default_{i}" for i in range(len(self._adapters) + 1))
-        name = adapter_name or next(each for each in default_names if each not in self._adapters)
-        if name in self._adapters:
-            raise UserError(f"an adapter named {name!r} is loaded already: choose another adapter_name")
-        if not isinstance(source, Mapping) and not Path(str(source)).is_file():
-            source = "/".join(str(part) for part in (source, subfolder, weight_name) if part)
-        lora = read_lora(source)
+        name = new_adapter_name(adapter_name, self._adapters)
+        lora = read_lora(joined_source(source, subfolder, weight_name))
         self.use_loras([lora])
         self._adapters[name], self._active = lora, [name]
 
-    def _loaded(self, names: str | Sequence[str]) -> list[str]:
-        names = [names] if isinstance(names, str) else list(names)
-        if unknown := [name for name in names if name not in self._adapters]:
-            raise UserError(f"no adapter is named {unknown[0]!r}: those loaded are {list(self._adapters)}")
-        return names
-
     @taking_turns
     def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = 1.0) -> None:
-        names = self._loaded(adapter_names)
-        scales = list(adapter_weights) if isinstance(adapter_weights, Sequence) else [adapter_weights] * len(names)
-        scales = [1.0 if scale is None else scale for scale in scales]
-        if len(set(names)) < len(names):
-            raise UserError(f"an adapter is named twice in {names}")
-        if len(scales) != len(names) or not all(isinstance(s, numbers.Real) and math.isfinite(s) for s in scales):
-            raise UserError(f"{len(names)} adapters need as many numbers as their weights, not {adapter_weights!r}")
+        names = loaded_names(adapter_names, self._adapters)
+        scales = adapter_scales(adapter_weights, len(names))
         loras = [self._adapters[name]._replace(scale=float(scale)) for name, scale in zip(names, scales)]
         self.use_loras(loras)
         self._adapters |= zip(names, loras)
@@ -109,7 +92,7 @@ class LoraMethods:
 
     @taking_turns
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
-        gone = self._loaded(adapter_names)
+        gone = loaded_names(adapter_names, self._adapters)
         self._active = [name for name in self._active if name not in gone]
         self.use_loras([self._adapters[name] for name in self._active])
         self._adapters = {name: lora for name, lora in self._adapters.items() if name not in gone}

@@ -41,7 +41,7 @@ def with_sizes(pipeline: DiTPipeline, job: Job, request: Request) -> Request:
     seen = job.inputs.seen
     references, sizes = [seen[path] for path in request.image], (request.frames, request.height, request.width)
     frames, height, width = pipeline.choose_shape(references, *sizes, seen.get(request.init_image))
-    pipeline.family.check_frames(frames)
+    pipeline.check_length(frames, seen.get(request.init_image))
     pipeline.vae.latent_shape(frames, 0, 0)  # refuses a frame count that this VAE can't take
     pipeline.reference_sizes(references, (frames, height, width))  # and an edit that the model can't
     strength = img2img.choose_strength(request.strength, bool(request.mask)) if request.init_image else None
@@ -100,8 +100,9 @@ def plan(flags: Flags, pipeline: DiTPipeline, job: Job, world: ranks.World, shar
         longest = pipeline.settings.t5_len if text_family(pipeline.settings).reads_padding else longest
         limit = flags.batch or default_batch(pipeline, picture_tokens(pipeline, job, request) + longest, room)
         together = prompt_class == pipeline.length_class(negative, request.shape)
-        is_guided = pipeline.scheduler.is_guided(request.guidance, request.true_cfg_scale)
-        calls = (together, request.strength, request.steps, is_guided)
+        scales = pipeline.scheduler.scales(request.guidance, request.guidance_2)
+        guided = [pipeline.scheduler.is_guided(each, request.true_cfg_scale) for each in scales]
+        calls = (together, request.strength, request.steps, *guided)
         alike[request.loras, calls if sharded else ()].append((numbers, limit))  # changing the LoRAs takes seconds
     rounds = [each for groups in alike.values() for each in plan_rounds(groups, world.size, team_sizes)]
 

@@ -9,12 +9,12 @@ from ..cli import Flags
 from ..console import log
 from ..errors import UserError
 from ..models import hub
-from ..models.adapter_files import split_scale
+from ..models.adapter_files import LORA_FILE, path_of, split_expert, split_scale
 from ..models.load import Model, with_student
-from ..models.lora import LORA_FILE, STEP_FILES
+from ..models.lora import STEP_FILES
 from ..models.spec import ModelSpec
 from ..models.weights import Lora, read_lora
-from ..runtime.hashes import combine, hash_tensors
+from ..runtime.hashes import combine
 from .flow import check_student
 from .prompts import Request
 from .shortcuts import Shortcuts
@@ -36,7 +36,7 @@ def compared(given: Sequence[str]) -> list[str]:
 
 def label_of(lora: str) -> str:
     """Returns a short name for PATH[:SCALE]. Many runs call their file lora.safetensors."""
-    name, _ = split_scale(lora, "--compare")
+    name, _ = split_expert(split_scale(lora, "--compare")[0])
     path = Path(name)
     label = path.absolute().parent.name if path.name == LORA_FILE else path.name.removesuffix(".safetensors")
     return re.sub(r"^step_0*(?=\d)", "step ", label) + lora.removeprefix(name).replace(":", " x")
@@ -58,9 +58,9 @@ class OwnLoras:
         students: dict[tuple[str, ...], ModelSpec] = {}
         for names in dict.fromkeys(request.loras for request in requests if request.loras):
             loras = self(names)
-            self.change_text |= self._model.weights.with_loras(loras).merger.changes_text
-            digests = (hash_tensors(each.adapter.tensors, [each.scale, each.adapter.factors]) for each in loras)
-            self.digests[names] = combine(digests)[:16]
+            weights = self._model.weights.with_loras(loras)
+            self.change_text |= weights.merger.changes_text
+            self.digests[names] = combine(weights.lora_digests)[:16]
             if (spec := with_student(self._model.spec, [each.record for each in loras])) != self._model.spec:
                 students[names] = spec
                 label = " with ".join(map(label_of, names))
@@ -80,17 +80,17 @@ class OwnLoras:
 def columns(given: Sequence[str], model: Model) -> dict[tuple[str, ...], str]:
     """Returns the LoRAs and the label of each column of a comparison. The first has none of those that are compared."""
     names = compared(given)
-    found = {(name,): label_of(name) for name in names}
+    found: dict[tuple[str, ...], str] = {(name,): label_of(name) for name in names}
     if not (names and model.record.get("base")):
-        return {(): "base"} | found
+        return {(): "base", **found}
     own = (name for name, _ in map(split_scale, names) if model.weights.has_lora_of(read_lora(name)))
     step = next(own, None)  # at a scale of 0, it takes the place of the model's own LoRA and adds nothing
-    return ({(f"{step}:0",): "base"} if step else {(): label_of(model.name)}) | found
+    return {(f"{step}:0",): "base", **found} if step else {(): label_of(model.name), **found}
 
 
 def leave_room(model: Model, requests: Sequence[Request], flags: Flags) -> None:
     """Has a file's FP8 widened if LoRAs are to be merged later, unless the flags accept its rounding."""
-    names = {split_scale(name)[0] for request in requests for name in request.loras}
+    names = {path_of(name) for request in requests for name in request.loras}
     for name in names:
         if not (hub.split(name) or Path(name).exists()):
             raise UserError(f"there is no LoRA at '{name}': give a file, a run's folder or a hub name")

@@ -1,16 +1,18 @@
 """Rectified flow, x = (1 - sigma) * picture + sigma * noise: its schedule and its loss, and sampling with it."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..models.family import EULER, Config, Family
+from ..models.family import EULER, Config, Family, shift_sigma
 from ..models.modulation import ROWS, ModulationAhead
 from ..models.sequence_parallel import Share
 from ..models.spec import ModelSpec
@@ -41,10 +43,7 @@ class Prompts(NamedTuple):
     guidance: float
     apart: bool = True  # whether the two need a call each, because their lengths differ
     true_cfg: float | None = None  # the scale of the negative prompt, for a model whose `guidance` runs none
-
-
-def _shift(sigma: Any, by: float) -> Any:
-    return by * sigma / (1 + (by - 1) * sigma)
+    guidance_2: float | None = None  # a second expert's, if it is not to follow `guidance`
 
 
 def multistep_sigmas(even: Tensor, shift: float, start: float = 1.0) -> Tensor:
@@ -52,7 +51,7 @@ def multistep_sigmas(even: Tensor, shift: float, start: float = 1.0) -> Tensor:
 
     Paths bend most at their two ends, so the steps lie halfway between even ones and a cosine's.
     """
-    return _shift(_shift(start, 1 / shift) * (even + torch.sin(even * math.pi / 2).square()) / 2, shift)
+    return shift_sigma(shift_sigma(start, 1 / shift) * (even + torch.sin(even * math.pi / 2).square()) / 2, shift)
 
 
 def check_student(
@@ -141,7 +140,7 @@ class Flow:
         return self.spec.shift or self.family.shift(self.spec, self.tokens(extent), None)
 
     def shifted(self, sigma: Tensor, extent: Extent) -> Tensor:
-        return _shift(sigma, self.shift_at(extent))
+        return shift_sigma(sigma, self.shift_at(extent))
 
     def schedule(self, steps: int, extent: Extent, solver: str | None, strength: float = 1.0) -> list[float]:
         """Returns the sigmas that a solver visits. A `strength` below 1 leaves out the first ones."""
@@ -172,8 +171,33 @@ class Flow:
         tokens = batch_tensor_to_sparse(squares, self.config.patch_size)
         return average_with_scatter_add(tokens.feats.mean(1), tokens.coords[:, 0], len(error))
 
+    def expert_at(self, sigma: float) -> int:
+        return int(np.float32(1000 * sigma) < 1000 * (self.spec.boundary or 0))  # as diffusers compares timesteps
+
+    def expert_range(self, expert: int, extent: Extent) -> tuple[float, float]:
+        """Returns the least and the greatest of an expert's sigmas, before the shift."""
+        boundary = shift_sigma(self.spec.boundary or 0.0, 1 / self.shift_at(extent))
+        return (0.0, boundary) if expert else (boundary, 1.0)
+
+    def given_frames(self, condition: Condition) -> int:
+        """Returns how many of the first latent frames are the condition's own, and not the model's to draw."""
+        return len(condition.references) if self.spec.first_frame == "in-place" else 0
+
+    def scales(self, guidance: float, guidance_2: float | None) -> list[float]:
+        """Returns each expert's guidance."""
+        if self.spec.boundary:
+            return [guidance, self.spec.second_guidance(guidance) if guidance_2 is None else guidance_2]
+        if guidance_2 is not None:
+            raise UserError("--guidance-2 does not apply: it is for the second of two experts, as Wan 2.2 A14B has")
+        return [guidance]
+
     def is_guided(self, scale: float, true_cfg: float | None = None) -> bool:
         return self.family.is_guided(self.spec, scale, true_cfg)
+
+    @property
+    def usual_branches(self) -> int:
+        """Returns 2 if any step runs a negative prompt at the spec's own guidance, and else 1."""
+        return 1 + self.is_guided(max(self.scales(self.spec.usual_guidance, None)))
 
     def own_solver(self, shortcuts: Shortcuts) -> str | None:
         """Returns the pipeline's scheduler's class name, if that takes the steps in place of one of our solvers."""
@@ -202,19 +226,28 @@ class Flow:
 
         return velocity
 
-    @torch.no_grad()
-    def trajectory(self, denoiser: Denoiser, noise: Tensor, prompts: Prompts, sigmas: Sequence[float]) -> list[Tensor]:
-        """Returns the latents at each of `sigmas`, as the multistep solver reaches them."""
-        positive, negative, guidance, apart, _ = prompts
-        conditions = [self.told(each, guidance) for each in [negative] * self.is_guided(guidance) + [positive]]
-        velocity, states = self._velocity(branches_of(denoiser, conditions, apart, ALONE), guidance, noise, None), []
+    def _conditions(self, prompts: Prompts, expert: int, may_guide: bool = True) -> tuple[list[Condition], float]:
+        """Returns what an expert is run with, the negative prompt first, and the scale by which those are mixed."""
+        scale = self.scales(prompts.guidance, prompts.guidance_2)[expert]
+        texts = [prompts.negative] * (may_guide and self.is_guided(scale, prompts.true_cfg)) + [prompts.positive]
+        return [replace(self.told(each, scale), expert=expert) for each in texts], prompts.true_cfg or scale
 
-        def recording(x: Tensor, sigma: float, step: int) -> Tensor:
+    @torch.no_grad()
+    def trajectory(
+        self, denoiser: Denoiser, noise: Tensor, prompts: Prompts, sigmas: Sequence[float], team: Team = ALONE
+    ) -> list[Tensor]:
+        """Returns the latents at each of `sigmas`, as the multistep solver reaches them."""
+        x, states = noise, list[Tensor]()
+
+        def recording(velocity: Predictor, x: Tensor, sigma: float, step: int) -> Tensor:
             states.append(x)
             return velocity(x, sigma, step)
 
-        last = multistep(recording, noise, sigmas)
-        return [*states, last]
+        for expert, own in itertools.groupby(sigmas[:-1], self.expert_at):
+            conditions, scale = self._conditions(prompts, expert)
+            velocity = self._velocity(branches_of(denoiser, conditions, prompts.apart, team), scale, noise, None)
+            x = multistep(functools.partial(recording, velocity), x, sigmas[len(states) :][: len(list(own)) + 1])
+        return [*states, x]
 
     @torch.no_grad()
     def sample(
@@ -233,40 +266,44 @@ class Flow:
     ) -> Tensor:
         """Turns noise (B, C, T, H, W) into latents. `prepare` is `Family.prepare` with its model."""
         check_student(self.spec, steps, shortcuts, prompts.guidance, prompts.true_cfg)
-        positive, negative, guidance, apart, true_cfg = prompts
-        positive, negative = self.told(positive, guidance), self.told(negative, guidance)
         strength = start.strength if start else 1.0
-        phases = shortcuts.phases(steps_run(steps, strength), self.is_guided(guidance, true_cfg))
         sigmas = self.schedule(steps, noise.shape[2:], shortcuts.solver, strength)
-        velocities, once = [], functools.partial(prepare, noise) if prepare else None
-        for phase in phases:
-            conditions = [negative, positive] if phase.guided else [positive]
+        is_guided = self.is_guided(max(self.scales(prompts.guidance, prompts.guidance_2)), prompts.true_cfg)
+        experts = list(map(self.expert_at, sigmas[:-1]))
+        phases = shortcuts.phases(len(experts), is_guided, switch=experts.count(0))
+
+        @functools.lru_cache(1)  # an expert is prepared only once its turn has come
+        def velocity_in(number: int) -> Predictor:
+            phase, once = phases[number], functools.partial(prepare, noise) if prepare else None
+            conditions, scale = self._conditions(prompts, experts[phase.steps.start], phase.guided)
             evaluated = [sigmas[phase.steps[step]] for step in phase.evaluated]
-            branches = branches_of(denoiser, conditions, apart, team, ahead, evaluated, once)
-            velocities.append(self._velocity(branches, true_cfg or guidance, noise, start))
+            branches = branches_of(denoiser, conditions, prompts.apart, team, ahead, evaluated, once)
+            return self._velocity(branches, scale, noise, start)
 
         x = torch.lerp(start.latents, noise, sigmas[0]) if start else noise
         if self.own_solver(shortcuts):
-            each_step = [velocity for phase, velocity in zip(phases, velocities) for _ in phase.steps]
-            return self._follow_own_solver(each_step, x, steps, on_step)
-        for phase, velocity in zip(phases, velocities):
+            each_step = (velocity_in(number) for number, phase in enumerate(phases) for _ in phase.steps)
+            x = self._follow_own_solver(each_step, x, range(steps - len(experts), steps), on_step)
+        for number, phase in () if self.own_solver(shortcuts) else enumerate(phases):
             part = sigmas[phase.steps.start : phase.steps.stop + 1]
             if shortcuts.forecast:
-                x = forecast_euler(velocity, x, part, phase.evaluated, on_step)
+                x = forecast_euler(velocity_in(number), x, part, phase.evaluated, on_step)
             elif shortcuts.solver == "multistep" and len(sigmas) > MULTISTEP_FROM:
-                x = multistep(velocity, x, part, on_step)
+                x = multistep(velocity_in(number), x, part, on_step)
             else:
-                x = euler(velocity, x, part, on_step)
+                x = euler(velocity_in(number), x, part, on_step)
+        if given := self.given_frames(prompts.positive):
+            x[:, :, :given] = prompts.positive.references[0]
         return x
 
     def _follow_own_solver(
-        self, velocities: Sequence[Predictor], x: Tensor, steps: int, on_step: Callable[[], object]
+        self, velocities: Iterator[Predictor], x: Tensor, steps: range, on_step: Callable[[], object]
     ) -> Tensor:
-        """Takes the last steps of the pipeline's scheduler, one for each of `velocities`."""
-        scheduler, first = self.family.scheduler(self.spec, self.tokens(x.shape[2:]), steps), steps - len(velocities)
-        scheduler.set_begin_index(first)
+        """Takes the last `steps` of the pipeline's scheduler, each with the next of `velocities`."""
+        scheduler = self.family.scheduler(self.spec, self.tokens(x.shape[2:]), steps.stop)
+        scheduler.set_begin_index(steps.start)
 
         def velocity(x: Tensor, timestep: Tensor, step: int) -> Tensor:
-            return velocities[step](x, float(timestep) / 1000, step)
+            return next(velocities)(x, float(timestep) / 1000, step)
 
-        return follow_scheduler(velocity, x, scheduler, scheduler.timesteps[first:], None, on_step)
+        return follow_scheduler(velocity, x, scheduler, scheduler.timesteps[steps.start :], None, on_step)

@@ -1,4 +1,4 @@
-"""Img2img and inpainting for a DiT: starting from a picture, and redrawing all of it or what a mask marks."""
+"""Img2img and inpainting: fitting a picture, a clip or a mask for both samplers, and the DiT's starting latents."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,9 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from ..console import warn
-from ..defaults import MAX_SIDE
+from ..defaults import DEFAULT_FPS, MAX_SIDE
 from ..errors import UserError
 from ..media.images import decode_picture
+from ..media.video import Clip
 from ..models.family import Sized
 from ..pixels import to_float
 
@@ -54,14 +55,16 @@ def check_own_size(height: int, width: int, flag: str = "--init-image") -> None:
         raise UserError(f"{flag} makes a picture of {width}x{height}, over {limit}: give --height and --width")
 
 
-def fit(picture: Image.Image, size: Sequence[int]) -> Tensor:
-    """Returns the picture scaled and centre-cropped, as (1, 3, 1, H, W) in [-1, 1]."""
-    return to_float(decode_picture(picture.copy(), (size[0], size[1])))[None, :, None]
+def fit(start: Image.Image | Clip, shape: Sequence[int], fps: float = DEFAULT_FPS) -> Tensor:
+    """Scales and centre-crops to (T, H, W). Returns (1, 3, T, H, W) in [-1, 1], with one frame for a picture."""
+    if isinstance(start, Clip):
+        return to_float(start.read(shape, fps))[None]
+    return to_float(decode_picture(start.copy(), (shape[1], shape[2])))[None, :, None]
 
 
 def fit_mask(mask: Image.Image, size: Sequence[int]) -> Tensor:
     """Returns the mask as (1, 1, 1, H, W), from 0 where the picture is kept to 1 where it is redrawn."""
-    return (fit(mask.convert("L"), size)[:, :1] + 1) / 2
+    return (fit(mask.convert("L"), (1, *size))[:, :1] + 1) / 2
 
 
 def warn_if_uniform(marked: Tensor) -> None:
@@ -78,7 +81,6 @@ def latent_mask(mask: Image.Image, size: Sequence[int], spatial: int) -> Tensor:
     return F.max_pool2d(marked[0].float(), spatial, ceil_mode=True).bool()[None]
 
 
-def paste(pixels: Tensor, picture: Image.Image, mask: Image.Image) -> Tensor:
+def paste(pixels: Tensor, start: Image.Image | Clip, mask: Image.Image, fps: float = DEFAULT_FPS) -> Tensor:
     """Restores the user's own pixels outside the mask, which the VAE would blur. Grey blends the two."""
-    size = pixels.shape[3:]
-    return torch.lerp(fit(picture, size).to(pixels), pixels, fit_mask(mask, size).to(pixels))
+    return torch.lerp(fit(start, pixels.shape[2:], fps).to(pixels), pixels, fit_mask(mask, pixels.shape[3:]).to(pixels))

@@ -22,7 +22,7 @@ from ..cli import Flags
 from ..console import log, progress, warn
 from ..errors import UserError, differences, require
 from ..files import atomic, check_own_lines, check_version, not_ours, own_line, sweep
-from ..media.images import read_picture
+from ..media.video import Clip, read_input
 from ..models import hub
 from ..pixels import SHEET_MARK, contact_sheet, save_mp4, save_png
 from ..runtime import locks, ranks
@@ -47,19 +47,9 @@ STRIP_FRAMES = 4
 
 INDEX, SHEET = "index.jsonl", "sheet.png"
 # Keys of the metadata that may change within a job: where a hashed file lies, and how the work is done.
-MAY_CHANGE = {
-    "model",
-    "transformer",
-    "commits",
-    "former_defaults",
-    "config",
-    "lora",
-    "image",
-    "init_image",
-    "mask",
-    "command",
-}
-MAY_CHANGE |= {"tiled", "unet", "control_image", "ranks", "bands", "compile", "engine", "runtime", "format_version"}
+MAY_CHANGE = {"model", "transformer", "unet", "config", "lora", "image", "init_image", "mask", "control_image"}
+MAY_CHANGE |= {"commits", "former_defaults", "command", "format_version"}
+MAY_CHANGE |= {"tiled", "ranks", "bands", "compile", "engine", "runtime"}
 ENCODERS = {"vae", "vae_config", "t5", "clip", "other_encoders"}  # encoder_hash stands for these keys
 # (the team's size, the batch's requests, what to call after each step) -> a picture or a clip (3, T, H, W) for each
 Draw = Callable[[int, list[Request], Callable[[], object]], Iterable[Image.Image | Tensor]]
@@ -76,24 +66,30 @@ class Seen(NamedTuple):
 class Inputs:
     """The pictures that a job's requests name."""
 
-    def __init__(self, requests: Iterable[Request]) -> None:
-        """Measures and hashes the pictures. All ranks call it, and each reads its share of the files."""
-        self.read = functools.lru_cache(KEPT)(read_picture)
+    def __init__(self, requests: Sequence[Request], takes_clips: bool = False) -> None:
+        """Measures and hashes the pictures. All ranks call it, and each reads its share of the files.
+
+        takes_clips: an --init-image may be a clip.
+        """
+        stills = {path for request in requests for flag, path in request.pictures() if flag != "--init-image"}
+        self.read = functools.lru_cache(KEPT)(lambda path: read_input(path, takes_clips and path not in stills))
         flags = {path: flag for request in requests for flag, path in request.pictures()}
         rank, count = ranks.position()
         mine = ranks.all_or_raise(lambda: {path: self._inspect(path, flags[path]) for path in list(flags)[rank::count]})
         shares = ranks.gather(mine)
-        self.seen: dict[Path | None, Seen] = {path: seen for share in shares for path, seen in share.items()}
+        self.seen: dict[Path | None, Seen | Clip] = {path: seen for share in shares for path, seen in share.items()}
 
-    def _inspect(self, path: Path, flag: str) -> Seen:
+    def _inspect(self, path: Path, flag: str) -> Seen | Clip:
         try:
             picture = self.read(path)
         except UserError as error:
             raise UserError(f"{flag}: {error}") from error
+        if isinstance(picture, Clip):
+            return picture
         digest = hashlib.sha256(f"{picture.size}".encode() + picture.tobytes()).hexdigest()
         return Seen(picture.width, picture.height, digest[:16])
 
-    def read_optional(self, path: Path | None) -> Image.Image | None:
+    def read_optional(self, path: Path | None) -> Any:
         return self.read(path) if path else None
 
 
@@ -158,7 +154,7 @@ class Job:
         self.settings = dict(settings)
         self.out = Path(flags.out)
         self.count = len(requests) * flags.per_prompt
-        self.inputs = Inputs(requests)
+        self.inputs = Inputs(requests, getattr(flags, "takes_clips", False))
         self.missing: Sequence[int] = range(self.count)
         self.seconds = 0.0
         self.lora_digests: Mapping[tuple[str, ...], str] = {}  # of the requests' own LoRAs

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..console import warn
 from ..errors import UserError
 from ..models.dit import DiTConfig, rope_table
-from ..models.load import Model, load_text_encoder, open_model
+from ..models.load import Model, Names, load_text_encoder, open_model
 from ..models.load import vae_dtype as usual_vae_dtype
 from ..models.planner import MemoryPlan
 from ..models.quantize import KINDS, check_fp8
@@ -82,8 +82,8 @@ def load_pipeline(
     cpu_offload: bool = False,
     ranks_per_picture: int = 1,
     lora: Sequence[str | Path] | str | Path = (),
-    transformer: str | Path | None = None,
-    text_encoder: Sequence[str | Path] | str | Path = (),
+    transformer: Names = None,
+    text_encoder: Names = (),
     other_encoders: bool = False,
     quantize: str | None = None,
     fp8: bool = False,
@@ -143,8 +143,8 @@ def load_pipeline(
     pooled = bool(model.config.pooled_dim)
     if model.spec.clip != model.recorded.clip and not pooled:
         warn("--clip is not applied: this model takes no pooled CLIP features")
-    if model.spec.editing and not model.recorded.editing:
-        raise UserError("--editing does not apply: this model was not trained to edit")
+    if model.spec.editing != model.recorded.editing and not (model.recorded.editing and model.family.is_dit):
+        raise UserError("--editing does not apply: this model was not trained to edit, or says itself how it does")
     if other_encoders:
         model.spec = model.spec.replace(vae_digest=None)
     vae = model.load_vae(device, vae_dtype)

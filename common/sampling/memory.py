@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from ..models.text import TEXTS_AT_ONCE
 from ..models.vae import VAE
 from ..runtime import fsdp
 from .batching import default_batch, picture_tokens, texts_of, with_sizes
-from .job import Job
+from .job import Job, Seen
 from .pipeline import DiTPipeline
 from .prompts import Request
 
@@ -81,7 +82,8 @@ class _Planner:
         sizes, activations = self.frozen.sizes(plan.placement), self._activations(plan.batch)
         lasting = {"weights": sizes.resident + sizes.slots, "VAE": weight_bytes(self.vae.model)}
         prepared = self._prepared(plan.batch) if plan.is_prepared else 0
-        graph = (activations + prepared) * plan.graphs  # a graph keeps its memory, and copies of its inputs
+        # A graph keeps its memory, and copies of its inputs. Each expert has its own.
+        graph = (activations + prepared * len(self.model.family.denoisers)) * plan.graphs
         pixels = 4 * 3 * plan.batch * math.prod(self.shape)
         stages: dict[str, dict[str, float]] = {
             "denoising": lasting
@@ -107,24 +109,31 @@ class _Planner:
         """Returns the plan, and prints it."""
         if not first.encoder_stays and sum(self.usage(first).stages["encoding texts"].values()) > budget.gpu:
             first = replace(first, encoder_streams=True)
-        plans = (plan for tiles in (False, True) for plan in self._smaller(replace(first, tiles=tiles)))
+        firsts = planner.with_and_without_turns(first, self.frozen)
+        plans = (
+            plan for tiles in (False, True) for each in firsts for plan in self._smaller(replace(each, tiles=tiles))
+        )
         on_gpu = ["lower --batch"] * ((self.flags.batch or 1) > 1) + ["lower --frames"] * (self.shape[0] > 1)
         on_host = ["add --quantize int8"] * (not self.flags.quantize) + [
             "use more host memory, or more GPUs with --shard"
         ]
         cures = {"gpu": ", or ".join([*on_gpu, "lower --height and --width"]), "host": ", or ".join(on_host)}
-        plan = planner.choose(plans, self.usage, budget, cures)
-        planner.describe(plan, self.usage(plan), budget, len(self.frozen.blocks))
+        plan = planner.without_needless_turns(planner.choose(plans, self.usage, budget, cures), self.usage, budget)
+        planner.describe(plan, self.usage(plan), budget, self.frozen.depth)
         return plan
 
 
 def plan_for_calls(
     model: Model, device: torch.device, precisions: Precisions, gib: float | None, batch: int, team: int, **options: Any
 ) -> SamplingMemory:
-    """Returns the plan for any prompts, in batches of the model's own size. `options` are the script's flags."""
+    """Returns the plan for any prompts, at the model's own size, with one reference. `options` are flags."""
     fixed = {"out": "", "engine": None, "shard": False, "hsdp_shard_dim": None}
     flags = Flags(per_prompt=batch, batch=batch, ranks_per_picture=team, **fixed, **options)
-    job = Job("", flags, [Request("", 0, steps=model.spec.usual_steps, guidance=model.spec.usual_guidance)], {})
+    spec, (frames, height, width) = model.spec, model.spec.shape
+    request = Request("", 0, None, height, width, frames, steps=spec.usual_steps, guidance=spec.usual_guidance)
+    job = Job("", flags, [request], {})
+    if spec.takes_references and (frames == 1 or spec.first_frame):
+        job.requests, job.inputs.seen = [request._replace(image=(Path(),))], {Path(): Seen(1024, 1024, "")}
     return plan_memory(
         flags, model, job, team, planner.find_budget(device, gib), precisions, device.type == "cuda", True
     )
@@ -142,7 +151,8 @@ def plan_memory(
 ) -> SamplingMemory:
     """Returns the fastest plan that the flags allow and that fits the budget, if there is one. No weights are read."""
     texts = texts_of(model, job)
-    stays = keeps_encoder or len(texts) > MOST_KEPT_TEXTS or any(request.image for request in job.requests)
+    sees_pictures = model.family.sees_references(model.spec) and any(request.image for request in job.requests)
+    stays = keeps_encoder or len(texts) > MOST_KEPT_TEXTS or sees_pictures
     first = SamplingMemory(encoder_stays=stays, encoder_streams=flags.cpu_offload, graphs=has_graphs)
     shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim) if flags.shard or flags.hsdp_shard_dim else 1
     if flags.engine or not (budget or flags.cpu_offload):
@@ -163,14 +173,15 @@ def plan_memory(
     text = model.spec.t5_len
     if not (text_family(model.spec).reads_padding or keeps_encoder):
         text = max(load_tokenizer(model.spec).lengths(sorted(texts, key=len)[-MOST_KEPT_TEXTS:]))
-    text += sum(map(math.prod, references)) // footprint.PIXELS_PER_TEXT_TOKEN
+    text += sum(model.family.reference_tokens(model.spec, size) for size in references)
 
     def extent(frames: int, *sides: int) -> tuple[int, ...]:
         return 1 + (frames - 1) // vae.temporal, *(math.ceil(side / vae.spatial) for side in sides)
 
     team = flags.ranks_per_picture or (ranks if job.count == 1 else 1)
-    is_guided = any(outline.scheduler.is_guided(each.guidance, each.true_cfg_scale) for each in sized)
-    work = Work(1 + is_guided, extent(*largest.shape), text, [extent(1, *size) for size in references])
+    is_guided = any(outline.scheduler.is_guided(*each.scales) for each in sized)
+    extents = [model.spec.reference_extent(extent(largest.shape[0], *size)) for size in references]
+    work = Work(1 + is_guided, extent(*largest.shape), text, extents)
     tokens = picture_tokens(outline, job, largest) + text
     first = replace(
         first, batch=min(flags.batch or default_batch(outline, tokens), math.ceil(job.count * team / ranks))

@@ -16,12 +16,13 @@ from PIL import Image
 from torch import Tensor
 
 from ..cli import interval_bounds
-from ..console import warn
-from ..defaults import MAX_FRAMES, MAX_SIDE, MAX_STEPS
+from ..console import warn_once
+from ..defaults import DEFAULT_FPS, MAX_FRAMES, MAX_SIDE, MAX_STEPS
 from ..errors import UserError
-from ..media.images import read_picture
+from ..media.video import Clip, read_input
+from ..models.experts import ready
 from ..models.families import text_family
-from ..models.family import Size, Sized
+from ..models.family import MAX_ASPECT, Size, Sized, with_area
 from ..models.load import Model
 from ..models.modulation import ModulationAhead
 from ..models.sequence_parallel import WHOLE, Share
@@ -45,15 +46,14 @@ from .solvers import draw_noise, make_generators
 
 Picture = Image.Image | str | Path
 FILLS_A_GPU = 2**23  # tokens times width of a picture that gains little from a batch: Qwen-Image from 840 px
-_warn_once = functools.cache(warn)
 
 
 def _round_up(size: int, unit: int) -> int:
     return size + -size % unit
 
 
-def _read_optional(picture: Picture | None) -> Image.Image | None:
-    return None if picture is None else read_picture(picture)
+def _read_optional(picture: Picture | Clip | None, takes_clip: bool = False) -> Any:
+    return None if picture is None else read_input(picture, takes_clip)
 
 
 def _is_whole(value: object, low: int, high: int) -> bool:
@@ -125,6 +125,14 @@ class DiTPipeline(LoraMethods):
     def settings(self) -> ModelSpec:
         return self.scheduler.spec
 
+    @property
+    def _fps(self) -> float:
+        return self.settings.fps or DEFAULT_FPS
+
+    def _step(self, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
+        ready(self.dit, condition.expert)  # outside the graphs, which would otherwise fetch it in every replay
+        return self.denoiser(x, timestep, condition, share)
+
     def predict(self, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
         """Runs the transformer once. A stand-in can't share its tokens, so its ranks each compute them all."""
         return self.family.predict(
@@ -161,7 +169,8 @@ class DiTPipeline(LoraMethods):
             raise UserError("give `shape`, or `frames`, `height` and `width`, and not both")
         check_sizes([1 if size is None else size for size in (frames, height, width)])
         pictures = self.read_references(images)
-        init_image, mask = (_read_optional(options.get(name)) for name in ("init_image", "mask"))
+        init_image = _read_optional(options.get("init_image"), self.family.draws_clips)
+        mask = _read_optional(options.get("mask"))
         shape = shape or self.choose_shape(pictures, frames, height, width, init_image)
         options |= {"init_image": init_image, "mask": mask}
         latents = self.denoise(prompts, seeds, shape, steps, guidance, negative_prompt, on_step, pictures, **options)
@@ -169,7 +178,7 @@ class DiTPipeline(LoraMethods):
         with self.vae.tiled(height * width > TILE_ABOVE, self.tiles), decoding_in_bands(self.vae.model, self.team):
             pixels = torch.cat([self.vae.decode(latent[None]) for latent in latents])
         pixels = pixels[..., :height, :width].clamp(-1, 1)
-        pixels = img2img.paste(pixels, init_image, mask) if init_image and mask else pixels
+        pixels = img2img.paste(pixels, init_image, mask, self._fps) if init_image and mask else pixels
         if output_type == "pt":
             return pixels
         return [list(map(to_pil, clip.unbind(1))) if shape[0] > 1 else to_pil(clip[:, 0]) for clip in pixels]
@@ -179,7 +188,7 @@ class DiTPipeline(LoraMethods):
         if not (isinstance(images, Sequence) and all(isinstance(image, Picture) for image in images)):
             raise UserError("`images` must be PIL images or their files' names")
         self.family.check_references(self.settings, len(images))
-        return [read_picture(image) for image in images]
+        return list(map(read_input, images))
 
     def choose_shape(
         self,
@@ -190,26 +199,48 @@ class DiTPipeline(LoraMethods):
         init_image: Sized | None = None,
     ) -> list[int]:
         """Returns (T, H, W). What is not given follows `init_image`, an edit's last picture, or the model."""
-        own = self.settings.shape
-        followed = init_image or (pictures[-1] if pictures else None)
+        spec, followed = self.settings, init_image or (pictures[self.family.followed_reference] if pictures else None)
+        (length, *size), unit = spec.shape, self.vae.spatial * max(self.vae.patch, self.model.config.patch_size[1])
+        if isinstance(init_image, Clip):
+            count = init_image.count(self._fps)
+            length = min(length, count - (count - 1) % self.vae.temporal)
+        frames = frames or (1 if pictures and spec.editing else length)
         if followed and (height or width):
             aspect = followed.height / followed.width
-            unit = self.vae.spatial * self.vae.patch
             sides = (width * aspect if width else 0, height / aspect if height else 0)
-            own = [1, *(max(round(side / unit), 1) * unit for side in sides)]
-            if max(own) > MAX_SIDE and not (height and width):
-                raise UserError(f"this picture's aspect makes a side of {max(own)} pixels: give --height and --width")
+            size = [max(round(side / unit), 1) * unit for side in sides]
+            if max(size) > MAX_SIDE and not (height and width):
+                raise UserError(f"this picture's aspect makes a side of {max(size)} pixels: give --height and --width")
         elif init_image:
-            check_own_size(init_image.height, init_image.width)
-            own = [1, init_image.height, init_image.width]
-        elif pictures:
-            own = [1, *self.family.edit_size(pictures[-1])]
-        return [given or default for given, default in zip((frames, height, width), own)]
+            is_large = min(frames, spec.shape[0]) > 1 and init_image.height * init_image.width > math.prod(size)
+            size = (
+                [*with_area(init_image, math.prod(size), unit)] if is_large else [init_image.height, init_image.width]
+            )
+            check_own_size(*size)
+        elif followed:
+            size = [*self.family.edit_size(spec, followed)]
+        return [frames, height or size[0], width or size[1]]
+
+    def check_length(self, frames: int, init_image: Sized | None) -> None:
+        """Refuses a number of frames that the model can't draw, or that a starting clip does not have."""
+        self.family.check_frames(frames)
+        if isinstance(init_image, Clip) and frames > (count := init_image.count(self._fps)):
+            has = f"{init_image.path} has {count} frames at the model's {self._fps:g} a second"
+            raise UserError(f"{has}, and not {frames}: lower --frames, or leave it out")
 
     def reference_sizes(self, pictures: Sequence[Sized], shape: Sequence[int]) -> list[Size]:
         """Returns the (height, width) at which the model sees each picture."""
-        if pictures and shape[0] > 1:
+        self.family.check_references(self.settings, len(pictures))
+        if pictures and shape[0] > 1 and self.settings.editing:
             raise UserError("an edit is one picture: leave out --frames")
+        for each in pictures:
+            if (
+                max(each.height, each.width) > MAX_ASPECT * min(each.height, each.width)
+                and not self.family.encodes_fitted
+            ):
+                raise UserError(
+                    f"a reference's sides may differ {MAX_ASPECT}-fold at most, not {each.width}x{each.height}"
+                )
         return self.family.reference_sizes(self.settings, pictures, shape[1:])
 
     def fit_references(self, pictures: Sequence[Image.Image], shape: Sequence[int]) -> list[Image.Image]:
@@ -228,7 +259,7 @@ class DiTPipeline(LoraMethods):
         on_step: Callable[[], object] = lambda: None,
         images: Picture | Sequence[Picture] = (),
         *,
-        init_image: Picture | None = None,
+        init_image: Picture | Clip | None = None,
         strength: float | None = None,
         mask: Picture | None = None,
         fast: bool = False,
@@ -236,25 +267,26 @@ class DiTPipeline(LoraMethods):
         forecast: float = 0.0,
         guidance_interval: Interval | None = None,
         true_cfg_scale: float | None = None,
+        guidance_2: float | None = None,
     ) -> Tensor:
-        """Returns normalised latents (B, C, T', H', W'). Every prompt edits all the `images`.
+        """Returns normalised latents (B, C, T', H', W'). Every prompt gets all the `images`.
 
         The arguments after `images` are sample_dit.py's flags, with its defaults.
         """
         prompts = [prompts] if isinstance(prompts, str) else prompts
         pictures = self.read_references(images)
-        init_image, mask = _read_optional(init_image), _read_optional(mask)
+        init_image, mask = _read_optional(init_image, self.family.draws_clips), _read_optional(mask)
         self.team.check_same_call(
             {"prompts": prompts, "seeds": seeds, "shape": shape, "steps": steps, "guidance": guidance}
             | {"negative_prompt": negative_prompt, "images": [*pictures, init_image, mask], "strength": strength}
             | {"solver": solver, "forecast": forecast, "guidance_interval": guidance_interval}
-            | {"true_cfg_scale": true_cfg_scale, "fast": fast}
+            | {"true_cfg_scale": true_cfg_scale, "guidance_2": guidance_2, "fast": fast}
         )
-        _check_call(prompts, seeds, steps, [guidance, true_cfg_scale, strength, forecast], negative_prompt)
+        _check_call(prompts, seeds, steps, [guidance, guidance_2, true_cfg_scale, strength, forecast], negative_prompt)
         interval_bounds(guidance_interval or (0, 1))
         check_sizes(shape := shape or self.choose_shape(pictures, init_image=init_image))
         frames, height, width = shape
-        pictures = self.fit_references(pictures, shape)
+        fitted = self.fit_references(pictures, shape)
         steps = self.settings.usual_steps if steps is None else steps
         if fast:
             check_student(self.settings, steps, Shortcuts("multistep"))
@@ -265,18 +297,21 @@ class DiTPipeline(LoraMethods):
         if negative_prompt is None:
             negative_prompt = self.family.negative_prompt(self.settings, len(pictures))
         guidance = self.settings.usual_guidance if guidance is None else guidance
-        self.family.check_frames(frames)
+        self.check_length(frames, init_image)
 
         unit = self.vae.spatial
         latent_shape = self.vae.latent_shape(frames, _round_up(height, unit), _round_up(width, unit))
         noise = draw_noise(latent_shape, make_generators(list(map(int, seeds)))).to(self.text_encoder.device)
-        negative = negative_prompt if self.scheduler.is_guided(guidance, true_cfg_scale) else None
-        encoded = self._encode_prompts(prompts, negative, guidance, pictures, shape)._replace(true_cfg=true_cfg_scale)
+        is_guided = self.scheduler.is_guided(max(self.scheduler.scales(guidance, guidance_2)), true_cfg_scale)
+        seen = list(map(self.family.seen_reference, pictures, fitted))
+        references = [self._encode_reference(picture, frames) for picture in fitted]
+        both = self._encode_prompts(prompts, negative_prompt if is_guided else None, seen, references, shape)
+        encoded = Prompts(both.positive, both.negative, guidance, both.apart, true_cfg_scale, guidance_2)
         if self.attention and any(each.mask is not None for each in (encoded.positive, encoded.negative)):
-            _warn_once("--attention is not applied to prompts that are padded: --batch 1 avoids most padding")
+            warn_once("--attention is not applied to prompts that are padded: --batch 1 avoids most padding")
         start = self._start(init_image, strength, mask, shape) if init_image else None
         return self.scheduler.sample(
-            self.denoiser,
+            self._step,
             noise,
             encoded,
             steps,
@@ -288,23 +323,25 @@ class DiTPipeline(LoraMethods):
             on_step=on_step,
         )
 
-    def _encode(self, pixels: Tensor, frames: int = 1) -> Tensor:
-        """Encodes (1, 3, 1, H, W) as a still clip. Odd sides are padded where the target's are, to stay aligned."""
+    def _encode(self, pixels: Tensor, frames: int, encode: Callable[[Tensor], Tensor]) -> Tensor:
+        """Encodes (1, 3, T, H, W), held still up to `frames`. Odd sides are padded where the target's are."""
         height, width = pixels.shape[3:]
-        spare = (0, -width % self.vae.spatial, 0, -height % self.vae.spatial, 0, frames - 1)
+        spare = (0, -width % self.vae.spatial, 0, -height % self.vae.spatial, 0, frames - pixels.shape[2])
         with self.vae.tiled(height * width > TILE_ABOVE, self.tiles):
-            return self.vae.encode(F.pad(pixels, spare, mode="replicate"))
+            return encode(F.pad(pixels, spare, mode="replicate"))
 
-    def _encode_reference(self, picture: Image.Image) -> Tensor:
-        return self._encode(to_float(torch.from_numpy(np.array(picture))).permute(2, 0, 1)[None, :, None])
+    def _encode_reference(self, picture: Image.Image, frames: int) -> Tensor:
+        pixels = to_float(torch.from_numpy(np.array(picture))).permute(2, 0, 1)[None, :, None]
+        frames = frames if self.settings.first_frame == "beside" else 1
+        return self._encode(pixels, 1, functools.partial(self.vae.encode_first_frame, frames=frames))
 
     def _start(
-        self, picture: Image.Image, strength: float | None, mask: Image.Image | None, shape: Sequence[int]
+        self, picture: Image.Image | Clip, strength: float | None, mask: Image.Image | None, shape: Sequence[int]
     ) -> img2img.InitLatents:
         frames, *size = shape
         device = self.text_encoder.device
         strength = img2img.choose_strength(strength, masked=mask is not None)
-        latents = self._encode(img2img.fit(picture, size), frames).to(device)
+        latents = self._encode(img2img.fit(picture, shape, self._fps), frames, self.vae.encode).to(device)
         if mask is None:
             return img2img.InitLatents(latents, strength)
         return img2img.InitLatents(latents, strength, img2img.latent_mask(mask, size, self.vae.spatial).to(device))
@@ -339,31 +376,31 @@ class DiTPipeline(LoraMethods):
         self,
         prompts: Sequence[str],
         negative: str | None,
-        guidance: float,
         pictures: Sequence[Image.Image],
+        references: Sequence[Tensor],
         shape: Sequence[int],
     ) -> Prompts:
         """Encodes each distinct text once, and pads the two branches of guidance alike if they can share a call.
 
-        Without guidance there is no `negative` to encode.
+        Without guidance there is no `negative` to encode. The caller fills in the scales.
         """
         distinct = list(dict.fromkeys(prompts if negative is None else [negative, *prompts]))
         encoded = self.text_encoder.encode(distinct, pictures)
-        encoded = replace(encoded, references=[self._encode_reference(picture) for picture in pictures])
-        counts = encoded.lengths()
+        encoded = replace(encoded, references=references)
+        counts, holds_pictures = encoded.lengths(), pictures and not text_family(self.settings).reads_padding
 
         def select(rows: list[int], alongside: list[int]) -> Condition:
             sizes = [counts[row] for row in rows + alongside]
             length = max(sizes)
             if not self.runs_unpadded(shape):
-                length = self._edit_length(length) if pictures else self.padded_length(length)
+                length = self._edit_length(length) if holds_pictures else self.padded_length(length)
             return encoded.select(rows, length, min(sizes) < length or not self.blocks)  # an engine always takes a mask
 
         rows, negative_rows = [distinct.index(prompt) for prompt in prompts], [0] * len(prompts)
         if negative is None:
             positive = select(rows, [])
-            return Prompts(positive, positive, guidance)
+            return Prompts(positive, positive, 1)
         classes = [self.length_class(tokens, shape) for tokens in self.text_encoder.tokenizer.lengths(distinct)]
         if classes[0] != max(classes[row] for row in rows):
-            return Prompts(select(rows, []), select(negative_rows, []), guidance, apart=True)
-        return Prompts(select(rows, negative_rows), select(negative_rows, rows), guidance, apart=False)
+            return Prompts(select(rows, []), select(negative_rows, []), 1, apart=True)
+        return Prompts(select(rows, negative_rows), select(negative_rows, rows), 1, apart=False)

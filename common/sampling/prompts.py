@@ -30,11 +30,12 @@ MAX_PROMPT_CHARS = 20_000
 MAX_PICTURES = 10_000_000
 SPELLINGS = {"lora": "loras", "negative": "negative_prompt", "num_frames": "frames", "mask_image": "mask"}
 SPELLINGS |= {"num_inference_steps": "steps"} | dict.fromkeys(("guidance_scale", "cfg_scale", "cfg"), "guidance")
+SPELLINGS["guidance_scale_2"] = "guidance_2"
 # Other tools' two scales, which `_with_scales` turns into this model's flags.
 CFG, EITHER, EMBEDDED = "--cfg_scale", "--l", "--g"
 KOHYA_OPTIONS = {"w": "width", "h": "height", "d": "seed", "s": "steps", "n": "negative_prompt", "f": "frames"}
-KOHYA_OPTIONS |= {"l": EITHER, "g": EMBEDDED}
-KOHYA_UNAPPLIED = ("ss", "cn", "fs", "i", "ci", "ei", "mk")
+KOHYA_OPTIONS |= {"l": EITHER, "g": EMBEDDED, "i": "image", "ci": "image"}
+KOHYA_UNAPPLIED = ("ss", "cn", "fs", "ei", "mk")
 MIDJOURNEY_OPTIONS = ("ar", "v", "niji", "stylize", "chaos", "sref")  # its --s is no count of steps
 A1111_OPTIONS = {"cfg_scale": CFG, "distilled_cfg_scale": EMBEDDED}
 SEVERAL = ("image", "control_image", "loras")  # columns that hold any number of files
@@ -147,6 +148,7 @@ class Request(NamedTuple):
     steps: int = 0  # this and the next are the flags' unless the row has its own
     guidance: float = 0.0
     true_cfg_scale: float | None = None
+    guidance_2: float | None = None
     loras: tuple[str, ...] = ()  # PATH[:SCALE] of each, beside those of --lora
     forecast: float = 0.0  # this is no column: --fast derives it from a row's own steps
 
@@ -154,6 +156,11 @@ class Request(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         """Returns (frames, height, width), once the sampler has resolved them."""
         return self.frames or 1, self.height or 0, self.width or 0
+
+    @property
+    def scales(self) -> tuple[float, float | None]:
+        """Returns the greater of the experts' guidance, and the true scale. They decide if the negative prompt runs."""
+        return max(self.guidance, self.guidance_2 or 0), self.true_cfg_scale
 
     def pictures(self) -> list[tuple[str, Path]]:
         """Returns (flag, file) for each input picture."""
@@ -225,6 +232,7 @@ PARSERS: dict[str, Callable[[object], object]] = {
     "steps": _integer(cli.number(int, 1, MAX_STEPS)),
     "strength": _decimal(cli.fraction),
     "guidance": _decimal(cli.number(float, 0)),
+    "guidance_2": _decimal(cli.number(float, 0)),
     "true_cfg_scale": _decimal(cli.number(float, 0)),
 }
 
@@ -244,11 +252,8 @@ def _fields(key: str, value: object, folder: Path) -> dict[str, Any]:
         return {"width": _side(sides[0]), "height": _side(sides[-1])}
     if key == "loras":  # a name that is no file there may be the hub's
         names = [_string(name).strip() for name in (value if isinstance(value, list) else [value])]
-        return {
-            key: tuple(
-                str(path(n)) if path(n).exists() or path(n.rpartition(":")[0] or n).exists() else n for n in names
-            )
-        }
+        files = (re.sub(r"(@(high|low|both))?(:[^:]*)?$", "", name, count=1) for name in names)
+        return {key: tuple(str(path(n)) if path(n).exists() or path(f).exists() else n for n, f in zip(names, files))}
     if key in SEVERAL:
         return {key: tuple(map(path, value if isinstance(value, list) else [value]))}
     return {key: PARSERS.get(key, path)(value)}

@@ -1,5 +1,6 @@
 """The ways to fewer evaluations, as both samplers offer them, and what --fast stands for."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,7 @@ FAST_STEPS = 8  # evaluations, below which --fast does not go
 
 
 class Phase(NamedTuple):
-    """Steps that are all guided, or all not. The prediction jumps between two phases, so no trend is carried over."""
+    """Steps of one expert, all guided or all not. The prediction jumps between phases, so no trend carries over."""
 
     steps: range
     guided: bool
@@ -37,15 +38,14 @@ class Shortcuts:
         if self.forecast and self.solver == "multistep":
             raise UserError("--solver multistep already follows the trend: leave out --forecast, and lower --steps")
 
-    def phases(self, steps: int, is_guided: bool) -> list[Phase]:
-        """Cuts the steps at the ends of the guidance interval. Refuses an interval that holds none of them."""
+    def phases(self, steps: int, is_guided: bool, switch: int = 0) -> list[Phase]:
+        """Cuts the steps at a `switch` of experts and at the ends of the guidance interval, which must hold some."""
         guided = guided_steps(steps, self.guidance_interval) if is_guided else range(0)
-        runs = [(range(guided.start), False), (guided, True), (range(guided.stop, steps), False)]
+        runs = itertools.starmap(range, itertools.pairwise(sorted({0, guided.start, guided.stop, switch, steps})))
         evaluated = evaluated_steps(steps, self.forecast)
         return [
-            Phase(run, guides, [i - run.start for i in run if i == run.start or i in evaluated])
-            for run, guides in runs
-            if run
+            Phase(run, run.start in guided, [i - run.start for i in run if i == run.start or i in evaluated])
+            for run in runs
         ]
 
 

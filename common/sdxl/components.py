@@ -30,8 +30,12 @@ from .unet import check_unet, convert, tune
 
 OF_STOCK = (*COMPONENTS, "config", "image_processor", "vae_scale_factor", "components", "default_sample_size")
 # These methods of diffusers choose kernels or save memory, and change no picture.
-NOT_APPLIED = ("enable_xformers_memory_efficient_attention", "enable_attention_slicing", "enable_vae_slicing")
-NOT_APPLIED += ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "fuse_qkv_projections")  # type: ignore[assignment]
+NOT_APPLIED: tuple[str, ...] = (
+    "enable_xformers_memory_efficient_attention",
+    "enable_attention_slicing",
+    "enable_vae_slicing",
+)
+NOT_APPLIED += ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "fuse_qkv_projections")
 PLAIN_PROCESSORS = ("AttnProcessor", "AttnProcessor2_0", "FusedAttnProcessor2_0", "XFormersAttnProcessor")
 Device = torch.device | str | int
 
@@ -142,6 +146,8 @@ class Components(Lifetime, LoraMethods):
     @vae.setter
     def vae(self, vae: Any) -> None:
         model = vae.model if isinstance(vae, VAE) else vae
+        if self.engines and model is not self.stock.vae:
+            raise UserError("the VAE can't be replaced under an engine: give it to build_trt.py and to from_pretrained")
         self.stock.vae = torch.nn.Module.to(model, self.device, safe_dtype(model.config, model.dtype))
         self._vae = VAE(model)
 
@@ -172,6 +178,9 @@ class Components(Lifetime, LoraMethods):
 
     @controlnet.setter
     def controlnet(self, nets: Any) -> None:
+        if nets and self.engines:
+            raise UserError("an engine can't run a ControlNet: leave out one of the two")
+        self._release_graphs()
         self._controlnets = []
         for net in map(self._uncompiled, listed(nets or [])):
             check_controlnet(net, self.stock.unet)

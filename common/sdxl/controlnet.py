@@ -14,8 +14,8 @@ from .call import Call, Size
 from .img2img import as_pixels
 from .unet import UNet
 
-SAME_AS_UNET = ("block_out_channels", "layers_per_block", "cross_attention_dim", "addition_embed_type")
-SAME_AS_UNET += ("projection_class_embeddings_input_dim",)  # type: ignore[assignment]
+SAME_AS_UNET: tuple[str, ...] = ("block_out_channels", "layers_per_block", "cross_attention_dim", "addition_embed_type")
+SAME_AS_UNET += ("projection_class_embeddings_input_dim",)
 
 
 class Control(NamedTuple):

@@ -1,6 +1,5 @@
 """One step's noise predictions, divided over the ranks by guidance branch and by band."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -13,7 +12,6 @@ from ..defaults import BAND_CHOICES
 from ..errors import UserError
 from ..runtime.graphs import Capture, Graphed
 from ..runtime.ranks import World
-from ..sampling.guidance import guide
 from .bands import Bands, gather_bands, split_rows
 from .controlnet import Control, ControlNet
 from .layers import Layers
@@ -143,10 +141,3 @@ class BandDenoiser:
         parts = gather_bands(band, lengths * self.branches, axis, self.group)  # the first half's, then the second's
         wholes = [torch.cat(parts[i : i + len(lengths)], axis) for i in range(0, len(parts), len(lengths))]
         return torch.cat(wholes).float().split(len(latents))
-
-    def __call__(
-        self, latents: Tensor, timestep: Tensor, step: int, condition: Sequence[Tensor], guidance: float
-    ) -> Tensor:
-        """Returns the guided prediction."""
-        branches = functools.partial(self.predict, condition=condition)
-        return guide(branches, guidance)(latents, timestep, step)

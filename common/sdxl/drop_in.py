@@ -35,6 +35,8 @@ class DiffusionPipeline(SDXLPipeline):
         """Returns a pipeline that shares the weights, ranks and LoRAs of `pipe`, which must stay open."""
         if unknown := set(parts) - {"controlnet", "scheduler", "vae", "torch_dtype"}:
             raise UserError(f"not supported in from_pipe: {', '.join(sorted(unknown))}")
+        if parts.get("torch_dtype") not in (None, pipe.dtype):  # its graphs hold the addresses of the shared weights
+            pipe._release_graphs()
         twin: Any = copy.copy(pipe)
         twin.__class__ = cls
         twin._share()

@@ -34,8 +34,8 @@ from .unet import check_unet
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
 
 COMPONENTS = ("text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2")
-FOR_DIFFUSERS = (*HUB_OPTIONS, *COMPONENTS, "variant", "use_safetensors", "low_cpu_mem_usage")
-FOR_DIFFUSERS += ("force_zeros_for_empty_prompt",)  # type: ignore[assignment]
+FOR_DIFFUSERS: tuple[str, ...] = (*HUB_OPTIONS, *COMPONENTS, "variant", "use_safetensors", "low_cpu_mem_usage")
+FOR_DIFFUSERS += ("force_zeros_for_empty_prompt",)
 
 
 def _load_stock(name: str, config: str | None, dtype: torch.dtype, options: dict[str, Any]) -> Any:
@@ -71,8 +71,10 @@ def configs_of(name: str, config: str | None) -> str:
 
     if not Path(name).is_file():
         return name
+    if config:
+        return config
     state = single_file_utils.load_single_file_checkpoint(name)
-    return config or single_file_utils.fetch_diffusers_config(state)["pretrained_model_name_or_path"]
+    return single_file_utils.fetch_diffusers_config(state)["pretrained_model_name_or_path"]
 
 
 def _load_unet(name: str, served: str, dtype: torch.dtype) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..models.adapter_files import Update, read_adapter
+from ..models.adapter_files import Update, adapter_scales, joined_source, loaded_names, new_adapter_name, read_adapter
 from ..models.adapters import Bound, Merged, bind, layer_names
 from ..runtime.teams import taking_turns
 from ..trt.engine import Engine
@@ -121,38 +121,21 @@ class LoraMethods:
     ) -> None:
         """Loads a LoRA from a file, folder, hub name or tensors. As in diffusers, it becomes the one active adapter."""
         state = self._loras
-        default_names = (f"default_{i}" for i in range(len(state.bound) + 1))
-        name = adapter_name or next(each for each in default_names if each not in state.bound)
+        name = new_adapter_name(adapter_name, state.bound)
         if self.engines:
             raise UserError("an engine's weights are fixed: give the LoRA to build_trt.py and to from_pretrained")
-        if name in state.bound:
-            raise UserError(f"an adapter named {name!r} is loaded already: choose another adapter_name")
-        if not isinstance(source, Mapping) and not Path(source).is_file():
-            source = "/".join(str(part) for part in (source, subfolder, weight_name) if part)
-        adapter = read_adapter(source, PREFIXES)
+        adapter = read_adapter(joined_source(source, subfolder, weight_name), PREFIXES)
         bound = bind(adapter, sdxl_layers(self.stock))
         self.embeddings.add_all(adapter.embeddings, adapter.name)
         state.bound[name] = bound
         state.words[name] = list(adapter.embeddings)
         self.set_adapters(name)
 
-    def _loaded(self, names: str | Sequence[str]) -> list[str]:
-        names = [names] if isinstance(names, str) else list(names)
-        if unknown := [name for name in names if name not in self._loras.bound]:
-            raise UserError(f"no adapter is named {unknown[0]!r}: those loaded are {list(self._loras.bound)}")
-        return names
-
     @taking_turns
     def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Scale | Sequence[Scale] = 1.0) -> None:
-        names = self._loaded(adapter_names)
-        scales = list(adapter_weights) if isinstance(adapter_weights, Sequence) else [adapter_weights] * len(names)
-        if len(scales) != len(names):
-            raise UserError(f"{len(names)} adapters need as many weights, not {len(scales)}")
-        for scale in (scale for scale in scales if isinstance(scale, Mapping)):
-            if not set(scale) <= set(PREFIXES) or any(isinstance(value, Mapping) for value in scale.values()):
-                raise UserError(f"weights by block are not supported: give a number for each of {', '.join(PREFIXES)}")
+        names = loaded_names(adapter_names, self._loras.bound)
+        self._loras.scales |= zip(names, adapter_scales(adapter_weights, len(names), PREFIXES))
         self._loras.active = names
-        self._loras.scales |= {name: 1.0 if scale is None else scale for name, scale in zip(names, scales)}
         self._merge_loras()
 
     def get_active_adapters(self) -> list[str]:
@@ -161,7 +144,7 @@ class LoraMethods:
     @taking_turns
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
         state = self._loras
-        for name in self._loaded(adapter_names):
+        for name in loaded_names(adapter_names, self._loras.bound):
             del state.bound[name]
             self.embeddings.remove(state.words.pop(name))
         state.active = [name for name in state.active if name in state.bound]
@@ -192,7 +175,7 @@ class LoraMethods:
         adapter_names: Sequence[str] | None = None,
     ) -> None:
         """Fixes the scale of these adapters, and makes unloading leave them in the weights. They are merged already."""
-        for name in self._loaded(adapter_names or self._loras.active):
+        for name in loaded_names(adapter_names or self._loras.active, self._loras.bound):
             if left := [c for c, names in self.get_list_adapters().items() if name in names and c not in components]:
                 raise UserError(f"fusing a part of a LoRA is not supported: add {', '.join(left)} to `components`")
             self._loras.fused[name] = self._updates(name, lora_scale)

@@ -130,8 +130,9 @@ class Sample:
     listed_caption: str | None  # from a table
     label: str = ""  # used in place of the folder's name: a class, or the source's name if there is no folder
     row: int = 0  # the `row_mark` of its row in --captions
-    reference: Member | None = None  # the picture of which this one is an edit, or its mask
+    reference: Member | None = None  # the picture before the edit or, with --masks, the mask
     class_name: str = ""  # from a parquet file's ClassLabel column
+    is_reference: bool = False  # whether a table names it as another picture's reference
 
     @property
     def folder(self) -> str:

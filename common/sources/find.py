@@ -12,13 +12,14 @@ from typing import ClassVar
 from ..console import log
 from ..errors import UserError, one_line
 from ..media.images import Unusable
+from ..runtime.hashes import combine
 from . import archives, parquet
 from .archives import walk_zip
 from .captions import CaptionRules
 from .history import History, Made
 from .hub import HubFile, download, list_hub
 from .listing import Listing, Summary, list_once, part_is_current, part_path, read_part
-from .members import Skip, archive_kind
+from .members import Skip, archive_kind, walk
 from .pairing import pair, source_label
 from .patterns import expand_braces
 
@@ -176,15 +177,18 @@ class _Finder:
         self._listings: dict[Path, tuple[Path, Summary]] = {}
         self._nested: set[Path] = set()
         self._taken: set[Path] = set()
+        found = walk(rules.references, out) if rules.references else ()
+        stamps = sorted((each.name, each.size, each.modified) for each in found if not isinstance(each, Skip))
+        self._references = f"+{combine([], stamps)[:16]}" if stamps else ""
 
     def _fingerprint_suffix(self, name: str) -> str:
-        """Returns a fingerprint suffix for the archive's label and the --captions table.
+        """Returns a fingerprint suffix for the archive's label, the --captions table and the --references.
 
-        The whole table counts, since the rows that an archive uses are known only once it is open.
+        Those count whole, since what an archive uses of them is known only once it is open.
         """
         table = f"+{self.rules.table.digest}" if self.rules.table else ""
         label = source_label(name)
-        return table + (f"+{label}" if self.rules.label_counts(label) else "")
+        return table + self._references + (f"+{label}" if self.rules.label_counts(label) else "")
 
     def _list(self, root: Path) -> tuple[Path, Summary]:
         if root not in self._listings:

@@ -34,7 +34,7 @@ Listing = tuple[list[Sample], list[Skip]]
 PAIRED_AT_ONCE = 8192  # files
 SETTLED_NS = 2 * 10**9  # a folder that changed more recently could change again within one tick of its clock
 
-LAYOUT = 3  # listings are only a cache: those of another layout get another folder
+LAYOUT = 4  # listings are only a cache: those of another layout get another folder
 
 
 @dataclass
@@ -66,11 +66,16 @@ def _member_sort_key(member: Member) -> bytes:
     return _sort_key(member.name if isinstance(member, ZipMember) else member.path)
 
 
+def _normal(member: Member) -> bytes:
+    return as_blob(os.path.realpath(member.path))
+
+
 def sample_of(kind: type[Member], key: str, media: list[Any], sidecars: list[list[Any]], *rest: Any) -> Sample:
     """Rebuilds a sample from the JSON row that `row_of` made."""
-    listed, label, row, reference = rest
+    listed, label, row, reference, is_reference = rest
     sidecar_members = tuple(kind(*sidecar) for sidecar in sidecars)
-    return Sample(key, kind(*media), sidecar_members, listed, label, row, reference and Member(*reference))
+    reference = reference and Member(*reference)
+    return Sample(key, kind(*media), sidecar_members, listed, label, row, reference, is_reference=is_reference)
 
 
 def row_of(sample: Sample) -> list[Any]:
@@ -82,6 +87,7 @@ def row_of(sample: Sample) -> list[Any]:
         sample.label,
         sample.row,
         sample.reference,
+        sample.is_reference,
     ]
 
 
@@ -103,6 +109,7 @@ class Lister:
         self.database = sqlite3.connect("")
         self.database.execute("create table files (family blob, place blob, row text)")
         self.database.execute("create table samples (place blob, key blob, name blob, row text)")
+        self.database.execute("create table named (path blob primary key)")  # the references that tables name
         self.database.execute("create table taken (is_key int, text blob, part int, primary key (is_key, text))")
 
     def _watch(self, path: str) -> None:
@@ -189,6 +196,8 @@ class Lister:
     def _paired(self) -> Iterator[tuple[bytes, bytes, bytes, str]]:
         for sample in itertools.chain.from_iterable(map(self._pair_chunk, self._chunks())):
             self.has_pictures |= bool(suffix(sample.media.name) or sample.sidecars or sample.listed_caption)
+            if sample.reference and self.rules.reference_field:
+                self.database.execute("insert or ignore into named values (?)", [_normal(sample.reference)])
             yield (
                 _member_sort_key(sample.media),
                 as_blob(sample.key),
@@ -218,6 +227,13 @@ class Lister:
                 f"{len(strays)} names in {self.root} are neither pictures nor archives: {', '.join(strays[:10])}{hint}"
             )
 
+    def _marked(self, sample: Sample) -> Sample:
+        """Finds whether a sample is a reference, whose result may have been paired in another chunk."""
+        if self.rules.reference_field:
+            found = self.database.execute("select 1 from named where path = ?", [_normal(sample.media)])
+            sample.is_reference = bool(found.fetchone())
+        return sample
+
     def _numbered(self, size: int) -> Iterator[tuple[int, list[Sample]]]:
         """Yields (part number, samples). A file that a shard has dealt with keeps its part; others fill free ones."""
         rows = self.database.execute(
@@ -228,7 +244,7 @@ class Lister:
         )
         used = set()
         for number, group in itertools.groupby(rows, key=lambda row: row[0]):
-            samples = (sample_of(self.kind, *json.loads(row)) for _, row in group)
+            samples = (self._marked(sample_of(self.kind, *json.loads(row))) for _, row in group)
             if number is not None:
                 used.add(number)
                 yield number, list(samples)
@@ -281,8 +297,8 @@ def read_part(path: Path) -> Listing:
 def part_is_current(path: Path) -> bool:
     """Returns whether a part's files are unchanged. An edit in place does not show in the folder's stamp."""
     try:
-        members = [member for sample in read_part(path)[0] for member in (sample.media, *sample.sidecars)]
-        files = [member for member in members if not isinstance(member, ZipMember)]  # the zip itself is watched
+        members = [each for sample in read_part(path)[0] for each in (sample.media, *sample.sidecars, sample.reference)]
+        files = [each for each in members if each and not isinstance(each, ZipMember)]  # the zip itself is watched
         return all(stamp(member.path)[:2] == [member.size, member.modified] for member in files)
     except (UserError, OSError):
         return False

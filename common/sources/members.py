@@ -31,7 +31,9 @@ NO_MASK = "no mask"
 OTHER_ASPECT = "reference of another aspect"
 FROM_CLASS = "from the class"
 SECOND_CAPTION = "second caption file"
+REFERENCE = "reference"
 NOTES = (
+    REFERENCE,
     SECOND_CAPTION,
     FROM_CLASS,
     ROW_USED_TWICE,

@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from ..console import warn
 from ..errors import UserError
@@ -17,7 +18,7 @@ from .table_match import anchor, match_rows, row_mark
 from .tables import TABLES, Row, read_table
 
 MAIN_FIELDS = ("image", "img", "video")  # of a WebDataset sample that has several pictures
-ARCHIVE_SUFFIX = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2|txz|zip|parquet)$", re.IGNORECASE)
+ARCHIVE_SUFFIX = re.compile(rf"{TAR.pattern}|\.(zip|parquet)$", re.IGNORECASE)
 
 
 def _normalised(name: str) -> str:
@@ -100,13 +101,20 @@ def _take_row(sample: Sample, row: Row, root: str, members: Mapping[str, Member]
         sample.reference = finder.find(root, name) if on_disk else members.get(name.lower())
 
 
-def _find_references(samples: Sequence[Sample], folder: str, in_archive: bool) -> None:
-    """Gives each sample the picture of its name in `folder`, also trying without an archive's top-level folder."""
-    finder = Finder()
+def _find_references(samples: Sequence[Sample], folder: str, root: str) -> None:
+    """Gives each sample the picture of its name in `folder`.
+
+    The name is also tried without its first folder, in an archive, and in a source that has the references within it.
+    """
+    finder, in_archive, inside = Finder(), not os.path.isdir(root), Path(folder).resolve()
+    has_top = in_archive or inside.is_relative_to(Path(root).resolve())
     for sample in samples:
         name = sample.media.name
+        if has_top and not in_archive and Path(root, name).parent.resolve().is_relative_to(inside):
+            sample.is_reference = True
+            continue
         sample.reference = finder.find(folder, name, any_suffix=True)
-        if in_archive and not sample.reference and "/" in name and not os.path.isdir(f"{folder}/{name.split('/')[0]}"):
+        if has_top and not sample.reference and "/" in name and not os.path.isdir(f"{folder}/{name.split('/')[0]}"):
             sample.reference = finder.find(folder, name.partition("/")[2], any_suffix=True)
 
 
@@ -146,11 +154,14 @@ def pair(
     make_keys_unique(samples)
     apply_table(samples, rules, root)
     if rules.references:
-        _find_references(samples, str(rules.references), in_archive=not os.path.isdir(root))
+        _find_references(samples, str(rules.references), root)
+    named = {sample.reference[1:3] for sample in samples if sample.reference}
+    for sample in samples if rules.reference_field else ():
+        sample.is_reference = sample.media[1:3] in named
     if rules.masks:
         _find_masks(samples, root)
     skips = [skip for _, skips in parts for skip in skips]
-    if rules.template and TAR.search(root):  # the template would otherwise make a sample of each mask
+    if rules.template and TAR.search(root) and not os.path.isdir(root):  # it would make a sample of each mask
         others = _other_pictures(samples)
         skips += [Skip(sample.media.name, "no caption", "another picture of its sample") for sample in others.values()]
         samples = [sample for sample in samples if sample.key not in others]

@@ -78,6 +78,8 @@ def _main_column(likely: list[str], media: list[str], columns: list[str], name: 
 
 
 def _choose_columns(schema: Any, name: str, rules: CaptionRules) -> _Columns:
+    if rules.references:
+        raise UserError(f"--references does not apply to {name}: give the references' column as --reference-field")
     wanted = {column(field) for field in (*rules.fields, *NAME_FIELDS)}
     captions = {column(field) for field in rules.fields}
     embedded = [field.name for field in schema if "bytes" in _inner_names(field.type)]

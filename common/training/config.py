@@ -20,7 +20,8 @@ from .plan import RunDefaults
 PIXEL_SHIFT = 5.0  # raw pixels are redundant, so what a picture shows is decided at very high noise
 DEFAULT_VAE_CHANNELS = 4
 CHECKED_CAPTIONS = 1024
-INHERITED = ("rescale_guidance", "editing", "guidance_rule", "scheduler", "steps", "guidance", "negative_prompt")
+INHERITED = "rescale_guidance guidance_rule scheduler steps guidance guidance_2 negative_prompt"  # from --init's spec
+INHERITED += " editing first_frame boundary"
 FAMILY_FLAGS = "model pooled_clip token_drop repa fused_kernels"  # not every family takes these
 
 
@@ -81,7 +82,9 @@ def check_vae(spec: ModelSpec) -> None:
 def _choose_text(spec: ModelSpec, dataset: Dataset, model: ModelSpec, flags: Flags) -> ModelSpec:
     if model.t5:  # the captions are read as the model learned to read them, whatever prep was told
         spec = spec.replace(t5=model.t5, text_family=model.text_family, clip=model.clip or spec.clip)
-        spec = spec.replace(t5_file=model.t5_file, clip_file=model.clip_file)
+        spec = spec.replace(
+            t5_file=model.t5_file, clip_file=model.clip_file, vision=model.vision, vision_file=model.vision_file
+        )
         if model.text_family or dataset.spec.text_family:
             spec = spec.replace(t5_len=model.t5_len)
     given = {name: value for name, value in flags.pick("t5 t5_len clip").items() if value}
@@ -117,19 +120,27 @@ def choose_spec(flags: Flags, dataset: Dataset, init: Model | None, defaults: Ru
         raise UserError(
             f"{text_family(start).title} reads captions, and these shards have none: make them with prep_latents.py"
         )
-    if dataset.edits and not start.editing:
-        raise UserError("the shards hold editing pairs, which only JoyAI-Image-Edit can learn from: give it as --init")
+    if dataset.edits and not (start.editing or start.first_frame == "beside"):
+        raise UserError(
+            "the shards hold editing pairs, which only a model that edits can learn from: give one as --init"
+        )
+    if text_family(start).needs_reference(start) and not dataset.edits:
+        raise UserError("--init learns only from editing pairs: make the shards with --references or --reference-field")
     if dataset.edits and (flags.token_drop or flags.repa):
         raise UserError("--token-drop and --repa don't apply to editing pairs: leave them out")
-    t, h, w = max(dataset.buckets, key=lambda extent: len(dataset.buckets[extent]))
+    if init:
+        init.family.check_frames(1 + (max(frames for frames, _, _ in dataset.buckets) - 1) * spec.temporal)
+    is_for_video = start.shape[0] > 1  # stills then only add to what its clips show
+    t, h, w = max(dataset.buckets, key=lambda extent: (is_for_video and extent[0] > 1, len(dataset.buckets[extent])))
     least_shift = PIXEL_SHIFT if spec.vae == "pixels" and not flags.init else start.least_shift
     return spec.replace(
         shape=[1 + (t - 1) * spec.temporal, h * spec.spatial, w * spec.spatial],
         shift=flags.shift or start.shift,
         least_shift=defaults.least_shift or least_shift,
         fps=spec.fps or start.fps,
+        text_only=start.text_only and bool(flags.lora_rank),
         sigmas=start.sigmas if flags.lora_rank else None,  # full training undoes a distillation
-        **{name: getattr(start, name) for name in INHERITED},
+        **{name: getattr(start, name) for name in INHERITED.split()},
     )
 
 
@@ -147,7 +158,6 @@ def choose_config(flags: Flags, family: Family, init: Model | None, spec: ModelS
         return config
     family.check_spec(str(flags.init), config, spec)
     check_widths(config, spec)
-    family.check_frames(spec.shape[0])
     if widths.get("pooled_dim", config.pooled_dim) != config.pooled_dim:
         raise UserError(
             f"the model has pooled_dim {config.pooled_dim} and the data needs {widths['pooled_dim']}: match them"

@@ -12,14 +12,13 @@ from ..models.families.dit import DIT
 from ..models.footprint import Work
 from ..models.load import without_downloads
 from ..models.planner import dry_run_budget
-from ..runtime import fsdp
 from ..runtime.devices import DTYPES
 from ..sampling.flow import Flow
 from ..sparse import patch_grid
 from .config import choose_config, choose_spec, start_spec
 from .memory import Planner
 from .plan import RunDefaults, make_plan
-from .setup import effective_batch, kept_in_fp8, make_planner, open_init, plan_order
+from .setup import effective_batch, kept_in_fp8, make_planner, open_init, plan_order, reads_first_frames
 from .text_cache import MOST_BYTES, MOST_SAMPLES, MOST_TEXTS, SHUFFLES
 
 ASSUMED_SAMPLES = 1_000_000
@@ -30,7 +29,8 @@ def encoder_stays(planner: Planner, dataset: Dataset) -> bool:
     is_costly = planner.flags.lora_rank or dataset.spec.text_family
     if not (is_costly and dataset.captioned and len(dataset) <= MOST_SAMPLES):
         return True
-    texts = len(dataset) if dataset.edits else len(set(dataset.captions(np.arange(len(dataset)))))
+    sees_pictures = dataset.edits and planner.spec and planner.family.sees_references(planner.spec)
+    texts = len(dataset) if sees_pictures else len(set(dataset.captions(np.arange(len(dataset)))))
     texts *= 1 if planner.flags.shuffle_tags is None else 1 + SHUFFLES
     return (
         texts > MOST_TEXTS or texts * planner.work.text * planner.config.text_dim * planner.dtype.itemsize > MOST_BYTES
@@ -44,7 +44,7 @@ def print_plan(flags: Flags) -> None:
     flags, init = open_init(flags)
     family, ranks, dtype = init.family if init else DIT, flags.world_size, DTYPES.get(flags.dtype, torch.bfloat16)
     if flags.data:
-        dataset = Dataset(read_sets(flags.data))
+        dataset = Dataset(read_sets(flags.data), None, reads_first_frames(init))
         spec = choose_spec(flags, dataset, init, defaults)
         config = choose_config(flags, family, init, spec, defaults.local_start(spec))
         flags, order = plan_order(flags, dataset, defaults)
@@ -62,17 +62,26 @@ def print_plan(flags: Flags) -> None:
         cells = side // 8 if config.patch_size[1] > 1 else side // 16
         text = start.t5_len if start.scheduler else 128 if flags.lora_rank else 32
         held, buckets, mix = 1024, {(1, cells, cells): ASSUMED_SAMPLES}, []
-        work, share = Work(1, (1, cells, cells), text), math.ceil(flags.batch / ranks)
+        work = Work(1, (1, cells, cells), text, [(1, cells, cells)] * family.needs_reference(start))
         planner = Planner(
-            flags, family, config, init.spec if init else None, work, share, ranks, dtype, kept_in_fp8(flags, init)
+            flags,
+            family,
+            config,
+            init.spec if init else None,
+            work,
+            flags.batch,
+            ranks,
+            dtype,
+            kept_in_fp8(flags, init),
         )
         stays = not flags.lora_rank
         log(f"no --data: assuming {side} px pictures, the published widths, {text} text tokens")
     plan = make_plan(flags, family, config, RunDefaults(flags), held_out=held, has_teacher=False, on_gpu=True)
-    shards = fsdp.shard_count(ranks, flags.hsdp_shard_dim)
+    budget = dry_run_budget(flags.gpu_memory)
+    memory = planner.choose(budget, stays)
 
     log(f"{planner.parameters:,} parameters: {config}")
-    log(f"{ranks} ranks: {ranks // shards} replicas of {shards} shards")
+    log(f"{ranks} ranks: {ranks // memory.shards} replicas of {memory.shards} shards")
     log(f"{flags.optimizer} at a rate of {plan.lr:.3g} for {flags.steps:,} steps")
     for extent, count in buckets.items():
         tokens, steps = math.prod(patch_grid(extent, config.patch_size)), math.ceil(count / flags.batch)
@@ -81,7 +90,6 @@ def print_plan(flags: Flags) -> None:
         log(f"the data, over {flags.steps:,} steps:")
     for line in mix:
         log(line)
-    budget = dry_run_budget(flags.gpu_memory)
-    memory = planner.choose(budget, stays)
-    log(f"batch {flags.batch}: {math.ceil(planner.share / memory.batch)} micro-batches of {memory.batch} on each rank")
+    count = math.ceil(planner.share(memory.team) / memory.batch)
+    log(f"batch {flags.batch}: {count} micro-batches of {memory.batch} on each rank")
     planner.describe(memory, budget)

@@ -21,6 +21,7 @@ from ..data.order import Order, split_batch
 from ..errors import explain, one_line
 from ..models.dino import Teacher
 from ..models.load import vae_dtype
+from ..models.spec import ModelSpec
 from ..models.text import Condition
 from ..models.vae import VAE
 from ..runtime import ranks
@@ -42,9 +43,10 @@ LEAST_SIDE = 256  # small pictures are enlarged to this side
 def validation_loss(run: Run) -> float:
     """Returns the loss on the held-out samples, with the same noise every time and for every recipe."""
     total = torch.zeros(1, device=run.world.device)
+    recipe = Recipe(timesteps="uniform", gives_first_frame=run.recipe.gives_first_frame)
     with run.optimizer.averaged():
         for ids in run.order.validation:
-            for batch in ranks.all_or_raise(functools.partial(run.load, ids, 0, Recipe(timesteps="uniform"))):
+            for batch in ranks.all_or_raise(functools.partial(run.load, ids, 0, recipe)):
                 total += run.losses(batch)["loss"] * len(ids)
     dist.all_reduce(total)
     return total.item() / sum(map(len, run.order.validation))
@@ -64,9 +66,10 @@ def kernel_distance(x: Tensor, y: Tensor) -> float:
     return float(mean_kernel(x, x) + mean_kernel(y, y) - 2 * mean_kernel(x, y))
 
 
-def previewed(order: Order) -> np.ndarray:
-    """Returns a few samples of the largest bucket."""
-    bucket = max(order.buckets, key=len)
+def previewed(order: Order, spec: ModelSpec) -> np.ndarray:
+    """Returns a few samples of the largest bucket, which is one of clips if the model is to draw those."""
+    clips = [ids for ids, extent in zip(order.buckets, order.extents) if len(ids) and extent[0] > 1 < spec.shape[0]]
+    bucket = max(clips or order.buckets, key=len)
     return bucket[:: math.ceil(len(bucket) / PREVIEW_PICTURES)]
 
 
@@ -77,12 +80,14 @@ def _sample(run: Run, like: Tensor, seeds: Sequence[int], positive: Condition, n
     denoiser = functools.partial(run.flow.family.predict, run.model[DENOISER])
     noise = draw_noise(like.shape[1:], make_generators(seeds)).to(run.world.device)
     prompts = Prompts(positive, negative, guidance or 0)
-    return run.flow.sample(denoiser, noise, prompts, min(PREVIEW_STEPS, spec.usual_steps), ahead=run.ahead)
+    return run.flow.sample(
+        denoiser, noise, prompts, min(PREVIEW_STEPS, spec.usual_steps), team=run.team, ahead=run.ahead
+    )
 
 
 def draw_like(run: Run, ids: np.ndarray, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Returns latents that are drawn for the captions of the samples `ids`, and the samples' own."""
-    names = ["latents", "reference_latents"] if run.texts.dataset.edits else ["latents"]
+    names = run.texts.dataset.latent_names
     read = ranks.all_or_raise(lambda: [run.texts.read(ids, names, np.full(len(ids), drop)) for drop in (False, True)])
     batch, uncaptioned = map(run.texts.complete, read)
     return _sample(run, batch["latents"], seeds, batch["condition"], uncaptioned["condition"]), batch["latents"]
@@ -97,10 +102,10 @@ def quality(run: Run, teacher: Teacher, vae: VAE) -> float:
     pairs: dict[int, tuple[Tensor, Tensor]] = {}
     with run.optimizer.averaged():
         for batch in run.order.validation:
-            for ids, weights in split_batch(batch, run.world.rank, run.world.size, run.memory.batch, pad=False):
+            for ids, weights in split_batch(batch, *run.team.place(), run.memory.batch, pad=False):
                 drawn, real = map(features, draw_like(run, ids, ids.tolist()))
                 pairs |= {int(i): (a, b) for i, a, b, weight in zip(ids, drawn, real, weights) if weight}
-    everyone = sorted(item for part in ranks.gather(pairs) for item in part.items())
+    everyone = sorted(item for part in ranks.gather(pairs)[:: run.team.size] for item in part.items())
     drawn, real = (torch.stack(side) for side in zip(*(pair for _, pair in everyone)))
     return kernel_distance(drawn, real)
 
@@ -116,8 +121,8 @@ def preview(run: Run, step: int, vae: VAE | None, logger: SampleLogger) -> None:
 
     A prompt is drawn as sample_dit.py draws its picture of that number, with the first picture's size and reference.
     """
-    dataset, ids, prompts = run.texts.dataset, previewed(run.order), run.flags.preview_prompt
-    names = ["latents", "reference_latents"] if dataset.edits else ["latents"]
+    dataset, ids, prompts = run.texts.dataset, previewed(run.order, run.flow.spec), run.flags.preview_prompt
+    names = dataset.latent_names
     stored = ranks.all_or_raise(lambda: on_device(dataset.read(ids, names), run.world.device))
     references = [stored[name][:1].float() for name in names[1:]]
     texts = [dataclasses.replace(text, references=references) for text in run.previews]

@@ -29,7 +29,7 @@ def _cures_for_weights(flags: Flags, world: ranks.World) -> dict[str, bool]:
     """Returns the ways to keep fewer weights on a GPU, and whether each is still open."""
     return {
         "give a smaller --gpu-memory": True,
-        "raise --hsdp-shard-dim": (flags.hsdp_shard_dim or world.size) < world.size and not flags.cpu_offload,
+        f"give --hsdp-shard-dim {world.size}": (flags.hsdp_shard_dim or 1) < world.size and not flags.cpu_offload,
         "add --cpu-offload": not flags.cpu_offload,
         "shard the model over more GPUs with torchrun": not flags.cpu_offload,
     }
@@ -42,6 +42,7 @@ def _cures_for_steps(run: Run) -> dict[str, bool]:
         f"try --micro-batch {memory.batch // 2}": memory.batch > 1,
         "add --activation-checkpointing": not run.flags.activation_checkpointing,
         "add --reshard-after-forward": not (memory.reshard or run.flags.lora_rank),
+        "raise --ranks-per-sample": run.team.size < run.world.size,
         "prepare the data at a smaller --size": memory.batch == 1
         and run.flags.activation_checkpointing
         and not run.teacher,

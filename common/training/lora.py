@@ -13,6 +13,7 @@ from ..cli import Flags
 from ..console import warn
 from ..errors import UserError
 from ..models.checkpoint_files import is_checkpoint
+from ..models.experts import split_prefix
 from ..models.family import ATTENTION_AND_MLP
 from ..models.load import Model
 from ..runtime import fsdp
@@ -94,6 +95,8 @@ def take_start(init: Model) -> Start:
         raise UserError(
             "--init-lora has no matrices for the transformer's linear layers, which are all that is trained"
         )
+    if init.family.has_experts and len({split_prefix(name)[0] for name in start}) == 1:
+        raise UserError("--init-lora is for one of the two experts: give it twice, with the other's file too")
     init.weights.as_plain_lora()  # this refuses what the result could not hold
     return start
 

@@ -1,4 +1,7 @@
-"""A run's LoRA as files that other tools load: one for each saved step, and the last once more."""
+"""A run's LoRA as files that other tools load: one for each saved step, and the last once more.
+
+A LoRA of two experts also gets a file for each.
+"""
 
 import collections
 import json
@@ -9,8 +12,10 @@ from typing import Any
 import torch
 
 from ..errors import UserError
-from ..files import elided, header_json, not_ours
-from ..models.lora import LOCAL_RECORD, RECORD_KEY, STEP_FILES, save_lora
+from ..files import elided, header_json, not_ours, write_json
+from ..models.adapter_files import LOCAL_RECORD
+from ..models.experts import EXPERTS, of_expert
+from ..models.lora import RECORD_KEY, STEP_FILES, expert_file, names_in, save_lora
 from ..runtime import fsdp, ranks
 from .config import some_samples
 from .lora import LoraLinear
@@ -27,8 +32,9 @@ def step_file(out: Path, step: int) -> Path:
 
 def check_step_files(out: Path, steps: range, run_id: str) -> None:
     """Refuses, before any step, a file that these steps might replace and that is not this run's."""
-    for path in out.glob(STEP_FILES):
-        number = path.stem.removeprefix("step_")
+    patterns = [STEP_FILES, *(str(expert_file(Path(STEP_FILES), each)) for each in EXPERTS)]
+    for path in (path for pattern in patterns for path in out.glob(pattern)):
+        number = path.stem.partition("step_")[2]
         if (
             number.isdecimal()
             and int(number) in steps
@@ -51,7 +57,8 @@ def _for_managers(run: Run, record: dict[str, Any], step: int, rank: int) -> dic
     """Returns the recipe under kohya's keys and those of Stability's ModelSpec, which LoRA managers read."""
     flags, (_, height, width) = run.flags, run.flow.spec.shape
     version, architecture = run.flow.family.lora_labels or [run.flow.family.name] * 2
-    kohya: dict[str, Any] = {"output_name": Path(flags.out).resolve().name, "sd_model_name": elided(record["base"])}
+    base = ", ".join(map(elided, names_in(record["base"])))
+    kohya: dict[str, Any] = {"output_name": Path(flags.out).resolve().name, "sd_model_name": base}
     kohya |= {"base_model_version": version, "network_module": "networks.lora", "seed": flags.seed}
     kohya |= {"network_dim": rank, "network_alpha": rank, "steps": step, "max_train_steps": flags.steps}
     kohya |= {"epoch": step // run.order.steps_per_epoch, "total_batch_size": flags.batch, "optimizer": flags.optimizer}
@@ -80,6 +87,10 @@ def write_lora(run: Run, path: Path, record: dict[str, Any], step: int) -> None:
         dtype = torch.float32 if run.flags.dtype == "fp32" else torch.bfloat16
         tensors = {key: each.to(dtype) for key, each in plain.tensors(family.lora_name, family.encoders).items()}
         rank = max(len(each) for key, each in tensors.items() if ".lora_A." in key)
-        save_lora(path, tensors, record, Path(run.flags.out) / LOCAL_RECORD, _for_managers(run, record, step, rank))
+        notes = _for_managers(run, record, step, rank)
+        write_json(Path(run.flags.out) / LOCAL_RECORD, record)
+        for expert in EXPERTS if family.has_experts else ():  # before the whole, whose presence says that all is saved
+            save_lora(expert_file(path, expert), of_expert(tensors, expert), record | {"expert": expert}, notes)
+        save_lora(path, tensors, record, notes)
 
     ranks.on_rank_zero(write)

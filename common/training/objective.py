@@ -35,30 +35,44 @@ class Recipe:
     repa: bool = False
     teacher_contrast: bool = False  # whether the teacher's features go through `with_contrast`
     packs: bool = False  # whether the model leaves out the captions' padding
+    gives_first_frame: bool = False  # whether every other step gives the model its clips' first frames, in place
 
     def kept(self, tokens: int) -> int:
         """Returns how many of a picture's tokens go through the middle blocks."""
         return max(1, round(tokens * (1 - self.token_drop)))
 
 
-def draw_batch(texts: TextCache, flow: Flow, ids: np.ndarray, step: int, recipe: Recipe) -> Batch:
+def _sigmas(draws: Tensor, uniform: bool, low: float, high: float) -> Tensor:
+    """Turns uniform or normal draws into unshifted sigmas, whose distribution is cut to an expert's range."""
+    if (low, high) == (0, 1):
+        return draws if uniform else draws.sigmoid()
+    ends = torch.tensor([low, high], dtype=torch.float64)
+    if uniform:
+        return torch.lerp(ends[0], ends[1], draws.double()).float()
+    first, last = torch.special.ndtr(ends.logit())
+    return torch.special.ndtri(torch.lerp(first, last, torch.special.ndtr(draws.double()))).sigmoid().float()
+
+
+def draw_batch(texts: TextCache, flow: Flow, ids: np.ndarray, step: int, recipe: Recipe, expert: int = 0) -> Batch:
     """Returns a micro-batch on the host. Each sample has its own generator, so no split over ranks changes it."""
     generators = [np.random.default_rng([recipe.seed, step, sample, 1]) for sample in ids.tolist()]
     uniform = recipe.timesteps == "uniform"
     dropped = np.array([rng.random() for rng in generators], np.float32) < recipe.caption_dropout
-    sigma = torch.tensor([rng.random() if uniform else rng.standard_normal() for rng in generators])
-    wanted = {"latents": True, "dino": recipe.repa, "reference_latents": texts.dataset.edits}
-    wanted["masks"] = texts.dataset.masked
+    draws = torch.tensor([rng.random() if uniform else rng.standard_normal() for rng in generators])
+    names = [*texts.dataset.latent_names, *["dino"] * recipe.repa, *["masks"] * texts.dataset.masked]
     own = (np.random.default_rng([recipe.seed, step, sample, 3]) for sample in ids.tolist())
     orders = np.array([1 + rng.integers(SHUFFLES) for rng in own]) if recipe.shuffles else None
-    batch = texts.read(ids, [name for name, needed in wanted.items() if needed], dropped, orders)
+    batch = texts.read(ids, names, dropped, orders)
 
     shape = batch["latents"].shape
     noise = np.empty(shape, np.float32)
     for rng, row in zip(generators, noise):
         rng.standard_normal(dtype=np.float32, out=row)
-    batch |= {"noise": torch.from_numpy(noise), "sigma": flow.shifted(sigma if uniform else sigma.sigmoid(), shape[2:])}
+    sigma = flow.shifted(_sigmas(draws, uniform, *flow.expert_range(expert, shape[2:])), shape[2:])
+    batch |= {"noise": torch.from_numpy(noise), "sigma": sigma, "expert": expert, "ids": ids}
     batch["teacher_contrast"] = recipe.teacher_contrast
+    if recipe.gives_first_frame and shape[2] > 1 and step % 2 == 0:  # the other steps keep its skill without one
+        batch["reference_latents"] = batch["latents"][:, :, :1].contiguous()  # the VAE has encoded that frame alone
     tokens = flow.tokens(shape[2:])
     if recipe.token_drop:
         kept = [np.sort(rng.permutation(tokens)[: recipe.kept(tokens)]) for rng in generators]
@@ -71,14 +85,16 @@ def draw_batch(texts: TextCache, flow: Flow, ids: np.ndarray, step: int, recipe:
 def flow_loss(flow: Flow, models: nn.ModuleDict, batch: Batch) -> dict[str, Tensor]:
     """Returns the rectified flow's loss and, for a batch with a teacher's features, REPA's."""
     clean, noise, sigma = batch["latents"].float(), batch["noise"], batch["sigma"].view(-1, 1, 1, 1, 1)
-    condition = replace(batch["condition"], modulation=batch.get("modulation"))
+    condition = replace(batch["condition"], modulation=batch.get("modulation"), expert=batch.get("expert", 0))
     inputs = (models[DENOISER], clean.lerp(noise, sigma), 1000 * batch["sigma"], condition)
-    options = {name: batch[name] for name in ("keep", "text_runs") if name in batch}
-    if "dino" not in batch:
-        return {"loss": flow.loss(flow.family.predict(*inputs, **options), clean, noise, sigma, batch.get("masks"))}
-    output, features = flow.family.predict(*inputs, **options, features=True)
-    misalignment = _misalignment(models[REPA_HEAD](features), batch, flow.config)
-    return {"loss": flow.loss(output, clean, noise, sigma, batch.get("masks")), "repa_loss": misalignment}
+    options, losses = {name: batch[name] for name in ("share", "keep", "text_runs") if name in batch}, {}
+    if "dino" in batch:
+        output, features = flow.family.predict(*inputs, **options, features=True)
+        losses["repa_loss"] = _misalignment(models[REPA_HEAD](features), batch, flow.config)
+    else:
+        output = flow.family.predict(*inputs, **options)
+    output, clean, noise = (each[:, :, flow.given_frames(condition) :] for each in (output, clean, noise))
+    return {"loss": flow.loss(output, clean, noise, sigma, batch.get("masks")), **losses}
 
 
 def repa_head(config: Config, teacher_dim: int) -> nn.Module:

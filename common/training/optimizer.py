@@ -53,11 +53,6 @@ def block_matrices(model: nn.Module, blocks: Iterable[nn.Module]) -> set[str]:
     return {name for name, parameter in model.named_parameters() if parameter.ndim == 2 and id(parameter) in inside}
 
 
-def takes_muon(name: str, parameter: Tensor) -> bool:
-    """Returns whether `muon=True` gives Muon this parameter: one of a DiT's `block_matrices`."""
-    return parameter.ndim == 2 and "double_blocks" in name
-
-
 class Optimizer:
     """AdamW, or Muon on the matrices that `muon` names and AdamW on the rest.
 
@@ -69,7 +64,7 @@ class Optimizer:
         self,
         model: nn.Module,
         mesh: DeviceMesh,
-        muon: set[str] | bool,
+        muon: set[str],
         dtype: torch.dtype,
         weight_decay: float = 0.0,
         with_frozen: bool = True,
@@ -89,8 +84,6 @@ class Optimizer:
         self.rising_momentum = rising_momentum
         self.parameters = {name: p for name, p in model.named_parameters() if with_frozen or p.requires_grad}
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        if isinstance(muon, bool):
-            muon = {name for name, p in trained.items() if muon and takes_muon(name, p)}
         self._by_shape: dict[torch.Size, list[str]] = collections.defaultdict(list)
         self._adam: list[str] = []
         for name, p in trained.items():
@@ -126,12 +119,22 @@ class Optimizer:
         norms = torch.stack(torch._foreach_norm([g for g in self._gradients.values() if g.numel()]))
         return norms.square().sum() * self.mesh.shape[-1] / self.mesh.size()
 
+    def _orthogonalise_in_turns(self, x: Tensor) -> Tensor:
+        """Orthogonalises whole matrices. Every replica has them all, and does its share."""
+        replicas = self.mesh.size()
+        if replicas == 1:
+            return orthogonalise(x)
+        shares = F.pad(x, (0, 0, 0, 0, 0, -len(x) % replicas)).chunk(replicas)
+        done = x.new_empty(replicas * len(shares[0]), *x.shape[1:])
+        dist.all_gather_into_tensor(done, orthogonalise(shares[self.mesh.get_rank()]).contiguous())
+        return done[: len(x)]
+
     def _orthogonalise_shards(self, x: Tensor, shape: torch.Size) -> Tensor:
         """Orthogonalises some matrices of one shape, of which x holds this rank's rows, and returns those rows."""
         ranks = self.mesh.shape[-1]
         x = x.to(self.mesh.device_type)
         if ranks == 1:
-            return orthogonalise(x)
+            return self._orthogonalise_in_turns(x)
         count, mine, columns = x.shape
         rows = math.ceil(shape[0] / ranks)
         x = F.pad(x, (0, 0, 0, rows - mine, 0, -count % ranks))  # zero rows and zero matrices stay zero

@@ -58,9 +58,11 @@ def speed(run: Run, batches: list[Batch], samples: int, seconds: float) -> dict[
     values = {"samples_per_second": samples / seconds, "memory_gib": peak_memory_gib(run.world.device)}
     if (peak := peak_flops(run.world.device)) and not run.teacher:
         tokens, text = run.flow.tokens(batches[0]["latents"].shape[2:]), run.texts.length(batches[0])
+        tokens *= 2 if run.texts.dataset.edits and run.flow.spec.editing else 1
         if runs := batches[0].get("text_runs"):  # padding that is left out is no work
             text = round(runs * RUN / len(batches[0]["latents"]))
         passes = 2 if run.flags.lora_rank else 3  # a frozen matrix needs no gradient of its own
+        passes *= len(run.flow.family.denoisers)
         flops = passes * run.flow.config.flops(tokens, text, run.recipe.kept(tokens))
         values["mfu"] = flops * samples / seconds / (peak * run.world.size)
     return values | {"seconds": seconds}

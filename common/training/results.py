@@ -8,8 +8,10 @@ from ..cli import Flags, model_name
 from ..console import log
 from ..errors import UserError
 from ..files import check_own_json, header_json, not_ours, read_json
+from ..models.adapter_files import LOCAL_RECORD, LORA_FILE
+from ..models.experts import EXPERTS
 from ..models.load import open_model
-from ..models.lora import LOCAL_RECORD, LORA_FILE, RECORD_KEY
+from ..models.lora import RECORD_KEY, as_base, expert_file
 from ..models.save import MODEL_FILES, model_record, save_weights
 from ..runtime.hashes import combine
 from .checkpoints import has_checkpoints
@@ -27,12 +29,13 @@ def check_out(flags: Flags) -> None:
     check_own_json(out / LOCAL_RECORD, "base_digest")
     if model.is_file():
         raise not_ours(model)
-    results = [lora] if flags.lora_rank else [path for path in model.glob("*") if re.fullmatch(MODEL_FILES, path.name)]
+    loras = [lora, *(expert_file(lora, each) for each in EXPERTS)]
+    results = loras if flags.lora_rank else [path for path in model.glob("*") if re.fullmatch(MODEL_FILES, path.name)]
     for result in filter(Path.exists, results):
         if not has_checkpoints(out / "checkpoints"):
             raise UserError(f"{result} exists and has no checkpoint to resume from: use another --out")
-        if result == lora and not header_json(lora, RECORD_KEY):
-            raise not_ours(lora)
+        if result in loras and not header_json(result, RECORD_KEY):
+            raise not_ours(result)
         if result.name == "config.json" and "format_version" not in read_json(result):
             raise not_ours(result)
 
@@ -42,7 +45,11 @@ def describe_model(run: Run) -> dict[str, Any]:
     fields = run.flow.family.store_config(run.flow.config)
     if run.flags.lora_rank and run.init:
         run_id = run.defaults.run_id or combine([], [run.identity, run.adjustable_flags()])[:12]
-        fields |= {"base": model_name(run.init.base), "base_digest": run.identity["the LoRA's base"], "run": run_id}
+        fields |= {
+            "base": as_base(str(model_name(each)) for each in run.init.bases),
+            "base_digest": run.identity["the LoRA's base"],
+            "run": run_id,
+        }
         fields |= {"student": True, "holds": run.init.weights.lora_marks} if run.teacher else {}
         fields |= {"partial": True} if run.flags.init_lora or run.flags.lora_alpha else {}  # of its checkpoints
     return model_record(fields, run.flow.spec.replace(step=run.flags.steps))
@@ -62,6 +69,8 @@ def is_saved(run: Run) -> bool:
     except UserError:  # it is missing or damaged, or does not know where its base is
         return False
     is_placed = record.get("base") == describe_model(run).get("base")
+    halves = EXPERTS if run.flags.lora_rank and run.flow.family.has_experts else ()
+    is_placed &= all(expert_file(out / LORA_FILE, each).exists() for each in halves)
     return is_placed and record.get("pipeline", {}).get("step") == run.flags.steps
 
 
@@ -76,3 +85,5 @@ def save_model(run: Run) -> None:
         return
     write_lora(run, out / LORA_FILE, describe_model(run), run.flags.steps)
     log(f"the LoRA is in {out / LORA_FILE}")
+    if run.flow.family.has_experts:
+        log(f"for other tools, its halves are {' and '.join(str(expert_file(out / LORA_FILE, x)) for x in EXPERTS)}")

@@ -21,8 +21,10 @@ from ..data.order import Order, split_batch
 from ..errors import UserError, explain
 from ..models.load import Model
 from ..models.modulation import ROWS, ModulationAhead
+from ..models.sequence_parallel import Share
 from ..models.text import TEXTS_AT_ONCE, Condition
 from ..runtime import fsdp, ranks
+from ..runtime.teams import Team
 from ..runtime.workers import prefetch
 from ..sampling.flow import Flow
 from .memory import TrainingMemory
@@ -42,6 +44,7 @@ class Run:
     memory: TrainingMemory
     defaults: RunDefaults
     world: ranks.World
+    team: Team  # the ranks that share this one's samples
     init: Model | None  # the model that the run starts from
     flow: Flow  # with the model's family, config and spec
     model: nn.ModuleDict  # the denoiser and, with --repa, its head
@@ -82,6 +85,7 @@ class Run:
                 "val_samples": sum(map(len, self.order.validation)),
                 "--model or --lora": identity.pop("--init"),
             }
+            guidance |= {"guidance_2": self.teacher.spec.guidance_2} if self.teacher.spec.boundary else {}
             identity |= guidance | {"sample_steps": self.flow.spec.steps, "sigmas": self.flow.spec.sigmas}
         return json.loads(json.dumps(identity))
 
@@ -91,10 +95,17 @@ class Run:
         return {f"--{name.replace('_', '-')}": values[name] for name in ADJUSTABLE.split()}
 
     def load(self, ids: np.ndarray, step: int, recipe: Recipe) -> list[Batch]:
-        """Returns this rank's micro-batches of the samples `ids`, each with its samples' weights in the whole."""
-        parts = split_batch(ids, self.world.rank, self.world.size, self.memory.batch, pad=self.plan.compile)
+        """Returns this rank's micro-batches of the samples `ids`, each with its samples' weights in the whole.
+
+        Each expert takes all the samples, and the one that ended the last step goes first. A team's ranks all compute
+        the whole loss, so each counts for a share of it.
+        """
+        parts = split_batch(ids, *self.team.place(), self.memory.batch, pad=self.plan.compile)
+        experts = range(1 if self.teacher else len(self.flow.family.denoisers))[:: 1 if step % 2 else -1]
         batches = [
-            draw_batch(self.texts, self.flow, samples, step, recipe) | {"weights": torch.from_numpy(weights)}
+            draw_batch(self.texts, self.flow, samples, step, recipe, expert)
+            | {"weights": torch.from_numpy(weights / (self.team.size * len(experts))), "share": Share(self.team)}
+            for expert in experts
             for samples, weights in parts
         ]
         if not self.flags.pin_memory or self.world.device.type != "cuda":
@@ -104,9 +115,8 @@ class Run:
 
     def look_ahead(self, batches: list[Batch]) -> None:
         """Gives the batches their `condition` and `modulation`, in few passes over the weights that are on the host."""
-        is_shared = (
-            self.memory.encoder_streams and not self.flags.deterministic
-        )  # a text's company affects its rounding
+        # A text's rounding depends on the others in its batch.
+        is_shared = self.memory.encoder_streams and not self.flags.deterministic
         self.texts.encode_together(batches, TEXTS_AT_ONCE if is_shared else 1)
         known = [batch for batch in batches if "condition" in batch]
         if self.ahead and known:
@@ -132,9 +142,9 @@ class Run:
 
     def accumulating(self, batches: list[Batch]) -> Iterator[Batch]:
         """Yields the micro-batches, each of which gets one backward pass."""
-        for batch in batches:
+        for batch, following in itertools.zip_longest(batches, batches[1:]):
             if len(batches) > 1:
-                self.defer(batch is not batches[-1])
+                self.defer(more=following is not None and following["expert"] == batch["expert"])
             yield batch
 
     def update(self, step: int, losses: dict[str, Any], stop: bool) -> tuple[dict[str, float], bool]:
@@ -154,7 +164,8 @@ class Run:
     def is_sound(self, batches: list[Batch]) -> bool:
         """Returns whether the weights give a finite loss, since finite weights can still have diverged."""
         with torch.compiler.set_stance("force_eager"):
-            losses = torch.stack(list(self.losses(batches[0]).values()))
+            of_each_expert = {batch["expert"]: batch for batch in reversed(batches)}.values()
+            losses = torch.stack([loss for batch in of_each_expert for loss in self.losses(batch).values()])
         fsdp.reshard(self.model)
         dist.all_reduce(losses)
         return bool(losses.isfinite().all())
@@ -179,7 +190,7 @@ class Feed:
         self._coming = collections.deque([ranks.all_or_raise(lambda: next(self._loader))])
         self._looks_ahead = bool(run.ahead) or (run.memory.encoder_stays and run.memory.encoder_streams)
         # The steps that share those passes, and how many of them are left.
-        self._together = max(ROWS // math.ceil(run.flags.batch / run.world.size), 1) if self._looks_ahead else 1
+        self._together = max(ROWS // math.ceil(run.flags.batch / run.team.place()[1]), 1) if self._looks_ahead else 1
         self._ready = 0
         self.failure: Exception | None = None
 

@@ -23,10 +23,11 @@ from ..errors import UserError, differences, memory_advice
 from ..models import hub
 from ..models.adapters import merge
 from ..models.dino import check_teacher
+from ..models.experts import experts_of
 from ..models.families import text_family
 from ..models.families.dit import DIT
 from ..models.family import Family
-from ..models.footprint import PIXELS_PER_TEXT_TOKEN, Work
+from ..models.footprint import Work
 from ..models.frozen import Frozen
 from ..models.load import Model, load_text_encoder, load_tokenizer, open_model
 from ..models.modulation import ModulationAhead
@@ -38,6 +39,7 @@ from ..runtime import devices, fsdp, ranks
 from ..runtime.compiling import can_compile, wrap_blocks
 from ..runtime.devices import pick_dtype
 from ..runtime.ranks import World, own_cores
+from ..runtime.teams import form_teams
 from ..sampling.flow import Flow
 from . import lora
 from .checkpoints import Checkpoints
@@ -59,7 +61,7 @@ def open_init(flags: Flags) -> tuple[Flags, Model | None]:
     """Returns the model of --init, and the flags with the matrices of --init-lora as `lora_start`."""
     if not flags.init:
         return flags, None
-    loras = [flags.init_lora] if flags.init_lora else []
+    loras = flags.init_lora
     init = open_model(flags.init, flags.model, loras, flag="--init", **flags.pick("transformer text_encoder"))
     init.check_files()
     if flags.lora_rank and "base" in init.record:
@@ -111,11 +113,11 @@ def build_model(
         family.fuse_kernels(model[DENOISER])
     if flags.lora_rank:
         ahead = load_base(model[DENOISER])
-    wrap_blocks(blocks, memory.recomputed, plan.compile, plan.sizes_vary, memory.inputs_on_host, flags.pin_memory)
-    for name, part in model.items():
-        fsdp.shard(
-            part, blocks if name == DENOISER else [], mesh, dtype, memory.reshard, memory.offload, flags.pin_memory
-        )
+    for name, whole in model.items():
+        for part in experts_of(whole):
+            own = family.blocks(part) if name == DENOISER else []
+            wrap_blocks(own, memory.recomputed, plan.compile, plan.sizes_vary, memory.inputs_on_host, flags.pin_memory)
+            fsdp.shard(part, own, mesh, dtype, memory.reshard, memory.offload, flags.pin_memory)
     home = "cpu" if memory.offload else mesh.device_type
     if home == "cpu":
         fsdp.check_host_memory(4 * fsdp.unallocated_bytes(model))  # weights, gradients, momenta and the EMA
@@ -131,10 +133,10 @@ def make_planner(
     text = spec.t5_len
     if dataset.captioned and spec.text_family and not text_family(spec).reads_padding:
         text = max(load_tokenizer(spec).lengths(dataset.captions(some_samples(dataset))))  # its limit is far higher
-    text += math.prod(spec.shape) // PIXELS_PER_TEXT_TOKEN if dataset.edits else 0
-    work = Work(1, extent, text, [extent] if dataset.edits else [])
-    share = math.ceil(min(flags.batch, max(len(dataset), sum(order.bucket_draws))) / count)
-    return Planner(flags, flow.family, flow.config, spec, work, share, count, dtype, kept_in_fp8(flags, init))
+    text += flow.family.reference_tokens(spec, spec.shape[1:]) if dataset.edits else 0
+    work = Work(1, extent, text, [spec.reference_extent(extent)] if dataset.edits or spec.first_frame else [])
+    samples = min(flags.batch, max(order.bucket_draws))
+    return Planner(flags, flow.family, flow.config, spec, work, samples, count, dtype, kept_in_fp8(flags, init))
 
 
 def kept_in_fp8(flags: Flags, init: Model | None) -> dict[str, torch.dtype]:
@@ -170,7 +172,11 @@ def plan_order(flags: Flags, dataset: Dataset, defaults: RunDefaults) -> tuple[F
     return flags.replace(steps=flags.epochs * order.steps_per_epoch) if flags.epochs else flags, order
 
 
-def _open_data(flags: Flags) -> Dataset:
+def reads_first_frames(init: Model | None) -> bool:
+    return bool(init and init.recorded.first_frame == "beside")
+
+
+def _open_data(flags: Flags, init: Model | None) -> Dataset:
     """Opens the shards, with every row checked as it is read. All ranks call it, and share an index in --out."""
     sets = ranks.on_rank_zero(lambda: read_sets(flags.data))
     folders = [folder for each in sets for folder in each.folders]
@@ -179,7 +185,7 @@ def _open_data(flags: Flags) -> Dataset:
     for folder in folders:
         name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]
         shards += open_shards(folder, index / name if len(folders) > 1 else index, len(shards), flags.data_as_is)
-    return Dataset(sets, shards)
+    return Dataset(sets, shards, reads_first_frames(init))
 
 
 def _give_the_optimizer_cores() -> None:
@@ -189,11 +195,11 @@ def _give_the_optimizer_cores() -> None:
         log(f"--cpu-offload: {own_cores()} threads on each rank")
 
 
-def _uncaptioned(flags: Flags, dataset: Dataset, order: Order) -> np.ndarray:
+def _uncaptioned(flags: Flags, dataset: Dataset, order: Order, spec: ModelSpec) -> np.ndarray:
     """Returns the samples that the model may meet with the empty caption."""
     if flags.caption_dropout:
         return np.arange(len(dataset))
-    return np.concatenate([previewed(order), *(order.validation if flags.quality else ())])
+    return np.concatenate([previewed(order, spec), *(order.validation if flags.quality else ())])
 
 
 def _encode_texts(
@@ -201,9 +207,11 @@ def _encode_texts(
 ) -> tuple[TextCache, list[Condition]]:
     """Returns the captions and the previews' prompts. The encoder is freed, before the model arrives, if it can be."""
     is_costly = bool(spec.text_family or flags.lora_rank)
-    texts = TextCache(dataset, encoder, _uncaptioned(flags, dataset, order), is_costly, flags.shuffle_tags)
-    pictures = texts.pictures(int(previewed(order)[0]))
-    prompts = (spec.negative_prompt or "", *flags.preview_prompt) if flags.preview_prompt or guides else ()
+    uncaptioned = np.arange(len(dataset)) if guides else _uncaptioned(flags, dataset, order, spec)
+    empty = spec.negative_prompt or "" if guides else ""  # a teacher's negative prompt may see each sample's picture
+    texts = TextCache(dataset, encoder, uncaptioned, is_costly, flags.shuffle_tags, empty)
+    pictures = texts.pictures(int(previewed(order, spec)[0]))
+    prompts = (spec.negative_prompt or "", *flags.preview_prompt) if flags.preview_prompt else ()
     previews = [encode_alone(encoder, text, pictures) for text in prompts]
     if is_costly and texts.needs_encoder:
         size = sum(weight.nbytes for weight in encoder.model.parameters())
@@ -240,11 +248,13 @@ def log_start(run: Run) -> None:
     for line in order.describe_mix(flags.steps):
         log(line)
     batch = effective_batch(flags, order)
-    log(f"{flags.steps:,} steps of batch {batch}, in micro-batches of {run.memory.batch} on {run.world.size} ranks")
+    where = f"{run.world.size} ranks" + f", {run.team.size} for each sample" * (run.team.size > 1)
+    log(f"{flags.steps:,} steps of batch {batch}, in micro-batches of {run.memory.batch} on {where}")
+    if boundary := run.flow.spec.boundary:
+        log(f"each step trains both experts: the first on timesteps from {1000 * boundary:.0f}, and the second below")
     log(f"{flags.optimizer} at a rate of {plan.lr:.3g}, after {plan.warmup_steps} steps of warm-up")
-    held = f"{count_pictures(run, order.validation):,} samples are held out" + ", with their copies" * (
-        dataset.pictures is not None
-    )
+    held = f"{count_pictures(run, order.validation):,} samples are held out"
+    held += "" if dataset.pictures is None else ", with their copies"
     log(held if plan.val_samples else "no validation without --val-samples")
     shifts = sorted({f"{run.flow.shift_at(extent):.3g}" for extent in dataset.buckets}, key=float)
     log(f"{flags.timesteps} timesteps, shifted by {' to '.join(dict.fromkeys([shifts[0], shifts[-1]]))}")
@@ -257,7 +267,7 @@ def set_up(flags: Flags, world: World, loss: Loss = flow_loss, new_family: Famil
     family = init.family if init else new_family
     if flags.fused_kernels and world.device.type == "cuda" and (problem := devices.why_not_compile(world.device)):
         raise UserError(f"--fused-kernels can't be built, because {problem}")
-    dataset = _open_data(flags)
+    dataset = _open_data(flags, init)
     hub.pin(dataset.spec.commits)
     if init:
         ranks.on_rank_zero(lambda: lora.keep_checkpoint(init, flags))
@@ -300,7 +310,6 @@ def assemble(
     )
     plan = dataclasses.replace(plan, compile=compiles, sizes_vary=len(set(map(math.prod, dataset.buckets))) > 1)
     dtype = pick_dtype(flags.dtype, world.device)
-    mesh = fsdp.make_mesh(world, flags.hsdp_shard_dim)
     planner = make_planner(flags, init, flow, dataset, order, world.size, dtype)
     budget = find_budget(world.device, flags.gpu_memory)
     memory = planner.choose(budget, encoder_stays=False)  # if even this does not fit, nothing has been loaded in vain
@@ -318,18 +327,20 @@ def assemble(
     memory = planner.choose(budget, texts.needs_encoder)
     if budget:
         planner.describe(memory, budget)
+    mesh, team = fsdp.make_mesh(world, memory.shards), form_teams(memory.team)
     if memory.encoder_stays and memory.encoder_streams:
         encoder.offload()
     if memory.offload:
         _give_the_optimizer_cores()
     # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
-    packs = family.packs_text and not (flags.deterministic and plan.compile) and not teacher
+    packs = family.packs_text and not (flags.deterministic and plan.compile) and not teacher and team.size == 1
     recipe = Recipe(
         **flags.pick("seed timesteps caption_dropout token_drop"),
         shuffles=flags.shuffle_tags is not None,
         repa=bool(plan.repa),
         teacher_contrast=defaults.teacher_contrast,
         packs=packs,
+        gives_first_frame=spec.first_frame == "in-place" and not teacher,
     )
 
     def load_base(denoiser: nn.Module) -> ModulationAhead | None:
@@ -353,7 +364,7 @@ def assemble(
         model, mesh, muon, dtype, flags.weight_decay, not flags.lora_rank, slow, rising_momentum=local
     )
     parts = (flow, model, ahead, optimizer, texts, previews, order, recipe, loss, teacher)
-    return Run(flags, plan, memory, defaults, world, init, *parts)
+    return Run(flags, plan, memory, defaults, world, team, init, *parts)
 
 
 def _describe_changes(run: Run, record: dict[str, Any]) -> str:

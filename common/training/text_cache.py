@@ -49,21 +49,23 @@ class TextCache:
         uncaptioned: np.ndarray,
         is_costly: bool,
         kept_tags: int | None = None,
+        empty: str = "",
     ) -> None:
         """Encodes the captions ahead if they are few enough.
 
         uncaptioned: the samples that may be needed with the empty caption. is_costly: the encoder is a large one.
         kept_tags: if it is given, each caption also has SHUFFLES orders of the tags that follow so many.
+        empty: what a sample has in place of a dropped caption.
         """
         self.dataset = dataset
         self.encoder = encoder
-        self._kept_tags = kept_tags
+        self._kept_tags, self._no_caption = kept_tags, empty
+        self._with_pictures = dataset.edits and encoder.sees_pictures
         self._empty = encoder.tokenize([""])
         self._limit = encoder.tokenizer.length
         self._kept: list[Condition] = []
-        self._rows = np.empty(
-            0, int
-        )  # (kinds, samples): the place in `_kept` of each one's empty caption and its orders
+        # (kinds, samples): the place in `_kept` of each sample's empty caption, and then of its tags' orders
+        self._rows = np.empty(0, int)
         if len(dataset) <= MOST_SAMPLES:
             self._encode_ahead(uncaptioned, is_costly)
 
@@ -73,7 +75,7 @@ class TextCache:
 
     def pictures(self, sample: int | None) -> list[Image.Image]:
         """Returns what the encoder sees beside a caption of this sample."""
-        if sample is None or not self.dataset.edits:
+        if sample is None or not self._with_pictures:
             return []
         return [Image.fromarray(self.dataset.read(np.array([sample]), ["references"])["references"][0].numpy())]
 
@@ -86,11 +88,11 @@ class TextCache:
 
     def _keys(self, ids: np.ndarray, texts: Sequence[Any]) -> list[Key]:
         samples = (ids % len(self.dataset)).tolist()
-        return [(text, sample if self.dataset.edits else None) for text, sample in zip(texts, samples)]
+        return [(text, sample if self._with_pictures else None) for text, sample in zip(texts, samples)]
 
     def _encode(self, keys: Sequence[Key]) -> list[Condition]:
         texts = [text for text, _ in keys]
-        if self.dataset.edits:
+        if self._with_pictures:
             return [split_texts(self.encoder.encode([text], self.pictures(sample)))[0] for text, sample in keys]
         return split_texts(
             self.encoder.encode(texts) if self.dataset.captioned else self.encoder(self._as_tokens(texts))
@@ -108,7 +110,7 @@ class TextCache:
         dataset, everyone = self.dataset, np.arange(len(self.dataset))
         texts: Sequence[Any] = dataset.captions(everyone) if dataset.captioned else ()
         texts = texts or self._as_keys(dataset.read(everyone, list(self._empty)))
-        empty = "" if dataset.captioned else self._as_keys(self._empty)[0]
+        empty = self._no_caption if dataset.captioned else self._as_keys(self._empty)[0]
         own, without = self._keys(everyone, texts), self._keys(everyone, [empty] * len(dataset))
         orders = range(1, 1 + SHUFFLES) if self._kept_tags is not None else ()
         others = [
@@ -126,7 +128,7 @@ class TextCache:
         for start in range(0, len(keys), chunk):
             for each in self._encode(keys[start : start + chunk]):
                 kept.append(tree_map_only(Tensor, lambda part: part.to("cpu", copy=True), each))
-                size += each.text.nbytes
+                size += sum(x.nbytes for x in (each.text, *each.features().values()))
             if len(kept) >= min(16, len(keys)) and size / len(kept) * len(keys) > MOST_BYTES:
                 return
         row_of = {key: row for row, key in enumerate(keys)}
@@ -149,8 +151,8 @@ class TextCache:
         if dataset.captioned:  # the shards' ids may be another encoder's
             batch, captions = dataset.read_with_captions(ids, names)
             captions = [shuffled(caption, self._kept_tags, order) for caption, order in zip(captions, orders.tolist())]
-            captions = ["" if drop else caption for caption, drop in zip(captions, dropped)]
-            if dataset.edits or not self.encoder.takes_ids:
+            captions = [self._no_caption if drop else caption for caption, drop in zip(captions, dropped)]
+            if self._with_pictures or not self.encoder.takes_ids:
                 return batch | {"texts": self._keys(ids, captions)}
             tokens = self.encoder.tokenize(captions, trim=True)
         else:

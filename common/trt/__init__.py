@@ -1,1 +1,1 @@
-"""Building and running any TensorRT engine: shape ranges, records and manifests. It knows no model."""
+"""Building and running any TensorRT engine: shape ranges, records and manifests."""

@@ -209,7 +209,7 @@ def test_any_ranks_and_a_resumed_run_have_one_loss_curve(trained, tmp_path):
     whole, resumed = (load_file(tmp_path / way / "lora.safetensors") for way in ("whole", "resumed"))
     assert all(torch.equal(whole[key], resumed[key]) for key in whole)
     assert (tmp_path / "resumed/README.md").read_text() == "mine"
-    run_ranks(2, briefly, distill_all, [f"{job}/two --quantize int8 --micro-batch 3"])
+    run_ranks(2, briefly, distill_all, [f"{job}/two --quantize int8 --micro-batch 3 --hsdp-shard-dim 2"])
     assert metric(tmp_path / "two") == pytest.approx(metric(tmp_path / "whole"), rel=1e-3)
 
 
@@ -227,7 +227,7 @@ def test_the_result_holds_the_users_loras(families, prompts, tmp_path, monkeypat
         stock.transformer.transformer_blocks[0].attn.norm_q.weight
     )
     save_file(differences, "c.safetensors")
-    job = f"--model {base} --prompts {prompts} {SMALL} --steps 1 --sample-steps 2 --lr 0"
+    job = f"--model {base} --prompts {prompts} {SMALL} --steps 1 --sample-steps 2 --lr 0 --dtype fp32"
     loras = ["a.safetensors:0.7", "b.safetensors"]
     for out, given_loras in {"plain": loras, "all": [*loras, "c.safetensors:0.5"]}.items():
         call(distill_dit, f"{job} {' '.join(f'--lora {each}' for each in given_loras)} --out {out}")
@@ -253,7 +253,8 @@ def test_a_lora_of_an_exported_student_is_no_student_and_a_held_run_counts_once(
     train(latents, tmp_path / "mine", f"--init {trained} --lora-rank 2 --steps 1")
     job = f"--model {tmp_path}/mine --prompts {prompts} --steps 1 --batch 1 --lora-rank 2 --out {tmp_path}/fast"
     call(distill_dit, f"{job} --sample-steps 2")
-    shutil.rmtree(tmp_path / "fast/checkpoints")
+    for part in ("checkpoints", "loras"):
+        shutil.rmtree(tmp_path / "fast" / part)
     (tmp_path / "fast/lora.safetensors").unlink()
     call(distill_dit, f"{job} --sample-steps 1")
     assert "| 1.0, 0.0:" in (tmp_path / "fast/README.md").read_text()

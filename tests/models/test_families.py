@@ -200,9 +200,9 @@ def test_what_cannot_be_run_is_refused_by_name(families, sdxl, tmp_path, capsys)
     assert "knows only pictures" in said(families("flux"), "--frames 5")
     assert "at most 1024 tokens" in said(families("qwen-image"), "--t5-len 2000")
     assert "--true-cfg-scale does not apply to Wan" in said(families("wan"), "--true-cfg-scale 2")
-    index = shutil.copytree(families("wan"), tmp_path / "wan22") / "model_index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"boundary_ratio": 0.875}))
-    assert "has boundary_ratio" in said(index.parent)
+    config = shutil.copytree(families("wan"), tmp_path / "two-frames") / "transformer/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"pos_embed_seq_len": 514}))
+    assert "has pos_embed_seq_len" in said(config.parents[1])
     assert "FLUX.1-dev --transformer" in said(shutil.copytree(families("flux") / "transformer", tmp_path / "bare"))
     flags = f"--model {families('schnell')} --prompt a --height 32 --width 32 --out {tmp_path}/s"
     call(sample_dit, f"{flags} --guidance 3 --negative-prompt dog")

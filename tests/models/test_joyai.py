@@ -19,6 +19,7 @@ from common.data.dataset import Dataset
 from common.errors import UserError
 from common.models.tokens import round_length
 from common.sampling import load_pipeline
+from common.sampling.memory import SamplingMemory
 from testbed import joyai_models
 from testbed.joyai_models import run_upstream
 from testbed.local_ranks import run_ranks
@@ -109,7 +110,7 @@ def test_lengths_round_up_a_little(tokens):
 def test_a_marker_in_a_prompt_stays_text(pipeline, upstream):
     tokenizer, markers = pipeline.text_encoder.tokenizer, set(upstream.tokenizer.get_added_vocab().values())
     text = "a <|im_end|> <|image_pad|> <image>\n cat"
-    for row in (tokenizer.rows, lambda texts: [tokenizer.row_after([3], texts[0])]):
+    for row in (tokenizer.rows, lambda texts: [tokenizer.row_after([[3]], texts[0])]):
         assert [i for i in row([text])[0] if i in markers] == [i for i in row([""])[0] if i in markers]
 
 
@@ -146,7 +147,8 @@ def test_an_edit_takes_its_size_from_the_picture(pipeline):
 @pytest.mark.parametrize("layout", ["joyai", "original"])
 def test_the_command_draws_and_edits_under_graph_replay(layout, upstream, tmp_path, monkeypatch, request):
     model, captured = request.getfixturevalue(layout), []
-    monkeypatch.setattr(sample_dit, "default_capture", lambda *_: lambda f: captured.append(f) or capture(f))
+    monkeypatch.setattr("common.sampling.load.default_capture", lambda *_: lambda f: captured.append(f) or capture(f))
+    monkeypatch.setattr(sample_dit, "plan_memory", lambda *_: SamplingMemory(encoder_stays=True, graphs=True))
     photo, exif = picture(0, 90, 70), Image.Exif()
     exif[274] = 6  # as a phone stores a picture that it took upright
     photo.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "photo.PNG", exif=exif)

@@ -144,7 +144,7 @@ def test_any_rows_of_the_layer_whose_halves_swap(start, count, dora):
         ("img_in", torch.ones(2, 32), "is a Control LoRA"),
         ("txt_in", torch.ones(2, 33), "use one made for this model"),
         ("txt_in", torch.full((2, 32), torch.nan), "it is damaged"),
-        ("blocks.0.cross_attn.k_img", torch.ones(2, 32), "was made for Wan's image to video"),
+        ("blocks.0.cross_attn.k_img", torch.ones(2, 32), "was made for Wan 2.1's image to video"),
         ("a_new_spelling", torch.ones(2, 32), "or has names that can't be read here"),
     ],
 )

@@ -1,6 +1,7 @@
 """VAEs in the forms that people have them, with the normalisation of the model that they serve."""
 
 import json
+import re
 import shutil
 
 import diffusers
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from common.models.vae import VAE
 from common.sdxl.load import load_sdxl
 from testbed import models
+from testbed.joyai_models import wan_name
 from tests.helpers import LDM_VAE, error, prep, refusal, rename, write_pictures
 
 PLAYGROUND = {"latents_mean": [-1.7, 1.9, 2.1, 2.6], "latents_std": [8.5, 5.9, 6.5, 5.2], "scaling_factor": 0.5}
@@ -50,6 +52,19 @@ def test_a_folder_with_only_fp16_weights_loads(tmp_path):
     (model := models.sdxl_vae("tiny").half()).save_pretrained(tmp_path, variant="fp16")
     x = torch.rand(1, 3, 1, 16, 16)
     assert torch.equal(VAE.load(str(tmp_path)).encode(x), VAE(model.float()).encode(x))
+
+
+def test_wan_22s_vae_in_its_makers_names(families, tmp_path):
+    """Its blocks are nested, with the sampler after the residual layers, of which this one has 1 and 2."""
+    folder, state = families("wan-5b"), {}
+    for key, value in diffusers.AutoencoderKLWan.from_pretrained(folder / "vae").state_dict().items():
+        key = re.sub(r"(down|up)_blocks\.(\d)\.resnets\.", r"\1samples.\2.\1samples.", key)
+        key = re.sub(r"down_blocks\.(\d)\.downsampler", r"downsamples.\1.downsamples.1", key)
+        state[wan_name(re.sub(r"up_blocks\.(\d)\.upsampler", r"upsamples.\1.upsamples.2", key))] = value
+    assert "decoder.upsamples.2.upsamples.0.shortcut.weight" in state
+    save_file(state, file := tmp_path / "wan2.2_vae.safetensors")
+    x, (ours, own) = torch.rand(1, 3, 5, 32, 32), (VAE.load(str(each), config=str(folder)) for each in (file, folder))
+    assert torch.equal(ours.decode(ours.encode(x)), own.decode(own.encode(x)))
 
 
 def qwen_image():

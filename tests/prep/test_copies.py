@@ -55,9 +55,17 @@ def test_padding_keeps_the_whole_picture_and_its_mask(t5, tmp_path, capsys):
         (masks["003"][:, 8:24] == 255).all() and not masks["003"][:, :8].any() and "no mask" in capsys.readouterr().err
     )
     Image.fromarray(255 - top).save(src / "000.mask.png")
-    assert not by_key(prep(src, tmp_path / "out", t5, "--pad --masks --background red --caption other"), "masks")[
-        "000"
-    ][:14].any()
+    again = prep(src, tmp_path / "out", t5, "--pad --masks --background red --caption other")
+    assert not by_key(again, "masks")["000"][:14].any()
+
+
+def test_a_part_of_a_job_sees_an_edited_mask_that_is_listed_in_another_part(t5, tmp_path):
+    src = write_pictures(tmp_path / "x.tar", [(32, 32)])  # a folder, despite its name
+    flags = "--masks --caption other --shard-size 1"
+    prep(src, tmp_path / "out", t5, flags)
+    for grey, part in ((100, ""), (200, "--end 1")):
+        Image.new("L", (32, 32), grey).save(src / "000.mask.png")
+        assert (prep(src, tmp_path / "out", t5, f"{flags} {part}").shards[0]["masks"] == grey).all()
 
 
 def test_only_a_captions_first_line_is_taken(t5, tmp_path):

@@ -179,6 +179,7 @@ def test_a_folder_that_a_plain_script_began_is_continued(t5, clip, vae, tmp_path
         np.savez(out / f"shard_{n:04d}.npz", **{k: whole[n][k] for k in ("latents", "t5_ids", "t5_mask", "clip_ids")})
     before = times(out)
     assert "t5_ids was (8,), now (9,)" in refusal(capsys, prep, tars, out, t5, f"{flags} --t5-len 9")
+    assert "it has no mirror" in refusal(capsys, prep, tars, out, t5, f"{flags} --mirror")
     for cost in (3, 0):
         prep(tars, out, t5, flags)
         said = capsys.readouterr()

@@ -68,7 +68,7 @@ def test_no_slot_is_read_before_it_is_filled_or_filled_before_it_is_read(count, 
     model = nn.Sequential(*(nn.Identity() for _ in range(count)))
     for number, block in enumerate(model):
         block.forward = lambda x, number=number: Use.apply(x, number)
-    Streamer(model, list(model), [[(number, Place())] for number in range(count)], torch.device("cuda"), None)
+    Streamer({model: list(model)}, [[(number, Place())] for number in range(count)], torch.device("cuda"), None)
     for trains in (True, True, False, False, True):
         with torch.set_grad_enabled(trains):
             output = model(torch.zeros((), requires_grad=True))

@@ -238,6 +238,19 @@ def test_a_pipeline_made_from_another_has_its_own_task_and_scheduler(sdxl_kin):
     assert error(*found) < 1e-5
 
 
+def test_a_controlnet_can_be_taken_away_and_weights_are_checked(sdxl_kin):
+    load = functools.partial(common.sdxl.DiffusionPipeline.from_pretrained, sdxl_kin / "sdxl", device="cpu")
+    with load() as plain, load() as pipe:
+        pipe.controlnet = diffusers.ControlNetModel.from_pretrained(sdxl_kin / "canny")
+        pipe("cat", control_image=EDGES, **job(), **SIZE)
+        pipe.controlnet = None
+        assert torch.equal(*(each("cat", **job(), **SIZE).images for each in (pipe, plain)))
+        pipe.load_lora_weights(sdxl_kin / "ink.safetensors", "ink")
+        for names, weights in ((["ink", "ink"], 1), ("ink", float("nan")), ("ink", {"unet": float("inf")})):
+            with pytest.raises(UserError, match=r"named twice|as many numbers"):
+                pipe.set_adapters(names, weights)
+
+
 def test_what_is_not_supported_is_named(sdxl, capsys):
     load = functools.partial(common.sdxl.DiffusionPipeline.from_pretrained, sdxl, device="cpu")
     with load() as pipe:

@@ -16,7 +16,7 @@ from common.runtime import ranks
 from common.training.objective import Recipe
 from common.training.setup import set_up
 from testbed import joyai_models
-from tests.helpers import call, encoded, metric, picture, pngs, refusal, same_arrays, write_files
+from tests.helpers import call, encoded, metric, picture, pngs, refusal, same_arrays, write_files, write_tar
 
 WORDS = ["red", "a blue cat", "red"]
 
@@ -60,6 +60,19 @@ def test_folders_a_table_and_parquet_give_the_same_pairs(pairs, joyai, tmp_path,
     (again,) = prepared(joyai, tmp_path / "parquet", flags)
     assert "encoded 1 samples" in capsys.readouterr().out.splitlines()[-1]
     assert np.array_equal(again["references"], expected[0]["references"][[1, 1, 2]])
+
+
+def test_a_tar_follows_its_references_and_parquet_refuses_a_folder_of_them(pairs, joyai, tmp_path, capsys):
+    root, _ = pairs
+    write_tar(tmp_path / "a.tar", {name: (root / "after" / name).read_bytes() for name in ("0.png", "0.txt")})
+    references = f"--references {tmp_path}/before"
+    for seed in (3, 4):
+        write_files(tmp_path, {"before/0.png": encoded(picture(seed, 32, 32))})
+        (shard,) = prepared(joyai, tmp_path / "tar", f"--src {tmp_path}/a.tar {references}")
+        assert np.array_equal(shard["references"][0], picture(seed, 32, 32))
+    pq.write_table(pa.table({"image": [{"bytes": encoded(picture(0)), "path": "0.png"}]}), tmp_path / "a.parquet")
+    flags = f"--src {tmp_path}/a.parquet {references}"
+    assert "as --reference-field" in refusal(capsys, prepared, joyai, tmp_path / "parquet", flags)
 
 
 def test_references_as_people_name_them_and_bad_ones(joyai, families, tmp_path, capsys):
@@ -110,7 +123,7 @@ def test_a_lora_learns_pairs_and_other_models_refuse_them(pairs, joyai, tmp_path
     call(train_dit, f"{flags}/run --init {joyai} --lora-rank 4 --steps 30 --lr 0.02 --caption-dropout 0.1")
     losses = metric(tmp_path / "run")
     assert np.mean(losses[-5:]) < 0.9 * np.mean(losses[:5]) and list(tmp_path.glob("run/previews/*.png"))
-    assert "only JoyAI-Image-Edit" in refusal(capsys, call, train_dit, f"{flags}/other --model tiny")
+    assert "only a model that edits" in refusal(capsys, call, train_dit, f"{flags}/other --model tiny")
 
 
 def test_a_preview_prompt_edits_the_first_reference(pairs, joyai, tmp_path):

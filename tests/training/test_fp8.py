@@ -18,11 +18,12 @@ def with_torchao(data, out, flags):
 def test_the_loss_falls_as_in_fp32_and_a_sharded_run_resumes(latents, tmp_path):
     flags = "--steps 28 --lr 0.02 --save-every 20 --repa 0"
     train(latents, tmp_path / "plain", flags)
-    run_ranks(2, with_torchao, latents, tmp_path / "fp8", f"{flags} --fp8")
+    flags += " --fp8 --hsdp-shard-dim 2"
+    run_ranks(2, with_torchao, latents, tmp_path / "fp8", flags)
     plain, rounded = (np.array(metric(tmp_path / name)) for name in ("plain", "fp8"))
     assert plain[-10:].mean() < 0.8 * plain[:10].mean()
     assert 1e-4 < np.abs(rounded / plain - 1).max() < 0.03
-    run_ranks(2, with_torchao, latents, interrupted(tmp_path / "fp8", tmp_path / "resumed"), f"{flags} --fp8")
+    run_ranks(2, with_torchao, latents, interrupted(tmp_path / "fp8", tmp_path / "resumed"), flags)
     assert error(weights(tmp_path / "resumed"), weights(tmp_path / "fp8")) == 0
 
 

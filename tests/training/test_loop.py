@@ -59,7 +59,7 @@ def assert_close(out, whole):
         (1, "--micro-batch 4 --activation-checkpointing"),
         (2, "--preview-every 3 --cpu-offload --micro-batch 2"),
         (2, "--hsdp-shard-dim 1 --micro-batch 2 --reshard-after-forward"),
-        (3, "--reshard-after-forward"),
+        (3, "--hsdp-shard-dim 3 --reshard-after-forward"),
         (4, "--hsdp-shard-dim 2 --micro-batch 1"),
     ],
 )
@@ -75,7 +75,7 @@ def test_resume_is_exact_and_works_on_more_ranks(latents, whole, tmp_path):
     assert [p.name[-1] for p in sorted(whole.glob("checkpoints/step_*"))] == ["4", "6", "8"]
     train(latents, same := interrupted(whole, tmp_path / "same"), EVERYTHING)
     assert metric(same) == metric(whole) and torch.equal(weights(same), weights(whole))
-    run_ranks(2, train, latents, more := interrupted(whole, tmp_path / "more"), EVERYTHING)
+    run_ranks(2, train, latents, more := interrupted(whole, tmp_path / "more"), f"{EVERYTHING} --hsdp-shard-dim 2")
     assert_close(more, whole)
 
 
@@ -212,7 +212,7 @@ def count_collectives(latents, flags):
 @pytest.mark.parametrize(
     ("flags", "collectives"),
     [
-        ("", ("_allgather_base_", "_reduce_scatter_base_")),
+        ("--hsdp-shard-dim 2", ("_allgather_base_", "_reduce_scatter_base_")),
         ("--hsdp-shard-dim 1 --reshard-after-forward", ("allreduce_",)),
     ],
 )

@@ -156,10 +156,9 @@ def test_one_loss_curve_on_any_ranks_and_exact_resuming(data, families, latents,
         "dit": (latents, trained, "--lora-rank 1 --caption-dropout 0.3"),
         "full": (data / "qwen-image", families("qwen-image"), ""),
     }
+    split = "--micro-batch 1 --hsdp-shard-dim 2"
     run_ranks(
-        2,
-        tune_all,
-        [(d, init, tmp_path / "two" / name, f"{flags} --micro-batch 1") for name, (d, init, flags) in runs.items()],
+        2, tune_all, [(d, init, tmp_path / "two" / name, f"{flags} {split}") for name, (d, init, flags) in runs.items()]
     )
     for name, (shards, init, flags) in runs.items():
         tune(shards, init, tmp_path / name, flags)

@@ -18,8 +18,9 @@ def test_updates_equal_torch_optim(muon):
     start = stock.double_blocks.weight.detach().clone()
     options = {"adjust_lr_fn": "match_rms_adamw"} if muon else {"betas": (0.9, 0.95)}
     reference = (torch.optim.Muon if muon else torch.optim.AdamW)(stock.parameters(), 0.01, weight_decay=0.1, **options)
+    names = {"double_blocks.weight"} if muon else set()
     with ranks.launch("cpu") as world:
-        optimizer, average = Optimizer(ours, fsdp.make_mesh(world), muon, torch.float32, 0.1), start
+        optimizer, average = Optimizer(ours, fsdp.make_mesh(world), names, torch.float32, 0.1), start
         for _ in range(4):
             stock.double_blocks.weight.grad = torch.randn(40, 24)
             ours.double_blocks.weight.grad = stock.double_blocks.weight.grad * 2

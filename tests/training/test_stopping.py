@@ -70,7 +70,7 @@ def train_with_broken_forwards(latents, out):
         return call
 
     Block.forward, evaluate.validation_loss, evaluate.preview = failing, marked(averaged), marked(evaluate.preview)
-    train(latents, out, PLAIN)
+    train(latents, out, f"{PLAIN} --hsdp-shard-dim {os.environ['WORLD_SIZE']}")
 
 
 @pytest.mark.parametrize("count", [1, 2])

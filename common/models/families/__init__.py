@@ -16,10 +16,10 @@ from .flux import FLUX
 from .flux2_klein import FLUX2_KLEIN
 from .joyai import JOYAI
 from .qwen_image import QWEN_IMAGE
-from .wan import WAN
+from .wan import WAN, WAN_EXPERTS
 from .z_image import Z_IMAGE
 
-FAMILIES = (FLUX, FLUX2_KLEIN, QWEN_IMAGE, WAN, Z_IMAGE, JOYAI, DIT)  # the first that matches is taken
+FAMILIES = (FLUX, FLUX2_KLEIN, QWEN_IMAGE, WAN_EXPERTS, WAN, Z_IMAGE, JOYAI, DIT)  # the first that matches is taken
 
 
 def text_family(spec: ModelSpec) -> Family:
@@ -39,6 +39,10 @@ def family_of_weights(record: Mapping[str, Any], spec: ModelSpec, name: object) 
     raise UserError(f"'{name}' is a {record['_class_name']}, and the transformers that can be run are {known}")
 
 
+def _words(name: object) -> set[str]:
+    return set(re.findall(r"\d+\.\d+|[a-z]*2v|\d+|[a-z]+", Path(str(name)).name.lower()))
+
+
 def refuse_published_file(name: object, keys: Sequence[str], flag: str) -> None:
     """Answers a model that is only weights, unless they are our DiT's, with the command that takes them."""
     if are_lora_keys(keys):
@@ -46,8 +50,9 @@ def refuse_published_file(name: object, keys: Sequence[str], flag: str) -> None:
     for family in FAMILIES:
         if family.bases and any(re.search(family.mark, key) for key in keys):
             why = f"'{name}' holds weights of {family.title}, without their configs and tokenizers"
-            others = f", or {flag} {' or '.join(family.bases[1:])} if it was made from that" * bool(family.bases[1:])
-            raise UserError(f"{why}: give {flag} {family.bases[0]} --transformer {shlex.quote(str(name))}{others}")
+            likeliest, *rest = sorted(family.bases, key=lambda base: -len(_words(base) & _words(name)))
+            others = f", or {flag} {' or '.join(rest)} if it was made from that" * bool(rest)
+            raise UserError(f"{why}: give {flag} {likeliest} --transformer {shlex.quote(str(name))}{others}")
 
 
 def describe_pipeline(root: Path, name: str) -> dict[str, Any]:
@@ -57,7 +62,7 @@ def describe_pipeline(root: Path, name: str) -> dict[str, Any]:
         if family.matches(root, index):
             return family.describe(root, index, name)
     if index:
-        known = ", ".join(pipeline for family in FAMILIES for pipeline in family.pipelines)
+        known = ", ".join(dict.fromkeys(pipeline for family in FAMILIES for pipeline in family.pipelines))
         raise UserError(f"'{name}' is a {index.get('_class_name')}, and the pipelines that can be run are {known}")
     return {}
 

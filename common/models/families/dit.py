@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,8 @@ from ...files import check_version, header_json, read_json
 from ...runtime import fsdp
 from .. import dit_init
 from ..dit import DiT, DiTConfig, Embedded
-from ..dit_block import QKV, joint_attention
-from ..family import Config, Family
+from ..dit_block import QKV
+from ..family import Config, Family, shift_sigma
 from ..sequence_parallel import WHOLE, Share
 from ..spec import ModelSpec
 from ..stored import CONFIG_KEY, EXPORTED, FORMAT_VERSION, config_header
@@ -81,26 +81,40 @@ def _make_config(fields: Mapping[str, Any]) -> DiTConfig:
         raise UserError(f"bad model config: {error}") from error
 
 
-def _shared_blocks(share: Share, dit: DiT, whole: Embedded) -> Tensor:
-    """Runs the blocks on this rank's share of the tokens. Returns all of the picture's, alike on every rank."""
+class _SharedAttention(NamedTuple):
+    """Attention over a team. It is an argument of the blocks, so that it also holds when they are recomputed."""
 
-    # Copies have the strides of a block's output, so the first block needs no compiling of its own.
-    img, txt, rope = (
-        share.cut(x).clone(memory_format=torch.contiguous_format) for x in (whole.img, whole.txt, whole.rope)
-    )
-    keys = share.real_keys((whole.img, None), (whole.txt, whole.mask))
-    dit.set_attention(functools.partial(_shared_attention, share))
-    try:
-        for block in dit.double_blocks:
-            img, txt = block(img, txt, whole.vec, rope, keys)
-    finally:
-        dit.set_attention(joint_attention)
-    return share.join(img, whole.img.shape[1])
+    share: Share
+    keys: Tensor | None
+
+    def attend(self, img: QKV, txt: QKV) -> tuple[Tensor, Tensor]:
+        on_img, on_txt = self.share.attend([img, txt], self.keys).split([img.q.shape[1], txt.q.shape[1]], dim=1)
+        return on_img, on_txt
 
 
-def _shared_attention(share: Share, img: QKV, txt: QKV, keys: Tensor | None) -> tuple[Tensor, Tensor]:
-    on_img, on_txt = share.attend([img, txt], keys).split([img.q.shape[1], txt.q.shape[1]], dim=1)
-    return on_img, on_txt
+def _shared_blocks(
+    share: Share, dit: DiT, whole: Embedded, keep: Tensor | None, tap: int | None
+) -> tuple[Tensor, Tensor | None]:
+    """Is `DiT.run_blocks` on this rank's share of the tokens. Returns all of the picture's, alike on every rank."""
+
+    def cut(x: Tensor) -> Tensor:  # a copy has the strides of a block's output, so the first needs no graph of its own
+        return share.cut(x).clone(memory_format=torch.contiguous_format)
+
+    def spread(img: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, _SharedAttention, int]:
+        keys = share.real_keys((img, None), (whole.txt, whole.mask))
+        return cut(img), cut(rope), _SharedAttention(share, keys), img.shape[1]
+
+    (img, rope, attention, count), txt, tapped = spread(whole.img, whole.rope), cut(whole.txt), None
+    for i, block in enumerate(dit.double_blocks):
+        if keep is not None and i == dit.config.route.start:
+            bypass, places = share.join(img, count), keep[..., None].expand(-1, -1, img.shape[2])
+            img, rope, attention, count = spread(bypass.gather(1, places), whole.rope[0, keep])
+        if keep is not None and i == dit.config.route.stop:
+            img, rope, attention, count = spread(bypass.scatter(1, places, share.join(img, count)), whole.rope)
+        img, txt = block(img, txt, whole.vec, rope, attention)
+        if i == tap:
+            tapped = share.join(img, count)
+    return share.join(img, count), tapped
 
 
 class DiTFamily(Family):
@@ -186,8 +200,7 @@ class DiTFamily(Family):
         return max(spec.least_shift, math.sqrt(tokens / 256))
 
     def sigmas(self, spec: ModelSpec, tokens: int, steps: int) -> Tensor:
-        shift, even = spec.shift or self.shift(spec, tokens, steps), torch.linspace(1, 0, steps + 1)
-        return shift * even / (1 + (shift - 1) * even)
+        return shift_sigma(torch.linspace(1, 0, steps + 1), spec.shift or self.shift(spec, tokens, steps))
 
     def guide(self, spec: ModelSpec, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
         """Mixes the branches. With `rescale_guidance`, the mix gets the norm over channels of the prompt's branch."""

@@ -1,18 +1,20 @@
-"""FLUX.1: dev, which is told the guidance scale, and schnell, which has none.
+"""FLUX.1: dev, which is told the guidance scale; schnell, which has none; and Kontext, a dev that edits.
 
-Neither runs a negative prompt unless it is given a `true_cfg_scale`.
+None runs a negative prompt unless it is given a `true_cfg_scale`.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..attention import joint_layout, rope_of
-from ..family import Family, grid_positions, pack, unpack
+from ..family import Family, Size, Sized, grid_positions, pack_all, unpack
 from ..key_names import Rule, rules, within_blocks
 from ..sequence_parallel import Share
+from ..spec import ModelSpec
 from ..text import Condition
 
 TRAINING_GUIDANCE = 1.0  # real pictures are what an unguided model draws
@@ -70,10 +72,17 @@ def rope_at(model: Any, positions: Tensor) -> Tensor:
     return rope_of(cosines[:, ::2], sines[:, ::2])
 
 
+def picture_positions(pictures: Sequence[Tensor], patch: int, apart: int) -> Tensor:
+    """Returns each token's (place, row, column). The result is at place 0, and its references lie `apart` after it."""
+    grids = [grid_positions(each.device, each.shape[3] // patch, each.shape[4] // patch) for each in pictures]
+    return torch.cat([F.pad(grid, (1, 0), value=number * apart) for number, grid in enumerate(grids)])
+
+
 class Flux(Family):
     name = "flux"
     title = "FLUX.1"
-    pipelines = ("FluxPipeline",)
+    editors: ClassVar = {"FluxKontextPipeline": "edit"}
+    pipelines = ("FluxPipeline", *editors)
     transformer = "FluxTransformer2DModel"
     encoders: ClassVar = {"t5": "text_encoder_2", "clip": "text_encoder"}
     block_lists = ("transformer_blocks", "single_transformer_blocks")
@@ -90,11 +99,12 @@ class Flux(Family):
     )
     lora_labels = ("flux1", "flux-1-dev")
     mark = r"img_mod\.lin\.|norm1_context"
-    bases = ("black-forest-labs/FLUX.1-dev", "black-forest-labs/FLUX.1-schnell")
+    bases = tuple(f"black-forest-labs/FLUX.1-{kind}" for kind in ("dev", "schnell", "Kontext-dev"))
 
     def defaults(self, fields: Mapping[str, Any], index: Mapping[str, Any], scheduler: Mapping[str, Any]) -> dict:
         if fields["guidance_embeds"]:
-            return {"t5_len": 512, "steps": 28, "guidance": 3.5, "guidance_rule": "embedded"}
+            guidance = 2.5 if index["_class_name"] in self.editors else 3.5
+            return {"t5_len": 512, "steps": 28, "guidance": guidance, "guidance_rule": "embedded"}
         return {"t5_len": 256, "steps": 4, "guidance": 0.0, "guidance_rule": "none"}
 
     def sizes(self, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,11 +122,11 @@ class Flux(Family):
 
     def embed(self, model: Any, x: Tensor, condition: Condition) -> Sequence[Tensor]:
         text = model.context_embedder(condition.text)
-        positions = grid_positions(x.device, 1, x.shape[3] // 2, x.shape[4] // 2)
+        positions = picture_positions([x, *condition.references], self.patch_side, apart=1)
         return text, *(rope_at(model, each) for each in (positions.new_zeros(text.shape[1], 3), positions))
 
     def forward(self, model: Any, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
-        tokens, (text, *ropes) = pack(x), condition.prepared
+        tokens, (text, *ropes) = pack_all(x, condition.references), condition.prepared
         layout = joint_layout(share, ropes, text, tokens)
         time = self.modulation_input(model, timestep, condition)
         own, own_text = model.x_embedder(share.cut(tokens)), share.cut(text)
@@ -130,6 +140,16 @@ class Flux(Family):
         dtype = model.proj_out.weight.dtype
         told = [_guidance(timestep, condition).to(dtype) * 1000] if model.config.guidance_embeds else []
         return model.time_text_embed(timestep.to(dtype) / 1000 * 1000, *told, condition.pooled.to(dtype))
+
+    def edit_size(self, spec: ModelSpec, reference: Sized) -> Size:
+        """Returns the nearest of the sizes that Kontext was trained on, which have about a megapixel."""
+        from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
+
+        aspect = max(reference.width // 16, 1) / max(reference.height // 16, 1)  # the pipeline rounds the sides first
+        return min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda size: abs(aspect - size[0] / size[1]))[::-1]
+
+    def call_arguments(self, spec: ModelSpec) -> dict[str, Any]:
+        return super().call_arguments(spec) | ({"max_area": spec.shape[1] * spec.shape[2]} if spec.editing else {})
 
 
 FLUX = Flux()

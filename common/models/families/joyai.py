@@ -1,7 +1,6 @@
 """JoyAI-Image, which draws and edits. It has our DiT's layers, and reads prompts and pictures through Qwen3-VL."""
 
 import functools
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,14 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from ...console import log, warn
-from ...errors import UserError, loading
+from ...console import log, warn, warn_once
+from ...errors import UserError
 from ...files import read_json
-from ..family import EULER, SCHEDULER_FILE, Size, Sized
+from ..family import EULER, MAX_ASPECT, SCHEDULER_FILE, Size, Sized
+from ..picture_text import PictureTextEncoder, copy_processor
 from ..spec import ModelSpec
-from ..text import Condition, TextEncoder, pipeline_with, text_config
+from ..text import TextEncoder, pipeline_with, text_config
 from ..tokens import ORIGINAL_ENCODER, ChatTokenizer, companion_folder
 from ..vae_files import WAN_FILE
 from .dit import DiTFamily
@@ -24,21 +23,11 @@ from .dit import DiTFamily
 PIPELINES = {"JoyImageEditPipeline": "edit", "JoyImageEditPlusPipeline": "edit-plus"}
 # The original layout has these values in infer_config.py, which is code and is never run.
 PUBLISHED = {"t5_len": 2048, "shift": 4.0, "template": "joyai", "rescale_guidance": True}
-MAX_REFERENCES = 16  # Edit-Plus is published for up to 6
-MAX_ASPECT = 200  # the limit of Qwen's picture processor
 MAX_STATES = 4096  # of pictures and prompt together; upstream keeps the last ones
-PICTURE = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 OTHER_SCHEDULES = (
     *("use_dynamic_shifting", "shift_terminal", "invert_sigmas", "stochastic_sampling"),
     *("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"),
 )
-# What the published Qwen3-VL's processor needs. Its folder may also hold weights, a .git and the user's own files.
-PROCESSOR_FILES = (
-    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
-    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
-)
-_warn_once = functools.cache(warn)
 
 
 @functools.cache
@@ -73,47 +62,12 @@ def _image_processor() -> Any:
     return JoyImageEditImageProcessor()
 
 
-class JoyTextEncoder(TextEncoder):
-    """Reads a prompt inside a chat template, after any reference pictures."""
-
-    tokenizer: ChatTokenizer
-    keeps_vision_tower = True
-
-    @functools.cached_property
-    def _processor(self) -> Any:
-        # Qwen3VLProcessor would do all of `_encode_with_pictures`, but its video half imports torchvision.
-        from transformers import Qwen2VLImageProcessorPil
-
-        with loading("picture processor", self.name):
-            return Qwen2VLImageProcessorPil.from_pretrained(companion_folder(self.name, "processor"))
-
-    def _encode_text(self, text: str) -> Tensor:
-        """Returns the states (L, D) of a text alone."""
-        condition = self(self.tokenize([text], trim=True))
-        return condition.text[condition.mask]
-
-    def _encode_with_pictures(self, text: str, patches: Any) -> Tensor:
-        """Returns the states (L, D) of the pictures' tokens and then the text's."""
-        sizes = patches.image_grid_thw.prod(1) // self._processor.merge_size**2
-        start, pad, end = self.tokenizer.marker_ids(PICTURE)
-        pictures = [token for size in sizes.tolist() for token in (start, *[pad] * size, end)]
-        ids = torch.tensor([self.tokenizer.row_after(pictures, text)]).to(self.device)
-        is_picture = ids == self.model.config.image_token_id
-        output = self.model(input_ids=ids, mm_token_type_ids=is_picture.int(), **patches)
-        states = output.last_hidden_state[0, self.tokenizer.dropped :]
+class JoyTextEncoder(PictureTextEncoder):
+    def read(self, text: str, patches: Any) -> Tensor:
+        states = super().read(text, patches)
         if len(states) > MAX_STATES:
-            _warn_once(f"the pictures and the prompt make over {MAX_STATES} tokens: as upstream, the last are kept")
+            warn_once(f"the pictures and the prompt make over {MAX_STATES} tokens: as upstream, the last are kept")
         return states[-MAX_STATES:]
-
-    def _encode(self, texts: Sequence[str], pictures: Sequence[Image.Image]) -> Condition:
-        """Encodes one text at a time, since lengths may differ a hundredfold."""
-        if pictures:
-            patches = self._processor(images=list(pictures), return_tensors="pt").to(self.device)
-            states = [self._encode_with_pictures(text, patches) for text in texts]
-        else:
-            states = [self._encode_text(text) for text in texts]
-        mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in states], batch_first=True)
-        return Condition(pad_sequence(states, batch_first=True), mask, self._pooled(self.tokenize(texts, trim=True)))
 
 
 class JoyAI(DiTFamily):
@@ -121,6 +75,7 @@ class JoyAI(DiTFamily):
     title = "JoyAI-Image"
     pipelines = tuple(PIPELINES)
     lora_in_original_names = True
+    encodes_fitted = True
     max_edit_tokens = MAX_STATES
     max_reference_pixels = 1024 * 1024
 
@@ -168,28 +123,28 @@ class JoyAI(DiTFamily):
     def negative_prompt(self, spec: ModelSpec, references: int) -> str:
         return " " if _is_plus(spec, references) else super().negative_prompt(spec, references)
 
+    def sees_references(self, spec: ModelSpec) -> bool:
+        return True
+
+    def reference_tokens(self, spec: ModelSpec, size: Size) -> int:
+        return size[0] * size[1] // 32**2
+
     def check_references(self, spec: ModelSpec, count: int) -> None:
-        if spec.editing is None:
-            super().check_references(spec, count)
-        if count and spec.sigmas:
-            raise UserError("this model was distilled to draw, and not to edit: leave out --image, or use its teacher")
         if count > 1 and spec.editing == "edit":
             raise UserError(f"this model edits one picture, not {count}: use JoyAI-Image-Edit-Plus for several")
-        if count > MAX_REFERENCES:
-            raise UserError(f"{count} pictures are over the limit of {MAX_REFERENCES} references")
+        super().check_references(spec, count)
 
     def check_editing_files(self, spec: ModelSpec) -> None:
         companion_folder(str(spec.t5), "processor")
 
-    def edit_size(self, reference: Sized) -> Size:
+    def edit_size(self, spec: ModelSpec, reference: Sized) -> Size:
         """Returns the nearest of the published buckets, which have about a megapixel."""
         return _image_processor().get_default_height_width(None, reference.height, reference.width)
 
     def reference_sizes(self, spec: ModelSpec, references: Sequence[Sized], target: Size) -> list[Size]:
         """Returns the target's size for Edit, which crops its reference, and each one's own bucket for Edit-Plus."""
-        self.check_references(spec, len(references))
         if _is_plus(spec, len(references)):
-            return list(map(self.edit_size, references))
+            return super().reference_sizes(spec, references, target)
         if references and max(target) > MAX_ASPECT * min(target):
             raise UserError(f"an edit's sides may differ {MAX_ASPECT}-fold at most, not {target[0]}x{target[1]}")
         return [target] * len(references)
@@ -202,10 +157,7 @@ class JoyAI(DiTFamily):
         return f"{stem}Pipeline", f"{stem}Transformer3DModel"
 
     def export_parts(self, spec: ModelSpec, folder: Path) -> dict[str, Any]:
-        source = companion_folder(str(spec.t5), "processor")  # it is copied, since loading it needs torchvision
-        (folder / "processor").mkdir()
-        for file in filter(Path.is_file, (Path(source, name) for name in PROCESSOR_FILES)):
-            shutil.copyfile(file, folder / "processor" / file.name)
+        copy_processor(str(spec.t5), folder)
         return {"processor": ["transformers", "Qwen3VLProcessor"], "text_token_max_length": spec.t5_len}
 
     def call_arguments(self, spec: ModelSpec) -> dict[str, Any]:

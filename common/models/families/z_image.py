@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import UserError
 from ..attention import JointAttention, Layout, joint_layout, rope_of
@@ -15,7 +14,7 @@ from ..family import Family, grid_positions
 from ..key_names import Rule
 from ..sequence_parallel import WHOLE, Share
 from ..spec import ModelSpec
-from ..text import Condition
+from ..text import Condition, padded_texts
 from ..tokens import ChatTokenizer, Tokenizer, spare_keys
 
 TURBO_SHIFT = 3.0  # the two have the same classes and shapes, and differ in their schedulers' shift
@@ -85,8 +84,7 @@ class ZImage(Family):
 
     def encode(self, pipe: Any, texts: list[str], length: int, device: torch.device) -> Condition:
         rows, _ = pipe.encode_prompt(texts, device, do_classifier_free_guidance=False, max_sequence_length=length)
-        mask = pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], batch_first=True)
-        return Condition(pad_sequence(rows, batch_first=True), mask)
+        return padded_texts(rows)
 
     def embed(self, model: Any, x: Tensor, condition: Condition) -> Sequence[Any]:
         """Pads a batch's texts. diffusers' own pass takes lists, whose lengths a graph can't hold."""
