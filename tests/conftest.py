@@ -24,15 +24,20 @@ torch.set_num_threads(1)
 gc.freeze()  # collections need not walk the libraries' objects
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_fixture_setup():
+class Seeding:
     """Random weights must not depend on which tests the process has run before."""
-    torch.manual_seed(0)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self):
+        torch.manual_seed(0)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self):
+        torch.manual_seed(0)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_call():
-    torch.manual_seed(0)
+def pytest_configure(config):
+    config.pluginmanager.register(Seeding())  # this file's own hooks are not called for a session's fixtures
 
 
 @pytest.fixture(scope="session")

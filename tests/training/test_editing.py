@@ -64,7 +64,7 @@ def test_folders_a_table_and_parquet_give_the_same_pairs(pairs, joyai, tmp_path,
 
 def test_a_tar_follows_its_references_and_parquet_refuses_a_folder_of_them(pairs, joyai, tmp_path, capsys):
     root, _ = pairs
-    write_tar(tmp_path / "a.tar", {name: (root / "after" / name).read_bytes() for name in ("0.png", "0.txt")})
+    write_tar(tmp_path / "a.tar", [(name, (root / "after" / name).read_bytes()) for name in ("0.png", "0.txt")])
     references = f"--references {tmp_path}/before"
     for seed in (3, 4):
         write_files(tmp_path, {"before/0.png": encoded(picture(seed, 32, 32))})

@@ -40,7 +40,7 @@ def family_of_weights(record: Mapping[str, Any], spec: ModelSpec, name: object) 
 
 
 def _words(name: object) -> set[str]:
-    return set(re.findall(r"\d+\.\d+|[a-z]*2v|\d+|[a-z]+", Path(str(name)).name.lower()))
+    return set(re.findall(r"\d+\.\d+|[a-z]*2v|\d+|[a-z]{2,}", Path(str(name)).name.lower()))
 
 
 def refuse_published_file(name: object, keys: Sequence[str], flag: str) -> None:
