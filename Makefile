@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo demo-lora demo-distill test lint bench bench-quality gpu-check slurm-check
+.PHONY: install demo demo-lora demo-distill test test-all lint bench bench-quality gpu-check slurm-check
 
 install: .venv/.base
 
@@ -16,8 +16,10 @@ demo-lora: demo
 demo-distill: demo-lora
 	examples/demo_distill.sh
 
-test: .venv/.dev
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n 2 -m "not gpu"
+test: TESTS = not gpu and not slow
+test-all: TESTS = not gpu
+test test-all: .venv/.dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "$(TESTS)"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

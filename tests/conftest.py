@@ -21,6 +21,7 @@ from tests.helpers import make_oracle, prep, train, write_lora, write_pictures
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(20_000)  # tracing and exporting make objects by the million
 gc.freeze()  # collections need not walk the libraries' objects
 
 

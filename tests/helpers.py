@@ -53,6 +53,11 @@ SCRIPTS += ["export_model", "fetch_models"]
 MICRO = ROOT / "tests" / "micro.json"
 
 
+def slow(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def call(script, flags):
     script.main(shlex.split(flags))
 

@@ -136,6 +136,7 @@ def run(hub, *command, status=0):
     return done.stderr if status else done.stdout
 
 
+@pytest.mark.slow
 def test_the_default_dataset_is_fetched_ahead_retried_and_not_fetched_twice(hub, t5, tmp_path):
     def tar(n):
         return write_tar(tmp_path / "t.tar", [(f"{n}.png", encoded(picture(n))), (f"{n}.txt", b"cat")]).read_bytes()

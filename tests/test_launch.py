@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from testbed.local_ranks import free_port
-from tests.helpers import MICRO, PNG, ROOT, SCRIPTS, pngs, write_pictures, write_tar
+from tests.helpers import MICRO, PNG, ROOT, SCRIPTS, pngs, slow, write_pictures, write_tar
 
 
 def run(command, cwd):
@@ -69,6 +69,7 @@ def test_the_wheel_is_whole_and_works_beside_a_users_own_common(t5, tmp_path):
     assert pngs(tmp_path / "samples").shape == (1, 16, 16, 3)
 
 
+@pytest.mark.slow
 def test_it_installs_from_git(trained, tmp_path):
     commit = "git init -q . && git add . && git -c user.name=test -c user.email=test@example.com commit -qm test"
     run(commit, copy_of_the_project(tmp_path / "source"))
@@ -92,7 +93,7 @@ def test_a_script_copied_with_common_runs_from_anywhere(trained, tmp_path):
     assert len(pngs(tmp_path / "samples")) == 1
 
 
-@pytest.mark.parametrize("stage", ["prep", "train", "sdxl"])
+@pytest.mark.parametrize("stage", ["train", slow("prep"), slow("sdxl")])
 def test_when_one_node_is_killed_the_other_exits_with_a_message(stage, t5, vae, latents, sdxl, tmp_path):
     write_tar(tmp_path / "0.tar", [("a.png", PNG), ("a.txt", b"cat")])
     write_tar(tmp_path / "1.tar", [(f"{i}.{k}", v) for i in range(2000) for k, v in (("png", PNG), ("txt", b"cat"))])

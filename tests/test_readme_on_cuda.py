@@ -132,6 +132,7 @@ def test_sdxl_is_drawn_in_two_passes_and_in_bands(count, sdxl, tmp_path):
     assert 0 < np.abs(pngs(tmp_path / "harbour") - pngs(tmp_path / "cpu")).mean() < 4
 
 
+@pytest.mark.slow
 def test_the_stand_in_runs_a_script_from_the_command_line_under_torchrun(trained, tmp_path):
     launch = f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 --master-port {free_port()}"
     job = f"sample_dit.py --model {trained} --prompt cat --steps 3 --out {tmp_path}"

@@ -17,7 +17,7 @@ from common.prep.resume import folder_settings
 from common.runtime import devices, ranks
 from testbed import family_models, full_size
 from testbed.local_ranks import run_ranks
-from tests.helpers import call, error, metric, pngs, refusal, write_pictures
+from tests.helpers import call, error, metric, pngs, refusal, slow, write_pictures
 
 
 def on_ever_smaller_gpus(folder, script, flags, shares):
@@ -105,6 +105,7 @@ def test_a_whole_model_trains_on_ever_smaller_gpus(deep, tmp_path):
     assert metric(tmp_path / "0.2", "grad_norm") == pytest.approx(metric(tmp_path / "None", "grad_norm"), rel=0.01)
 
 
+@pytest.mark.slow
 def test_offloading_gives_back_the_batch(capsys):
     call(train_dit, "--model XL --dry-run --gpu-memory 8")
     batch, taken = re.search(r"plan: micro-batches of (\d+).*\n  GPU: (\S+)", capsys.readouterr().out).groups()
@@ -159,7 +160,9 @@ def test_what_does_not_fit_is_refused_before_loading_with_the_size_that_would(de
         call(script, f"{flags} --gpu-memory {enough}")
 
 
-@pytest.mark.parametrize(("name", "gib"), [("flux", 8), ("qwen-image", 12), ("z-image", 8), ("klein", 8), ("wan", 24)])
+@pytest.mark.parametrize(
+    ("name", "gib"), [("flux", 8), slow("qwen-image", 12), slow("z-image", 8), slow("klein", 8), slow("wan", 24)]
+)
 def test_the_published_models_fit_their_cards(name, gib, tmp_path, capsys):
     shape = (81, 480, 832) if name == "wan" else (1, 1024, 1024)
     folder = full_size.save_outline(name, tmp_path / "model")

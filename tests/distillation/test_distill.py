@@ -182,6 +182,7 @@ def test_what_would_take_a_student_off_its_steps_is_refused(student, trained, pr
         assert named in refusal(capsys, call, distill_dit, f"{other} {flags}")
 
 
+@pytest.mark.slow
 @needs_rtx
 def test_an_engine_of_a_student_draws_its_pictures(student, tmp_path):
     build(f"--dit {student} --out {tmp_path}/engine --dtype fp32 --export-only")

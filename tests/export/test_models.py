@@ -33,6 +33,7 @@ from tests.helpers import (
     record,
     refusal,
     seeded,
+    slow,
     train,
     write_lora,
 )
@@ -112,6 +113,7 @@ def test_dit_engine_and_its_export_in_the_sampler(shallow, latents, tmp_path, ca
     assert pngs(tmp_path / "refused").shape == (3, 48, 80, 3)
 
 
+@pytest.mark.slow
 def test_the_default_batch_is_within_the_engines_range(shallow, tmp_path):
     build(f"--dit {shallow} --out {tmp_path} --batch 9 --height 32 --width 32 --export-only")
     job = f"--model {shallow} --prompt cat --per-prompt 9 --steps 1 --device cpu"
@@ -126,6 +128,7 @@ def test_a_text_that_is_too_long_is_advised_a_wider_range():
         engine(torch.zeros(1, 9, 4))
 
 
+@pytest.mark.slow
 @needs_rtx
 def test_an_engine_edits_and_draws(joyai, trained, tmp_path, capsys):
     picture(0, 40, 56).save(tmp_path / "a.png")
@@ -166,7 +169,7 @@ def test_references_of_several_sizes_reach_the_export_as_they_reach_the_dit(trai
 
 
 @needs_rtx
-@pytest.mark.parametrize(("dtype", "checked"), [("fp16", "the fp16 export"), ("bf16", "an fp32 export")])
+@pytest.mark.parametrize(("dtype", "checked"), [("fp16", "the fp16 export"), slow("bf16", "an fp32 export")])
 def test_half_precision_dit_keeps_norms_and_timesteps_wide(dtype, checked, shallow, tmp_path):
     build(f"--dit {shallow} --out {tmp_path} --dtype {dtype} --height 32 --width 32 --text-len 8")
     assert record(tmp_path / "dit.plan")["onnx_check"]["checked"].startswith(checked)
@@ -202,6 +205,7 @@ def load_in_bands(model, engine, lora):
     sample_sdxl.SDXLPipeline.from_pretrained(model, **options)("a cat")
 
 
+@pytest.mark.slow
 @needs_rtx
 def test_fp16_sdxl_with_linfusion_builds(tmp_path, capsys):
     sdxl, linfusion = tmp_path / "sdxl", tmp_path / "linfusion"

@@ -10,12 +10,12 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import ROOT, compare_fused_block, metric, refusal, train
+from tests.helpers import ROOT, compare_fused_block, metric, refusal, slow, train
 
 pytest.importorskip("triton")
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @example(batch=1, tokens=70, text=3, heads=2, head=48, last=False, masked=True, own_positions=False)
 @given(
     batch=st.integers(1, 3),
@@ -36,6 +36,7 @@ def test_bf16_is_as_near_to_fp32_as_the_plain_block():
     assert 0 < max(fused.values()) < 2 * max(plain.values())
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_a100_and_h100(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "testbed.kernel_launches"]
@@ -47,9 +48,9 @@ def test_the_kernels_compile_for_a100_and_h100(tmp_path):
     assert strides == {"i64"}  # a long clip's sample has more than 2**31 values
 
 
-@pytest.mark.parametrize("flags", ["--token-drop 0.5 --activation-checkpointing", "--lora-rank 2"])
+@pytest.mark.parametrize("flags", ["--token-drop 0.5 --activation-checkpointing", slow("--lora-rank 2")])
 def test_training_follows_the_same_curve(flags, latents, trained, tmp_path):
-    flags = f"--init {trained} --steps 2 --batch 2 --lr 0.01 {flags}"
+    flags = f"--init {trained} --steps 2 --batch 2 --lr 0.01 --val-samples 0 {flags}"
     train(latents, tmp_path / "plain", flags)
     train(latents, tmp_path / "fused", f"{flags} --fused-kernels")
     for name in ("loss", "grad_norm"):

@@ -125,6 +125,7 @@ def test_an_edit_equals_upstream(negative, pipeline, upstream):
     assert error(other, found) > 1e-2
 
 
+@pytest.mark.slow
 def test_edit_plus_equals_upstream(plus, upstream_plus):
     pipeline, photos = load_pipeline(plus), [picture(0, 50, 70), picture(1, 90, 40)]
     for pictures in (photos, []):

@@ -8,7 +8,7 @@ import prep_latents
 import train_dit
 from testbed import family_models
 from testbed.local_ranks import run_ranks
-from tests.helpers import call, metric, write_pictures
+from tests.helpers import call, metric, slow, write_pictures
 
 SIZES = [(64, 64), (48, 96), (64, 64), (110, 44), (48, 96), (64, 64)]
 
@@ -24,7 +24,7 @@ def train_compiled_and_eager(flags, out, backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend", "graphs"), [("flux", None, 2), ("qwen-image", "eager", 2), ("wan", "eager", 1)]
+    ("name", "backend", "graphs"), [("flux", None, 2), slow("qwen-image", "eager", 2), slow("wan", "eager", 1)]
 )
 def test_a_loras_blocks_compile_once_for_each_kind(name, backend, graphs, families, tmp_path):
     """FLUX goes through Inductor itself. Qwen-Image's last block is a kind of its own, since part of it is unused."""

@@ -169,6 +169,7 @@ def follow_the_advice(script, flags):
     return cure
 
 
+@pytest.mark.slow
 def test_the_advice_after_running_out_of_memory_helps(t5, vae, latents, sdxl, tmp_path):
     pictures = write_pictures(tmp_path / "src", [(64, 64)] * 12)
     pixels = prep(pictures, tmp_path / "pixels", t5, "--size 64").out

@@ -173,6 +173,7 @@ def draw_sdxl(model):
     return *found, graphs, torch.equal(*stale)
 
 
+@pytest.mark.slow
 def test_sdxl_on_an_interval_equals_diffusers_on_any_ranks_and_under_replay(sdxl):
     stock, steps = diffusers.StableDiffusionXLPipeline.from_pretrained(sdxl), iter(range(7))
 

@@ -26,7 +26,7 @@ from testbed.counting import Traffic
 from testbed.flows import dit_flow
 from testbed.local_ranks import run_ranks
 from testbed.recorder import capture
-from tests.helpers import call, error, picture, pngs, refusal, sample_with, shared_by
+from tests.helpers import call, error, picture, pngs, refusal, sample_with, shared_by, slow
 
 LAYERS = 2
 
@@ -80,7 +80,7 @@ def in_teams(size):
         return forward_passes(team), sampling_runs(team)
 
 
-@pytest.mark.parametrize(("count", "size"), [(2, 2), (3, 3), (4, 2), (4, 4), (6, 6)])
+@pytest.mark.parametrize(("count", "size"), [(2, 2), (3, 3), (4, 2), (4, 4), slow(6, 6)])
 def test_a_team_equals_one_rank_and_divides_its_work(count, size):
     for passes, runs in run_ranks(count, in_teams, size):
         assert all(wrong < 1e-5 and collectives <= 2 * LAYERS + 1 for wrong, collectives in passes)
@@ -112,6 +112,7 @@ def compiled_beside_eager():
         return errors
 
 
+@pytest.mark.slow
 def test_shared_blocks_compile_whole_and_once():
     assert np.max(run_ranks(4, compiled_beside_eager)) < 1e-5
 
@@ -141,6 +142,7 @@ def count_flops(script, commands):
     return counts
 
 
+@pytest.mark.slow
 def test_the_command_uses_ranks_that_would_idle(trained, tmp_path):
     job = f"--model {trained} --prompt cat --steps 3 --height 256 --width 192 --device cpu --out {tmp_path}"
     one, _ = count_flops("dit", [f"{job}/single", f"{job}/one --per-prompt 5"])

@@ -16,7 +16,7 @@ from common.errors import UserError
 from common.runtime import ranks
 from testbed.local_ranks import run_ranks
 from testbed.recorder import capture
-from tests.helpers import error, picture, seeded
+from tests.helpers import error, picture, seeded, slow
 
 PHOTO, EDGES = picture(0, 132, 44), picture(1, 128, 40)
 MASK = Image.new("RGB", PHOTO.size)
@@ -158,7 +158,7 @@ def errors(found, wanted):
 
 @pytest.mark.parametrize(
     ("count", "options"),
-    [(1, {}), (2, {"replay": True}), (2, {"no_split_batch": True, "replay": True})],
+    [(1, {}), slow(2, {"replay": True}), (2, {"no_split_batch": True, "replay": True})],
     ids=["one rank", "split guidance", "bands"],
 )
 def test_only_the_import_changes(count, options, sdxl_kin, wanted):
@@ -186,6 +186,7 @@ def stale_runs(at):
         return ours(), ours(replay=True), ours(replay=True, compress_kv=True)
 
 
+@pytest.mark.slow
 def test_stale_bands_stay_close_and_replay(sdxl_kin):
     wanted = run(diffusers, sdxl_kin, scripts=[many_steps], add_watermarker=False)
     eager, replayed, compressed = run_ranks(2, stale_runs, sdxl_kin)[0]

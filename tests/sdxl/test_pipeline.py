@@ -19,7 +19,7 @@ from testbed import models
 from testbed.local_ranks import run_ranks
 from testbed.peer import distrifuser
 from testbed.recorder import capture
-from tests.helpers import call, error, picture, pngs, refusal, seeded
+from tests.helpers import call, error, picture, pngs, refusal, seeded, slow
 
 JOB = dict(height=168, width=72, num_inference_steps=5)  # a latent of 21 x 9
 
@@ -90,7 +90,7 @@ def stale_beside_the_peer(model, split, scheduler):
     return [error(x, wanted) for x in (ours, theirs, never_stale)]
 
 
-@pytest.mark.parametrize(("count", "scheduler"), [(2, "euler"), (2, "euler_a"), (4, "dpmpp_2m")])
+@pytest.mark.parametrize(("count", "scheduler"), [(2, "euler"), slow(2, "euler_a"), slow(4, "dpmpp_2m")])
 def test_stale_error_is_no_larger_than_distrifusers(count, scheduler, sdxl):
     ours, theirs, never_stale = run_ranks(count, stale_beside_the_peer, sdxl, count == 4, scheduler)[0]
     assert never_stale < 1e-5 < ours <= theirs

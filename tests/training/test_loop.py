@@ -216,7 +216,8 @@ def count_collectives(latents, flags):
         ("--hsdp-shard-dim 1 --reshard-after-forward", ("allreduce_",)),
     ],
 )
-def test_micro_batches_share_gathers_and_sums(flags, collectives, latents):
+def test_micro_batches_share_gathers_and_sums(flags, collectives, latents, tmp_path):
+    flags += f" --out {tmp_path}"
     one, three = (run_ranks(2, count_collectives, latents, f"{flags} --micro-batch {size}")[0] for size in (3, 1))
     assert all(one[f"c10d::{name}"] == three[f"c10d::{name}"] > 1 for name in collectives)
 

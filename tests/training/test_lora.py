@@ -151,11 +151,12 @@ def tune_all(jobs):
 
 
 def test_one_loss_curve_on_any_ranks_and_exact_resuming(data, families, latents, trained, tmp_path):
-    runs = {name: (data / name, families(name), "--lora-rank 3 --lr 0.02") for name in FAMILIES}
+    runs = {name: (data / name, families(name), "--lora-rank 3 --lr 0.02 --t5-len 16") for name in FAMILIES}
     runs |= {
         "dit": (latents, trained, "--lora-rank 1 --caption-dropout 0.3"),
-        "full": (data / "qwen-image", families("qwen-image"), ""),
+        "full": (data / "qwen-image", families("qwen-image"), "--t5-len 16"),
     }
+    runs = {name: (shards, init, f"{flags} --val-samples 0") for name, (shards, init, flags) in runs.items()}
     split = "--micro-batch 1 --hsdp-shard-dim 2"
     run_ranks(
         2, tune_all, [(d, init, tmp_path / "two" / name, f"{flags} {split}") for name, (d, init, flags) in runs.items()]
@@ -305,6 +306,7 @@ def tune_in_fp8(jobs):
         tune(data, init, out / "fp8", f"{flags} --fp8")
 
 
+@pytest.mark.slow
 def test_every_family_learns_a_lora_in_fp8(data, families, tmp_path):
     run_ranks(
         1, tune_in_fp8, [(data / name, families(name), tmp_path / name, "--lora-rank 2 --steps 2") for name in FAMILIES]

@@ -17,9 +17,10 @@ from tests.helpers import MICRO, call, error, flags_of, metric, prep, train, wri
 
 
 @pytest.fixture
-def make_run(latents):
+def make_run(latents, tmp_path):
     with ranks.launch("cpu") as world:
-        yield lambda flags, data=latents: set_up(flags_of(train_dit, f"--data {data} --batch 6 {flags}"), world)
+        job = f"--batch 6 --out {tmp_path}/run"
+        yield lambda flags, data=latents: set_up(flags_of(train_dit, f"--data {data} {job} {flags}"), world)
 
 
 def flow_loss(run, model, batch):

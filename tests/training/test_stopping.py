@@ -121,6 +121,7 @@ def command(latents, out, flags=""):
     return psutil.Popen(words.split(), env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+@pytest.mark.slow
 def test_pre_emption_saves_although_it_kills_wandbs_service_too(latents, tmp_path):
     process = command(latents, tmp_path, "--tracker wandb")
     try:

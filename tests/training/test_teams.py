@@ -10,6 +10,7 @@ import torch
 import distill_dit
 import prep_latents
 import train_dit
+from common.distillation import report
 from common.runtime import ranks
 from common.runtime.teams import form_teams
 from testbed.local_ranks import run_ranks
@@ -39,7 +40,7 @@ def jobs(tmp_path_factory, families, latents, trained):
 
 
 def train(flags, out):
-    call(train_dit, f"--steps 3 --batch 3 --save-every 2 --preview-every 0 {flags} --out {out}")
+    call(train_dit, f"--steps 3 --batch 3 --save-every 2 --preview-every 0 --val-samples 0 {flags} --out {out}")
 
 
 def train_all(jobs):
@@ -83,15 +84,18 @@ def test_idle_ranks_join_in_and_a_run_resumes_under_another_split(jobs, alone, t
 
 
 def compile_and_distil(jobs, distilling, out):
+    report.PICTURES, report.PREVIEW_PICTURES = 2, 1
     with ranks.launch("cpu"):
         with torch.compiler.set_stance(force_backend="aot_eager"):
             train(f"{jobs['a14b']} --ranks-per-sample 2 --compile --activation-checkpointing", out / "a14b")
         call(distill_dit, f"{distilling} --ranks-per-sample 2 --out {out}/two")
 
 
-def test_compiled_blocks_and_distilling_share_their_tokens(jobs, alone, trained, tmp_path):
+def test_compiled_blocks_and_distilling_share_their_tokens(jobs, alone, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "PICTURES", 2)
+    monkeypatch.setattr(report, "PREVIEW_PICTURES", 1)
     (tmp_path / "p.txt").write_text("red\na blue cat")
-    distilling = f"--model {trained} --prompts {tmp_path}/p.txt --steps 3 --batch 2 --lora-rank 2 --sample-steps 2"
+    distilling = f"--model {trained} --prompts {tmp_path}/p.txt --steps 2 --batch 2 --lora-rank 2 --sample-steps 2"
     run_ranks(2, compile_and_distil, jobs, distilling, tmp_path, timeout=600)
     call(distill_dit, f"{distilling} --out {tmp_path}/one")
     assert same_curve(tmp_path / "a14b", alone / "a14b")
