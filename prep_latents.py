@@ -24,7 +24,15 @@ from typing import Any
 from PIL import ImageColor
 
 from common import cli
-from common.defaults import CAPTION_FIELDS, DEFAULT_CLIP, DEFAULT_DINO, DEFAULT_SOURCE, DEFAULT_T5, DEFAULT_VAE
+from common.defaults import (
+    CAPTION_FIELDS,
+    DEFAULT_CLIP,
+    DEFAULT_DINO,
+    DEFAULT_SOURCE,
+    DEFAULT_T5,
+    DEFAULT_VAE,
+    MAX_FRAMES,
+)
 
 
 def colour(text: str) -> list[int]:
@@ -72,7 +80,7 @@ def make_parser() -> cli.Parser:
     add("--min-size", type=cli.positive, help="skip pictures with a shorter side; a quarter of --size by default")
     add("--background", type=colour, default="white", help="what shows through transparency")
     add("--exact-decode", action="store_true", help="decode JPEGs and videos at full size, at under half the speed")
-    add("--frames", type=cli.number(int, 1, 1024), default=1, help="frames in a clip; above 1 takes videos too")
+    add("--frames", type=cli.number(int, 1, MAX_FRAMES), default=1, help="frames in a clip; above 1 takes videos too")
     add("--fps", type=cli.number(float, 0.01, 1000), help="resample videos to this rate")
     add("--pad-clips", action="store_true", help="keep a video's last, short clip, filled by reflection")
     add = parser.add_argument_group("models").add_argument

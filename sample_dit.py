@@ -20,7 +20,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from common import cli
-from common.defaults import DEFAULT_FPS, DEFAULT_GUIDANCE, DEFAULT_STEPS
+from common.defaults import DEFAULT_FPS, DEFAULT_GUIDANCE, DEFAULT_STEPS, MAX_FRAMES
 
 
 def make_parser() -> cli.Parser:
@@ -51,7 +51,7 @@ def make_parser() -> cli.Parser:
     add("--fp8", action="store_const", const=True, help="the blocks' products in 8 bits, by torchao; add --compile")
     add("--attention", metavar="BACKEND", help="one of diffusers' attention backends, such as sage or _flash_3")
     add = parser.add_argument_group("clips").add_argument
-    add("--frames", type=cli.number(int, 1, 1024), help="above 1 makes MP4s; as in training by default")
+    add("--frames", type=cli.number(int, 1, MAX_FRAMES), help="above 1 makes MP4s; as in training by default")
     add("--fps", type=cli.number(float, 0.01, 1000), help="playback rate; as in training, or 16")
     cli.add_sampler_flags(parser, steps=DEFAULT_STEPS, guidance=DEFAULT_GUIDANCE, batch=None)
     parser.epilog = "Published models have their own defaults for --steps and --guidance: docs/families.md"
@@ -176,7 +176,7 @@ def cures_for_drawing(flags: Flags, world: ranks.World, job: Job) -> dict[str, b
     }
 
 
-def check_job(flags: Flags, model: Model, job: Job) -> None:
+def check_job(flags: Flags, model: Model, job: Job, rank_count: int) -> None:
     """Refuses all that can be refused before the model is loaded, which takes minutes."""
     family, spec = model.family, model.spec
 
@@ -186,7 +186,7 @@ def check_job(flags: Flags, model: Model, job: Job) -> None:
     for steps, *scales in {(request.steps, request.guidance, request.true_cfg_scale) for request in job.requests}:
         check_student(spec, steps, Shortcuts(flags.solver, flags.forecast), *scales)
     leave_room(model, job.requests, flags)
-    check_team_size(flags.ranks_per_picture or 1)
+    check_team_size(flags.ranks_per_picture or 1, count=rank_count)
     if spec.guidance_rule == "none" and any(request.scales[0] for request in job.requests):
         warn("--guidance is not applied: this model was distilled to need none")
     cause = f"it needs a --guidance above {family.unguided_scale}"
@@ -300,7 +300,7 @@ def draw(
 
 
 def run(flags: Flags, model: Model, job: Job, world: ranks.World) -> None:
-    check_job(flags, model, job)
+    check_job(flags, model, job, world.size)
     loras = OwnLoras(model)
     job.requests, job.lora_digests = loras.check(job.requests, flags), loras.digests
     compiles = flags.compile and can_compile(world.device)
@@ -327,12 +327,12 @@ def requests_for(flags: Flags, model: Model) -> list[Request]:
 
 
 def print_plan(flags: Flags, model: Model) -> None:
-    """Prints the plan for one GPU or, with --hsdp-shard-dim, for so many."""
+    """Prints the plan for one GPU or, with --hsdp-shard-dim or --ranks-per-picture, for so many."""
     if flags.engine:
         raise UserError("--dry-run does not apply to --engine, whose memory is not planned")
     job = Job("sample_dit.py", flags, requests_for(flags, model), {})
-    check_job(flags, model, job)
     count = max(flags.hsdp_shard_dim or 1, flags.ranks_per_picture or 1)
+    check_job(flags, model, job, count)
     precisions = choose_precisions(flags, model, torch.bfloat16)
     log(f"{job.count:,} to draw with {model.family.title}, in {dtype_name(precisions.dit_dtype)}")
     if flags.shard and count == 1:

@@ -260,6 +260,8 @@ def test_flux_by_hub_name_fetches_no_single_file_and_a_dry_run_no_weights(hub, f
     hub.files = served(folder)
     hub.files |= dict.fromkeys(["flux1-dev.safetensors", "ae.safetensors"], b"the same weights again")
     run(hub, "train_dit.py", "--init", "owner/name", "--lora-rank", 2, "--dry-run")
+    planned = "--model owner/name --lora owner/name/ae.safetensors:0.8 --prompt cat --ranks-per-picture 2 --dry-run"
+    run(hub, "sample_dit.py", *planned.split())
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
     job = f"--prompt cat --height 32 --width 32 --steps 2 --out {tmp_path}"
     run(hub, "sample_dit.py", *f"--model owner/name {job}/named".split())

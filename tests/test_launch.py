@@ -52,6 +52,7 @@ def write_own_common(folder):
     (folder / "common/__init__.py").write_text("OWNER = 'the user'")
 
 
+@pytest.mark.slow
 def test_the_wheel_is_whole_and_works_beside_a_users_own_common(t5, tmp_path):
     run(f"{PIP} wheel --no-deps --no-build-isolation -w .. .", copy_of_the_project(tmp_path / "source"))
     shutil.rmtree(tmp_path / "source")

@@ -1,5 +1,6 @@
 """The planner: against the peak that the stand-in for CUDA counts, and on the published models at full size."""
 
+import dataclasses
 import math
 import os
 import re
@@ -84,6 +85,7 @@ def test_ranks_share_the_frozen_weights_that_one_gpu_can_not_hold(deep, tmp_path
     assert metric(tmp_path / "0.6") == pytest.approx(metric(tmp_path / "None"), rel=0.005)
 
 
+@pytest.mark.slow
 def test_a_clips_inputs_wait_on_the_host(tmp_path):
     family_models.wan(num_layers=40).save_pretrained(tmp_path / "wan")
     write_pictures(tmp_path / "src", [(192, 192)] * 2)
@@ -97,6 +99,7 @@ def test_a_clips_inputs_wait_on_the_host(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_whole_model_trains_on_ever_smaller_gpus(deep, tmp_path):
     flags = f"--init {deep}/flux --data {deep}/data --steps 1 --batch 4 --t5-len 96 --preview-every 0"
     (found,) = run_ranks(1, on_ever_smaller_gpus, tmp_path, "train", flags, (0.2,))
@@ -134,6 +137,7 @@ def prepared_on(folder, flags, shares):
             call(prep_latents, f"{flags} --out {folder}/{share}")
 
 
+@pytest.mark.slow
 def test_prep_lowers_its_batch_and_then_works_in_tiles(vae, t5, tmp_path):
     src = write_pictures(tmp_path / "src", [(1024, 1024)] * 2)
     run_ranks(
@@ -146,6 +150,7 @@ def test_prep_lowers_its_batch_and_then_works_in_tiles(vae, t5, tmp_path):
     assert [folder_settings(tmp_path / str(share)).get("tiles") for share in (None, 0.4)] == [None, True]
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_is_refused_before_loading_with_the_size_that_would(deep, tmp_path, capsys, monkeypatch):
     draw = f"--model {deep}/flux --prompt cat --height 64 --width 64 --steps 1 --t5-len 16 --out {tmp_path}/drawn"
     train = f"--init {deep}/flux --data {deep}/data --lora-rank 2 --steps 1 --t5-len 16 --preview-every 0"
@@ -180,3 +185,12 @@ def test_the_published_models_fit_their_cards(name, gib, tmp_path, capsys):
         call(sample_dit, f"--model {folder} --prompt cat --dry-run --cpu-offload --out {tmp_path}/none")
         gpu, host = map(float, re.findall(r"(?:GPU|host): (\S+)", capsys.readouterr().out))
         assert gpu < 5 and host == pytest.approx(22.2, abs=0.3) and not (tmp_path / "none").exists()
+
+
+@pytest.mark.slow
+def test_a_clip_that_fits_no_gpu_is_cut_over_several(tmp_path):
+    case = full_size.Case(full_size.save_outline("wan", tmp_path), (81, 720, 1280), 512, "--batch 8")
+    budget, training = Budget(22 * GIB, math.inf), case.planner(8)
+    plan = training.choose(budget, encoder_stays=False)
+    assert plan.team > 1 and training.usage(plan).fits(budget)
+    assert not training.usage(dataclasses.replace(plan, team=1)).fits(budget)

@@ -1,1 +1,1 @@
-"""Distilling a model into a few steps: the prompts, the teacher's trajectories, the report and the LoRA."""
+"""Distilling a model into a few steps: the set-up, the prompts, the teacher's trajectories and the report."""

@@ -52,7 +52,7 @@ def _pictures(requests: Sequence[Request], model: Model) -> dict[Path, Seen | Cl
 class PromptSet(Dataset):
     """The distinct rows of --prompts, each with the flags' size or its own, and any picture. Its latents are zeros."""
 
-    bare = weighted = masked = False
+    weighted = masked = False
     captioned = True
     pictures = None
 

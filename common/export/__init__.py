@@ -1,1 +1,1 @@
-"""Our models in other tools' formats, each checked against PyTorch."""
+"""Our models in other tools' formats: diffusers' folders, ONNX files and model cards."""

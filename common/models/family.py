@@ -111,7 +111,6 @@ class Family:
     is_dit = False  # whether its model is our `DiT` class, which `load_dit` gives and engines are built of
     draws_clips = False
     reads_padding = False  # it was trained to attend to its text's padding, so that is never masked or cut
-    packs_text = False  # `predict` takes `text_runs`
     vae_in_fp32 = False  # whether its model card loads the VAE in fp32
     patch_side = 2  # `predict` pads the latents to a multiple of this
     original_names: Sequence[Rule] = ()  # the layers' other spellings, in single files and in LoRAs
@@ -243,7 +242,7 @@ class Family:
     ) -> Any:
         """Returns the prediction for latents (B, C, T, H, W) of any size and precision. The timestep is 1000 * sigma.
 
-        `options` are those of `DiT.forward`, which only a family with their `training_flags` is given.
+        `options` are those of `DiT.forward`, and only our DiT's class is given any.
         """
         height, width = x.shape[3:]
         return ready(model, condition.expert)(self._padded(x), timestep, condition, share)[..., :height, :width]

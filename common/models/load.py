@@ -21,7 +21,7 @@ from ..runtime import fsdp
 from ..runtime.devices import DTYPES
 from ..runtime.hashes import hash_tensors
 from . import encoder_files, hub
-from .adapter_files import find_files, split_expert, split_scale
+from .adapter_files import find_files, path_of, split_expert, split_scale
 from .checkpoint_files import is_checkpoint
 from .dit import DiT, DiTConfig
 from .experts import EXPERTS, experts_of
@@ -362,7 +362,7 @@ def vae_dtype(spec: ModelSpec, flag: str, usual: torch.dtype) -> torch.dtype:
 
 def without_downloads(flags: Flags) -> Flags:
     """Returns the flags without a transformer or LoRAs that are on the hub, since a dry run fetches no weights."""
-    lora = [name for name in vars(flags).get("lora", ()) if not hub.split(name)]
+    lora = [name for name in vars(flags).get("lora", ()) if not hub.split(path_of(name))]
     return flags.replace(transformer=[] if any(map(hub.split, flags.transformer)) else flags.transformer, lora=lora)
 
 

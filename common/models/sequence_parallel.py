@@ -102,14 +102,12 @@ class Share:
     def is_partial(self) -> bool:
         return self.team.size > 1
 
-    def cut(self, x: Tensor, axis: int = 1) -> Tensor:
+    def cut(self, x: Tensor) -> Tensor:
         """Returns this rank's tokens of `x`, padded with zeros to the length of the others'."""
         if not self.is_partial:
             return x
-        spare = list(x.shape)
-        spare[axis] = -x.shape[axis] % self.team.size
-        padded = torch.cat([x, x.new_zeros(spare)], dim=axis)
-        return padded.chunk(self.team.size, axis)[self.team.rank].contiguous()
+        spare = x.new_zeros(x.shape[0], -x.shape[1] % self.team.size, *x.shape[2:])
+        return torch.cat([x, spare], dim=1).chunk(self.team.size, 1)[self.team.rank].contiguous()
 
     def join(self, x: Tensor, tokens: int) -> Tensor:
         """Undoes `cut`, along axis 1."""

@@ -81,7 +81,8 @@ class LatentEncoder:
         plans = [*(MemoryPlan(batch) for batch in batches), *[MemoryPlan(1, tiles=True)] * (batches[-1] == 1)]
 
         def usage(plan: MemoryPlan) -> Usage:
-            return Usage({"encoding": {"activations": vae_activations(outline, shape, plan.tiles, plan.batch)}}, {})
+            activations = vae_activations(outline, shape, self.tiles or plan.tiles, plan.batch)
+            return Usage({"encoding": {"activations": activations}}, {})
 
         cure = "lower --batch" if batches[-1] > 1 else "lower --size or --frames"
         plan = choose(plans, usage, budget, {"gpu": cure})

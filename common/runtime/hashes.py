@@ -48,9 +48,9 @@ def _remembered_digest(path: Path) -> str:
     return digest
 
 
-def hash_files(paths: Iterable[Path], extra: object = None) -> str:
+def hash_files(paths: Iterable[Path]) -> str:
     with ThreadPoolExecutor() as pool:
-        return combine(pool.map(_file_digest, paths), extra)
+        return combine(pool.map(_file_digest, paths))
 
 
 def hash_weights(paths: Iterable[Path], extra: object = None) -> str:

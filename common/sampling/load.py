@@ -1,7 +1,7 @@
 """Loading a model's pipeline from its name, with the transformer or with an engine in its place."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from ..models.load import vae_dtype as usual_vae_dtype
 from ..models.planner import MemoryPlan
 from ..models.quantize import KINDS, check_fp8
 from ..models.sequence_parallel import check_backend
-from ..models.spec import ModelSpec
 from ..runtime import fsdp
 from ..runtime.compiling import can_compile
 from ..runtime.devices import DTYPES, pick_device, pick_dtype
@@ -58,14 +57,6 @@ class EditingEngine(Engine):
         return super().__call__(*inputs, torch.cat(patches)[None], rope, mask)
 
 
-def _stand_in_lengths(dit: Callable[..., Tensor], spec: ModelSpec) -> tuple[int, int]:
-    """Returns the shortest and the longest text that a stand-in for the transformer takes."""
-    if isinstance(dit, Engine) and "ranges" in dit.record:
-        least, _, most = dit.record["ranges"]["text_len"]
-        return least, most
-    return (1 if spec.text_family else spec.t5_len), spec.t5_len  # the stand-in may be made for one length
-
-
 def load_pipeline(
     name: str | Path | Model,
     config: str | None = None,
@@ -78,7 +69,7 @@ def load_pipeline(
     compile: bool = False,
     gpu_memory: float | None = None,
     batch: int = 1,
-    dit: Callable[..., Tensor] | None = None,
+    dit: Engine | None = None,
     cpu_offload: bool = False,
     ranks_per_picture: int = 1,
     lora: Sequence[str | Path] | str | Path = (),
@@ -97,7 +88,7 @@ def load_pipeline(
     name: may be what `open_model` gave, which has its config, LoRAs and overrides already.
     torch_dtype: of every part that has no precision of its own here. By default it is the script's.
     gpu_memory, batch: the plan is for a card of so many GiB, and for so many prompts in a call.
-    dit: runs in the DiT's place, whose weights then stay on the disk.
+    dit: an engine that runs in the DiT's place, whose weights then stay on the disk.
     cpu_offload: the DiT and the text encoder wait in host memory.
     ranks_per_picture: teams of so many ranks draw each picture together. Call it inside `ranks.launch`.
     lora: PATH[:SCALE] of each to merge.
@@ -155,10 +146,11 @@ def load_pipeline(
     swapper = Swapper(model, encoder)
     if texts:
         encoder.keep_only(texts)
-    if isinstance(dit, Engine) and "references" in dit.record.get("ranges", {}):
+    if dit and "references" in dit.record["ranges"]:
         dit = EditingEngine(dit, model.own_dit())
     if dit:
-        pipeline = DiTPipeline(model, vae, encoder, dit, team, text_lengths=_stand_in_lengths(dit, model.spec))
+        shortest, _, longest = dit.record["ranges"]["text_len"]
+        pipeline = DiTPipeline(model, vae, encoder, dit, team, text_lengths=(shortest, longest))
     else:
         frozen = swapper.frozen = model.frozen(dit_dtype, quantize, fp8)
         ahead = model.load_frozen(frozen, memory.placement, device)

@@ -92,10 +92,10 @@ class DiTPipeline(LoraMethods):
     model: Model  # the files that it was loaded from
     vae: VAE
     text_encoder: TextEncoder
-    dit: Callable[..., Tensor]  # the transformer, or a stand-in for it, such as an engine
+    dit: Callable[..., Tensor]  # the transformer, or its engine
     team: Team = field(default_factory=Team)  # its ranks make the same calls, and get the same pictures
-    blocks: Sequence[torch.nn.Module] = ()  # none for a stand-in
-    text_lengths: tuple[int, int] | None = None  # the shortest and longest text that a stand-in takes
+    blocks: Sequence[torch.nn.Module] = ()  # none for an engine
+    text_lengths: tuple[int, int] | None = None  # the shortest and longest text that an engine takes
     ahead: ModulationAhead | None = None
     tiles: bool = False  # whether memory is so short that the VAE works in small tiles
     prepares: bool = False  # whether what no step changes is computed once for a batch
@@ -134,7 +134,7 @@ class DiTPipeline(LoraMethods):
         return self.denoiser(x, timestep, condition, share)
 
     def predict(self, x: Tensor, timestep: Tensor, condition: Condition, share: Share) -> Tensor:
-        """Runs the transformer once. A stand-in can't share its tokens, so its ranks each compute them all."""
+        """Runs the transformer once. An engine can't share its tokens, so its ranks each compute them all."""
         return self.family.predict(
             self.dit, x, timestep, condition, Share(share.team, self.attention) if self.blocks else WHOLE
         )
@@ -198,7 +198,7 @@ class DiTPipeline(LoraMethods):
         width: int | None = None,
         init_image: Sized | None = None,
     ) -> list[int]:
-        """Returns (T, H, W). What is not given follows `init_image`, an edit's last picture, or the model."""
+        """Returns (T, H, W). What is not given follows `init_image`, a reference picture, or the model."""
         spec, followed = self.settings, init_image or (pictures[self.family.followed_reference] if pictures else None)
         (length, *size), unit = spec.shape, self.vae.spatial * max(self.vae.patch, self.model.config.patch_size[1])
         if isinstance(init_image, Clip):

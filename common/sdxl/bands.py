@@ -96,7 +96,6 @@ class Bands:
         self.start = sum(heights[: self.index])
         self.level = 0  # how often the picture has been halved
         self.stale = False
-        self.received = 0  # in bytes
         self._buffers: dict[Hashable, Tensor] = {}
         self._shares: dict[int, Tensor] = {}
         self._tables: dict[Hashable, tuple[Tensor, Tensor]] = {}  # each GroupNorm's moments, and the bands' shares
@@ -152,7 +151,6 @@ class Bands:
 
     def _exchange(self, swaps: list[Swap]) -> None:
         self._queued.append(swaps)
-        self.received += sum(theirs.nbytes for _, _, theirs in swaps)
         if not self.stale:
             self.finish()
 
@@ -278,7 +276,6 @@ class Bands:
         result = total - mine + share if self.stale else total
         mine.copy_(share)
         self._travelling.append(([dist.all_reduce(total.copy_(share), group=self.group, async_op=True)], total))
-        self.received += total.nbytes * 2 * (self.count - 1) // self.count  # as a ring all-reduce would
         if not self.stale:
             self.finish()
         return result

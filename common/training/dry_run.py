@@ -26,7 +26,7 @@ ASSUMED_SAMPLES = 1_000_000
 
 def encoder_stays(planner: Planner, dataset: Dataset) -> bool:
     """Foresees whether the captions are too many to keep encoded."""
-    is_costly = planner.flags.lora_rank or dataset.spec.text_family
+    is_costly = planner.flags.lora_rank or (planner.spec and planner.spec.text_family)
     if not (is_costly and dataset.captioned and len(dataset) <= MOST_SAMPLES):
         return True
     sees_pictures = dataset.edits and planner.spec and planner.family.sees_references(planner.spec)

@@ -100,7 +100,7 @@ class Plan:
     warmup_steps: int
     val_samples: int
     repa: float
-    compile: bool
+    compile: bool = False
     sizes_vary: bool = False  # whether the buckets differ in their number of tokens
 
 
@@ -146,7 +146,6 @@ def make_plan(
         warmup_steps=_given_or(flags.warmup_steps, min(flags.steps // 20, 1000)),
         val_samples=held_out,
         repa=repa_weight(flags, has_teacher and "--repa" in family.training_flags),
-        compile=wants_compiling(flags, on_gpu),
     )
 
 

@@ -321,6 +321,7 @@ def assemble(
         spec = spec.replace(text_digest=encoder.fingerprint(), commits=commits or None)
         if init and flags.lora_rank:
             merge(init.weights.merger.for_encoders(encoder.model, encoder.clip))
+            init.weights.as_plain_lora()  # now with the encoders' parts, or the first save would refuse them
         texts, previews = _encode_texts(
             flags, order, dataset, teacher.spec if teacher else spec, encoder, bool(teacher)
         )
@@ -333,7 +334,7 @@ def assemble(
     if memory.offload:
         _give_the_optimizer_cores()
     # The compiler tunes for the first sizes that it meets, and a resumed run would meet other packed ones.
-    packs = family.packs_text and not (flags.deterministic and plan.compile) and not teacher and team.size == 1
+    packs = family.is_dit and not (flags.deterministic and plan.compile) and not teacher and team.size == 1
     recipe = Recipe(
         **flags.pick("seed timesteps caption_dropout token_drop"),
         shuffles=flags.shuffle_tags is not None,

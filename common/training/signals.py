@@ -34,7 +34,7 @@ def stop_signals() -> Iterator[list[int]]:
     threading.Thread(target=_watch_interrupts, args=(reading,), daemon=True).start()
     earlier_pipe = signal.set_wakeup_fd(writing)
     handlers = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in STOP}
-    held = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP)  # train_dit.py holds them back during its imports
+    held = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP)  # the scripts hold them back during their imports
     try:
         yield caught
     finally:

@@ -33,7 +33,6 @@ from tests.helpers import (
     record,
     refusal,
     seeded,
-    slow,
     train,
     write_lora,
 )
@@ -168,8 +167,9 @@ def test_references_of_several_sizes_reach_the_export_as_they_reach_the_dit(trai
     assert error(found[1], dit(*inputs, references=references)) < 1e-5
 
 
+@pytest.mark.slow
 @needs_rtx
-@pytest.mark.parametrize(("dtype", "checked"), [("fp16", "the fp16 export"), slow("bf16", "an fp32 export")])
+@pytest.mark.parametrize(("dtype", "checked"), [("fp16", "the fp16 export"), ("bf16", "an fp32 export")])
 def test_half_precision_dit_keeps_norms_and_timesteps_wide(dtype, checked, shallow, tmp_path):
     build(f"--dit {shallow} --out {tmp_path} --dtype {dtype} --height 32 --width 32 --text-len 8")
     assert record(tmp_path / "dit.plan")["onnx_check"]["checked"].startswith(checked)
@@ -183,6 +183,7 @@ def test_half_precision_dit_keeps_norms_and_timesteps_wide(dtype, checked, shall
     assert found == {"LayerNormalization": {TensorProto.FLOAT}, "Sin": {TensorProto.FLOAT}, "MatMul": {half}}
 
 
+@pytest.mark.slow
 @needs_rtx
 def test_sdxl_engines_and_their_exports_in_the_sampler(tmp_path, capsys):
     save_shallow_sdxl(sdxl := tmp_path / "sdxl")

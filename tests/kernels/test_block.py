@@ -10,7 +10,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import ROOT, compare_fused_block, metric, refusal, slow, train
+from tests.helpers import ROOT, compare_fused_block, metric, refusal, train
 
 pytest.importorskip("triton")
 
@@ -48,7 +48,8 @@ def test_the_kernels_compile_for_a100_and_h100(tmp_path):
     assert strides == {"i64"}  # a long clip's sample has more than 2**31 values
 
 
-@pytest.mark.parametrize("flags", ["--token-drop 0.5 --activation-checkpointing", slow("--lora-rank 2")])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--token-drop 0.5 --activation-checkpointing", "--lora-rank 2"])
 def test_training_follows_the_same_curve(flags, latents, trained, tmp_path):
     flags = f"--init {trained} --steps 2 --batch 2 --lr 0.01 --val-samples 0 {flags}"
     train(latents, tmp_path / "plain", flags)

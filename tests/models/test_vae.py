@@ -97,6 +97,7 @@ def decode_alone_and_in_bands():
     return found
 
 
+@pytest.mark.slow
 def test_three_ranks_decode_as_one_with_a_share_of_the_work_each():
     for found in run_ranks(3, decode_alone_and_in_bands):
         for (kind, rows), (wrong, share) in found.items():

@@ -114,6 +114,7 @@ def test_four_bits_miss_at_most_half_a_level():
         assert ((restore(codes, scales) - values).abs().amax(-1) <= values.abs().amax(-1) / 13.5).all()
 
 
+@pytest.mark.slow
 def test_compressed_bands_receive_under_a_third_at_3840_px():
     plain, compressed = (sdxl_counts.count(3840, 8, {"compress_kv": on}, stale=True) for on in (False, True))
     assert 4400 < plain["received_mb"] < 4500 and compressed["received_mb"] < plain["received_mb"] / 3

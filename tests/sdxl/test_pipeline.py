@@ -63,6 +63,7 @@ def test_exact_bands_and_their_decode_equal_diffusers(count, sdxl):
     assert all(np.array_equal(a, b) for other in results[1:] for a, b in zip(results[0], other))
 
 
+@pytest.mark.slow
 def test_schedulers_batches_and_negative_prompts_equal_diffusers(sdxl):
     choices = [(name, False) for name in SCHEDULERS] + [("euler", True), ("dpmpp_2m", True)]
     job = dict(prompt=["a cat", "a dog"], negative_prompt="red", height=64, width=40)

@@ -48,7 +48,7 @@ class PointwiseFamily(DiTFamily):
 
     training_flags = ()
     block_lists = ("stack",)
-    packs_text = False
+    is_dit = False
 
     def new_config(self, shape, spec, widths, local_start):
         return Shape(spec.channels, **widths)

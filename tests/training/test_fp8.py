@@ -15,6 +15,7 @@ def with_torchao(data, out, flags):
     train(data, out, flags)
 
 
+@pytest.mark.slow
 def test_the_loss_falls_as_in_fp32_and_a_sharded_run_resumes(latents, tmp_path):
     flags = "--steps 28 --lr 0.02 --save-every 20 --repa 0"
     train(latents, tmp_path / "plain", flags)

@@ -213,6 +213,7 @@ def test_the_base_is_half_precision_and_has_no_state(latents, trained, tmp_path)
     assert keys and all("attn_qkv.lora_" in key for key in keys) and not (tmp_path / "model").exists()
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_dits_lora(latents, trained, tmp_path, capsys):
     tune(latents, trained, tmp_path / "run", "--lora-rank 2 --lr 0.05")
     lora, job = f"--lora {tmp_path}/run/lora.safetensors", f"--model {trained} --prompt cat --steps 2 --out {tmp_path}"
@@ -267,6 +268,7 @@ def test_a_checkpoint_is_a_model_even_once_it_is_deleted(latents, tmp_path, caps
     assert torch.equal(weights.read("proj_out.weight", slice(1, 5)), expected[1:5])
 
 
+@pytest.mark.slow
 def test_watching_a_run(latents, dino, tmp_path, capsys):
     watch = "--batch 64 --steps 2 --preview-every 2 --preview-prompt cat --preview-prompt dog"
     watch += f" --val-samples 16 --quality {dino}"

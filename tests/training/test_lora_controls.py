@@ -89,6 +89,9 @@ def test_another_trainers_lora_is_continued_whole(families, tmp_path, capsys):
         capsys, call, sample_dit, f"--model {tmp_path}/still/checkpoints/step_000000004 --prompt a"
     )
     assert "own layers" in refusal(capsys, call, train_dit, f"{job} --lora-rank 2")
+    save_file(tensors | {"lora_te1_text_model_final_layer_norm.diff": torch.ones(clip)}, theirs)
+    assert "final_layer_norm" in refusal(capsys, call, train_dit, f"{job} --steps 1 --out {tmp_path}/norm")
+    assert not (tmp_path / "norm/metrics.jsonl").exists()  # before any step is spent
 
 
 def test_alpha_scales_what_a_step_changes(latents, trained, tmp_path):

@@ -91,6 +91,7 @@ def compile_and_distil(jobs, distilling, out):
         call(distill_dit, f"{distilling} --ranks-per-sample 2 --out {out}/two")
 
 
+@pytest.mark.slow
 def test_compiled_blocks_and_distilling_share_their_tokens(jobs, alone, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "PICTURES", 2)
     monkeypatch.setattr(report, "PREVIEW_PICTURES", 1)

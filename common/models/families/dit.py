@@ -125,7 +125,6 @@ class DiTFamily(Family):
     training_flags = ("--model", "--pooled-clip", "--token-drop", "--repa", "--fused-kernels")
     is_dit = True
     draws_clips = True
-    packs_text = True
     original_names = DIT_NAMES
     mark = r"double_blocks\.\d+\.(attn\.)?img_attn_qkv"
 
