@@ -1,6 +1,6 @@
 """Does an image-to-video model continue from the frame that it is given? A small Wan 2.2 A14B on moving discs.
 
-    python -m benchmarks.first_frame        # ten CPU-minutes; leaves the frames in out/bench/first-frame/sheet.png
+    python -m benchmarks.first_frame        # seven CPU-minutes; leaves the frames in out/bench/first-frame/sheet.png
 
 It trains a small VAE of Wan's class, and then the scripts train both experts from random weights. The discs of the
 test start where none of the training did.
