@@ -402,7 +402,8 @@ class Family:
             raise UserError(f"this model was not trained to edit, or lacks the files that say so: {cure}")
         if not count and self.needs_reference(spec):
             what = "its first frame" if spec.first_frame else "the picture to edit"
-            raise UserError(f"this model can't draw from a prompt alone: give {what} as --image, or in an image column")
+            where = "in an image column of the prompts file, or as the sampler's --image"
+            raise UserError(f"this model can't draw from a prompt alone: give {what} {where}")
         if count > 1 and (spec.editing == "edit" or spec.first_frame):
             raise UserError(f"this model takes one picture, not {count}: give one --image")
         if count > MAX_REFERENCES:

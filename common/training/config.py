@@ -131,7 +131,13 @@ def choose_spec(flags: Flags, dataset: Dataset, init: Model | None, defaults: Ru
     if init:
         init.family.check_frames(1 + (max(frames for frames, _, _ in dataset.buckets) - 1) * spec.temporal)
     is_for_video = start.shape[0] > 1  # stills then only add to what its clips show
-    t, h, w = max(dataset.buckets, key=lambda extent: (is_for_video and extent[0] > 1, len(dataset.buckets[extent])))
+
+    def prominence(extent: tuple[int, ...]) -> tuple[bool, int]:
+        """Pictures that are kept in several sizes count by their area, so that the model draws at the large one."""
+        area = 1 if dataset.pictures is None else extent[1] * extent[2]
+        return is_for_video and extent[0] > 1, area * len(dataset.buckets[extent])
+
+    t, h, w = max(dataset.buckets, key=prominence)
     least_shift = PIXEL_SHIFT if spec.vae == "pixels" and not flags.init else start.least_shift
     return spec.replace(
         shape=[1 + (t - 1) * spec.temporal, h * spec.spatial, w * spec.spatial],

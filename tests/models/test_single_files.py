@@ -224,7 +224,8 @@ def test_the_manuals_commands_go_from_photographs_to_a_chosen_lora_and_its_stude
     for number in range(20):
         (exif := Image.Exif())[0x0112] = 6 if number % 2 else 1
         picture(number, 48, 64).save(f"photos/IMG_{number:04d}.JPG", exif=exif)
-    (tmp_path / "prompts.txt").write_text("a red dog\n")
+    for name in ("prompts.txt", "many-prompts.txt"):
+        (tmp_path / name).write_text("a red dog\n")
     page = re.search(r"```sh\n(.*?)```", (ROOT / "docs/lora.md").read_text(), re.DOTALL)[1]
     base, files = without_weights(families("flux"), tmp_path / "base"), re.search('FILES="(.*)"', page)[1]
     page = page.replace("$MODEL", str(base)).replace("$FILES", files).replace("step_000000750", "step_000000003")
@@ -233,7 +234,7 @@ def test_the_manuals_commands_go_from_photographs_to_a_chosen_lora_and_its_stude
     small |= {"distill_dit": "--steps 1 --batch 1 --height 32 --width 32"}
     for script, flags in re.findall(r"python (\w+)\.py (.*)", page):
         call(importlib.import_module(script), f"{flags} {small[script]}")
-    assert len(pngs(tmp_path / "compared")) == 5 and len(pngs(tmp_path / "samples")) == 1
+    assert len(pngs(tmp_path / "compared")) == 5 and len(pngs(tmp_path / "snow")) == 1
     assert len(metric(tmp_path / "lora", "val_loss")) == 1 and (tmp_path / "latents/crops_0000000.png").exists()
 
 

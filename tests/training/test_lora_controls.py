@@ -155,6 +155,7 @@ def test_a_picture_is_held_out_with_its_copies(t5, tmp_path):
     with ranks.launch("cpu") as world:
         flags = f"--data {data} --model tiny --val-samples 1 --out {tmp_path}/run"
         run = set_up(train_dit.parse_flags(flags.split()), world)
+    assert list(run.flow.spec.shape) == [1, 32, 32]  # the model draws at the larger size
     held, trained = (
         set(run.texts.dataset.captions(np.concatenate(ids))) for ids in (run.order.validation, run.order.buckets)
     )
